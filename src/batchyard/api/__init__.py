@@ -1,0 +1,1 @@
+"""What users call: batches, jobs and the executor."""

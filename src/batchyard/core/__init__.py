@@ -1,0 +1,1 @@
+"""Specs, the graph, fingerprints and the state machine. Nothing here does I/O."""

@@ -1,0 +1,46 @@
+"""A frozen Python call. The `snapshot` package makes these, and `runtime.thaw` opens them."""
+
+from msgspec import Struct
+
+
+class Blob(Struct, frozen=True, gc=False):
+    """Bytes that many jobs may share, stored once under the SHA-256 of `data`."""
+
+    key: str
+    data: bytes
+
+
+class Function(Struct, frozen=True):
+    """A callable with the user code that it reaches. Jobs that call the same one share this."""
+
+    label: str
+    """Its short name, for default job names and messages."""
+    identity: str
+    """Tells it from other callables, and for a named function survives edits of its code."""
+    digest: str
+    parts: dict[str, str]
+    """The digest of each helper and constant behind `digest`, to say which one changed."""
+    blob: Blob
+    shared: tuple[Blob, ...] = ()
+    unstable: str | None = None
+    """Why it cannot be hashed stably, which turns reuse off."""
+
+
+class Need(Struct, frozen=True, gc=False):
+    """Another job's return value among the arguments."""
+
+    job: int
+    listed: bool
+    """Whether it stands only in lists and dicts, which can do without it."""
+
+
+class Call(Struct, frozen=True, gc=False):
+    """A function and its arguments, as they were when the job was added."""
+
+    function: Function
+    arguments: bytes
+    digest: str
+    """Of the arguments. A `Need` counts by its place in `needs`, not by which job it is."""
+    needs: tuple[Need, ...] = ()
+    shared: tuple[Blob, ...] = ()
+    unstable: str | None = None

@@ -1,0 +1,51 @@
+"""The errors that reach users. Each carries a finished message and the command's exit status."""
+
+from collections.abc import Iterable
+
+_MOST_FAULTS_SHOWN = 40
+
+
+class BatchyardError(Exception):
+    """The base of every error that batchyard raises on purpose.
+
+    >>> issubclass(InvalidInput, BatchyardError)
+    True
+    """
+
+    exit_status = 1
+
+
+class InvalidInput(BatchyardError, ValueError):
+    """A batch, a file or a setting was refused. `faults` has one message for each fault.
+
+    >>> InvalidInput('job "a": cpu must be above 0').faults
+    ('job "a": cpu must be above 0',)
+    """
+
+    exit_status = 2
+
+    def __init__(self, *faults: str) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        if len(self.faults) == 1:
+            return self.faults[0]
+        lines = [f"{len(self.faults):,} faults:"]
+        lines += [f"  {fault}" for fault in self.faults[:_MOST_FAULTS_SHOWN]]
+        if len(self.faults) > _MOST_FAULTS_SHOWN:
+            lines.append(f"  and {len(self.faults) - _MOST_FAULTS_SHOWN:,} more")
+        return "\n".join(lines)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: a suggestion, or nothing.
+
+    >>> nearest("memroy", ["cpu", "memory"])
+    '; did you mean "memory"?'
+    """
+    import difflib
+
+    by_folded = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.6)
+    return f'; did you mean "{by_folded[close[0]]}"?' if close else ""

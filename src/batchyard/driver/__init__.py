@@ -1,0 +1,1 @@
+"""The one loop that carries out the state machine's instructions."""

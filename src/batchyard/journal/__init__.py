@@ -1,0 +1,1 @@
+"""The driver's durable record, and the lock that says whose it is."""

@@ -1,0 +1,1 @@
+"""Batch files, sheets and settings: text in, typed values out."""

@@ -1,0 +1,1 @@
+"""What runs beside a job. It imports nothing from the rest of batchyard."""
