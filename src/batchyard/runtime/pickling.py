@@ -1,0 +1,173 @@
+"""cloudpickle, with the few things that it gets wrong for jobs put right.
+
+All use of cloudpickle's private names for writing stands here. Import this module lazily.
+"""
+
+import functools
+import io
+import operator
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+CachedFunction: Any = type(functools.cache(len))
+_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_DEEPEST_CULPRIT = 20
+
+
+class _Later:
+    """A call that is made when the pickle is loaded."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def is_dispatcher(value: object) -> bool:
+    """Whether `value` was made by `functools.singledispatch`."""
+    return isinstance(value, types.FunctionType) and value.__code__ is _DISPATCHER
+
+
+def is_loading(module: object) -> bool:
+    """Whether the module is still being imported: a job that imported it might start the batch."""
+    return bool(getattr(getattr(module, "__spec__", None), "_initializing", False))
+
+
+def home_of(value: Any) -> types.ModuleType | None:
+    """The module from which a job can import this function or class by name, if there is one."""
+    name = getattr(value, "__module__", None)
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    if module is None or module is sys.modules.get("__main__") or is_loading(module):
+        return None
+    if getattr(module, "__spec__", None) is None and not hasattr(module, "__file__"):
+        return None
+    found: object = module
+    for part in getattr(value, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return module if found is value else None
+
+
+def singleton_name(value: Any) -> tuple[str, str] | None:
+    """Where a process has its own `value`: a copy of `random.random` would repeat its numbers."""
+    if value is os.environ:
+        return "os", "environ"
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
+        module = type(value.__self__).__module__
+        name = getattr(value, "__name__", "")
+        if module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
+            return module, name
+    return None
+
+
+def name_class(cls: type, name: Callable[[type], str]) -> None:
+    """Give a class that travels by value a `name` by which every process knows it again."""
+    by_class = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+    if not by_class.get(cls, "").startswith("batchyard:"):
+        by_class[cls] = f"batchyard:{name(cls)}"
+    cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[by_class[cls]] = cls
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles by value whatever a job could not import."""
+
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=5)
+
+    def dumps(self, value: object) -> bytes:
+        """All that was pickled so far, ending with `value`."""
+        self.dump(value)
+        return self.file.getvalue()
+
+    def reduce_function(self, function: types.FunctionType) -> Any:
+        """How to rebuild a function that travels by value."""
+        return self._dynamic_function_reduce(function)
+
+    def reduce_class(self, cls: type) -> Any:
+        """How to rebuild a class that travels by value."""
+        return cloudpickle._class_reduce(cls) if cls.__module__ == "builtins" else _by_value(cls)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is types.FunctionType or kind is CachedFunction or issubclass(kind, type):
+            return NotImplemented if home_of(value) else self._reduce_code(value)
+        if kind is functools.cached_property:
+            return kind, (value.func,), {"attrname": value.attrname}
+        if name := singleton_name(value):
+            return getattr, (sys.modules[name[0]], name[1])
+        return NotImplemented
+
+    def _reduce_code(self, value: Any) -> Any:
+        if isinstance(value, type):
+            return self.reduce_class(value)
+        if isinstance(value, CachedFunction):
+            settings = value.cache_parameters()
+            decorator = _Later(functools.lru_cache, settings["maxsize"], settings["typed"])
+            return operator.call, (decorator, value.__wrapped__)
+        if is_dispatcher(value):
+            register = _Later(getattr, value, "register")
+            cases = [_Later(operator.call, register, *case) for case in value.registry.items()]
+            # Loading the state registers the cases; `is_` then drops it.
+            return functools.singledispatch, (value.__wrapped__,), cases, None, None, operator.is_
+        return self.reduce_function(value)
+
+
+def _by_value(cls: type) -> Any:
+    if not cls.__flags__ & 512:  # A type written in C has no body to send.
+        return cloudpickle._class_reduce(cls)
+    return cloudpickle._dynamic_class_reduce(cls)
+
+
+def culprit(value: object, place: str, dumps: Callable[[object], object], leaves: tuple[type, ...] = ()) -> tuple[str, object]:
+    """The innermost part of `value` on which `dumps` fails, and an expression for it.
+
+    >>> culprit({"a": [1, (n for n in "")]}, "x", lambda part: Pickler().dumps(part))[0]
+    "x['a'][1]"
+    """
+    seen = {id(value)}
+    for _ in range(_DEEPEST_CULPRIT):
+        for inner_place, part in () if isinstance(value, leaves) else _parts(value, place):
+            if id(part) in seen:
+                continue
+            try:
+                dumps(part)
+            except Exception:  # noqa: BLE001 - a value's own __reduce__ may raise anything
+                place, value = inner_place, part
+                seen.add(id(part))
+                break
+        else:
+            break
+    return place, value
+
+
+def _parts(value: Any, place: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        yield from ((f"{place}[{key!r:.40}]", item) for key, item in value.items())
+        yield from ((f"a key of {place}", key) for key in value)
+    elif isinstance(value, list | tuple):
+        yield from ((f"{place}[{index}]", item) for index, item in enumerate(value))
+    elif isinstance(value, set | frozenset):
+        yield from ((f"an item of {place}", item) for item in value)
+    elif isinstance(value, types.FunctionType):
+        state = cloudpickle._function_getstate(value)[1]
+        yield from state["__globals__"].items()
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            yield name, cloudpickle._get_cell_contents(cell)
+        for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):
+            yield f"a default of {value.__name__}", default
+    elif isinstance(value, types.MethodType):
+        yield from (("self", value.__self__), (place, value.__func__))
+    elif isinstance(value, functools.partial):
+        yield from ((f"{place}.{n}", getattr(value, n)) for n in ("func", "args", "keywords"))
+    else:
+        for name, item in getattr(value, "__dict__", {}).items():
+            if name != "_abc_impl":
+                yield f"{place}.{name}", item
+        if not isinstance(value, type):
+            yield type(value).__name__, type(value)

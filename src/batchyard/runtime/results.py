@@ -1,0 +1,165 @@
+"""Carries return values and exceptions from a job to the driver and to other jobs."""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from .sources import Importer
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CLOUDPICKLE = "cloudpickle.cloudpickle"
+_found: dict[tuple[str, str], Any] = {}
+
+
+class Unpickler(pickle.Unpickler):
+    """Loads a class that travelled by value as the one this process knows, and leaves it as it is.
+
+    `classes` gathers those that it meets, by module and name.
+    """
+
+    def __init__(self, data: bytes, classes: dict[tuple[str, str], type], by_name: bool) -> None:
+        super().__init__(io.BytesIO(data))
+        self._classes = classes
+        self._by_name = by_name
+        self._new: list[type] = []
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module != _CLOUDPICKLE:
+            return super().find_class(module, name)
+        found = _found.get((module, name))
+        if found is None:
+            found = _found[module, name] = super().find_class(module, name)
+        # These hold no reference to the unpickler, whose memo would keep a job's values alive.
+        if name in ("_make_skeleton_class", "_make_skeleton_enum"):
+            return partial(_make_class, found, self._classes, self._by_name, self._new)
+        if name == "_class_setstate":
+            return partial(_fill_class, found, self._new)
+        return found
+
+
+def _make_class(
+    make: Callable[..., type],
+    classes: dict[tuple[str, str], type],
+    by_name: bool,
+    new: list[type],
+    *args: Any,
+) -> type:
+    if make.__name__ == "_make_skeleton_enum":
+        module, name = args[4], args[1]
+    else:
+        module, name = args[3].get("__module__"), args[1]
+    cls: type | None = sys.modules[_CLOUDPICKLE]._DYNAMIC_CLASS_TRACKER_BY_ID.get(args[-2])
+    if cls is None and by_name and str(args[-2]).startswith(f"batchyard:{module}.{name}:"):
+        # A top-level class whose attributes had other values when the result was made.
+        cls = classes.get((module, name)) or getattr(sys.modules.get(module), name, None)
+    if not isinstance(cls, type):
+        cls = make(*args)
+        new.append(cls)
+    classes.setdefault((module, name), cls)
+    return cls
+
+
+def _fill_class(fill: Callable[..., object], new: list[type], cls: type, state: object) -> None:
+    if any(cls is other for other in new):
+        fill(cls, state)
+
+
+def forget_classes() -> None:
+    """Make the next load build its classes afresh, without what a job did to them."""
+    if cloudpickle := sys.modules.get(_CLOUDPICKLE):
+        cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
+
+
+class _Plain(pickle.Pickler):
+    """Notes the modules whose functions and classes a pickle names."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, 5)
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type | FunctionType):
+            if value.__module__ == "__main__":
+                raise pickle.PicklingError("the driver's __main__ is another module")
+            self.modules.add(value.__module__)
+        return NotImplemented
+
+
+def _dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    plain = _Plain(file)
+    try:
+        plain.dump(value)
+    except Exception:  # noqa: BLE001 - what cloudpickle cannot take either is raised below
+        from .pickling import Pickler
+
+        return Pickler().dumps(value) + _stamp(None)
+    return file.getvalue() + _stamp(plain.modules)
+
+
+def _stamp(modules: set[str] | None) -> bytes:
+    """A trailer that changes with the user modules that a pickle may name.
+
+    Without it an edited method would leave an instance's bytes as they were, and a job that
+    calls the method on that result would be reused.
+    """
+    for finder in sys.meta_path:
+        if not isinstance(finder, Importer) or not finder.snapshot:
+            continue
+        if modules is None or not modules.isdisjoint(finder.snapshot):
+            import hashlib
+
+            sources = (entry[1] or b"" for _, entry in sorted(finder.snapshot.items()))
+            return hashlib.sha256(b"\0".join(sources)).digest()
+    return b""
+
+
+def dump_result(value: object) -> bytes:
+    """Pickle a job's return value, or raise a TypeError that names the part that cannot be.
+
+    >>> load_value(dump_result({"n": 1}))
+    {'n': 1}
+    """
+    if type(value) in SCALARS:
+        return pickle.dumps(value, 5)
+    try:
+        return _dumps(value)
+    except Exception as error:  # noqa: BLE001 - a value's own __reduce__ may raise anything
+        from .pickling import culprit
+
+        place, part = culprit(value, "result", _dumps)
+        raise TypeError(
+            f"the return value cannot be pickled: {place} is a {type(part).__name__} ({error}); "
+            "return plain data, or write it to an output"
+        ) from None
+
+
+def dump_exception(error: BaseException) -> bytes | None:
+    """Pickle an exception, or give None if it would not come back as it is.
+
+    >>> load_value(dump_exception(KeyError("a")))
+    KeyError('a')
+    """
+    try:
+        data = _dumps(error)
+        copy = load_value(data)
+        # A message that quotes an object's address differs in any copy.
+        same = str(copy) == str(error) or " at 0x" in str(error)
+    except Exception:  # noqa: BLE001 - the caller falls back on the traceback's text
+        return None
+    return data if same and type(copy) is type(error) else None
+
+
+def load_value(data: bytes) -> object:
+    """The value that `dump_result` or `dump_exception` pickled.
+
+    >>> load_value(dump_result(1))
+    1
+    """
+    if b"cloudpickle" not in data:
+        return pickle.loads(data)
+    return Unpickler(data, {}, by_name=True).load()

@@ -1,0 +1,213 @@
+"""Freezes Python calls as they are added, and is quick about a function that it has seen."""
+
+import marshal
+import os
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from hashlib import sha256
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from batchyard.core.call import Call, Function
+from batchyard.runtime.pickling import culprit
+from batchyard.runtime.results import SCALARS
+from batchyard.snapshot.arguments import ArgumentWriter, Bound, Refused
+from batchyard.snapshot.guards import MISSING, contents
+from batchyard.snapshot.identity import identity_of, label_of
+from batchyard.snapshot.parcels import HandleMet, Packer, Parcel
+from batchyard.snapshot.sizes import LARGE
+from batchyard.snapshot.values import MARSHAL_VERSION, Hasher, root_mark, token
+
+_FUNCTIONS_KEPT = 1024
+_NUMBERS = SCALARS - {str, bytes}
+_NOTHING: Bound = {}
+
+
+@dataclass
+class _Known:
+    value: object
+    """Kept so that the ids in its key are not used again."""
+    parcel: Parcel
+    function: Function | None = None
+
+
+def _is_small(value: Any) -> bool:
+    kind = type(value)
+    return kind in _NUMBERS or ((kind is str or kind is bytes) and len(value) <= LARGE)
+
+
+class Freezer:
+    """Turns functions and their arguments into `Call`s, with the values they have at that moment.
+
+    `job_of` gives the id of the job for whose return value an instance of `handles` stands.
+
+    >>> freezer = Freezer(".", lambda handle: None, ())
+    >>> freezer.freeze(max, (1, 2), {}).digest == freezer.freeze(max, (1, 2.0), {}).digest
+    False
+    """
+
+    def __init__(
+        self,
+        root: str,
+        job_of: Callable[[object], int | None],
+        handles: tuple[type, ...],
+        *,
+        hashing: bool = True,
+    ) -> None:
+        self._root = os.path.abspath(root)
+        self._mark = root_mark(self._root)
+        self._job_of = job_of
+        self._handles = handles
+        self._hashing = hashing
+        self._packer = Packer(self._root, handles, hashing)
+        self._known: dict[object, _Known] = {}
+
+    def freeze(
+        self, fn: Callable[..., object], args: tuple[object, ...], params: dict[str, object]
+    ) -> Call:
+        """The call `fn(*args, **params)`. A ValueError names a value that cannot be sent."""
+        try:
+            return self._freeze(fn, args, params)
+        except Refused as refusal:
+            raise refusal.__cause__ or refusal from None
+        except Exception as error:
+            raise ValueError(self._explain(error, fn, args, params)) from error
+        finally:
+            if not self._hashing:
+                self._packer.release()
+
+    def finish(self) -> list[str]:
+        """A fault for each large value that changed since a job got it. All is then read anew."""
+        faults = [
+            f"a large {type(value).__name__} ({place}) was changed after it was given to a job; "
+            "large values are stored once, so give each job a copy, or change it after run()"
+            for place, value in (self._packer.changed() if self._hashing else [])
+        ]
+        self._packer = Packer(self._root, self._handles, self._hashing)
+        self._known = {}
+        return faults
+
+    def _freeze(self, fn: Any, args: tuple[object, ...], params: dict[str, object]) -> Call:
+        bound = _NOTHING
+        kind = type(fn)
+        if kind is FunctionType and "<" in fn.__qualname__ and not fn.__dict__:
+            function, bound = self._closure(fn)
+        elif kind is partial and all(map(_is_small, (*fn.args, *fn.keywords.values()))):
+            # Partials of one function share its blob.
+            call = self._freeze(fn.func, fn.args + args, fn.keywords | params)
+            function = self._vary(call.function, (fn.args, fn.keywords))
+            return Call(function, call.arguments, call.digest, call.needs, call.shared, call.unstable)
+        else:
+            function = self._function(self._lookup(fn))
+        if all(map(_is_small, args)) and (not params or all(map(_is_small, params.values()))):
+            data = pickle.dumps((args, params, bound), 5)
+            return Call(function, data, self._digest((args, params)) if self._hashing else "")
+        writer = ArgumentWriter(self._packer, lambda code: self._lookup(code).parcel, self._job_of)
+        return writer.call(function, args, params, bound, self._hashing)
+
+    def _digest(self, scalars: Any) -> str:
+        data = marshal.dumps(scalars, MARSHAL_VERSION)
+        if self._mark in data:
+            data = Hasher(self._root).value(scalars)
+        return sha256(data).hexdigest()[:32]
+
+    def _lookup(self, value: Any) -> _Known:
+        # Each mention of a method makes a new object.
+        key = (id(value.__self__), id(value.__func__)) if type(value) is MethodType else id(value)
+        known = self._known.get(key)
+        if known is not None and known.parcel.guards.hold():
+            return known
+        return self._learn(key, value)
+
+    def _learn(self, key: object, value: object) -> _Known:
+        known = _Known(value, self._packer.pack(value))
+        if len(self._known) >= _FUNCTIONS_KEPT:
+            self._known.clear()
+        if known.parcel.reusable:
+            self._known[key] = known
+        return known
+
+    def _function(self, known: _Known) -> Function:
+        if known.function is None:
+            label, parcel = label_of(known.value), known.parcel
+            known.function = Function(
+                label,
+                identity_of(known.value, self._packer) if self._hashing else label,
+                parcel.digest if self._hashing else "",
+                parcel.parts if self._hashing else {},
+                parcel.blob,
+                parcel.shared,
+                parcel.unstable,
+            )
+        return known.function
+
+    def _closure(self, fn: FunctionType) -> tuple[Function, Bound]:
+        """Closures of one code share a blob; their scalars travel with the arguments."""
+        bound: Bound = {}
+        cells = [contents(cell) for cell in fn.__closure__ or ()]
+        defaults = list(fn.__defaults__ or ())
+        for values, first in ((cells, 0), (defaults, -len(defaults))):
+            for index, value in enumerate(values):
+                if _is_small(value):
+                    bound[first + index] = value
+                    values[index] = None
+        rest = (*cells, *defaults, *(fn.__kwdefaults__ or {}).values(), *fn.__annotations__.values())
+        key = id(fn.__code__), id(fn.__globals__), fn.__qualname__, fn.__name__, *map(id, rest)
+        known = self._known.get(key)
+        if known is None or not known.parcel.guards.hold():
+            known = self._learn(key, _template(fn, cells, defaults))
+        function = self._function(known)
+        return (self._vary(function, bound) if bound else function), bound
+
+    def _vary(self, function: Function, scalars: object) -> Function:
+        if not self._hashing:
+            return function
+        mark = self._digest(scalars)
+        return Function(
+            function.label,
+            token(function.identity, mark)[1:].hex(),
+            token(function.digest, mark)[1:].hex(),
+            function.parts,
+            function.blob,
+            function.shared,
+            function.unstable,
+        )
+
+    def _explain(
+        self, error: Exception, fn: object, args: tuple[object, ...], params: dict[str, object]
+    ) -> str:
+        def with_handles(value: object) -> None:
+            ArgumentWriter(self._packer, self._packer.pack, lambda handle: 0).dump(value)
+
+        suspects: list[tuple[str, object, Callable[[object], object]]]
+        suspects = [(label_of(fn), fn, self._packer.trial)]
+        suspects += [(f"args[{index}]", value, with_handles) for index, value in enumerate(args)]
+        suspects += [(name, value, with_handles) for name, value in params.items()]
+        for place, value, dumps in suspects:
+            try:
+                dumps(value)
+            except Exception as cause:  # noqa: BLE001 - a value's own __reduce__ may raise anything
+                if isinstance(cause, HandleMet):
+                    place, value = culprit(value, place, self._packer.trial, self._handles)
+                    return (
+                        f"the function uses {place}, a {type(value).__name__}, from outside "
+                        "itself; pass a job as an argument, and a file under inputs"
+                    )
+                place, value = culprit(value, place, dumps, self._handles)
+                return (
+                    f"{place} is a {type(value).__name__}, which cannot be pickled ({cause}); "
+                    "make it inside the function, or pass what it is made from"
+                )
+        if isinstance(error, RecursionError):
+            return "the function or an argument is nested too deeply to be hashed; flatten it"
+        return f"the function or an argument cannot be stored ({type(error).__name__}: {error})"
+
+
+def _template(fn: FunctionType, cells: list[object], defaults: list[object]) -> FunctionType:
+    closure = tuple(CellType() if value is MISSING else CellType(value) for value in cells)
+    copy = FunctionType(fn.__code__, fn.__globals__, fn.__name__, tuple(defaults) or None, closure)
+    for name in ("__qualname__", "__module__", "__doc__", "__kwdefaults__", "__annotations__"):
+        setattr(copy, name, getattr(fn, name))
+    return copy

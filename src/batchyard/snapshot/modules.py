@@ -1,0 +1,215 @@
+"""Finds the user's modules without importing them, and indexes their top-level statements."""
+
+import ast
+import marshal
+import os
+import sys
+from collections.abc import Iterator
+from functools import cached_property
+from importlib.machinery import ModuleSpec, PathFinder
+from types import FunctionType, ModuleType
+from typing import Any
+
+from batchyard.runtime.pickling import is_loading
+from batchyard.runtime.sources import is_user_file
+from batchyard.snapshot.bytecode import Import, uses_of
+from batchyard.snapshot.syntax import compiled, is_inert, nested_code, parse, syntax_digest
+
+_DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_CONTAINER = ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp | ast.SetComp
+_PYC_HEADER = 16
+NOT_LITERAL = object()
+
+
+def _root(node: ast.AST) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _at_import(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes of a statement, less the bodies of its functions."""
+    yield node
+    for name, value in ast.iter_fields(node):
+        if name == "body" and isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            continue
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, ast.AST):
+                yield from _at_import(child)
+
+
+def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """The statements that an import runs, with one imported name in each."""
+    for node in body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) in (
+            "__name__ == '__main__'",
+            "'__main__' == __name__",
+            "TYPE_CHECKING",
+            "typing.TYPE_CHECKING",
+        ):
+            yield from _top_level(node.orelse)
+        elif isinstance(node, ast.Import):
+            yield from (ast.copy_location(ast.Import([name]), node) for name in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for name in node.names:
+                yield ast.copy_location(ast.ImportFrom(node.module, [name], node.level), node)
+        elif not is_inert(node):
+            yield node
+
+
+class Statement:
+    """A top-level statement, and what it does when its module is imported."""
+
+    def __init__(self, node: ast.stmt) -> None:
+        self.node = node
+        self.uses = uses_of(compiled([node]))
+        self.changes: set[str] = set()
+        """The names whose values it may change in place."""
+        self.acts = False
+        """Whether it is there for a call's effect."""
+        self.calls = False
+        """Whether it runs any code, which might fill a registry."""
+        for part in _at_import(node):
+            if isinstance(part, ast.Attribute | ast.Subscript):
+                if not isinstance(part.ctx, ast.Load):
+                    self.changes.add(_root(part))
+            elif isinstance(part, ast.Expr) and not is_inert(part):
+                called = part.value.func if isinstance(part.value, ast.Call) else None
+                if isinstance(called, ast.Attribute):
+                    self.changes.add(_root(called))
+                else:
+                    self.acts = True
+            elif isinstance(part, ast.Call):
+                self.calls = True
+            elif isinstance(part, _DEFINITION):
+                self.calls |= bool(part.decorator_list or getattr(part, "bases", None))
+
+    @cached_property
+    def digest(self) -> str:
+        return syntax_digest(self.node)
+
+    @cached_property
+    def literal(self) -> object:
+        """The value that it assigns, if that is written out."""
+        if isinstance(self.node, ast.Assign | ast.AnnAssign) and self.node.value:
+            try:
+                return ast.literal_eval(self.node.value)
+            except (ValueError, TypeError):
+                return NOT_LITERAL
+        return NOT_LITERAL
+
+    @property
+    def is_definition(self) -> bool:
+        return isinstance(self.node, _DEFINITION)
+
+
+class Module:
+    """One of the user's modules, as its file was when it was first needed."""
+
+    def __init__(self, name: str, path: str, source: bytes | None, folders: list[str] | None):
+        self.name, self.path, self.source, self.folders = name, path, source, folders
+        self.package = name if folders is not None else name.rpartition(".")[0]
+        self.broken = False
+        try:
+            self._body = parse(source or b"", path).body
+            self.statements = [Statement(node) for node in _top_level(self._body)]
+        except (SyntaxError, ValueError):
+            # The job's own import reports it, if the job gets that far.
+            self._body, self.statements, self.broken = [], [], True
+        self.binders: dict[str, list[Statement]] = {}
+        for statement in self.statements:
+            for bound in statement.uses.binds | statement.changes:
+                self.binders.setdefault(bound, []).append(statement)
+        self.imports: list[Import] = [
+            found for each in self.statements for found in each.uses.imports if not found.deferred
+        ]
+        self.effects = [each for each in self.statements if self._has_effect(each)]
+
+    def _has_effect(self, statement: Statement) -> bool:
+        """Whether it may matter to code that uses none of the names in it."""
+        if statement.acts or (statement.uses.any_global and not statement.is_definition):
+            return True
+        return not all(
+            isinstance(getattr(self.binders[name][0].node, "value", None), _CONTAINER)
+            for name in statement.changes
+        )
+
+    @property
+    def namespace(self) -> dict[str, Any] | None:
+        """Its globals in this process, if they came from this very source."""
+        loaded = sys.modules.get(self.name)
+        if loaded is None or is_loading(loaded) or not self._is_current:
+            return None
+        return vars(loaded)
+
+    @cached_property
+    def _is_current(self) -> bool:
+        if self.broken:
+            return False
+        loaded = sys.modules[self.name]
+        code = compiled(self._body)
+        functions = set(nested_code(code))
+        return not _was_edited(loaded, code.co_consts) and all(
+            value.__code__ in functions
+            for value in vars(loaded).values()
+            if type(value) is FunctionType and value.__code__.co_filename == self.path
+        )
+
+
+def _was_edited(module: ModuleType, constants: tuple[object, ...]) -> bool:
+    """Whether the bytecode that was cached at import has other constants than the source."""
+    try:
+        with open(getattr(module, "__cached__", None) or "", "rb") as file:
+            return bool(marshal.loads(file.read()[_PYC_HEADER:]).co_consts != constants)
+    except (OSError, ValueError, EOFError):
+        return False
+
+
+class Modules:
+    """The user's modules by name. Each is read once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Module | None] = {"__main__": None, "": None}
+
+    def get(self, name: str) -> Module | None:
+        """The module, or None if it is installed, compiled or absent."""
+        if name not in self._known:
+            self._known[name] = self._read(name)
+        return self._known[name]
+
+    def _read(self, name: str) -> Module | None:
+        loaded = sys.modules.get(name)
+        path: str | None
+        if loaded is not None:
+            attributes = getattr(loaded, "__dict__", {})
+            path, search = attributes.get("__file__"), attributes.get("__path__")
+        elif spec := self._find(name):
+            path = spec.origin if spec.has_location else None
+            search = spec.submodule_search_locations
+        else:
+            return None
+        # A namespace package's path recomputes itself from its parent, which may not be loaded.
+        search = getattr(search, "_path", search)
+        folders = None if search is None else [os.path.abspath(folder) for folder in search]
+        if not path:
+            is_users = folders and all(map(is_user_file, folders))
+            return Module(name, "", None, folders) if is_users else None
+        if not path.endswith(".py") or not is_user_file(path):
+            return None
+        try:
+            with open(path, "rb") as file:
+                return Module(name, os.path.abspath(path), file.read(), folders)
+        except OSError:
+            return None
+
+    def _find(self, name: str) -> ModuleSpec | None:
+        parent, _, last = name.rpartition(".")
+        if parent:
+            package = self.get(parent)
+            if package is None or not package.folders:
+                return None
+            return PathFinder.find_spec(last, package.folders)
+        for finder in sys.meta_path:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, None)):
+                return spec
+        return None

@@ -1,0 +1,278 @@
+"""Walks from a live value to all the user's code and constants that it reaches."""
+
+import sys
+from collections.abc import Callable, Iterable
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+)
+from typing import Any
+
+from batchyard.runtime.pickling import CachedFunction, home_of, is_dispatcher
+from batchyard.runtime.sources import is_user_file
+from batchyard.snapshot.bytecode import Chain, Uses, bytecode_digest, uses_of
+from batchyard.snapshot.guards import MISSING, Guards, contents
+from batchyard.snapshot.imported import Imported
+from batchyard.snapshot.modules import Module, Modules
+from batchyard.snapshot.sizes import CODE, Scale, is_plain
+from batchyard.snapshot.syntax import CodeDigests
+from batchyard.snapshot.values import Hasher, token
+
+# Documentation, positions, and caches that fill as a class is used or that hold addresses.
+_INCIDENTAL = frozenset(
+    """__doc__ __firstlineno__ __static_attributes__ __slotnames__ __abstractmethods__ _abc_impl
+    _value2member_map_ __signature__ __pydantic_core_schema__ __pydantic_validator__
+    __pydantic_serializer__ __pydantic_parent_namespace__ __pydantic_setattr_handlers__
+    """.split()  # noqa: SIM905
+)
+_HEAP_TYPE = 512
+
+
+class Library:
+    """What is known of the user's code. It is read once, and kept until the next run."""
+
+    def __init__(self, root: str, hashing: bool) -> None:
+        self.root = root
+        self.modules = Modules()
+        self._digests = CodeDigests() if hashing else None
+        self._code: dict[int, tuple[CodeType, Uses, str]] = {}
+
+    def read(self, code: CodeType) -> tuple[Uses, str]:
+        """What `code` uses, and its digest."""
+        if id(code) not in self._code:
+            digest = self._digests.of(code) if self._digests else ""
+            self._code[id(code)] = code, uses_of(code), digest
+        return self._code[id(code)][1:]
+
+
+class Reach:
+    """One walk. `large` gives a shared value's token, and `portable` the globals that can travel.
+
+    What travels by value and what the job's own imports will make are hashed apart: only the
+    first must be picklable, and only it can be shared.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        scale: Scale,
+        large: Callable[[object, str], bytes | None],
+        portable: Callable[[dict[str, Any]], list[str]],
+        handles: tuple[type, ...],
+    ) -> None:
+        self._library = library
+        self._scale = scale
+        self._large = large
+        self._portable = portable
+        self._handles = handles
+        self.sent = Hasher(library.root, self._special_sent)
+        self._live = Hasher(library.root, self._special_live)
+        self.guards = Guards()
+        self.imported = Imported(library.modules, self._module_global)
+        self.constants: dict[tuple[str, str], object] = {}
+        """Plain values in imported modules, which the job is given after its own import."""
+        self._parts: dict[str, set[bytes]] = {}
+        self._seen: set[tuple[int, Chain]] = set()
+        self._waiting: list[tuple[dict[str, Any], Chain]] = []
+        self._place = "a value"
+
+    def finish(self) -> dict[str, str]:
+        """Follow every global met so far, and give the digest of each by a readable name."""
+        while self._waiting or self.imported.advance():
+            while self._waiting:
+                self._global(*self._waiting.pop())
+        parts = dict(self.imported.parts)
+        for label, tokens in self._parts.items():
+            parts[label] = token(parts.get(label), sorted(tokens))[1:].hex()
+        return dict(sorted(parts.items()))
+
+    def bound(self, value: object, hasher: Hasher, chains: Iterable[Chain] = ((),)) -> bytes:
+        """The token of a variable's value, of which the code takes the attributes in `chains`."""
+        if value is MISSING:
+            return token("unbound")
+        if isinstance(value, ModuleType) and _is_importable(value):
+            for chain in chains:
+                self.imported.follow(value.__name__, chain)
+            return token("module", value.__name__)
+        self._scale.weigh(value)
+        self.guards.state(value)
+        return hasher.value(value)
+
+    def _global(self, namespace: dict[str, Any], chain: Chain) -> None:
+        name = chain[0]
+        value = namespace.get(name, MISSING)
+        self.guards.binding(namespace, name)
+        if value is MISSING:
+            return
+        module = namespace.get("__name__")
+        self._place = name if module == "__main__" else f"{module}.{name}"
+        kind = "helper" if callable(value) else "constant"
+        kind = "import" if isinstance(value, ModuleType) else kind
+        digest = self.bound(value, self.sent, [chain[1:]])
+        self._parts.setdefault(f"{kind} {self._place}", set()).add(digest)
+
+    def _module_global(self, module: Module, namespace: dict[str, Any], chain: Chain) -> None:
+        name = chain[0]
+        value = namespace.get(name, MISSING)
+        if value is MISSING:
+            return
+        self.guards.binding(namespace, name)
+        digest = self.bound(value, self._live, [chain[1:]])
+        if isinstance(value, ModuleType) or (isinstance(value, CODE) and digest == _named(value)):
+            return
+        if not self._scale.holds_large(value) and is_plain(value):
+            self.constants[module.name, name] = value
+        # A value that the source spells out counts once, whether the module is loaded or not.
+        statements = module.binders.get(name, [])
+        if len(statements) != 1 or digest != self._live.value(statements[0].literal):
+            kind = "helper" if callable(value) else "constant"
+            self._parts.setdefault(f"{kind} {module.name}.{name}", set()).add(digest)
+
+    def _special_sent(self, value: Any) -> bytes | None:
+        if id(value) in self._scale.large and (digest := self._large(value, self._place)):
+            return digest
+        if isinstance(value, CODE) and not isinstance(value, ModuleType) and home_of(value):
+            return self._live.value(value)
+        return self._special(value, self.sent)
+
+    def _special_live(self, value: Any) -> bytes | None:
+        return self._special(value, self._live)
+
+    def _special(self, value: Any, hasher: Hasher) -> bytes | None:
+        if isinstance(value, self._handles):
+            return token("handle")
+        if isinstance(value, CodeType):
+            return token("code", bytecode_digest(value))
+        if not isinstance(value, CODE):
+            return None
+        if isinstance(value, ModuleType):
+            if _is_importable(value):
+                return self.bound(value, hasher)
+            return token("module", self._attributes(vars(value), hasher, dunders=False))
+        if home := home_of(value):
+            return self._importable(value, home)
+        if isinstance(value, type):
+            return self._class(value, hasher)
+        return self._function(value, hasher)
+
+    def _importable(self, value: Any, home: ModuleType) -> bytes:
+        """A function or class that the job imports. What it gathered at import counts too."""
+        module = self._library.modules.get(home.__name__)
+        if module is None:
+            return _named(value)
+        self.imported.follow(module.name, (value.__qualname__.partition(".")[0],))
+        if module.namespace is None:
+            return _named(value)
+        gathered: list[object]
+        if isinstance(value, type):
+            gathered = [item for name, item in vars(value).items() if not _is_special(name)]
+            gathered = [item for item in gathered if not _is_method(item)]
+        elif is_dispatcher(value):
+            gathered = [dict(value.registry)]
+        elif isinstance(value, FunctionType):
+            gathered = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+            gathered += map(contents, value.__closure__ or ())
+        else:
+            gathered = []
+        tokens = [self.bound(item, self._live) for item in gathered]
+        if isinstance(value, type):
+            self._subclasses(value)
+        return token(_named(value), tokens) if tokens else _named(value)
+
+    def _subclasses(self, cls: type) -> None:
+        """Follow the subclasses of a class that looks them up, as plug-in schemes do."""
+        module = self._library.modules.get(cls.__module__)
+        if module and b"__subclasses__" in (module.source or b""):
+            for subclass in type.__subclasses__(cls):
+                if home_of(subclass):
+                    self.imported.follow(subclass.__module__, (subclass.__name__,))
+
+    def _class(self, cls: type, hasher: Hasher) -> bytes:
+        if not cls.__flags__ & _HEAP_TYPE:
+            return _named(cls)
+        self.guards.namespace(vars(cls))
+        family = hasher.value((type(cls), *cls.__bases__))
+        return token(_named(cls), family, self._attributes(vars(cls), hasher, dunders=True))
+
+    def _attributes(self, namespace: Any, hasher: Hasher, *, dunders: bool) -> bytes:
+        tokens = []
+        for name, value in sorted(namespace.items()):
+            if name in _INCIDENTAL or isinstance(value, GetSetDescriptorType):
+                continue
+            if isinstance(value, MemberDescriptorType) or type(value).__name__ == "_tuplegetter":
+                continue
+            if not _is_special(name):
+                tokens.append((name, self.bound(value, hasher)))
+            elif dunders and not (name == "__annotations__" and not value):
+                tokens.append((name, hasher.value(value)))
+        return token(tokens)
+
+    def _function(self, function: Any, hasher: Hasher) -> bytes:
+        if isinstance(function, CachedFunction):
+            return token("cached", hasher.value((function.__wrapped__, function.cache_parameters())))
+        if is_dispatcher(function):
+            self.guards.namespace(function.registry)
+            return token("dispatcher", hasher.value(dict(function.registry)))
+        self.guards.function(function)
+        code = function.__code__
+        uses, digest = Uses(locals={(name,) for name in code.co_freevars}), code.co_qualname
+        if is_user_file(code.co_filename) or code.co_filename.startswith("<string"):
+            uses, digest = self._library.read(code)
+            self._globals_of(function, uses, hasher)
+        return token(
+            function.__module__,
+            function.__name__,
+            digest,
+            self.closed_over(function, uses, hasher),
+            [self.bound(value, hasher) for value in function.__defaults__ or ()],
+            self._attributes(function.__kwdefaults__ or {}, hasher, dunders=True),
+            self._attributes(function.__dict__, hasher, dunders=True),
+            hasher.value(function.__annotations__),
+        )
+
+    def closed_over(self, function: FunctionType, uses: Uses, hasher: Hasher) -> list[object]:
+        """The tokens of a function's cells."""
+        tokens: list[object] = []
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            chains = [chain[1:] for chain in uses.locals if chain[0] == name]
+            self._place = name
+            tokens.append((name, self.bound(contents(cell), hasher, chains or [()])))
+        return tokens
+
+    def _globals_of(self, function: FunctionType, uses: Uses, hasher: Hasher) -> None:
+        namespace = function.__globals__
+        self.imported.follow_imports(uses, namespace.get("__package__") or "")
+        chains = set(uses.globals)
+        name = namespace.get("__name__", "")
+        if hasher is self._live and self._library.modules.get(name):
+            for chain in [()] if uses.any_global else chains:
+                self.imported.follow(name, chain)
+            return
+        if uses.any_global:
+            self.guards.namespace(namespace)
+            chains.update((name,) for name in self._portable(namespace))
+        for chain in sorted(chains):
+            if (id(namespace), chain) not in self._seen:
+                self._seen.add((id(namespace), chain))
+                self._waiting.append((namespace, chain))
+
+
+def _named(value: Any) -> bytes:
+    return token("named", str(value.__module__), value.__qualname__)
+
+
+def _is_importable(module: ModuleType) -> bool:
+    return module.__name__ in sys.modules
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("_") and name.endswith("_") or name == "_abc_impl"
+
+
+def _is_method(value: object) -> bool:
+    return hasattr(type(value), "__get__")

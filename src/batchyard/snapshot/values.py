@@ -1,0 +1,129 @@
+"""Canonical digests of values: alike in every process, whatever the addresses and hash seed."""
+
+import enum
+import functools
+import hashlib
+import marshal
+import os
+from collections.abc import Callable, Iterable
+from pathlib import PurePath
+from types import MethodType
+from typing import Any, TypeVar
+
+from batchyard.runtime.pickling import Pickler, singleton_name
+from batchyard.runtime.results import SCALARS
+from batchyard.snapshot.sizes import CODE
+
+_LONGEST_TOKEN = 64
+MARSHAL_VERSION = 2
+"""The last that writes the same bytes however strings are interned and objects shared."""
+
+
+def token(*fields: object) -> bytes:
+    """A digest of scalars and of other tokens, in tuples and lists."""
+    return b"#" + hashlib.sha256(marshal.dumps(fields, MARSHAL_VERSION)).digest()[:16]
+
+
+def root_mark(root: str) -> bytes:
+    """What shows in marshalled values that they may hold a path in the project."""
+    return root.encode(errors="surrogatepass") if root != os.sep else b"\0no project\0"
+
+
+class Hasher:
+    """Turns values into tokens. `special` speaks first, for all but scalars.
+
+    >>> Hasher("/p").value({"b", "a"}) == Hasher("/q").value({"a", "b"})
+    True
+    """
+
+    def __init__(self, root: str, special: Callable[[Any], bytes | None] = lambda _: None) -> None:
+        self._root = root
+        self._mark = root_mark(root)
+        self._special = special
+        self._open: dict[int, int] = {}
+        # Each value is kept, so that its id is not used again.
+        self._done: dict[int, tuple[object, bytes]] = {}
+        self.failure: str | None = None
+        """Why some value had no canonical form, and counted by its type alone."""
+
+    def value(self, value: Any) -> bytes:
+        """The token of `value`."""
+        kind = type(value)
+        if kind in SCALARS and (kind not in (str, bytes) or len(value) <= _LONGEST_TOKEN):
+            return self._scalar(value)
+        key = id(value)
+        if key in self._done:
+            return self._done[key][1]
+        if key in self._open:
+            return token("cycle", len(self._open) - self._open[key])
+        self._open[key] = len(self._open)
+        try:
+            result = self._special(value) or self._compound(value)
+        finally:
+            del self._open[key]
+        self._done[key] = value, result
+        return result
+
+    def _scalar(self, value: object) -> bytes:
+        if type(value) is str and self._in_project(value):
+            return token("in project", value[len(self._root) :])
+        return marshal.dumps(value, MARSHAL_VERSION)  # type: ignore[arg-type]
+
+    def _in_project(self, text: str) -> bool:
+        return text.startswith(self._root) and text[len(self._root) :][:1] in ("", os.sep)
+
+    def _items(self, items: Iterable[object]) -> bytes:
+        items = list(items)
+        if SCALARS.issuperset(map(type, items)):
+            data = marshal.dumps(items, MARSHAL_VERSION)  # type: ignore[arg-type]
+            if self._mark not in data:
+                return token("scalars", data)
+            # The project's name may also be part of some other text.
+            if not any(type(item) is str and self._in_project(item) for item in items):
+                return token("scalars", data)
+        return token([self.value(item) for item in items])
+
+    def _compound(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind in SCALARS:
+            return token(self._scalar(value))
+        if kind is list or kind is tuple:
+            return token(kind.__name__, self._items(value))
+        if kind is dict:
+            return token("dict", self._items(value), self._items(value.values()))
+        if kind is set or kind is frozenset:
+            return token(kind.__name__, sorted(map(self.value, value)))
+        if issubclass(kind, CODE):
+            return token("code", getattr(value, "__module__", ""), value.__name__)
+        if name := singleton_name(value):
+            return token("singleton", name)
+        if issubclass(kind, PurePath):
+            return token("path", self.value(kind), self._scalar(str(value)))
+        return token("object", self._items(self._fields(value)))
+
+    def _fields(self, value: Any) -> Iterable[object]:
+        kind = type(value)
+        if issubclass(kind, set | frozenset):
+            return kind, set(value), getattr(value, "__dict__", None)
+        if issubclass(kind, enum.Enum):
+            own = {name: item for name, item in vars(value).items() if name[0] != "_"}
+            return kind, value._name_, value._value_, own
+        if issubclass(kind, property):
+            return kind, value.fget, value.fset, value.fdel
+        if kind is functools.cached_property:
+            return kind, value.func
+        if kind is MethodType:
+            return "method", value.__func__, value.__self__
+        if kind is TypeVar:
+            return kind, value.__name__, value.__bound__, value.__constraints__
+        try:
+            reducer = Pickler.dispatch_table.get(kind)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+            if isinstance(reduced, str):
+                return "global", reduced, kind, getattr(value, "__wrapped__", None)
+            return *reduced[:3], *(items and list(items) for items in reduced[3:5])
+        except RecursionError:
+            raise
+        except Exception as error:  # noqa: BLE001 - a value's own __reduce__ may raise anything
+            self.failure = f"a {kind.__name__} cannot be hashed ({error})"
+            return "opaque", kind
