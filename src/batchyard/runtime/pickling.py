@@ -60,7 +60,10 @@ def singleton_name(value: Any) -> tuple[str, str] | None:
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
         module = type(value.__self__).__module__
         name = getattr(value, "__name__", "")
-        if module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
+        if (
+            module not in ("__main__", "builtins")
+            and getattr(sys.modules.get(module), name, None) is value
+        ):
             return module, name
     return None
 
@@ -124,7 +127,9 @@ def _by_value(cls: type) -> Any:
     return cloudpickle._dynamic_class_reduce(cls)
 
 
-def culprit(value: object, place: str, dumps: Callable[[object], object], leaves: tuple[type, ...] = ()) -> tuple[str, object]:
+def culprit(
+    value: object, place: str, dumps: Callable[[object], object], leaves: tuple[type, ...] = ()
+) -> tuple[str, object]:
     """The innermost part of `value` on which `dumps` fails, and an expression for it.
 
     >>> culprit({"a": [1, (n for n in "")]}, "x", lambda part: Pickler().dumps(part))[0]

@@ -57,7 +57,7 @@ class _Links:
 
     def reader(self, data: bytes) -> Unpickler:
         reader = Unpickler(data, self.classes, by_name=False)
-        reader.persistent_load = self.load  # type: ignore[method-assign, assignment]
+        reader.persistent_load = self.load  # type: ignore[method-assign]
         return reader
 
     def load(self, link: int | tuple[str, int]) -> Any:

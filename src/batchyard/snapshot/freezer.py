@@ -98,7 +98,9 @@ class Freezer:
             # Partials of one function share its blob.
             call = self._freeze(fn.func, fn.args + args, fn.keywords | params)
             function = self._vary(call.function, (fn.args, fn.keywords))
-            return Call(function, call.arguments, call.digest, call.needs, call.shared, call.unstable)
+            return Call(
+                function, call.arguments, call.digest, call.needs, call.shared, call.unstable
+            )
         else:
             function = self._function(self._lookup(fn))
         if all(map(_is_small, args)) and (not params or all(map(_is_small, params.values()))):
@@ -153,7 +155,12 @@ class Freezer:
                 if _is_small(value):
                     bound[first + index] = value
                     values[index] = None
-        rest = (*cells, *defaults, *(fn.__kwdefaults__ or {}).values(), *fn.__annotations__.values())
+        rest = (
+            *cells,
+            *defaults,
+            *(fn.__kwdefaults__ or {}).values(),
+            *fn.__annotations__.values(),
+        )
         key = id(fn.__code__), id(fn.__globals__), fn.__qualname__, fn.__name__, *map(id, rest)
         known = self._known.get(key)
         if known is None or not known.parcel.guards.hold():

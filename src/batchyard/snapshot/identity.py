@@ -25,6 +25,7 @@ def label_of(function: Any) -> str:
 
 def identity_of(function: object, packer: Packer) -> str:
     """A digest of a callable's name and of the values bound to it."""
+
     def special(value: Any) -> bytes | None:
         if known := packer.digest_if_shared(value):
             return token(known)

@@ -186,7 +186,8 @@ class Reach:
         """Follow the subclasses of a class that looks them up, as plug-in schemes do."""
         module = self._library.modules.get(cls.__module__)
         if module and b"__subclasses__" in (module.source or b""):
-            for subclass in type.__subclasses__(cls):
+            subclasses: list[type] = type.__subclasses__(cls)
+            for subclass in subclasses:
                 if home_of(subclass):
                     self.imported.follow(subclass.__module__, (subclass.__name__,))
 
@@ -212,7 +213,9 @@ class Reach:
 
     def _function(self, function: Any, hasher: Hasher) -> bytes:
         if isinstance(function, CachedFunction):
-            return token("cached", hasher.value((function.__wrapped__, function.cache_parameters())))
+            return token(
+                "cached", hasher.value((function.__wrapped__, function.cache_parameters()))
+            )
         if is_dispatcher(function):
             self.guards.namespace(function.registry)
             return token("dispatcher", hasher.value(dict(function.registry)))
@@ -271,7 +274,7 @@ def _is_importable(module: ModuleType) -> bool:
 
 
 def _is_special(name: str) -> bool:
-    return name.startswith("_") and name.endswith("_") or name == "_abc_impl"
+    return (name.startswith("_") and name.endswith("_")) or name == "_abc_impl"
 
 
 def _is_method(value: object) -> bool:

@@ -78,7 +78,7 @@ class Scale:
         return bool(scale.large)
 
     def _weigh_anew(self, value: Any, depth: int) -> int:
-        kind = type(value)
+        kind: Any = type(value)
         parts: Collection[object]
         if isinstance(value, (dict, *_SEQUENCES)):
             if len(value) * _ITEM > LARGE:

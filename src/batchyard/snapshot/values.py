@@ -19,7 +19,7 @@ MARSHAL_VERSION = 2
 """The last that writes the same bytes however strings are interned and objects shared."""
 
 
-def token(*fields: object) -> bytes:
+def token(*fields: Any) -> bytes:
     """A digest of scalars and of other tokens, in tuples and lists."""
     return b"#" + hashlib.sha256(marshal.dumps(fields, MARSHAL_VERSION)).digest()[:16]
 
@@ -64,18 +64,18 @@ class Hasher:
         self._done[key] = value, result
         return result
 
-    def _scalar(self, value: object) -> bytes:
+    def _scalar(self, value: Any) -> bytes:
         if type(value) is str and self._in_project(value):
             return token("in project", value[len(self._root) :])
-        return marshal.dumps(value, MARSHAL_VERSION)  # type: ignore[arg-type]
+        return marshal.dumps(value, MARSHAL_VERSION)
 
     def _in_project(self, text: str) -> bool:
         return text.startswith(self._root) and text[len(self._root) :][:1] in ("", os.sep)
 
-    def _items(self, items: Iterable[object]) -> bytes:
+    def _items(self, items: Iterable[Any]) -> bytes:
         items = list(items)
         if SCALARS.issuperset(map(type, items)):
-            data = marshal.dumps(items, MARSHAL_VERSION)  # type: ignore[arg-type]
+            data = marshal.dumps(items, MARSHAL_VERSION)
             if self._mark not in data:
                 return token("scalars", data)
             # The project's name may also be part of some other text.
