@@ -1,6 +1,6 @@
 """cloudpickle, with the few things that it gets wrong for jobs put right.
 
-All use of cloudpickle's private names for writing stands here. Import this module lazily.
+Only this module and `results` use cloudpickle's private names. A job imports it lazily.
 """
 
 import functools
@@ -17,6 +17,8 @@ from cloudpickle import cloudpickle
 CachedFunction: Any = type(functools.cache(len))
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _DEEPEST_CULPRIT = 20
+HEAP_TYPE = 512
+"""The flag of a class that has a body to send, unlike most of those written in C."""
 
 
 class _Later:
@@ -76,12 +78,25 @@ def name_class(cls: type, name: Callable[[type], str]) -> None:
     cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[by_class[cls]] = cls
 
 
+def globals_sent(reduced: Any) -> dict[str, object]:
+    """The globals in what `Pickler.reduce_function` gave, to be added to."""
+    sent: dict[str, object] = reduced[2][1]["__globals__"]
+    return sent
+
+
+def reduce_main(main: types.ModuleType, names: dict[str, object]) -> Any:
+    """How to make a module with `names` that stands in for the job's own `__main__`."""
+    install = _Later(operator.setitem, _Later(getattr, sys, "modules"), "__main__", main)
+    return types.ModuleType, ("__main__",), {**names, "__installed__": install}
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles by value whatever a job could not import."""
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=5)
+        self._cells: dict[int, tuple[object, object]] = {}
 
     def dumps(self, value: object) -> bytes:
         """All that was pickled so far, ending with `value`."""
@@ -90,11 +105,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reduce_function(self, function: types.FunctionType) -> Any:
         """How to rebuild a function that travels by value."""
-        return self._dynamic_function_reduce(function)
+        make, (*args, cells), *rest = self._dynamic_function_reduce(function)
+        if cells:
+            # cloudpickle would give each closure its own copy of a `nonlocal` variable.
+            pairs = zip(function.__closure__ or (), cells, strict=True)
+            cells = tuple(self._cells.setdefault(id(pair[0]), pair)[1] for pair in pairs)
+        return make, (*args, cells), *rest
 
     def reduce_class(self, cls: type) -> Any:
         """How to rebuild a class that travels by value."""
-        return cloudpickle._class_reduce(cls) if cls.__module__ == "builtins" else _by_value(cls)
+        if cls.__module__ == "builtins" or not cls.__flags__ & HEAP_TYPE:
+            return cloudpickle._class_reduce(cls)
+        return cloudpickle._dynamic_class_reduce(cls)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -119,12 +141,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Loading the state registers the cases; `is_` then drops it.
             return functools.singledispatch, (value.__wrapped__,), cases, None, None, operator.is_
         return self.reduce_function(value)
-
-
-def _by_value(cls: type) -> Any:
-    if not cls.__flags__ & 512:  # A type written in C has no body to send.
-        return cloudpickle._class_reduce(cls)
-    return cloudpickle._dynamic_class_reduce(cls)
 
 
 def culprit(

@@ -37,6 +37,7 @@ class _Parcel:
         self.constants: bytes | None = fields[3]
         self.inner: tuple[str, ...] = fields[4]
         self.payload: bytes = fields[5]
+        self.is_simple = not self.inner and b"_make_skeleton_" not in self.payload
         if self.python not in (None, sys.version_info[:2]):
             raise RuntimeError(
                 "the function was compiled by Python {}.{}, and the job has {}.{}; ".format(
@@ -63,7 +64,9 @@ class _Links:
     def load(self, link: int | tuple[str, int]) -> Any:
         if link not in self._values:
             if isinstance(link, tuple):
-                value = self.reader(self._parcels[link[0]].payload).load()
+                parcel = self._parcels[link[0]]
+                payload = parcel.payload
+                value = pickle.loads(payload) if parcel.is_simple else self.reader(payload).load()
             elif (data := self._results[link]) is None:
                 value = None
             else:
@@ -84,6 +87,7 @@ class Thawer:
         self._path: list[str] | None = None
         self._full_path: list[str] = []
         self._had_classes = False
+        self._main = sys.modules["__main__"]
         sys.meta_path.insert(0, self._importer)
 
     def open(
@@ -101,6 +105,9 @@ class Thawer:
         links = _Links(parcels, results)
         try:
             function = links.load((function_key, 0))
+            for parcel in parcels.values():
+                if parcel.constants:
+                    _set_constants(parcel.constants)
             if linked:
                 reader = links.reader(arguments)
                 args, params, bound = reader.load()
@@ -144,6 +151,7 @@ class Thawer:
             self._path = path
             self._full_path = path + [entry for entry in self._own_path if entry not in path]
         sys.path[:] = self._full_path
+        sys.modules["__main__"] = self._main
         keys = tuple([parcel.sources for parcel in parcels.values() if parcel.sources])
         snapshot = self._snapshots.get(keys)
         if snapshot is None:
@@ -152,10 +160,13 @@ class Thawer:
                 snapshot.update(pickle.loads(self._read_blob(key)))
             self._snapshots[keys] = snapshot
         self._importer.switch(keys, snapshot)
-        for parcel in parcels.values():
-            if parcel.constants:
-                for (module, name), value in pickle.loads(parcel.constants).items():
-                    _set_constant(vars(import_module(module)), name, value)
+
+
+def _set_constants(data: bytes) -> None:
+    for module, constants in pickle.loads(data).items():
+        namespace = vars(sys.modules.get(module) or import_module(module))
+        for name, value in constants.items():
+            _set_constant(namespace, name, value)
 
 
 def _set_constant(namespace: dict[str, Any], name: str, value: Any) -> None:

@@ -12,6 +12,11 @@ Chain = tuple[str, ...]
 
 _LOOKS_UP_GLOBALS = frozenset({"globals", "eval", "exec"})
 _LOOKS_UP_MODULES = frozenset({"import_module", "__import__", "resolve_name"})
+# Loading a pickle imports whatever classes it names.
+_FINDS_MODULES = frozenset(
+    {("sys", "modules"), ("pickle", "loads")}
+    | {(library, "load") for library in ("pickle", "cloudpickle", "dill", "joblib", "torch")}
+)
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_LOCAL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _IS_FUNCTION = 1  # CO_OPTIMIZED
@@ -51,7 +56,11 @@ class Uses:
     binds: set[str] = field(default_factory=set)
     """The globals that it assigns or deletes, outside functions."""
     any_global: bool = False
+    """Whether it may look up a global by a computed name."""
     any_module: bool = False
+    """Whether it may look up a module by a computed name."""
+    own_module: bool = False
+    """Whether it may get hold of the script or module that it stands in."""
 
 
 def uses_of(code: CodeType) -> Uses:
@@ -66,9 +75,13 @@ def uses_of(code: CodeType) -> Uses:
         chain[0] in _LOOKS_UP_GLOBALS or "f_globals" in chain or "__globals__" in chain
         for chain in uses.globals
     )
+    chains = uses.globals | uses.locals
     uses.any_module = any(
-        not _LOOKS_UP_MODULES.isdisjoint(chain) or chain[:2] == ("sys", "modules")
-        for chain in uses.globals | uses.locals
+        not _LOOKS_UP_MODULES.isdisjoint(chain) or chain[:2] in _FINDS_MODULES for chain in chains
+    )
+    uses.own_module = any(found.module == "__main__" for found in uses.imports) or (
+        any(chain[:2] == ("sys", "modules") for chain in chains)
+        and (("__name__",) in chains or "__main__" in code.co_consts)
     )
     return uses
 

@@ -7,21 +7,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
+from pathlib import PosixPath
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from batchyard.core.call import Call, Function
 from batchyard.runtime.pickling import culprit
-from batchyard.runtime.results import SCALARS
 from batchyard.snapshot.arguments import ArgumentWriter, Bound, Refused
+from batchyard.snapshot.bytecode import digest_of
 from batchyard.snapshot.guards import MISSING, contents
 from batchyard.snapshot.identity import identity_of, label_of
 from batchyard.snapshot.parcels import HandleMet, Packer, Parcel
-from batchyard.snapshot.sizes import LARGE
-from batchyard.snapshot.values import MARSHAL_VERSION, Hasher, root_mark, token
+from batchyard.snapshot.sizes import LARGE, NUMBERS, is_immutable, plain_weight
+from batchyard.snapshot.values import MARSHAL_VERSION, Hasher, root_mark
 
 _FUNCTIONS_KEPT = 1024
-_NUMBERS = SCALARS - {str, bytes}
 _NOTHING: Bound = {}
 
 
@@ -34,8 +34,13 @@ class _Known:
 
 
 def _is_small(value: Any) -> bool:
+    """Whether `value` is small and immutable, so that it can travel with the arguments."""
     kind = type(value)
-    return kind in _NUMBERS or ((kind is str or kind is bytes) and len(value) <= LARGE)
+    if kind is tuple:
+        return plain_weight(value) <= LARGE and is_immutable(value)
+    if kind is str or kind is bytes:
+        return len(value) <= LARGE
+    return kind in NUMBERS or kind is PosixPath
 
 
 class Freezer:
@@ -94,7 +99,11 @@ class Freezer:
         kind = type(fn)
         if kind is FunctionType and "<" in fn.__qualname__ and not fn.__dict__:
             function, bound = self._closure(fn)
-        elif kind is partial and all(map(_is_small, (*fn.args, *fn.keywords.values()))):
+        elif (
+            kind is partial
+            and not fn.__dict__
+            and all(map(_is_small, (*fn.args, *fn.keywords.values())))
+        ):
             # Partials of one function share its blob.
             call = self._freeze(fn.func, fn.args + args, fn.keywords | params)
             function = self._vary(call.function, (fn.args, fn.keywords))
@@ -103,16 +112,19 @@ class Freezer:
             )
         else:
             function = self._function(self._lookup(fn))
-        if all(map(_is_small, args)) and (not params or all(map(_is_small, params.values()))):
+        if plain_weight(args) + (plain_weight(params) if params else 0) <= LARGE:
             data = pickle.dumps((args, params, bound), 5)
             return Call(function, data, self._digest((args, params)) if self._hashing else "")
         writer = ArgumentWriter(self._packer, lambda code: self._lookup(code).parcel, self._job_of)
         return writer.call(function, args, params, bound, self._hashing)
 
-    def _digest(self, scalars: Any) -> str:
-        data = marshal.dumps(scalars, MARSHAL_VERSION)
+    def _digest(self, plain: Any) -> str:
+        try:
+            data = marshal.dumps(plain, MARSHAL_VERSION)
+        except ValueError:  # It holds a Path.
+            data = self._mark
         if self._mark in data:
-            data = Hasher(self._root).value(scalars)
+            data = Hasher(self._root).value(plain)
         return sha256(data).hexdigest()[:32]
 
     def _lookup(self, value: Any) -> _Known:
@@ -149,6 +161,8 @@ class Freezer:
         """Closures of one code share a blob; their scalars travel with the arguments."""
         bound: Bound = {}
         cells = [contents(cell) for cell in fn.__closure__ or ()]
+        if any(type(value) is FunctionType and _share_cells(fn, value) for value in cells):
+            return self._function(self._lookup(fn)), bound
         defaults = list(fn.__defaults__ or ())
         for values, first in ((cells, 0), (defaults, -len(defaults))):
             for index, value in enumerate(values):
@@ -174,8 +188,8 @@ class Freezer:
         mark = self._digest(scalars)
         return Function(
             function.label,
-            token(function.identity, mark)[1:].hex(),
-            token(function.digest, mark)[1:].hex(),
+            digest_of(f"{function.identity} {mark}".encode()),
+            digest_of(f"{function.digest} {mark}".encode()),
             function.parts,
             function.blob,
             function.shared,
@@ -210,6 +224,10 @@ class Freezer:
         if isinstance(error, RecursionError):
             return "the function or an argument is nested too deeply to be hashed; flatten it"
         return f"the function or an argument cannot be stored ({type(error).__name__}: {error})"
+
+
+def _share_cells(one: FunctionType, other: FunctionType) -> bool:
+    return not set(map(id, one.__closure__ or ())).isdisjoint(map(id, other.__closure__ or ()))
 
 
 def _template(fn: FunctionType, cells: list[object], defaults: list[object]) -> FunctionType:

@@ -41,7 +41,7 @@ class Guards:
     """The bindings and small mutable values that went into a digest."""
 
     def __init__(self) -> None:
-        self._bindings: list[tuple[Mapping[str, Any], str, object]] = []
+        self._bindings: dict[tuple[int, str], tuple[Mapping[str, Any], str, object]] = {}
         self._functions: list[tuple[FunctionType, object, object, object, int]] = []
         self._cells: list[tuple[CellType, object]] = []
         self._namespaces: list[tuple[Mapping[str, Any], list[object]]] = []
@@ -50,7 +50,7 @@ class Guards:
 
     def binding(self, namespace: Mapping[str, Any], name: str) -> None:
         """Watch which object a name stands for."""
-        self._bindings.append((namespace, name, namespace.get(name, MISSING)))
+        self._bindings[id(namespace), name] = namespace, name, namespace.get(name, MISSING)
 
     def namespace(self, namespace: Mapping[str, Any]) -> None:
         """Watch all the names of a class or a module."""
@@ -90,7 +90,7 @@ class Guards:
 
     def hold(self) -> bool:
         """Whether nothing has changed."""
-        for namespace, name, value in self._bindings:
+        for namespace, name, value in self._bindings.values():
             if namespace.get(name, MISSING) is not value:
                 return False
         for function, code, defaults, keywords, attributes in self._functions:

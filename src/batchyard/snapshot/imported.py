@@ -135,7 +135,7 @@ class Imported:
                 continue
             self._taken.add(statement)
             self.follow_imports(statement.uses, module.package)
-            if statement.uses.any_global or statement.uses.any_module:
+            if statement.uses.any_global:
                 self.follow(module.name, ())
             for chain in statement.uses.globals:
                 self.follow(module.name, chain)

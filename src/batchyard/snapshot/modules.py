@@ -3,11 +3,12 @@
 import ast
 import marshal
 import os
+import struct
 import sys
 from collections.abc import Iterator
 from functools import cached_property
 from importlib.machinery import ModuleSpec, PathFinder
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from batchyard.runtime.pickling import is_loading
@@ -18,6 +19,7 @@ from batchyard.snapshot.syntax import compiled, is_inert, nested_code, parse, sy
 _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _CONTAINER = ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp | ast.SetComp
 _PYC_HEADER = 16
+_CLOCK_SLACK = 1.0
 NOT_LITERAL = object()
 
 
@@ -109,6 +111,7 @@ class Module:
     def __init__(self, name: str, path: str, source: bytes | None, folders: list[str] | None):
         self.name, self.path, self.source, self.folders = name, path, source, folders
         self.package = name if folders is not None else name.rpartition(".")[0]
+        self.spec = getattr(sys.modules.get(name), "__spec__", None)
         self.broken = False
         try:
             self._body = parse(source or b"", path).body
@@ -144,25 +147,37 @@ class Module:
 
     @cached_property
     def _is_current(self) -> bool:
-        if self.broken:
-            return False
+        if self.broken or self.source is None:
+            return not self.broken
         loaded = sys.modules[self.name]
         code = compiled(self._body)
+        header, cached = _cached_code(loaded)
+        differs = cached is not None and cached.co_consts != code.co_consts
         functions = set(nested_code(code))
-        return not _was_edited(loaded, code.co_consts) and all(
+        if not differs and all(
             value.__code__ in functions
             for value in vars(loaded).values()
             if type(value) is FunctionType and value.__code__.co_filename == self.path
-        )
+        ):
+            return True
+        # The cache may be an old one that could not be replaced, and import hooks rewrite code.
+        import psutil
+
+        status = os.stat(self.path)
+        if status.st_mtime > psutil.Process().create_time() - _CLOCK_SLACK:
+            return False
+        # Python itself trusts the cache after an edit of the same size within one second.
+        stamp = struct.pack("<II", int(status.st_mtime) & 0xFFFFFFFF, status.st_size)
+        return not (differs and header.endswith(stamp))
 
 
-def _was_edited(module: ModuleType, constants: tuple[object, ...]) -> bool:
-    """Whether the bytecode that was cached at import has other constants than the source."""
+def _cached_code(module: ModuleType) -> tuple[bytes, CodeType | None]:
+    """The header and the code of the module's `.pyc` file."""
     try:
         with open(getattr(module, "__cached__", None) or "", "rb") as file:
-            return bool(marshal.loads(file.read()[_PYC_HEADER:]).co_consts != constants)
+            return file.read(_PYC_HEADER), marshal.loads(file.read())
     except (OSError, ValueError, EOFError):
-        return False
+        return b"", None
 
 
 class Modules:
@@ -176,6 +191,12 @@ class Modules:
         if name not in self._known:
             self._known[name] = self._read(name)
         return self._known[name]
+
+    def drop_reloaded(self) -> None:
+        """Read anew the modules that were imported or reloaded since they were read."""
+        for name, module in list(self._known.items()):
+            if module and module.spec is not getattr(sys.modules.get(name), "__spec__", None):
+                del self._known[name]
 
     def _read(self, name: str) -> Module | None:
         loaded = sys.modules.get(name)

@@ -11,9 +11,10 @@ from types import FunctionType
 from typing import Any
 
 from batchyard.core.call import Blob
-from batchyard.runtime.pickling import Pickler, name_class
+from batchyard.runtime.pickling import Pickler, globals_sent, name_class, reduce_main
 from batchyard.runtime.thaw import FORMAT
 from batchyard.snapshot.guards import Guards
+from batchyard.snapshot.modules import Module
 from batchyard.snapshot.reach import Library, Reach
 from batchyard.snapshot.sizes import CODE, Scale, is_immutable
 from batchyard.snapshot.values import token
@@ -55,6 +56,14 @@ def _blob(data: bytes) -> Blob:
     return Blob(hashlib.sha256(data).hexdigest(), data)
 
 
+def _constants(by_module: dict[str, dict[str, object]]) -> bytes | None:
+    if not by_module:
+        return None
+    # In the order of this process's imports, which is that of any registry they fill.
+    names = [name for name in list(sys.modules) if name in by_module]
+    return pickle.dumps({name: dict(sorted(by_module[name].items())) for name in names}, 5)
+
+
 class _Writer(Pickler):
     """Pickles code by value, with all the globals that it may use."""
 
@@ -70,6 +79,9 @@ class _Writer(Pickler):
             raise HandleMet
         if isinstance(value, CODE):
             self.code.append(value)
+        if value is sys.modules["__main__"] and self._every_global:
+            names = self._packer.portable(vars(value))
+            return reduce_main(value, {name: vars(value)[name] for name in names})
         return super().reducer_override(value)
 
     def reduce_function(self, function: FunctionType) -> Any:
@@ -81,7 +93,10 @@ class _Writer(Pickler):
         names = sorted({chain[0] for chain in uses.globals} & namespace.keys())
         if uses.any_global and self._every_global:
             names += self._packer.portable(namespace)
-        reduced[2][1]["__globals__"].update({name: namespace[name] for name in names})
+        sent = globals_sent(reduced)
+        sent.update({name: namespace[name] for name in names})
+        if uses.own_module and namespace is vars(sys.modules["__main__"]):
+            sent["__main_module__"] = sys.modules["__main__"]
         return reduced
 
     def reduce_class(self, cls: type) -> Any:
@@ -110,7 +125,7 @@ class Packer:
         self._hashing = hashing
         self._shared: dict[int, _Shared] = {}
         self._blobs: dict[str, Blob] = {}
-        self._snapshots: dict[tuple[str, ...], Blob] = {}
+        self._snapshots: dict[tuple[Module, ...], Blob] = {}
         self._portable: dict[int, list[str]] = {}
         self._count = 0
         self._path: tuple[list[str], list[str]] = ([], [])
@@ -124,13 +139,14 @@ class Packer:
         links: dict[int, _Shared] = {}
 
         def large(part: object, place: str) -> bytes | None:
-            shared = None if part is value else self.share(part, place)
+            shared = self.share(part, place)
             if shared is None:
                 return None
             links[id(part)] = shared
             return token("large", shared.parcel.digest)
 
         self._portable.clear()
+        self.library.modules.drop_reloaded()
         scale = self.scale()
         reach = self._reach(scale, large)
         digest, parts, unstable = self._walk(reach, [value])
@@ -203,20 +219,19 @@ class Packer:
     def _walk(self, reach: Reach, values: list[object]) -> tuple[str, dict[str, str], str | None]:
         tokens = [reach.bound(value, reach.sent) for value in values]
         parts = reach.finish()
-        return token(tokens, parts)[1:].hex(), parts, reach.sent.failure
+        return token(tokens, parts)[1:].hex(), parts, reach.unstable
 
     def _wrap(
         self, payload: bytes, writer: _Writer, reach: Reach, inner: list[_Shared]
     ) -> tuple[Blob, tuple[Blob, ...]]:
         shared = {b.key: b for each in inner for b in (each.parcel.blob, *each.parcel.shared)}
         sources = None
-        if names := tuple(sorted(reach.imported.run)):
-            if names not in self._snapshots:
-                modules = (reach.imported.run[name] for name in names)
+        if modules := tuple(module for _, module in sorted(reach.imported.run.items())):
+            if modules not in self._snapshots:
                 snapshot = {each.name: (each.path, each.source, each.folders) for each in modules}
-                self._snapshots[names] = _blob(pickle.dumps(snapshot, 5))
-            sources = self._snapshots[names].key
-            shared[sources] = self._snapshots[names]
+                self._snapshots[modules] = _blob(pickle.dumps(snapshot, 5))
+            sources = self._snapshots[modules].key
+            shared[sources] = self._snapshots[modules]
         if self._path[0] != sys.path:
             self._path = list(sys.path), [os.path.abspath(entry) for entry in sys.path]
         fields = (
@@ -224,7 +239,7 @@ class Packer:
             sys.version_info[:2] if writer.has_bytecode else None,
             self._path[1],
             sources,
-            pickle.dumps(dict(sorted(reach.constants.items())), 5) if reach.constants else None,
+            _constants(reach.constants),
             tuple(each.parcel.blob.key for each in inner),
             payload,
         )

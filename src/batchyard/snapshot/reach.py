@@ -11,7 +11,7 @@ from types import (
 )
 from typing import Any
 
-from batchyard.runtime.pickling import CachedFunction, home_of, is_dispatcher
+from batchyard.runtime.pickling import HEAP_TYPE, CachedFunction, home_of, is_dispatcher
 from batchyard.runtime.sources import is_user_file
 from batchyard.snapshot.bytecode import Chain, Uses, bytecode_digest, uses_of
 from batchyard.snapshot.guards import MISSING, Guards, contents
@@ -28,7 +28,6 @@ _INCIDENTAL = frozenset(
     __pydantic_serializer__ __pydantic_parent_namespace__ __pydantic_setattr_handlers__
     """.split()  # noqa: SIM905
 )
-_HEAP_TYPE = 512
 
 
 class Library:
@@ -39,6 +38,15 @@ class Library:
         self.modules = Modules()
         self._digests = CodeDigests() if hashing else None
         self._code: dict[int, tuple[CodeType, Uses, str]] = {}
+        self._tables: dict[int, tuple[object, bytes | None]] = {}
+
+    def table(self, value: object) -> bytes | None:
+        """The token of a large constant of an imported module, unless it may lead to code."""
+        if id(value) not in self._tables:
+            is_numeric = getattr(getattr(value, "dtype", None), "hasobject", True) is False
+            digest = Hasher(self.root).value(value) if is_numeric or is_plain(value) else None
+            self._tables[id(value)] = value, digest
+        return self._tables[id(value)][1]
 
     def read(self, code: CodeType) -> tuple[Uses, str]:
         """What `code` uses, and its digest."""
@@ -72,18 +80,25 @@ class Reach:
         self._live = Hasher(library.root, self._special_live)
         self.guards = Guards()
         self.imported = Imported(library.modules, self._module_global)
-        self.constants: dict[tuple[str, str], object] = {}
-        """Plain values in imported modules, which the job is given after its own import."""
+        self.constants: dict[str, dict[str, object]] = {}
+        """The modules whose live values count, each with the plain ones that the job is given."""
         self._parts: dict[str, set[bytes]] = {}
         self._seen: set[tuple[int, Chain]] = set()
         self._waiting: list[tuple[dict[str, Any], Chain]] = []
-        self._place = "a value"
+        self._place = "the callable"
+
+    @property
+    def unstable(self) -> str | None:
+        """Why the digest cannot be trusted. A lock in an imported module is no reason."""
+        return self.sent.failure or (self._live.failure if self._live.gave_up else None)
 
     def finish(self) -> dict[str, str]:
         """Follow every global met so far, and give the digest of each by a readable name."""
         while self._waiting or self.imported.advance():
             while self._waiting:
                 self._global(*self._waiting.pop())
+        for name in self.imported.run.keys() & sys.modules.keys():
+            self.guards.binding(vars(sys.modules[name]), "__spec__")  # A reload replaces it.
         parts = dict(self.imported.parts)
         for label, tokens in self._parts.items():
             parts[label] = token(parts.get(label), sorted(tokens))[1:].hex()
@@ -94,6 +109,8 @@ class Reach:
         if value is MISSING:
             return token("unbound")
         if isinstance(value, ModuleType) and _is_importable(value):
+            if value is sys.modules["__main__"]:
+                self._enqueue(vars(value), set(), everything=True)
             for chain in chains:
                 self.imported.follow(value.__name__, chain)
             return token("module", value.__name__)
@@ -108,11 +125,11 @@ class Reach:
         if value is MISSING:
             return
         module = namespace.get("__name__")
-        self._place = name if module == "__main__" else f"{module}.{name}"
+        place = self._place = name if module == "__main__" else f"{module}.{name}"
         kind = "helper" if callable(value) else "constant"
         kind = "import" if isinstance(value, ModuleType) else kind
         digest = self.bound(value, self.sent, [chain[1:]])
-        self._parts.setdefault(f"{kind} {self._place}", set()).add(digest)
+        self._parts.setdefault(f"{kind} {place}", set()).add(digest)
 
     def _module_global(self, module: Module, namespace: dict[str, Any], chain: Chain) -> None:
         name = chain[0]
@@ -120,11 +137,12 @@ class Reach:
         if value is MISSING:
             return
         self.guards.binding(namespace, name)
+        constants = self.constants.setdefault(module.name, {})
         digest = self.bound(value, self._live, [chain[1:]])
         if isinstance(value, ModuleType) or (isinstance(value, CODE) and digest == _named(value)):
             return
         if not self._scale.holds_large(value) and is_plain(value):
-            self.constants[module.name, name] = value
+            constants[name] = value
         # A value that the source spells out counts once, whether the module is loaded or not.
         statements = module.binders.get(name, [])
         if len(statements) != 1 or digest != self._live.value(statements[0].literal):
@@ -139,6 +157,8 @@ class Reach:
         return self._special(value, self.sent)
 
     def _special_live(self, value: Any) -> bytes | None:
+        if id(value) in self._scale.large and (digest := self._library.table(value)):
+            return digest
         return self._special(value, self._live)
 
     def _special(self, value: Any, hasher: Hasher) -> bytes | None:
@@ -192,7 +212,7 @@ class Reach:
                     self.imported.follow(subclass.__module__, (subclass.__name__,))
 
     def _class(self, cls: type, hasher: Hasher) -> bytes:
-        if not cls.__flags__ & _HEAP_TYPE:
+        if not cls.__flags__ & HEAP_TYPE:
             return _named(cls)
         self.guards.namespace(vars(cls))
         family = hasher.value((type(cls), *cls.__bases__))
@@ -229,22 +249,23 @@ class Reach:
             function.__module__,
             function.__name__,
             digest,
-            self.closed_over(function, uses, hasher),
+            self._closed_over(function, uses, hasher),
             [self.bound(value, hasher) for value in function.__defaults__ or ()],
             self._attributes(function.__kwdefaults__ or {}, hasher, dunders=True),
             self._attributes(function.__dict__, hasher, dunders=True),
             hasher.value(function.__annotations__),
         )
 
-    def closed_over(self, function: FunctionType, uses: Uses, hasher: Hasher) -> list[object]:
+    def _closed_over(self, function: FunctionType, uses: Uses, hasher: Hasher) -> list[object]:
         """The tokens of a function's cells."""
         tokens: list[object] = []
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             chains = [chain[1:] for chain in uses.locals if chain[0] == name]
-            self._place = name
+            outer, self._place = self._place, name
             tokens.append((name, self.bound(contents(cell), hasher, chains or [()])))
+            self._place = outer
         return tokens
 
     def _globals_of(self, function: FunctionType, uses: Uses, hasher: Hasher) -> None:
@@ -256,7 +277,10 @@ class Reach:
             for chain in [()] if uses.any_global else chains:
                 self.imported.follow(name, chain)
             return
-        if uses.any_global:
+        self._enqueue(namespace, chains, everything=uses.any_global or uses.own_module)
+
+    def _enqueue(self, namespace: dict[str, Any], chains: set[Chain], *, everything: bool) -> None:
+        if everything:
             self.guards.namespace(namespace)
             chains.update((name,) for name in self._portable(namespace))
         for chain in sorted(chains):

@@ -12,12 +12,13 @@ from batchyard.runtime.results import SCALARS
 
 LARGE = 64 * 1024
 CODE = (type, FunctionType, CachedFunction, ModuleType)
+NUMBERS = SCALARS - {str, bytes}
 _ITEM = 8
 _DEEPEST = 40
 _SEQUENCES = (list, tuple, set, frozenset)
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:
+def is_plain(value: Any, holders: tuple[int, ...] = ()) -> bool:
     """Whether `value` is made of scalars, paths and built-in containers alone.
 
     >>> is_plain({"a": [1, 2]}), is_plain([len])
@@ -26,10 +27,36 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     kind = type(value)
     if kind in SCALARS or kind is PosixPath or kind is PurePosixPath:
         return True
-    if depth > _DEEPEST or not (kind is dict or kind in _SEQUENCES):
+    if len(holders) > _DEEPEST or id(value) in holders or not (kind is dict or kind in _SEQUENCES):
         return False
     items = [*value, *value.values()] if kind is dict else value
-    return SCALARS.issuperset(map(type, items)) or all(is_plain(v, depth + 1) for v in items)
+    return SCALARS.issuperset(map(type, items)) or all(
+        is_plain(v, (*holders, id(value))) for v in items
+    )
+
+
+def plain_weight(container: Any, depth: int = 0) -> int:
+    """The rough size of nested lists, tuples and dicts of scalars and paths; else over `LARGE`.
+
+    >>> plain_weight([1, ("ab",)]) < LARGE < plain_weight([{1}])
+    True
+    """
+    weight = len(container) * _ITEM
+    if weight > LARGE or depth > _DEEPEST:
+        return LARGE + 1
+    for item in (*container, *container.values()) if type(container) is dict else container:
+        kind = type(item)
+        if kind in NUMBERS or kind is PosixPath:
+            continue
+        if kind is str or kind is bytes:
+            weight += len(item)
+        elif kind is list or kind is tuple or kind is dict:
+            weight += plain_weight(item, depth + 1)
+        else:
+            return LARGE + 1
+        if weight > LARGE:
+            break
+    return weight
 
 
 def is_immutable(value: Any) -> bool:

@@ -45,6 +45,8 @@ class Hasher:
         self._done: dict[int, tuple[object, bytes]] = {}
         self.failure: str | None = None
         """Why some value had no canonical form, and counted by its type alone."""
+        self.gave_up = False
+        """Whether some value was left out whole."""
 
     def value(self, value: Any) -> bytes:
         """The token of `value`."""
@@ -59,6 +61,12 @@ class Hasher:
         self._open[key] = len(self._open)
         try:
             result = self._special(value) or self._compound(value)
+        except RecursionError:
+            if len(self._open) > 1:
+                raise
+            self.gave_up = True
+            self.failure = f"a {kind.__name__} is nested too deeply to be hashed"
+            result = token("too deep")
         finally:
             del self._open[key]
         self._done[key] = value, result

@@ -1,0 +1,255 @@
+"""Arguments: their digests, the jobs among them, and the large values that they share."""
+
+import collections
+import datetime
+import decimal
+import functools
+import hashlib
+import pickle
+import re
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from batchyard.core.call import Need
+from batchyard.runtime.thaw import Thawer, dump_exception, dump_result, load_value
+from batchyard.snapshot.freezer import Freezer
+
+
+class Handle:
+    def __init__(self, job):
+        self.job = job
+
+
+def job_of(handle):
+    if handle.job is None:
+        raise ValueError("a shell job has no return value")
+    return handle.job
+
+
+def new_freezer(root="/project", **options):
+    return Freezer(root, job_of, (Handle,), **options)
+
+
+def digest(value, root="/project"):
+    return new_freezer(root).freeze(print, (value,), {}).digest
+
+
+@pytest.fixture
+def thaw(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    blobs = {}
+    thawer = Thawer(blobs.__getitem__, "/project")
+
+    def thaw(call, results=()):
+        for blob in (call.function.blob, *call.function.shared, *call.shared):
+            assert blob.key == hashlib.sha256(blob.data).hexdigest()
+            blobs[blob.key] = blob.data
+        return thawer.open(call.function.blob.key, call.arguments, list(results))
+
+    return thaw
+
+
+def distinct_values():
+    ring, longer_ring = [], [[], 1]
+    ring.append(ring)
+    longer_ring[0].append(longer_ring)
+    return [
+        *(1, 1.0, True, "1", b"1", bytearray(b"1"), None, 0.0, -0.0, 10**5000, "\ud800"),
+        *([1], (1,), {1}, frozenset({1}), {1: 1}, [[1], 2], [[1, 2]], collections.deque([1])),
+        *({"a": 1, "b": 2}, {"b": 2, "a": 1}, collections.OrderedDict(a=1, b=2)),
+        *(Path("a"), "a", Path("/project/a"), "/project/a", "/projects/a", "/a"),
+        *(np.zeros(4), np.zeros((2, 2)), np.zeros(4, "int64"), np.ones(4), np.float64(1)),
+        *(np.zeros(10_000), np.arange(10_000.0), "x" * 70_000, "x" * 70_001),
+        *(re.compile("a"), re.compile("a", re.I), datetime.date(2020, 1, 1), decimal.Decimal(1)),
+        *(ring, longer_ring, min, max, int, str.upper, functools.partial(max, 1), range(3)),
+    ]
+
+
+def test_values_that_differ_in_content_type_or_order_have_different_digests():
+    digests = [digest(value) for value in distinct_values()]
+    assert len(set(digests)) == len(digests)
+    assert digests == [digest(value) for value in distinct_values()]
+
+
+def test_identity_and_interning_do_not_count():
+    text, row = "some text", [1]
+    assert digest([text, text]) == digest([text, " ".join(["some", "text"])])
+    assert digest([row, row, {2}]) == digest([[1], [1], {2}])
+    assert digest({0, 8}) == digest({8, 0})
+
+
+@pytest.mark.parametrize("kind", [str, Path, lambda path: {path}])
+def test_paths_count_from_the_project_folder(kind):
+    assert digest(kind("/old/data"), "/old") == digest(kind("/new/data"), "/new")
+    assert digest(kind("/old/data"), "/old") != digest(kind("/old/data"), "/new")
+
+
+def test_values_are_taken_when_the_job_is_added(thaw):
+    freezer, settings, calls = new_freezer(), {}, []
+    for n in range(3):
+        settings["n"] = n
+        calls.append(freezer.freeze(lambda given, k=n: (given, settings, n, k), (settings,), {}))  # noqa: B023
+    for n, call in enumerate(calls):
+        function, args, _ = thaw(call)
+        assert function(*args) == ({"n": n}, {"n": n}, n, n)
+    assert len({call.function.digest for call in calls}) == 3
+
+
+def test_the_same_function_is_frozen_once():
+    freezer = new_freezer()
+    first, second = (freezer.freeze(job_of, (n,), {}) for n in range(2))
+    assert first.function is second.function
+    assert first.digest != second.digest
+
+
+def adder(n):
+    return lambda x: x + n
+
+
+@pytest.mark.parametrize("make", [adder, lambda n: functools.partial(max, n)])
+def test_closures_and_partials_share_a_blob_but_not_an_identity(make, thaw):
+    freezer = new_freezer()
+    one, two = (freezer.freeze(make(n), (0,), {}) for n in (1, 2))
+    assert one.function.blob is two.function.blob
+    assert one.function.identity != two.function.identity
+    assert two.function.digest == new_freezer().freeze(make(2), (0,), {}).function.digest
+    assert two.function.digest != one.function.digest
+    function, args, _ = thaw(two)
+    assert function(*args) == 2
+
+
+def test_closures_keep_sharing_a_nonlocal_variable(thaw):
+    count = 0
+
+    def bump():
+        nonlocal count
+        count += 1
+
+    def job():
+        bump()
+        return count
+
+    call = new_freezer().freeze(job, (), {})
+    assert [thaw(call)[0]() for _ in range(2)] == [1, 1]
+
+
+def test_jobs_stand_for_their_results_and_failed_ones_are_left_out(thaw):
+    a, b, c = Handle(7), Handle(8), Handle(9)
+    call = new_freezer().freeze(print, ([a, b, a, 0], (c,)), {"by": {"a": a, "b": b, "c": c}})
+    assert call.needs == (Need(7, True), Need(8, True), Need(9, False))
+    _, args, params = thaw(call, [None, dump_result("B"), None])
+    assert (args, params) == ((["B", 0], (None,)), {"by": {"b": "B"}})
+
+
+def test_a_job_given_directly_or_as_an_attribute_is_not_listed():
+    freezer = new_freezer()
+    assert freezer.freeze(print, (), {"x": Handle(1)}).needs == (Need(1, False),)
+    holder = collections.UserList()
+    holder.job = Handle(1)
+    assert freezer.freeze(print, (holder,), {}).needs == (Need(1, False),)
+
+
+def test_a_need_counts_by_its_place():
+    assert digest([Handle(1), Handle(2)]) == digest([Handle(5), Handle(3)])
+    assert digest([Handle(1), Handle(2)]) != digest([Handle(1), Handle(1)])
+
+
+def test_a_long_list_of_jobs_is_gathered(thaw):
+    call = new_freezer().freeze(print, ([Handle(n) for n in range(9000)],), {})
+    assert thaw(call, map(dump_result, range(9000)))[1] == (list(range(9000)),)
+
+
+def test_the_refusal_of_a_handle_passes_unchanged():
+    with pytest.raises(ValueError, match=r"^a shell job has no return value$"):
+        digest([Handle(None)])
+
+
+def test_a_job_in_a_closure_is_refused():
+    earlier = [Handle(1)]
+    with pytest.raises(ValueError, match=r"uses earlier\[0\].*as an argument"):
+        new_freezer().freeze(lambda: earlier, (), {})
+
+
+def test_a_value_that_cannot_be_pickled_is_named():
+    lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"^state\['guard'\] is a lock"):
+        new_freezer().freeze(print, (Handle(1),), {"state": {"n": Handle(2), "guard": lock}})
+    with pytest.raises(ValueError, match=r"^lock is a lock"):
+        new_freezer().freeze(lambda: lock, (), {})
+
+
+def test_a_large_value_is_pickled_once_wherever_it_stands():
+    freezer, table = new_freezer(), np.arange(20_000)
+    holder = collections.UserDict(table=table)
+    calls = [freezer.freeze(print, (v,), {}) for v in (table, {"t": table, "n": 1}, holder)]
+    blobs = [call.shared[0] for call in calls]
+    blobs += freezer.freeze(lambda: table, (), {}).function.shared
+    assert len(blobs) == 4
+    assert all(blob is blobs[0] for blob in blobs)
+    assert all(len(call.arguments) < 1000 for call in calls)
+    assert freezer.finish() == []
+
+
+def test_a_large_value_that_changed_is_a_fault_and_is_read_anew_afterwards():
+    freezer, table = new_freezer(), list(range(20_000))
+    before = freezer.freeze(print, (), {"table": table})
+    table[5] = -1
+    [fault] = freezer.finish()
+    assert "list (argument table)" in fault
+    assert "copy" in fault
+    assert freezer.freeze(print, (), {"table": table}).digest != before.digest
+    assert freezer.finish() == []
+
+
+def test_each_call_has_its_own_copy_of_each_large_value(thaw):
+    one, other = [0] * 20_000, [0] * 20_000
+    call = new_freezer().freeze(print, (one, other, one), {})
+    assert len(call.shared) == 1
+    first = thaw(call)[1]
+    first[0][0] = 1
+    assert [table[0] for table in (*first, *thaw(call)[1])] == [1, 0, 1, 0, 0, 0]
+
+
+def test_without_hashing_a_large_value_may_change_between_calls(thaw):
+    freezer, table, calls = new_freezer(hashing=False), [0] * 20_000, []
+    for n in (1, 1, 2):
+        table[0] = n
+        calls.append(freezer.freeze(lambda given: (given[0], table[0]), (table,), {}))
+    assert calls[0].shared[0] is calls[1].shared[0]
+    assert [fn(*args) for fn, args, _ in map(thaw, calls)] == [(1, 1), (1, 1), (2, 2)]
+
+
+def test_a_value_with_no_canonical_form_turns_reuse_off():
+    class OnlyNewPickles:
+        def __reduce_ex__(self, protocol):
+            if protocol < 5:
+                raise TypeError("needs protocol 5")
+            return int, ()
+
+    assert "OnlyNewPickles" in new_freezer().freeze(print, (OnlyNewPickles(),), {}).unstable
+
+
+def test_a_result_that_cannot_be_pickled_is_named():
+    with pytest.raises(TypeError, match=r"result\['a'\]\[1\] is a lock"):
+        dump_result({"a": [1, threading.Lock()]})
+
+
+def test_an_exception_is_kept_only_if_it_comes_back():
+    class NeedsTwo(Exception):
+        def __init__(self, a, b):
+            super().__init__(f"{a} {b}")
+
+    assert load_value(dump_exception(OSError(2, "gone", "x"))).filename == "x"
+    assert dump_exception(NeedsTwo(1, 2)) is None
+    assert dump_exception(ValueError(threading.Lock())) is None
+
+
+def test_a_newer_format_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    with pytest.raises(RuntimeError, match="format 99"):
+        Thawer(lambda key: pickle.dumps((99,)), "/project").open("key", b"", [])
