@@ -129,7 +129,8 @@ EVERY_ROUTE = {
         def odd(n): return even(n - 1)
         add("recursion_101", odd, 3)
 
-        def default(x=102): return x
+        Count = typing.NewType("Count", int)
+        def default(x: Count=102): return x
         add("default_102", default)
         def keyword(*, x=103): return x
         add("keyword_103", keyword)
@@ -216,6 +217,7 @@ EVERY_ROUTE = {
         @doubled
         def half(): return 0
         add("their_decorator_207", half)
+        add("chosen_by_config_208", lambda: helpers.picked())
         add("package_300", lambda: pkg.deep.f())
         add("reexport_301", lambda: pkg.exported())
         add("star_302", lambda: pkg.starred())
@@ -258,6 +260,9 @@ EVERY_ROUTE = {
         class Shape(Figure): pass
         SETTING = int(open("setting.txt").read())
         def configured(): return SETTING
+        def low(): return 0xD0
+        def high(): return 0
+        picked = low if int(open("choice.txt").read()) < 1e3 else high
         TABLE = {}
         TABLE["key"] = 204
         def looked_up(): return TABLE["key"]
@@ -271,6 +276,7 @@ EVERY_ROUTE = {
             print("unused guard")
     ''',
     "setting.txt": "203",
+    "choice.txt": "208",
     "plugin.py": "import helpers\n@helpers.register\ndef plugin(): return 205",
     "environment.py": """
         import os
@@ -327,7 +333,7 @@ def test_an_edit_changes_the_digests_of_just_the_functions_that_reach_it(routes)
 
 
 def bump(project, number):
-    for file in [*project.root.rglob("*.py"), project.root / "setting.txt"]:
+    for file in [*project.root.rglob("*.py"), *project.root.glob("*.txt")]:
         file.write_text(re.sub(rf"\b{number}\b", str(number + 7000), file.read_text()))
 
 
@@ -343,7 +349,7 @@ def test_comments_layout_unused_code_hash_seed_and_location_change_nothing(route
     before = routes.digests(PYTHONHASHSEED="1")
     for file in routes.root.rglob("*.py"):
         text = file.read_text().replace("Documented.", "Other words.").replace("unused ", "idle ")
-        text = text.replace("\ndef ", "\n\n# A comment.\ndef ").replace("x=102", "x = 0x66")
+        text = text.replace("\ndef ", "\n\n# A comment.\ndef ").replace("Count=102", "Count = 0x66")
         file.write_text("# A comment.\n\n" + text.replace("; add(", "\nadd("))
     routes.root = routes.root.rename(tmp_path / "moved")
     assert routes.digests(PYTHONHASHSEED="2") == before
@@ -563,3 +569,10 @@ def test_notebook_cells_count_by_what_they_define(tmp_path):
     assert digests("1 + 1", f"import math\n%pwd\n# A comment.\n{helper}\n{job}") == before
     after = digests("import math", helper, job, helper.replace("sqrt", "log"))
     assert changed(before, after) == {"job", "any"}
+
+
+def test_a_traceback_quotes_a_notebook_cell(tmp_path):
+    project = Project(tmp_path, {})
+    cells = ["def job():\n    return {}['absent']", "add('job', job)"]
+    project.freeze("-c", NOTEBOOK, *cells, IPYTHONDIR=str(tmp_path / "ipython"))
+    assert "return {}['absent']" in project.values()["job"]

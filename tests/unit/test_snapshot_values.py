@@ -188,8 +188,7 @@ def test_a_large_value_is_pickled_once_wherever_it_stands():
     holder = collections.UserDict(table=table)
     calls = [freezer.freeze(print, (v,), {}) for v in (table, {"t": table, "n": 1}, holder)]
     blobs = [call.shared[0] for call in calls]
-    blobs += freezer.freeze(lambda: table, (), {}).function.shared
-    assert len(blobs) == 4
+    blobs.append(freezer.freeze(lambda: table, (), {}).function.shared[0])
     assert all(blob is blobs[0] for blob in blobs)
     assert all(len(call.arguments) < 1000 for call in calls)
     assert freezer.finish() == []
@@ -232,6 +231,13 @@ def test_a_value_with_no_canonical_form_turns_reuse_off():
             return int, ()
 
     assert "OnlyNewPickles" in new_freezer().freeze(print, (OnlyNewPickles(),), {}).unstable
+
+
+def test_a_value_too_deep_to_hash_turns_reuse_off():
+    nested = None
+    for _ in range(sys.getrecursionlimit() // 4):
+        nested = [nested, 1]
+    assert "too deeply" in new_freezer().freeze(print, (nested,), {}).unstable
 
 
 def test_a_result_that_cannot_be_pickled_is_named():

@@ -9,6 +9,7 @@ import operator
 import os
 import sys
 import types
+import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from cloudpickle import cloudpickle
 
 CachedFunction: Any = type(functools.cache(len))
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_TYPE_ALIAS: Any = getattr(typing, "TypeAliasType", None)
 _DEEPEST_CULPRIT = 20
 HEAP_TYPE = 512
 """The flag of a class that has a body to send, unlike most of those written in C."""
@@ -124,6 +126,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if home_of(value) else self._reduce_code(value)
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
+        # These two pickle as a name, which the job's __main__ lacks.
+        if kind is typing.NewType and not home_of(value):
+            return kind, (value.__name__, value.__supertype__)
+        if kind is _TYPE_ALIAS and value.__module__ == "__main__":
+            return kind, (value.__name__, value.__value__)
         if name := singleton_name(value):
             return getattr, (sys.modules[name[0]], name[1])
         return NotImplemented

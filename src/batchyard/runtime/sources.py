@@ -39,6 +39,14 @@ def is_user_file(path: str) -> bool:
     return not (os.path.realpath(path) + os.sep).startswith(_installed_folders())
 
 
+def show_lines(path: str, lines: list[str]) -> None:
+    """Make tracebacks quote `lines`, whatever the file at `path` holds by now."""
+    import linecache
+
+    # An entry with no time stamp is never checked against the disk.
+    linecache.cache[path] = (0, None, lines, path)
+
+
 class _Loader(SourceFileLoader):
     """Runs given bytes as the file at `path`, and neither reads nor writes cached bytecode."""
 
@@ -54,11 +62,9 @@ class _Loader(SourceFileLoader):
         return compile(self._source, self.path, "exec", dont_inherit=True)
 
     def show(self) -> None:
-        """Make tracebacks quote these bytes, whatever the file holds by now."""
-        import linecache
-
-        lines = [line + "\n" for line in (self.get_source(self.name) or "").split("\n")]
-        linecache.cache[self.path] = (len(self._source), None, lines, self.path)
+        """Make tracebacks quote these bytes."""
+        text = self.get_source(self.name) or ""
+        show_lines(self.path, [line + "\n" for line in text.split("\n")])
 
     def exec_module(self, module: ModuleType) -> None:
         self.show()

@@ -1,9 +1,9 @@
 """Opens frozen Python calls, one after another in a warm interpreter.
 
 A *parcel* is the blob of a function, a class or a large value: a pickle of `(FORMAT, Python's
-version, sys.path, key of a source snapshot, constants, keys of inner parcels, payload)`.
-A call's arguments are a pickle of `(args, params, bound)`; or, where they name parcels or other
-jobs' results, `LINKED` and a pickle of `(keys of parcels, payload)`.
+version, sys.path, key of a source snapshot, key of scripts' lines, constants, keys of inner
+parcels, payload)`. A call's arguments are a pickle of `(args, params, bound)`; or, where they name
+parcels or other jobs' results, `LINKED` and a pickle of `(keys of parcels, payload)`.
 """
 
 import pickle
@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any
 
 from .results import Unpickler, dump_exception, dump_result, forget_classes, load_value
-from .sources import Importer, Snapshot
+from .sources import Importer, Snapshot, show_lines
 
 __all__ = ["Thawer", "dump_exception", "dump_result", "load_value"]
 
@@ -34,9 +34,10 @@ class _Parcel:
         self.python: tuple[int, int] | None = fields[0]
         self.path: list[str] = fields[1]
         self.sources: str | None = fields[2]
-        self.constants: bytes | None = fields[3]
-        self.inner: tuple[str, ...] = fields[4]
-        self.payload: bytes = fields[5]
+        self.listing: str | None = fields[3]
+        self.constants: bytes | None = fields[4]
+        self.inner: tuple[str, ...] = fields[5]
+        self.payload: bytes = fields[6]
         self.is_simple = not self.inner and b"_make_skeleton_" not in self.payload
         if self.python not in (None, sys.version_info[:2]):
             raise RuntimeError(
@@ -86,6 +87,7 @@ class Thawer:
         self._own_path = list(sys.path)
         self._path: list[str] | None = None
         self._full_path: list[str] = []
+        self._listings: list[str] = []
         self._had_classes = False
         self._main = sys.modules["__main__"]
         sys.meta_path.insert(0, self._importer)
@@ -160,6 +162,12 @@ class Thawer:
                 snapshot.update(pickle.loads(self._read_blob(key)))
             self._snapshots[keys] = snapshot
         self._importer.switch(keys, snapshot)
+        listings = [parcel.listing for parcel in parcels.values() if parcel.listing]
+        if listings and listings != self._listings:
+            self._listings = listings
+            for key in listings:
+                for file, lines in pickle.loads(self._read_blob(key)).items():
+                    show_lines(file, lines)
 
 
 def _set_constants(data: bytes) -> None:

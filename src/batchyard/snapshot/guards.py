@@ -1,7 +1,10 @@
 """Tells quickly whether all that a frozen function reached is still as it was."""
 
+import enum
 import functools
+import logging
 import pickle
+import re
 from collections.abc import Callable, Mapping
 from operator import is_
 from types import CellType, FunctionType
@@ -12,6 +15,7 @@ from batchyard.snapshot.sizes import CODE, is_immutable, is_plain
 
 MISSING = object()
 _FIXED = (*CODE, property, classmethod, staticmethod, functools.cached_property)
+_FIXED_DATA = (re.Pattern, enum.Enum, logging.Logger)
 
 
 def contents(cell: CellType) -> object:
@@ -69,7 +73,7 @@ class Guards:
 
     def state(self, value: object) -> None:
         """Watch what is inside a value."""
-        if value is MISSING or isinstance(value, _FIXED) or singleton_name(value):
+        if value is MISSING or isinstance(value, _FIXED + _FIXED_DATA) or singleton_name(value):
             return
         self._mutable[id(value)] = value
 

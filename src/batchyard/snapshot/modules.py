@@ -104,6 +104,10 @@ class Statement:
     def is_definition(self) -> bool:
         return isinstance(self.node, _DEFINITION)
 
+    @property
+    def is_import(self) -> bool:
+        return isinstance(self.node, ast.Import | ast.ImportFrom)
+
 
 class Module:
     """One of the user's modules, as its file was when it was first needed."""

@@ -1,23 +1,26 @@
 """Packs a function, a class or a large value into a blob, with the user modules that it needs."""
 
 import hashlib
+import linecache
+import marshal
 import os
 import pickle
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from batchyard.core.call import Blob
 from batchyard.runtime.pickling import Pickler, globals_sent, name_class, reduce_main
+from batchyard.runtime.sources import is_user_file
 from batchyard.runtime.thaw import FORMAT
 from batchyard.snapshot.guards import Guards
 from batchyard.snapshot.modules import Module
 from batchyard.snapshot.reach import Library, Reach
 from batchyard.snapshot.sizes import CODE, Scale, is_immutable
-from batchyard.snapshot.values import token
+from batchyard.snapshot.values import MARSHAL_VERSION, token
 
 _NOTEBOOK_NAME = re.compile(r"__.*__|_+|_i+|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
 _KEPT_WITHOUT_HASHING = 16
@@ -72,11 +75,16 @@ class _Writer(Pickler):
         self._packer = packer
         self._every_global = every_global
         self.code: list[object] = []
-        self.has_bytecode = False
+        self.files: set[str] = set()
+        """Where the functions that it pickled by value were written."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, self._packer.handles):
             raise HandleMet
+        if isinstance(value, CodeType):
+            # cloudpickle would drop the file's name, which tracebacks need.
+            self.files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value, MARSHAL_VERSION),)
         if isinstance(value, CODE):
             self.code.append(value)
         if value is sys.modules["__main__"] and self._every_global:
@@ -85,7 +93,6 @@ class _Writer(Pickler):
         return super().reducer_override(value)
 
     def reduce_function(self, function: FunctionType) -> Any:
-        self.has_bytecode = True
         reduced = super().reduce_function(function)
         uses, _ = self._packer.library.read(function.__code__)
         namespace = function.__globals__
@@ -126,6 +133,7 @@ class Packer:
         self._shared: dict[int, _Shared] = {}
         self._blobs: dict[str, Blob] = {}
         self._snapshots: dict[tuple[Module, ...], Blob] = {}
+        self._listings: dict[frozenset[str], Blob | None] = {}
         self._portable: dict[int, list[str]] = {}
         self._count = 0
         self._path: tuple[list[str], list[str]] = ([], [])
@@ -232,18 +240,28 @@ class Packer:
                 self._snapshots[modules] = _blob(pickle.dumps(snapshot, 5))
             sources = self._snapshots[modules].key
             shared[sources] = self._snapshots[modules]
+        if listing := self._listing(frozenset(writer.files)):
+            shared[listing.key] = listing
         if self._path[0] != sys.path:
             self._path = list(sys.path), [os.path.abspath(entry) for entry in sys.path]
         fields = (
             FORMAT,
-            sys.version_info[:2] if writer.has_bytecode else None,
+            sys.version_info[:2] if writer.files else None,
             self._path[1],
             sources,
+            listing and listing.key,
             _constants(reach.constants),
             tuple(each.parcel.blob.key for each in inner),
             payload,
         )
         return _blob(pickle.dumps(fields, 5)), tuple(shared.values())
+
+    def _listing(self, files: frozenset[str]) -> Blob | None:
+        """The lines of scripts and cells, for the job's tracebacks."""
+        if files not in self._listings:
+            lines = {path: linecache.getlines(path) for path in sorted(files) if is_user_file(path)}
+            self._listings[files] = _blob(pickle.dumps(lines, 5)) if any(lines.values()) else None
+        return self._listings[files]
 
     def portable(self, namespace: dict[str, Any]) -> list[str]:
         """The globals to send along with a function that may look up any of them."""

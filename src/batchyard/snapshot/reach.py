@@ -115,7 +115,8 @@ class Reach:
                 self.imported.follow(value.__name__, chain)
             return token("module", value.__name__)
         self._scale.weigh(value)
-        self.guards.state(value)
+        if hasher is self.sent:
+            self.guards.state(value)
         return hasher.value(value)
 
     def _global(self, namespace: dict[str, Any], chain: Chain) -> None:
@@ -139,12 +140,16 @@ class Reach:
         self.guards.binding(namespace, name)
         constants = self.constants.setdefault(module.name, {})
         digest = self.bound(value, self._live, [chain[1:]])
-        if isinstance(value, ModuleType) or (isinstance(value, CODE) and digest == _named(value)):
+        statements = module.binders.get(name, [])
+        is_bare = isinstance(value, ModuleType) or (
+            isinstance(value, CODE) and digest == _named(value)
+        )
+        if is_bare and all(each.is_definition or each.is_import for each in statements):
             return
         if not self._scale.holds_large(value) and is_plain(value):
             constants[name] = value
+            self.guards.state(value)
         # A value that the source spells out counts once, whether the module is loaded or not.
-        statements = module.binders.get(name, [])
         if len(statements) != 1 or digest != self._live.value(statements[0].literal):
             kind = "helper" if callable(value) else "constant"
             self._parts.setdefault(f"{kind} {module.name}.{name}", set()).add(digest)

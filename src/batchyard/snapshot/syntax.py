@@ -97,7 +97,8 @@ class _File:
         found = self._functions.get((code.co_firstlineno, code.co_name), [])
         if len(found) > 1:
             # Outer lambdas come first, so the last that fits is the innermost.
-            found = [pair for pair in found if _spans(pair[0], code)][-1:]
+            fitting = [pair for pair in found if _spans(pair[0], code)]
+            found = (fitting or [pair for pair in found if _does_the_same(pair[0], code)])[-1:]
         if not found:
             return None
         node, statement = found[0]
@@ -118,6 +119,14 @@ def _spans(node: _Function, code: CodeType) -> bool:
         for line, end_line, column, end_column in code.co_positions()
         if line and end_line and column is not None and end_column
     )
+
+
+def _does_the_same(node: _Function, code: CodeType) -> bool:
+    """For a lambda of a bare constant, to which Python 3.12 gives no position."""
+    if not isinstance(node, ast.Lambda) or not isinstance(node.body, ast.Constant):
+        return False
+    *_, alone = nested_code(compiled([ast.copy_location(ast.Expr(node), node)]))
+    return bytecode_digest(alone) == bytecode_digest(code)
 
 
 class CodeDigests:

@@ -15,6 +15,7 @@ from batchyard.runtime.results import SCALARS
 from batchyard.snapshot.sizes import CODE
 
 _LONGEST_TOKEN = 64
+_BEHIND_A_NAME = ("__wrapped__", "__supertype__", "__value__")
 MARSHAL_VERSION = 2
 """The last that writes the same bytes however strings are interned and objects shared."""
 
@@ -128,7 +129,8 @@ class Hasher:
             reducer = Pickler.dispatch_table.get(kind)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
             if isinstance(reduced, str):
-                return "global", reduced, kind, getattr(value, "__wrapped__", None)
+                inner = (getattr(value, name, None) for name in _BEHIND_A_NAME)
+                return "global", reduced, kind, *inner
             return *reduced[:3], *(items and list(items) for items in reduced[3:5])
         except RecursionError:
             raise
