@@ -235,7 +235,7 @@ def test_a_value_with_no_canonical_form_turns_reuse_off():
 
 def test_a_value_too_deep_to_hash_turns_reuse_off():
     nested = None
-    for _ in range(sys.getrecursionlimit() // 4):
+    for _ in range(sys.getrecursionlimit() // 3):
         nested = [nested, 1]
     assert "too deeply" in new_freezer().freeze(print, (nested,), {}).unstable
 
