@@ -1,3 +1,57 @@
-"""Run batches of shell and Python jobs, and reuse finished work."""
+"""Run batches of shell and Python jobs, and reuse finished work.
+
+The names in `__all__` are public; all else is private unless the docs name it. Each is imported
+when it is first used, as every command and every job's process pays for this file.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .api.batch import Batch
+    from .api.executor import Executor
+    from .api.files import File, Temp
+    from .api.job import Job, JobFailed, Output
+    from .api.run import BatchFailed, Run
+    from .core.errors import BatchBusy, BatchyardError, InvalidInput
 
 __version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "BatchBusy",
+    "BatchFailed",
+    "BatchyardError",
+    "Executor",
+    "File",
+    "InvalidInput",
+    "Job",
+    "JobFailed",
+    "Output",
+    "Run",
+    "Temp",
+]
+
+_HOMES = {
+    "Batch": "api.batch",
+    "BatchBusy": "core.errors",
+    "BatchFailed": "api.run",
+    "BatchyardError": "core.errors",
+    "Executor": "api.executor",
+    "File": "api.files",
+    "InvalidInput": "core.errors",
+    "Job": "api.job",
+    "JobFailed": "api.job",
+    "Output": "api.job",
+    "Run": "api.run",
+    "Temp": "api.files",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = __import__(f"{__name__}.{_HOMES[name]}", fromlist=[name])
+        globals()[name] = getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

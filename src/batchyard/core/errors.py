@@ -49,3 +49,31 @@ def nearest(word: str, known: Iterable[str]) -> str:
     by_folded = {name.casefold(): name for name in known}
     close = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.6)
     return f'; did you mean "{by_folded[close[0]]}"?' if close else ""
+
+
+class BatchBusy(BatchyardError):
+    """Another driver is running this batch. The message names its host and process id.
+
+    >>> BatchBusy("the batch is being run by process 4242 on login1").exit_status
+    1
+    """
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run was cancelled, by Ctrl-C, SIGTERM or `batchyard cancel`, and its jobs are gone."""
+
+    exit_status = 130
+
+
+def explained(error: OSError) -> str:
+    """An operating system's error in plain words, with the path if it has one."""
+    cause = error.strerror or str(error)
+    cause = cause[:1].lower() + cause[1:]
+    return f'"{error.filename2 or error.filename}": {cause}' if error.filename else cause
+
+
+def last_words(error: BaseException) -> str:
+    """What to print for an error that ends the program: nothing, if the run has said it already."""
+    from .text import printable
+
+    return "" if getattr(error, "_was_shown", False) else f"batchyard: {printable(str(error))}\n"

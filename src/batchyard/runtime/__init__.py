@@ -1,1 +1,4 @@
-"""What runs beside a job. It imports nothing from the rest of batchyard."""
+"""What runs beside a job. It needs only the standard library, and none of the rest of batchyard."""
+
+FORMAT = 1
+"""The version of the two formats in `formats`."""

@@ -1,0 +1,201 @@
+"""`Batch`: the Python way to write jobs and run them."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from batchyard.core.errors import BatchyardError, InvalidInput
+from batchyard.core.options import Options
+from batchyard.core.report import Report
+from batchyard.journal.layout import Layout, folder_name
+
+from . import session
+from .drafts import Drafter
+from .exits import without_traceback
+from .files import File, PathLike
+from .job import Job, Output
+
+if TYPE_CHECKING:
+    from .run import Run
+
+_COPY = """\
+if [ -d "$source" ]; then cp -RLp "$source/." "$copy"
+elif [ -n "$source" ]; then
+    for suffix in "${suffixes[@]}"; do cp -Lp "$source$suffix" "$copy$suffix"; done
+fi"""
+_COPY_OPTIONS = Options(cpu=250, given=frozenset({"cpu"}))
+
+
+class Batch:
+    """A named graph of jobs. The options are defaults for its jobs.
+
+    Relative paths start at the folder that is current now.
+
+    >>> batch = Batch("example", memory="1GiB")
+    >>> count = batch.shell('wc -l < "$a" > "$n"', inputs={"a": "a.txt"}, outputs={"n": "n.txt"})
+    >>> batch.run()  # doctest: +SKIP
+    """
+
+    def __init__(self, name: str, **options: Any) -> None:
+        self._open(name, os.getcwd(), options)
+
+    @classmethod
+    def _at(cls, root: str, name: str, options: Mapping[str, object]) -> "Batch":
+        """A batch whose relative paths start at `root`."""
+        batch = cls.__new__(cls)
+        batch._open(name, os.path.realpath(root), options)
+        return batch
+
+    def _open(self, name: str, root: str, options: Mapping[str, object]) -> None:
+        if not (isinstance(name, str) and name.strip() and name.isprintable()):
+            raise without_traceback(
+                InvalidInput(f"a batch's name must be a line of text: {name!r}")
+            )
+        self._name = name
+        self._layout = Layout(root, folder_name(name))
+        self._drafter = Drafter(self, self._layout, options)
+        self._reports: dict[int, Report] = {}
+        self._running: dict[int, Report] = {}
+        """The reports of the run that is under way."""
+        self._place: str | None = None
+        """Where the next jobs were written, if not at the line of Python that adds them."""
+        self._places: dict[tuple[int, int], tuple[str, CodeType]] = {}
+        """The code is kept so that its id is not used again."""
+
+    def __repr__(self) -> str:
+        return f'<batch "{self._name}">'
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def _here(self) -> str:
+        if self._place is not None:
+            return self._place
+        frame = sys._getframe(2)
+        key = (id(frame.f_code), frame.f_lasti)
+        if key not in self._places:
+            file = self._layout.relative(frame.f_code.co_filename)
+            self._places[key] = (f"{file}, line {frame.f_lineno}", frame.f_code)
+        return self._places[key][0]
+
+    def shell(
+        self,
+        script: str,
+        *,
+        name: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        after: Iterable[Job] = (),
+        **options: Any,
+    ) -> Job:
+        """Add a script, which gets `inputs`, `outputs` and `params` as variables.
+
+        >>> job = Batch("example").shell('echo "$word"', params={"word": "it's text"}, time="1m")
+        """
+        drafter = self._drafter
+        parsed = drafter.options(options)
+        return Job(
+            self, drafter.shell(script, name, inputs, outputs, params, after, parsed, self._here())
+        )
+
+    def python(
+        self,
+        fn: Callable[..., object],
+        /,
+        *args: Any,
+        name: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        after: Iterable[Job] = (),
+        **options: Any,
+    ) -> Job:
+        """Add a call, which gets `inputs`, `outputs` (as paths) and `params` as keyword arguments.
+
+        A Python job among `args` or `params` stands for its return value.
+
+        >>> batch = Batch("example")
+        >>> total = batch.python(sum, [batch.python(pow, 2, n) for n in range(3)])
+        """
+        drafter = self._drafter
+        parsed = drafter.options(options)
+        place = self._here()
+        return Job(
+            self, drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
+        )
+
+    def save(self, file: Output | File | PathLike, destination: PathLike) -> Job:
+        """Copy an output or an input to one more place. A destination that ends in / is its folder.
+
+        >>> Batch("example").save("config.yml", "results/").name
+        'save/results/config.yml'
+        """
+        drafter = self._drafter
+        source = drafter.describe(file)
+        target = os.fspath(destination) if isinstance(destination, os.PathLike) else destination
+        if isinstance(target, str) and target:
+            if source.directory or (
+                source.path and os.path.isdir(self._layout.absolute(source.path))
+            ):
+                target = target.rstrip("/") + "/"
+            elif target.endswith("/"):
+                target += source.path.rpartition("/")[2]
+        copy = File(target, suffixes=source.suffixes, optional=source.optional)
+        name = f"save/{drafter.describe(copy).path}"
+        params = {"suffixes": source.suffixes or [""]}
+        inputs, outputs = {"source": file}, {"copy": copy}
+        return Job(
+            self,
+            drafter.shell(_COPY, name, inputs, outputs, params, (), _COPY_OPTIONS, self._here()),
+        )
+
+    def _later(self, name: str, after: Iterable[Job], expand: Callable[[], None]) -> Job:
+        """When the jobs in `after` have succeeded, `expand` adds more to the running batch.
+
+        It may call `files()` and `result()` of finished jobs, and `_later` again.
+        """
+        return Job(self, self._drafter.placeholder(name, after, expand, self._here()))
+
+    def run(
+        self,
+        *,
+        on: str | None = None,
+        parallel: int | None = None,
+        dry_run: bool = False,
+        fail_fast: bool | None = None,
+        check: bool = True,
+        force: str | Sequence[str] | None = None,
+        only: str | Sequence[str] | None = None,
+        quiet: bool | None = None,
+    ) -> "Run":
+        """Run the jobs that cannot be reused. Add jobs and call it again to grow the graph.
+
+        Raises `InvalidInput` before any job starts, and `BatchFailed` at the end unless
+        `check=False`. What is not given here comes from the flags of `batchyard run`.
+
+        >>> batch.run(parallel=4, force="align/*")  # doctest: +SKIP
+        """
+        from .running import run_batch
+
+        given = {
+            "on": on,
+            "parallel": parallel,
+            "dry_run": dry_run or None,
+            "fail_fast": fail_fast,
+            "force": [force] if isinstance(force, str) else force,
+            "only": [only] if isinstance(only, str) else only,
+            "quiet": quiet,
+        }
+        changes = {name: value for name, value in given.items() if value is not None}
+        try:
+            return run_batch(self, structs.replace(session.current, **changes), check)
+        except BatchyardError as error:
+            if not hasattr(error, "_was_shown"):
+                without_traceback(error)
+            raise

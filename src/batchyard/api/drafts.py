@@ -1,0 +1,376 @@
+"""Turns the arguments of `Batch.shell` and `Batch.python` into a spec, noting each fault."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from batchyard.core.call import Call
+from batchyard.core.errors import InvalidInput
+from batchyard.core.fingerprint import digest, option_parts
+from batchyard.core.options import Options, parse_options
+from batchyard.core.spec import (
+    STATE_FOLDER,
+    FileSpec,
+    JobSpec,
+    ResultOf,
+    Variable,
+    fault_at,
+    group_of,
+)
+from batchyard.core.text import checked
+from batchyard.journal.layout import Layout
+
+from .files import File, Temp, file_spec, normal_path
+from .job import Job, Output
+from .variables import function_faults, script_faults, signature_of
+
+if TYPE_CHECKING:
+    from batchyard.snapshot.freezer import Freezer
+
+    from .batch import Batch
+
+_TEMP = "\0"
+"""Stands for a job's folder of Temps until the job has its name."""
+_LONGEST_NAME = 1000
+
+
+class Drafter:
+    def __init__(self, batch: "Batch", layout: Layout, defaults: Mapping[str, object]) -> None:
+        self.specs: list[JobSpec] = []
+        self.faults: list[str] = []
+        self._batch = batch
+        self._layout = layout
+        self._root = layout.root
+        self._causes: list[str] = []
+        self._options: dict[object, Options] = {}
+        self._default_names: dict[str, int] = {}
+        self._groups: dict[str, str] = {}
+        self._freezer: Freezer | None = None
+        self._has_temp = False
+        self._defaults = Options()
+        self._defaults, causes = self.standalone_options(defaults)
+        self.faults += [f'batch "{batch.name}": {cause}' for cause in causes]
+
+    def standalone_options(self, written: Mapping[str, object]) -> tuple[Options, list[str]]:
+        """Options that belong to no one job, with their faults."""
+        options = self._parse(written)
+        causes, self._causes = self._causes, []
+        return options, causes
+
+    def finish(self) -> list[str]:
+        """All faults so far."""
+        if self._freezer:
+            self.faults += self._freezer.finish()
+        return self.faults
+
+    def options(self, written: Mapping[str, object]) -> Options:
+        if not written:
+            return self._defaults
+        try:
+            return self._options[tuple(written.items())]
+        except KeyError:
+            faults = len(self._causes)
+            options = self._parse(written)
+            if len(self._causes) == faults:
+                self._options[tuple(written.items())] = options
+            return options
+        except TypeError:
+            options = self._parse(written)
+            return self._options.setdefault(options, options)
+
+    def _parse(self, written: Mapping[str, object]) -> Options:
+        options, causes = parse_options(written)
+        self._causes += causes
+        if options.files or options.cwd:
+            try:
+                files = sorted({normal_path(path, self._root) for path in options.files})
+                cwd = options.cwd and normal_path(options.cwd, self._root)
+                if outside := [path for path in files if (path + "/").startswith(("/", "../"))]:
+                    raise ValueError(f'"{outside[0]}" is outside the project; make it an input')
+            except ValueError as error:
+                self._causes.append(f"files: {error}")
+                files, cwd = [], ""
+            options = structs.replace(options, files=tuple(files), cwd=cwd)
+        return options.over(self._defaults)
+
+    def shell(
+        self,
+        script: str,
+        name: str | None,
+        inputs: object,
+        outputs: object,
+        params: object,
+        after: object,
+        options: Options,
+        place: str,
+    ) -> int:
+        try:
+            if not isinstance(script, str):
+                raise ValueError(f"{script!r:.60} is not text; for a function, call batch.python")
+            if not checked(script).strip():
+                raise ValueError("it is empty")
+        except ValueError as error:
+            self._causes.append(f"script: {error}")
+            script = ""
+        ins = self._variables("input", inputs, self._input) if inputs else ()
+        outs = self._variables("output", outputs, self._output) if outputs else ()
+        values = self._variables("param", params, self._param) if params else ()
+        signature = signature_of(ins + outs + values)
+        self._causes += script_faults(script, signature, options.env, options.shell)
+        return self._add(name, options, script, None, ins, outs, values, after, place)
+
+    def python(
+        self,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        name: str | None,
+        inputs: object,
+        outputs: object,
+        params: Any,
+        after: object,
+        options: Options,
+        place: str,
+    ) -> int:
+        ins = self._variables("input", inputs, self._input) if inputs else ()
+        outs = self._variables("output", outputs, self._output) if outputs else ()
+        keywords = dict(params) if params and self._is_table("param", params) else {}
+        call = None
+        try:
+            if not callable(function):
+                raise ValueError(f"{function!r:.60} is not a function")
+            names = (*[v.name for v in ins + outs], *keywords) if ins or outs or keywords else ()
+            self._causes += function_faults(function, len(args), names)
+            call = (self._freezer or self._make_freezer()).freeze(function, args, keywords)
+        except ValueError as error:
+            self._causes.append(str(error))
+        label = "" if call else str(getattr(function, "__name__", "python"))
+        return self._add(name, options, label, call, ins, outs, (), after, place)
+
+    def placeholder(self, name: str, after: object, expand: Callable[[], None], place: str) -> int:
+        def new_specs() -> list[JobSpec]:
+            first = len(self.specs)
+            expand()
+            if self.finish():
+                raise InvalidInput(*self.faults)
+            return self.specs[first:]
+
+        # Another name than the jobs that it stands for, one of which may take `name` itself.
+        job = self._add(f"{name}/...", Options(), "", None, (), (), (), after, place)
+        self.specs[job] = structs.replace(self.specs[job], expand=new_specs)
+        return job
+
+    def describe(self, file: object) -> FileSpec:
+        """What `file` is as an input. A fault in it is reported when a job takes it."""
+        try:
+            return self._input(file)
+        except ValueError:
+            return FileSpec("")
+
+    def _make_freezer(self) -> "Freezer":
+        from batchyard.snapshot.freezer import Freezer
+
+        handles = (Job, Output, Temp, File, type(self._batch))
+        self._freezer = Freezer(self._root, self._result_of, handles)
+        return self._freezer
+
+    def _is_table(self, kind: str, written: object) -> bool:
+        if isinstance(written, Mapping) and all(isinstance(name, str) for name in written):
+            return True
+        self._causes.append(f'{kind}s must be a dict by name, such as {{"name": ...}}')
+        return False
+
+    def _variables(
+        self, kind: str, written: Any, read: Callable[[Any], object]
+    ) -> tuple[Variable, ...]:
+        if type(written) is not dict and not self._is_table(kind, written):
+            return ()
+        variables = []
+        for name, value in written.items():
+            try:
+                if type(value) is str or not _is_collection(value):
+                    variables.append(Variable(name, (read(value),)))
+                elif isinstance(value, Mapping):
+                    keys = tuple([k if type(k) is int else checked(_key(k)) for k in value])
+                    variables.append(Variable(name, tuple(map(read, value.values())), "dict", keys))
+                elif isinstance(value, set | frozenset):
+                    raise ValueError("a set has no order; pass a sorted list")
+                else:
+                    variables.append(Variable(name, tuple(map(read, value)), "list"))
+            except ValueError as error:
+                self._causes.append(f'{kind} "{name}": {error}')
+        return tuple(variables)
+
+    def _input(self, value: object) -> FileSpec:
+        if type(value) is str and value:
+            return FileSpec(normal_path(value, self._root), value[-1] == "/")
+        if isinstance(value, Output):
+            if value._job._batch._layout.root == self._root:
+                return value._file
+            file = value._file
+            return structs.replace(file, path=normal_path(os.fspath(value), self._root))
+        if isinstance(value, File):
+            if isinstance(value.path, Output) and not value.suffixes:
+                return structs.replace(self._input(value.path), optional=bool(value.optional))
+            return file_spec(value.path, self._root, value.suffixes, value.optional)
+        if isinstance(value, Job):
+            raise ValueError(
+                f'"{value.name}" is a job; name one of its outputs, as in job["out"], '
+                "or pass it in params for its return value"
+            )
+        if isinstance(value, Temp):
+            raise ValueError(
+                'a Temp is an output; take it from the job that makes it, as job["out"]'
+            )
+        return file_spec(value, self._root)
+
+    def _output(self, value: object) -> FileSpec:
+        if type(value) is str and value:
+            file = FileSpec(normal_path(value, self._root), value[-1] == "/")
+        elif isinstance(value, Temp):
+            file = file_spec(value.name or None, "/temp", value.suffixes, value.optional)
+            if not file.path or file.path == "." or (file.path + "/").startswith(("/", "../")):
+                raise ValueError(f"a Temp takes a plain name, not {value.name!r}")
+            self._has_temp = True
+            return structs.replace(file, path=f"{_TEMP}/{file.path}")
+        elif isinstance(value, File) and value.path:
+            file = file_spec(value.path, self._root, value.suffixes, value.optional)
+        else:
+            file = file_spec(None if isinstance(value, File) else value, self._root)
+        if file.path[0] in "./":
+            if (self._root + "/").startswith(self._layout.absolute(file.path).rstrip("/") + "/"):
+                raise ValueError(f'"{file.path}" holds the whole project')
+            if file.path.partition("/")[0] == STATE_FOLDER:
+                raise ValueError(f'"{file.path}" lies in {STATE_FOLDER}/; use a Temp')
+            if file.path.startswith("/dev/") and not file.path.startswith("/dev/shm/"):
+                raise ValueError(f'"{file.path}" is a device; a job\'s own output is in its logs')
+        return file
+
+    def _param(self, value: object) -> str | ResultOf:
+        if isinstance(value, Job | Output | File | Temp):
+            return ResultOf(self._result_of(value))
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if _is_collection(value) or isinstance(value, bytes) or callable(value):
+            raise ValueError(
+                f"a script cannot take {value!r:.60}; pass text, a number, or a flat list or dict"
+            )
+        return "" if value is None else checked(str(value))
+
+    def _result_of(self, value: object) -> int:
+        if not isinstance(value, Job):
+            raise ValueError(f"{value!r} cannot be an argument; files go in inputs and outputs")
+        if value._batch is not self._batch:
+            raise ValueError(f'"{value.name}" is a job of another batch')
+        if self.specs[value._index].call is None and not self.faults:
+            raise ValueError(
+                f'"{value.name}" is a shell job and returns no value; '
+                "take one of its outputs as an input"
+            )
+        return value._index
+
+    def _after(self, written: Any) -> tuple[int, ...]:
+        jobs = list(written) if _is_collection(written) else [written]
+        if all(isinstance(job, Job) and job._batch is self._batch for job in jobs):
+            return tuple([job._index for job in jobs])
+        self._causes.append("after must be a list of this batch's jobs")
+        return ()
+
+    def _add(
+        self,
+        name: str | None,
+        options: Options,
+        script: str,
+        call: Call | None,
+        inputs: tuple[Variable, ...],
+        outputs: tuple[Variable, ...],
+        params: tuple[Variable, ...],
+        after: object,
+        place: str,
+    ) -> int:
+        if name is not None and not _is_name(name):
+            self._causes.append(f"name must be one short line of text, not {name!r:.60}")
+            name = None
+        if name is None:
+            name, group = self._default_name(options, script, call, inputs, outputs, params)
+        else:
+            group = group_of(name)
+        if self._has_temp:
+            self._has_temp = False
+            outputs = _placed(outputs, self._layout.temp(name))
+        parents = self._after(after) if after else ()
+        group = self._groups.setdefault(group, group)
+        self.specs.append(
+            JobSpec(name, group, options, script, call, inputs, outputs, params, parents, place)
+        )
+        if self._causes:
+            self.faults += [fault_at(place, name, cause) for cause in self._causes]
+            self._causes.clear()
+        return len(self.specs) - 1
+
+    def _default_name(
+        self,
+        options: Options,
+        script: str,
+        call: Call | None,
+        inputs: tuple[Variable, ...],
+        outputs: tuple[Variable, ...],
+        params: tuple[Variable, ...],
+    ) -> tuple[str, str]:
+        """From its published outputs, or else from what it is; never from its position."""
+        group = call.function.label if call else _first_command(script)
+        published = outputs and [f.path for v in outputs for f in v.items if f.path[0] != _TEMP]
+        if published:
+            name = min(published)
+        else:
+            what = call.function.identity + call.digest if call else script
+            if inputs or outputs or params or options.given or (call and call.needs):
+                results = [self.specs[need.job].name for need in call.needs] if call else []
+                values = [
+                    (
+                        v.name,
+                        v.keys,
+                        [self.specs[i.job].name if type(i) is ResultOf else i for i in v.items],
+                    )
+                    for v in params
+                ]
+                files = [(v.name, [file.path for file in v.items]) for v in inputs + outputs]
+                rest = (results, values, files, option_parts(options), options.files)
+                what += digest(rest) if any(rest) else ""
+            name = f"{group}/{sha256(what.encode()).hexdigest()[:12]}"
+        count = self._default_names[name] = self._default_names.get(name, 0) + 1
+        return (name if count == 1 else f"{name}#{count}"), group
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= _LONGEST_NAME
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | os.PathLike)
+
+
+def _key(key: object) -> str:
+    if not isinstance(key, str):
+        raise ValueError(f"a key must be text or a whole number, not {key!r:.60}")
+    return str(key)
+
+
+_COMMAND = re.compile(
+    r"^\s*(?!set |cd |export |mkdir )(?:[\w./-]*/)?([A-Za-z][\w.+-]{0,30})(?:\s|$)", re.M
+)
+
+
+def _first_command(script: str) -> str:
+    match = _COMMAND.search(script, 0, 2000)
+    return match[1] if match else "shell"
+
+
+def _placed(outputs: tuple[Variable, ...], folder: str) -> tuple[Variable, ...]:
+    def place(file: FileSpec) -> FileSpec:
+        return structs.replace(file, path=folder + file.path[1:]) if file.path[0] == _TEMP else file
+
+    return tuple([structs.replace(v, items=tuple(map(place, v.items))) for v in outputs])

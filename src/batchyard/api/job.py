@@ -1,0 +1,206 @@
+"""The handles that users hold: a job, and its outputs."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from batchyard.core.errors import BatchyardError, InvalidInput, nearest
+from batchyard.core.fingerprint import shown
+from batchyard.core.report import Failure, Report
+from batchyard.core.spec import FileSpec, JobSpec
+from batchyard.core.states import DONE, State
+
+from .exits import without_traceback
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from .batch import Batch
+
+
+class JobFailed(BatchyardError):
+    """A job has no result: it failed without an exception of its own, or did not get to run.
+
+    >>> try:  # doctest: +SKIP
+    ...     job.result()
+    ... except JobFailed as error:
+    ...     print(error.reason, error.exit_code)
+    exit 139
+    """
+
+    def __init__(
+        self, message: str, reason: str | None = None, exit_code: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.exit_code = exit_code
+
+
+class NotRun(BatchyardError):
+    """A result was asked for before its job was run."""
+
+
+class NoSuchOutput(InvalidInput, KeyError):
+    pass
+
+
+class RemoteTraceback(Exception):
+    """Shown as the cause of a Python job's exception."""
+
+    def __str__(self) -> str:
+        return f'\n"""\n{self.args[0]}"""'
+
+
+def _original(failure: Failure) -> BaseException | None:
+    from binascii import a2b_base64
+
+    from batchyard.runtime.thaw import load_value
+
+    try:
+        error = load_value(a2b_base64(failure.exception)) if failure.exception else None
+    except Exception:  # noqa: BLE001 (its class may not be importable here; the text still tells)
+        return None
+    return error if isinstance(error, BaseException) else None
+
+
+def error_of(report: Report) -> BaseException:
+    """What to raise for a job that did not succeed: its own exception, if it had one."""
+    failure = report.failure
+    if failure is None:
+        why = f" because {report.why}" if report.state is State.SKIPPED else ""
+        return JobFailed(f'job "{report.name}" was {report.state}{why}')
+    from batchyard.ui.failures import cause_of
+
+    error = _original(failure) or JobFailed(
+        f'job "{report.name}" failed: {cause_of(report)}', failure.reason, report.exit_code
+    )
+    if remote := failure.traceback or failure.stderr:
+        error.__cause__ = RemoteTraceback(remote)
+    return error
+
+
+class Job:
+    """One shell script or Python call in a batch. `Batch.shell` and `Batch.python` make them.
+
+    >>> from batchyard import Batch
+    >>> job = Batch("example").shell('date > "$out"', name="now", outputs={"out": "now.txt"})
+    >>> job.name, job.state, job["out"]
+    ('now', 'waiting', <output "now.txt" of job "now">)
+    """
+
+    __slots__ = ("_batch", "_index")
+    __iter__ = None
+
+    def __init__(self, batch: "Batch", index: int) -> None:
+        self._batch = batch
+        self._index = index
+
+    def __repr__(self) -> str:
+        return f'<job "{self.name}": {self.state}>'
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and (other._batch, other._index) == (self._batch, self._index)
+
+    def __hash__(self) -> int:
+        return self._index
+
+    @property
+    def _spec(self) -> JobSpec:
+        return self._batch._drafter.specs[self._index]
+
+    @property
+    def _report(self) -> Report:
+        batch, index = self._batch, self._index
+        return batch._running.get(index) or batch._reports.get(index) or Report(self.name)
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def state(self) -> str:
+        """`waiting`, `succeeded`, `reused`, `failed`, `skipped` or `cancelled`."""
+        return self._report.state.value
+
+    @property
+    def reason(self) -> str | None:
+        """Of a failure: exit, timeout, memory, preempted, lost, missing-output or setup."""
+        failure = self._report.failure
+        return failure.reason if failure else None
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._report.exit_code
+
+    @property
+    def attempts(self) -> int:
+        """How often it was executed in its run."""
+        return self._report.attempts
+
+    @property
+    def why(self) -> str:
+        """Why it ran, would run or was skipped, in words that may change between releases."""
+        return self._report.why
+
+    def __getitem__(self, name: str) -> Any:
+        """An `Output`, or a list or dict of them if it was declared so."""
+        outputs = self._spec.outputs
+        for variable in outputs:
+            if variable.name == name:
+                files = [Output(self, file) for file in variable.items]
+                if variable.shape == "dict":
+                    return dict(zip(variable.keys, files, strict=True))
+                return files if variable.shape == "list" else files[0]
+        hint = nearest(str(name), [variable.name for variable in outputs])
+        fault = self._spec.fault(f'it has no output "{name}"{hint}')
+        raise without_traceback(NoSuchOutput(*self._batch._drafter.faults, fault))
+
+    def _require_done(self) -> Report:
+        report = self._report
+        if report.state in DONE:
+            return report
+        if report.state is State.WAITING:
+            raise NotRun(f'job "{self.name}" has not run, so its results are not there yet')
+        raise error_of(report)
+
+    def result(self) -> Any:
+        """A Python job's return value, or None for a shell job.
+
+        For a job that failed, this raises its own exception, or else `JobFailed`.
+        """
+        from batchyard.driver.results import load_result
+
+        result = self._require_done().result
+        return load_result(self._batch._layout, result) if result else None
+
+
+class Output:
+    """One output of a job, to be given to others as an input. It is also a path, where it ends up.
+
+    >>> Path(job["out"]).read_text()  # doctest: +SKIP
+    """
+
+    __slots__ = ("_file", "_job")
+
+    def __init__(self, job: Job, file: FileSpec) -> None:
+        self._job = job
+        self._file = file
+
+    def __fspath__(self) -> str:
+        return self._job._batch._layout.absolute(self._file.path)
+
+    __str__ = __fspath__
+
+    def __repr__(self) -> str:
+        return f'<output "{shown(self._file.path)}" of job "{self._job.name}">'
+
+    def files(self, glob: str = "*") -> "list[Path]":
+        """After a run: a directory output's matching files, sorted, as inputs for more jobs."""
+        from pathlib import Path
+
+        if not self._file.directory:
+            raise InvalidInput(f"{self!r} is not a directory, so it has no files()")
+        if not glob or os.path.isabs(glob) or ".." in glob.split("/"):
+            raise InvalidInput(f'"{glob}" is not a pattern for files inside {self!r}')
+        self._job._require_done()
+        found = Path(self).glob(glob)
+        return sorted(path for path in found if glob.endswith("/") or path.is_file())

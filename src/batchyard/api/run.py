@@ -1,0 +1,69 @@
+"""What `Batch.run` returns or raises."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+from batchyard.core.errors import BatchyardError
+from batchyard.core.report import Report
+from batchyard.core.states import State
+
+from .job import Job
+
+if TYPE_CHECKING:
+    from .batch import Batch
+
+
+class Run:
+    """What became of a batch's jobs in one call of `Batch.run`.
+
+    >>> run = batch.run(check=False)  # doctest: +SKIP
+    >>> run.ok, run.counts  # doctest: +SKIP
+    (False, {'succeeded': 2, 'failed': 1})
+    """
+
+    def __init__(
+        self, batch: "Batch", reports: Mapping[int, Report], faulty: Collection[int]
+    ) -> None:
+        self._batch = batch
+        self._reports = reports
+        self._faulty = faulty
+        self._matched_only = False
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count:,} {state}" for state, count in self.counts.items())
+        return f'<run of "{self._batch.name}": {counts or "no jobs"}>'
+
+    @property
+    def ok(self) -> bool:
+        """False if a job did not succeed, unless that is allowed or an earlier call told of it."""
+        return not self._faulty
+
+    @property
+    def jobs(self) -> list[Job]:
+        """In the order in which they were added."""
+        return [Job(self._batch, job) for job in sorted(self._reports)]
+
+    @property
+    def failed(self) -> list[Job]:
+        failed = (job for job, report in self._reports.items() if report.state is State.FAILED)
+        return [Job(self._batch, job) for job in sorted(failed)]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many jobs ended in each state."""
+        counts = Counter(report.state for report in self._reports.values())
+        return {state.value: counts[state] for state in State if state in counts}
+
+
+class BatchFailed(BatchyardError):
+    """A job failed. `run` tells which, and a Python job's own exception is the `__cause__`.
+
+    >>> try:  # doctest: +SKIP
+    ...     batch.run()
+    ... except BatchFailed as error:
+    ...     print([job.name for job in error.run.failed])
+    ['align/b']
+    """
+
+    run: Run

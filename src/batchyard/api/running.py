@@ -1,0 +1,186 @@
+"""Carries out one `Batch.run`: a driver or a dry run, and what the user is told of it."""
+
+import contextlib
+import gc
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from batchyard.backends.base import Context
+from batchyard.core.errors import BatchyardError, Interrupted, InvalidInput, explained, nearest
+from batchyard.core.report import Report
+from batchyard.core.spec import JobSpec, matcher
+from batchyard.core.states import DONE, State
+from batchyard.driver.observer import RunSettings
+from batchyard.journal.layout import layouts_in
+from batchyard.journal.reader import JournalReader
+from batchyard.runtime.loop import Loop
+from batchyard.ui import summaries
+from batchyard.ui.display import Display
+
+from .exits import on_interrupt, without_traceback
+from .job import error_of
+from .run import BatchFailed, Run
+from .session import Session
+from .targets import target_finder
+
+if TYPE_CHECKING:
+    from .batch import Batch
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes millions of objects and no cycles, so the collector would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _matches_any(pattern: str, names: Sequence[str]) -> bool:
+    stem = pattern.partition("/")[0] + "/..."
+    return any(map(matcher([pattern]), names)) or stem in names
+
+
+def _unmatched(
+    batch: "Batch", session: Session, specs: Sequence[JobSpec]
+) -> tuple[list[str], bool]:
+    """Faults for patterns that match no job, and whether --only has nothing in this `run()`.
+
+    A script may make the jobs in a later `run()`, so names from earlier runs count too.
+    """
+    names = [spec.name for spec in specs]
+    patterns = [("force", p) for p in session.force] + [("only", p) for p in session.only]
+    absent = [(flag, pattern) for flag, pattern in patterns if not _matches_any(pattern, names)]
+    is_for_later = sum(flag == "only" for flag, _ in absent) == len(session.only)
+    if absent and session.runs:
+        names += [report.name for run in session.runs for report in run._reports.values()]
+    for layout in layouts_in(batch._layout.root) if absent else ():
+        with JournalReader(layout) as journal:
+            names += journal.names()
+    faults = [
+        f'--{flag} "{pattern}" matches no job{nearest(pattern, names[:2000])}'
+        for flag, pattern in absent
+        if not _matches_any(pattern, names)
+    ]
+    has_matched = any(run._matched_only for run in session.runs or ())
+    return faults, is_for_later and not has_matched
+
+
+def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
+    specs, faults = list(batch._drafter.specs), list(batch._drafter.finish())
+    parallel, only = session.parallel, session.only
+    if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
+        faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
+        parallel = None
+    if session.force or only:
+        unmatched, is_for_later = _unmatched(batch, session, specs)
+        faults += unmatched
+        only = () if is_for_later else only
+    earlier = {job: r for job, r in batch._reports.items() if r.state is not State.WAITING}
+    find_target = target_finder(batch._layout.root, session.on)
+    settings = RunSettings(find_target, parallel, session.fail_fast, session.force, only, earlier)
+    display = Display(batch.name, session.quiet)
+    batch._running = settings.reports
+    with contextlib.closing(Loop()) as loop, display:
+        try:
+            if session.dry_run:
+                return _dry_run(batch, session, settings, loop, specs, faults, display)
+            return _real_run(batch, session, settings, loop, specs, faults, display, check)
+        except OSError as error:
+            raise BatchyardError(f"{explained(error)}; nothing published is lost") from None
+        finally:
+            batch._running = {}
+
+
+def _note(batch: "Batch", session: Session, settings: RunSettings, run: Run) -> None:
+    run._matched_only = bool(settings.only)
+    batch._reports.update(run._reports)
+    for job, before in settings.earlier.items():
+        report = run._reports.get(job, before)
+        # What this program ran a moment ago is not "reused", and a failure keeps its attempts.
+        was_run = report.state is State.REUSED and before.state is State.SUCCEEDED
+        if was_run or (report.failure and report.failure is before.failure):
+            batch._reports[job] = before
+    if session.runs is not None:
+        session.runs.append(run)
+
+
+def _dry_run(
+    batch: "Batch",
+    session: Session,
+    settings: RunSettings,
+    loop: Loop,
+    specs: Sequence[JobSpec],
+    faults: Sequence[str],
+    display: Display,
+) -> Run:
+    from batchyard.driver.dry_run import dry_run
+
+    context = Context(batch._layout, loop, parallel=settings.parallel, read_only=True)
+    with _without_collection():
+        with JournalReader(batch._layout) as journal:
+            reports = dry_run(journal, settings, context, specs, faults).reports
+        display.say(summaries.of_dry_run(batch.name, reports.values()))
+        run = Run(batch, reports, ())
+        _note(batch, session, settings, run)
+    return run
+
+
+def _is_news(report: Report, before: Report | None) -> bool:
+    """Whether the job did not succeed, and no earlier call has said so."""
+    if report.state in DONE:
+        return False
+    return not before or before.state is not report.state or report.attempts > 0
+
+
+def _real_run(
+    batch: "Batch",
+    session: Session,
+    settings: RunSettings,
+    loop: Loop,
+    specs: Sequence[JobSpec],
+    faults: Sequence[str],
+    display: Display,
+    check: bool,
+) -> Run:
+    from batchyard.driver.driver import Driver
+    from batchyard.journal.writer import Journal
+
+    began = time.monotonic()
+    with Journal(batch._layout, batch.name) as journal:
+        with _without_collection():
+            driver = Driver(journal, loop, settings, display)
+            driver.add(specs, faults)
+        display.old_failures = {r.name for r in settings.earlier.values() if r.failure}
+        with on_interrupt(lambda: loop.post(driver.interrupt)):
+            if session.on_start:
+                driver.save()
+                session.on_start(batch._layout)
+            driver.run()
+    reports, jobs = driver.planning.reports, driver.planning.graph.jobs
+    news = [job for job, r in reports.items() if _is_news(r, settings.earlier.get(job))]
+    run = Run(batch, reports, [job for job in news if not reports[job].tolerated])
+    _note(batch, session, settings, run)
+    failed = [(jobs[job], reports[job]) for job in news if reports[job].state is State.FAILED]
+    summary = summaries.of_run(batch.name, driver.ledger.tally, time.monotonic() - began)
+    details = []
+    if failed:
+        from batchyard.ui.failures import describe_failures
+
+        details = describe_failures([pair for pair in failed if not pair[0].expand], batch._layout)
+    display.say([*details, summary])
+    if driver.machine.cancelled:
+        raise without_traceback(Interrupted(summary), was_shown=not session.quiet)
+    if driver.refusal:
+        raise InvalidInput(*driver.refusal.faults)
+    if check and not run.ok:
+        error = BatchFailed("\n".join([summary, *details]))
+        error.run = run
+        raised = (report for _, report in failed if report.failure and report.failure.traceback)
+        cause = next((error_of(report) for report in raised if not report.tolerated), None)
+        raise without_traceback(error, was_shown=not session.quiet) from cause
+    return run

@@ -1,0 +1,30 @@
+"""What `batchyard run` tells the `run()` calls of a script, and what it learns from them."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from batchyard.journal.layout import Layout
+
+if TYPE_CHECKING:
+    from .run import Run
+
+
+class Session(Struct):
+    """Its settings are defaults for `Batch.run`."""
+
+    on: str | None = None
+    parallel: int | None = None
+    dry_run: bool = False
+    fail_fast: bool = False
+    force: Sequence[str] = ()
+    only: Sequence[str] = ()
+    quiet: bool = False
+    runs: "list[Run] | None" = None
+    """A list collects every run, failed ones too."""
+    on_start: Callable[[Layout], None] | None = None
+    """Called when a run has accepted its jobs."""
+
+
+current = Session()

@@ -1,0 +1,92 @@
+"""What every back end is: four verbs in bulk, and its limits as data. It never sees the graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import msgspec
+from msgspec import Struct
+
+from batchyard.core.errors import nearest
+from batchyard.core.pool import Capacity
+from batchyard.journal.layout import Layout
+from batchyard.runtime.loop import Loop
+
+if TYPE_CHECKING:
+    from batchyard.runtime.formats import Attempt, Outcome, Start
+
+
+class Context(Struct, frozen=True):
+    """What a back end is made with. Making one starts nothing and writes nothing."""
+
+    layout: Layout
+    loop: Loop
+    token: str = ""
+    """Begins the key of every attempt of this run."""
+    parallel: int | None = None
+    durable: bool = True
+    """Whether attempts should go on when the driver dies."""
+    read_only: bool = False
+    """For `status`: polling must then change nothing."""
+
+
+class Submission(Struct, gc=False):
+    attempt: "Attempt"
+    settings: Any
+    """The target's, with the job's overrides."""
+
+
+class Backend(ABC):
+    """No method may block: slow work goes to `context.loop`, and wakes it when there is news."""
+
+    Settings: ClassVar[type[Struct]]
+    """A frozen struct. Every field can be given as text."""
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        self.settings = settings
+        self.context = context
+
+    @classmethod
+    def parse_settings(cls, written: Mapping[str, object]) -> Any:
+        """Raises ValueError with a finished cause."""
+        known = cls.Settings.__struct_fields__
+        for name in written:
+            if name not in known:
+                raise ValueError(f'there is no setting "{name}"{nearest(name, known)}')
+        if not written:
+            return cls.Settings()
+        try:
+            return msgspec.convert(dict(written), cls.Settings, strict=False)
+        except msgspec.ValidationError as error:
+            cause, _, place = str(error).partition(" - at `$.")
+            raise ValueError(f"{place.rstrip('`')}: {cause}" if place else cause) from None
+
+    @abstractmethod
+    def capacity(self, needs_gpus: bool) -> Capacity:
+        """What the driver may have at this target at once."""
+
+    @abstractmethod
+    def submit(self, submissions: Sequence[Submission]) -> None:
+        """Start attempts, whose keys are in the journal. Each gets one outcome from `poll`."""
+
+    @abstractmethod
+    def poll(self) -> "list[Start | Outcome]":
+        """What has happened since the last call. An outcome means that the attempt is gone."""
+
+    @abstractmethod
+    def cancel(self, keys: Collection[str], force: bool = False) -> None:
+        """End attempts: after a grace period, or with `force` at once."""
+
+    @abstractmethod
+    def find(self, keys: Collection[str]) -> None:
+        """Take over an earlier driver's attempts. One that never arrived is "unstarted"."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Attempts are about to come."""
+
+    def close(self, open_keys: Collection[str] | None) -> None:  # noqa: B027
+        """Let go. Only the attempts in `open_keys` can still matter; None if that is not known."""
+
+    def check(self) -> list[tuple[bool, str]]:
+        """For `doctor`: what was examined, and whether it is in order."""
+        return []

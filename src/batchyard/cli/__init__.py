@@ -1,0 +1,55 @@
+"""The `batchyard` command. Each subcommand is a module, imported only when it is called."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+import batchyard
+
+_COMMANDS = {
+    "run": "Run a Python script or a batch file.",
+    "status": "Show the state of the last run's jobs.",
+    "logs": "Print what a job printed.",
+    "cancel": "End all that a batch has running.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> object:
+        from batchyard.core.errors import BatchyardError, Interrupted, last_words
+
+        try:
+            return super().invoke(ctx)
+        except (BatchyardError, Interrupted) as error:
+            sys.stderr.write(last_words(error))
+            sys.exit(error.exit_status)
+        except KeyboardInterrupt:
+            sys.exit(Interrupted.exit_status)
+        except BrokenPipeError:
+            # The reader, such as `head`, has all that it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(0)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(batchyard.__version__, prog_name="batchyard")
+def main() -> None:
+    """Run batches of shell and Python jobs, and reuse finished work.
+
+    Exit status: 0 done, 1 a job or a service failed, 2 wrong input or settings, 130 interrupted.
+    """

@@ -1,0 +1,92 @@
+"""What a job's result depends on, as named parts, and how two such descriptions differ."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from hashlib import sha256
+
+from msgspec import json
+
+from .options import OPTIONS, Options
+from .spec import STATE_FOLDER, JobSpec, ResultOf, Variable, files_of
+
+Fingerprint = dict[str, str]
+"""A digest for each part. A part's name is as a message would say it."""
+
+ABSENT = "absent"
+
+
+def digest(value: object) -> str:
+    """A digest of plain data."""
+    return sha256(json.encode(value)).hexdigest()[:32]
+
+
+_script_digest = lru_cache(maxsize=256)(digest)
+
+
+@lru_cache(maxsize=256)
+def option_parts(options: Options) -> Fingerprint:
+    # Defaults are left out, so that an option added by a later version reruns nothing.
+    defaults = Options()
+    return {
+        f"option {name}": digest(getattr(options, name))
+        for name, option in OPTIONS.items()
+        if option.fingerprinted and getattr(options, name) != getattr(defaults, name)
+    }
+
+
+def shown(path: str) -> str:
+    """A path as the user knows it: a `Temp` by its name, wherever it is kept."""
+    if path.startswith(STATE_FOLDER):
+        parts = path.split("/", 6)
+        if len(parts) == 7 and parts[3] == "temp":
+            return parts[6]
+    return path
+
+
+def _layout(variables: tuple[Variable, ...]) -> str:
+    layout: list[object] = []
+    for variable in variables:
+        files = [(shown(f.path), f.suffixes, f.directory, f.optional) for f in variable.items]
+        layout.append((variable.name, variable.shape, variable.keys, files))
+    return digest(layout)
+
+
+def fingerprint(
+    spec: JobSpec, content: Callable[[str], str], result: Callable[[int], str]
+) -> Fingerprint:
+    """Describe `spec`, given the digest of each input's `content` and of each job's `result`."""
+    if call := spec.call:
+        parts = {"function": call.function.digest, "arguments": call.digest}
+        for index, need in enumerate(call.needs, 1):
+            parts[f"result {index}"] = result(need.job)
+    else:
+        parts = {"script": _script_digest(spec.script)}
+    for param in spec.params:
+        items = [[result(i.job)] if type(i) is ResultOf else i for i in param.items]
+        parts[f'param "{param.name}"'] = digest((param.shape, param.keys, items))
+    if spec.inputs:
+        for _, _, path in files_of(spec.inputs):
+            name = f'input "{shown(path)}"'
+            # Temps may share a name, and then count together, in their order.
+            parts[name] = digest((parts[name], content(path))) if name in parts else content(path)
+        parts["list of inputs"] = _layout(spec.inputs)
+    if spec.outputs:
+        parts["list of outputs"] = _layout(spec.outputs)
+    if spec.options.given:
+        for path in spec.options.files:
+            parts[f'file "{path}"'] = content(path)
+        parts.update(option_parts(spec.options))
+    return parts
+
+
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """
+    >>> differences({"script": "1", "option env": "2"}, {"script": "3"})
+    ['script changed', 'option env was removed']
+    """
+    found = [
+        f"{name} changed" if name in old else f"{name} is new"
+        for name, part in new.items()
+        if old.get(name) != part
+    ]
+    return found + [f"{name} was removed" for name in old if name not in new]

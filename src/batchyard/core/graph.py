@@ -1,0 +1,183 @@
+"""Works out which job needs which, from their files, and finds what is wrong with the whole."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from .spec import FileSpec, JobSpec, files_of
+
+
+class Graph:
+    """Jobs by index, with their edges. It can grow while a batch runs.
+
+    `locate` gives the one absolute spelling of a path, so that two routes to a file meet.
+    `follow` does the same for an input that is itself a link.
+    """
+
+    def __init__(
+        self, locate: Callable[[str], str], follow: Callable[[str], str] | None = None
+    ) -> None:
+        self.jobs: list[JobSpec] = []
+        self.parents: list[tuple[int, ...]] = []
+        self.order: list[int] = []
+        """Every job after its parents."""
+        self.sources: dict[str, tuple[int, FileSpec]] = {}
+        """Inputs that no job makes, each with a job that reads it (one that must, if any)."""
+        self._locate = locate
+        self._follow = follow or locate
+        self._names: dict[str, int] = {}
+        self._makers: dict[str, int] = {}
+        self._makers_below: dict[str, list[int]] = {}
+        self._output_folders: dict[str, list[int]] = {}
+
+    def extend(self, specs: Sequence[JobSpec]) -> list[str]:
+        """Add jobs. Returns the faults; with any, the new jobs must not be run."""
+        first = len(self.jobs)
+        self.jobs += specs
+        faults: list[str] = []
+        for job, spec in enumerate(specs, first):
+            if (twin := self._names.setdefault(spec.name, job)) != job:
+                faults.append(spec.fault(f"another job has this name{self._at(twin)}"))
+            if spec.outputs:
+                self._claim_outputs(job, spec, faults)
+        self._makers_below.clear()
+        faults += self._nested_outputs(first)
+        backward = True
+        for job, spec in enumerate(specs, first):
+            parents = self._find_parents(job, spec, faults)
+            self.parents.append(parents)
+            if parents and parents[-1] > job:
+                backward = False
+        if backward:
+            self.order += range(first, len(self.jobs))
+        else:
+            faults += self._sort(first)
+        return faults
+
+    def makers_of(self, path: str) -> Sequence[int]:
+        """The job that makes `path` or a directory around it, or those that write into it."""
+        makers = self._makers_at(self._locate(path))
+        return makers or self._makers_at(self._follow(path))
+
+    def feeders(self, job: int, *, required: bool = False) -> set[int]:
+        """The parents whose files or results `job` reads, or only those it cannot do without."""
+        spec = self.jobs[job]
+        found = {parent for parent, listed in spec.results_needed() if not (required and listed)}
+        for variable, file, path in files_of(spec.inputs):
+            if not required or (variable.shape == "one" and not file.optional):
+                found.update(self.makers_of(path))
+        for path in spec.options.files:
+            found.update(self.makers_of(path))
+        if spec.expand:
+            found.update(spec.after)
+        return found
+
+    def with_ancestors(self, jobs: Iterable[int]) -> list[int]:
+        """`jobs` and all that they need, parents first."""
+        found = set(jobs)
+        stack = list(found)
+        while stack:
+            for parent in self.parents[stack.pop()]:
+                if parent not in found:
+                    found.add(parent)
+                    stack.append(parent)
+        return [job for job in self.order if job in found]
+
+    def _at(self, job: int) -> str:
+        place = self.jobs[job].place
+        return f" ({place})" if place else ""
+
+    def _claim_outputs(self, job: int, spec: JobSpec, faults: list[str]) -> None:
+        for _, _, path in files_of(spec.outputs):
+            where = self._locate(path)
+            other = self._makers.get(where)
+            if other is None:
+                self._makers[where] = job
+                self._output_folders.setdefault(where[: where.rfind("/")], []).append(job)
+                if path in self.sources:
+                    reader = self.jobs[self.sources[path][0]].name
+                    faults.append(spec.fault(f'output "{path}" is already read by "{reader}"'))
+            elif other == job:
+                faults.append(spec.fault(f'"{path}" is named twice among its outputs'))
+            else:
+                name = self.jobs[other].name + '"' + self._at(other)
+                faults.append(spec.fault(f'output "{path}" is also an output of job "{name}'))
+
+    def _nested_outputs(self, first: int) -> Iterator[str]:
+        for folder, jobs in self._output_folders.items():
+            owner = self._owner(folder)
+            if owner is not None and max(owner, jobs[-1]) >= first:
+                yield self.jobs[jobs[-1]].fault(
+                    f'it has an output in "{folder}", which is or lies in an output of job '
+                    f'"{self.jobs[owner].name}"; give each output a place of its own'
+                )
+
+    def _owner(self, where: str) -> int | None:
+        while where:
+            if (job := self._makers.get(where)) is not None:
+                return job
+            where = where[: max(where.rfind("/"), 0)]
+        return None
+
+    def _makers_at(self, where: str) -> Sequence[int]:
+        if (owner := self._owner(where)) is not None:
+            return (owner,)
+        if not self._makers_below:
+            for folder, jobs in self._output_folders.items():
+                while folder:
+                    self._makers_below.setdefault(folder, []).extend(jobs)
+                    folder = folder[: max(folder.rfind("/"), 0)]
+        return self._makers_below.get(where, ())
+
+    def _find_parents(self, job: int, spec: JobSpec, faults: list[str]) -> tuple[int, ...]:
+        found = list(spec.after)
+        if spec.params or (spec.call and spec.call.needs):
+            found += [parent for parent, _ in spec.results_needed()]
+        if spec.inputs:
+            for _, file, path in files_of(spec.inputs):
+                found += self._read(job, file, path, faults)
+        for path in spec.options.files:
+            found += self._read(job, FileSpec(path), path, faults)
+        return tuple(sorted(set(found)) if len(found) > 1 else found)
+
+    def _read(self, job: int, file: FileSpec, path: str, faults: list[str]) -> Sequence[int]:
+        makers = () if path in self.sources else self.makers_of(path)
+        if not makers:
+            if path not in self.sources or self.sources[path][1].optional:
+                self.sources[path] = (job, file)
+        elif job in makers:
+            faults.append(
+                self.jobs[job].fault(
+                    f'"{path}" is an input, and it is or overlaps one of the job\'s own outputs; '
+                    "write the output to another place"
+                )
+            )
+            return ()
+        return makers
+
+    def _sort(self, first: int) -> Iterator[str]:
+        """Order the new jobs by a depth-first walk without recursion, and report each cycle."""
+        seen = bytearray(len(self.jobs))
+        in_cycle: set[int] = set()
+        for start in range(first, len(self.jobs)):
+            if seen[start]:
+                continue
+            seen[start] = True
+            path = {start: iter(self.parents[start])}
+            while path:
+                job = next(reversed(path))
+                for parent in path[job]:
+                    if parent in path and parent not in in_cycle:
+                        cycle = list(path)[list(path).index(parent) :]
+                        in_cycle.update(cycle)
+                        yield self._cycle(cycle)
+                    elif parent >= first and not seen[parent]:
+                        seen[parent] = True
+                        path[parent] = iter(self.parents[parent])
+                        break
+                else:
+                    self.order.append(path.popitem()[0])
+
+    def _cycle(self, cycle: list[int]) -> str:
+        names = [self.jobs[job].name for job in (*cycle, cycle[0])]
+        if len(names) > 12:
+            names[6:-5] = [f"({len(names) - 11:,} more)"]
+        return self.jobs[cycle[0]].fault(f"a cycle, each needing the next: {' -> '.join(names)}")

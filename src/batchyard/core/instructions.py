@@ -1,0 +1,52 @@
+"""What the state machine asks the driver to do. A job is its index in the graph."""
+
+from msgspec import Struct
+
+from .pool import Demand
+from .states import State
+
+
+class Judge(Struct, gc=False):
+    """Find out whether the job must run, and answer with `Machine.judged`."""
+
+    job: int
+
+
+class Submit(Struct, gc=False):
+    """Record the attempt, then start it. Answer with `Machine.ended`."""
+
+    job: int
+    key: str
+    demand: Demand
+    devices: tuple[str, ...]
+
+
+class Cancel(Struct, gc=False):
+    """End the attempt. Answer with `Machine.ended` when it is gone."""
+
+    job: int
+    key: str
+
+
+class Publish(Struct, gc=False):
+    """Put the attempt's outputs in their places, and answer with `Machine.published`."""
+
+    job: int
+    key: str
+
+
+class Close(Struct, gc=False):
+    """Record that the attempt is over and will not be published."""
+
+    job: int
+    key: str
+
+
+class Settled(Struct, gc=False):
+    """Record the job's last state in this run."""
+
+    job: int
+    state: State
+
+
+Instruction = Judge | Submit | Cancel | Publish | Close | Settled

@@ -1,0 +1,355 @@
+"""The state machine of a run: events go in as method calls, and instructions come out.
+
+It does no I/O and reads no clock. The driver carries the instructions out, and reports back.
+"""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from heapq import heappop, heappush
+
+from msgspec import Struct, structs
+
+from .graph import Graph
+from .instructions import Cancel, Close, Instruction, Judge, Publish, Settled, Submit
+from .pool import Capacity, Demand, Labels, Pool
+from .retries import Budget, doubled
+from .states import DONE, State
+
+_SHORT = 0.02
+"""Seconds. After a group's job took less, its others may be lined up at the target."""
+
+
+class Phase(Enum):
+    """Where a job stands inside the machine."""
+
+    BLOCKED = auto()
+    """A parent has not settled."""
+    JUDGING = auto()
+    """The driver is finding out whether it must run."""
+    READY = auto()
+    """In its pool's line."""
+    PAUSED = auto()
+    """Waiting out the pause before a retry."""
+    SUBMITTED = auto()
+    """It has an attempt whose outcome will count."""
+    CLEARING = auto()
+    """It has an attempt that was given up. It goes on when that one is gone."""
+    PUBLISHING = auto()
+    SETTLED = auto()
+
+
+class Verdict(Enum):
+    """The driver's answer to `Judge`."""
+
+    REUSE = auto()
+    ADOPT = auto()
+    """The attempt that an earlier driver left is still the right one."""
+    RUN = auto()
+    REPEAT = auto()
+    """It must run although nothing changed, so it will probably make the same bytes."""
+    FAIL = auto()
+    """It cannot be run."""
+
+
+class Attempt(Struct, gc=False):
+    key: str
+    target: str
+    demand: Demand
+    devices: tuple[str, ...]
+    given_up: bool = False
+    status: str | None = None
+    """How it ended. Until then it holds its room."""
+    peak_memory: int = 0
+
+
+class Node(Struct, gc=False):
+    target: str
+    demand: Demand
+    priority: float
+    unsettled_parents: int = 0
+    phase: Phase = Phase.BLOCKED
+    state: State = State.WAITING
+    attempt: Attempt | None = None
+    budget: Budget | None = None
+    troubled: bool = False
+    """A parent did not succeed."""
+    tolerated: bool = False
+    """It did not succeed, and `allow_failure`, its own or an ancestor's, makes that all right."""
+    then: State | None = None
+    """The state to settle in once the attempt is gone. None: it is to run."""
+
+
+class Machine:
+    def __init__(self, graph: Graph, token: str, fail_fast: bool = False) -> None:
+        self.nodes: dict[int, Node] = {}
+        self.unsettled = 0
+        self.cancelled = False
+        self._graph = graph
+        self._token = token
+        self._fail_fast = fail_fast
+        self._failing = False
+        self._labels = Labels()
+        self._pools: dict[str, Pool] = {}
+        self._children: dict[int, list[int]] = {}
+        self._paused: list[tuple[float, int]] = []
+        self._short_groups: set[str] = set()
+        self._undecided: set[int] = set()
+        self._outdated: set[int] = set()
+        self._submitted = 0
+        self._now = 0.0
+        self._out: list[Instruction] = []
+
+    # Events
+
+    def set_target(self, target: str, capacity: Capacity) -> None:
+        if target in self._pools:
+            self._pools[target].learn_gpus(capacity.gpus)
+        else:
+            self._pools[target] = Pool(capacity, self._labels)
+
+    def add(self, nodes: Mapping[int, Node]) -> None:
+        """Take on jobs, parents first. One may bring the attempt that an earlier driver left."""
+        for job, node in nodes.items():
+            self.nodes[job] = node
+            self.unsettled += 1
+            if node.demand.labels:
+                self._labels.declare(node.demand)
+            if attempt := node.attempt:
+                self._pools[attempt.target].hold(attempt.demand, attempt.devices)
+                self._pools[attempt.target].forgo_backlog()
+                self._undecided.add(job)
+            for parent in self._graph.parents[job]:
+                other = self.nodes[parent]
+                if other.phase is not Phase.SETTLED:
+                    node.unsettled_parents += 1
+                    self._children.setdefault(parent, []).append(job)
+                elif other.state not in DONE:
+                    node.troubled = True
+            if self._is_halted(job):
+                self._conclude(job, node, State.CANCELLED)
+            elif not node.unsettled_parents and (state := self._unblock(job, node)):
+                self._conclude(job, node, state)
+
+    def judged(self, job: int, verdict: Verdict) -> None:
+        node = self.nodes[job]
+        if node.phase is not Phase.JUDGING:
+            return
+        attempt = node.attempt
+        if verdict is Verdict.REUSE:
+            self._conclude(job, node, State.REUSED)
+        elif verdict is Verdict.FAIL:
+            self._conclude(job, node, State.FAILED)
+        elif verdict is Verdict.ADOPT and attempt and not attempt.given_up:
+            self._undecided.discard(job)
+            node.phase = Phase.SUBMITTED
+            if attempt.status:
+                self._take_outcome(job, node, attempt)
+        else:
+            if verdict is Verdict.RUN and self._undecided:
+                self._outdate_descendants(job)
+            self._conclude(job, node, None)
+
+    def ended(
+        self, job: int, key: str, status: str, seconds: float = 1.0, peak_memory: int = 0
+    ) -> None:
+        """An attempt is over, and nothing of it is left running. A repeat is ignored."""
+        node = self.nodes[job]
+        attempt = node.attempt
+        if attempt is None or attempt.key != key or attempt.status:
+            return
+        attempt.status, attempt.peak_memory = status, peak_memory
+        self._pools[attempt.target].release(attempt.demand, attempt.devices)
+        if status == "ok" and seconds < _SHORT and not self._fail_fast:
+            self._short_groups.add(self._graph.jobs[job].group)
+        else:
+            self._short_groups.discard(self._graph.jobs[job].group)
+        if node.phase is Phase.SUBMITTED:
+            self._take_outcome(job, node, attempt)
+        elif node.phase is Phase.CLEARING:
+            self._conclude(job, node, node.then)
+
+    def published(self, job: int, key: str, status: str = "ok") -> None:
+        """Publishing is over: "ok", "lost" if the outputs were not whole, or else a failure."""
+        node = self.nodes[job]
+        attempt = node.attempt
+        if node.phase is not Phase.PUBLISHING or attempt is None or attempt.key != key:
+            return
+        if status == "lost":
+            attempt.status = status
+            self._take_outcome(job, node, attempt)
+        else:
+            node.attempt = None
+            self._settle(job, node, State.SUCCEEDED if status == "ok" else State.FAILED)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._halt()
+
+    def instructions(self, now: float) -> list[Instruction]:
+        """What to do now. Jobs get room only when nothing else is to do, so the most urgent win."""
+        self._now = now
+        if self._fail_fast and self._failing:
+            self._fail_fast = False
+            self._halt()
+        while self._paused and self._paused[0][0] <= now:
+            job = heappop(self._paused)[1]
+            if (node := self.nodes.get(job)) and node.phase is Phase.PAUSED:
+                self._judge(job, node)
+        if not self._out:
+            for pool in self._pools.values():
+                for job, devices in pool.grants(self._is_short):
+                    self._submit(job, devices)
+        out, self._out = self._out, []
+        return out
+
+    def next_due(self) -> float | None:
+        """When `instructions` will have something without another event."""
+        return self._paused[0][0] if self._paused else None
+
+    # Transitions
+
+    def _is_short(self, job: int) -> bool:
+        return self._graph.jobs[job].group in self._short_groups
+
+    def _is_halted(self, job: int) -> bool:
+        return self.cancelled or (self._failing and not self._graph.jobs[job].options.always_run)
+
+    def _judge(self, job: int, node: Node) -> None:
+        node.phase = Phase.JUDGING
+        self._out.append(Judge(job))
+
+    def _unblock(self, job: int, node: Node) -> State | None:
+        """Its parents have settled. Returns the state to end in, if it is not to be judged."""
+        if node.troubled and not self._graph.jobs[job].options.always_run:
+            failed = [p for p in self._graph.parents[job] if self.nodes[p].state not in DONE]
+            if not all(self.nodes[parent].tolerated for parent in failed):
+                return State.SKIPPED
+            if not self._graph.feeders(job, required=True).isdisjoint(failed):
+                node.tolerated = True
+                return State.SKIPPED
+        if self._is_halted(job):
+            return State.CANCELLED
+        self._judge(job, node)
+        return None
+
+    def _submit(self, job: int, devices: tuple[str, ...]) -> None:
+        node = self.nodes[job]
+        self._submitted += 1
+        key = f"{self._token}-{self._submitted}"
+        node.attempt = Attempt(key, node.target, node.demand, devices)
+        node.phase = Phase.SUBMITTED
+        self._out.append(Submit(job, key, node.demand, devices))
+
+    def _take_outcome(self, job: int, node: Node, attempt: Attempt) -> None:
+        status = attempt.status or "lost"
+        if status == "ok" and not attempt.given_up:
+            node.phase = Phase.PUBLISHING
+            self._out.append(Publish(job, attempt.key))
+            return
+        node.attempt = None
+        self._out.append(Close(job, attempt.key))
+        if status == "withdrawn":
+            self._settle(job, node, State.CANCELLED)
+            return
+        node.budget = node.budget or Budget()
+        pause = node.budget.spend(status, self._graph.jobs[job].options.retries)
+        if pause is None or self._is_halted(job):
+            self._settle(job, node, State.FAILED if pause is None else State.CANCELLED)
+            return
+        if status == "memory":
+            capacity = self._pools[node.target].capacity
+            ceiling = min(capacity.most_memory, capacity.memory)
+            asked = max(node.demand.memory, min(attempt.demand.memory, ceiling))
+            memory = doubled(asked, attempt.peak_memory, ceiling)
+            node.demand = structs.replace(node.demand, memory=memory)
+        node.phase = Phase.PAUSED
+        heappush(self._paused, (self._now + pause, job))
+
+    def _give_up(self, job: int, attempt: Attempt) -> None:
+        self._undecided.discard(job)
+        if not attempt.given_up and not attempt.status:
+            self._out.append(Cancel(job, attempt.key))
+        attempt.given_up = True
+
+    def _clear(self, job: int, node: Node, then: State | None) -> bool:
+        """Get rid of the job's attempt. False if that takes time; `ended` then goes on."""
+        if attempt := node.attempt:
+            self._give_up(job, attempt)
+            if not attempt.status:
+                node.phase, node.then = Phase.CLEARING, then
+                return False
+            node.attempt = None
+            self._out.append(Close(job, attempt.key))
+        return True
+
+    def _conclude(self, job: int, node: Node, then: State | None) -> None:
+        if not self._clear(job, node, then):
+            return
+        if then is None and not self._is_halted(job):
+            node.phase = Phase.READY
+            self._pools[node.target].offer(job, node.demand, node.priority)
+        else:
+            self._settle(job, node, then or State.CANCELLED)
+
+    def _settle(self, job: int, node: Node, state: State) -> None:
+        stack = [(job, node, state)]
+        while stack:
+            job, node, state = stack.pop()
+            node.phase, node.state = Phase.SETTLED, state
+            self.unsettled -= 1
+            self._out.append(Settled(job, state))
+            if state is State.FAILED:
+                node.tolerated = self._graph.jobs[job].options.allow_failure
+                self._failing |= self._fail_fast and not node.tolerated
+            troubled = state not in DONE
+            for child in self._children.pop(job, ()):
+                other = self.nodes[child]
+                other.unsettled_parents -= 1
+                other.troubled |= troubled
+                if other.unsettled_parents or other.phase is not Phase.BLOCKED:
+                    continue
+                then = self._unblock(child, other)
+                if then is State.SKIPPED and self.cancelled:
+                    then = State.CANCELLED
+                if then and self._clear(child, other, then):
+                    stack.append((child, other, then))
+
+    def _outdate_descendants(self, job: int) -> None:
+        """End inherited attempts that read what `job` will replace: they would hold its room."""
+        stack = [job]
+        while stack:
+            parent = stack.pop()
+            for child in self._children.get(parent, ()):
+                if child not in self._outdated and parent in self._graph.feeders(child):
+                    self._outdated.add(child)
+                    stack.append(child)
+                    attempt = self.nodes[child].attempt
+                    if attempt and not attempt.status:
+                        self._give_up(child, attempt)
+
+    def _halt(self) -> None:
+        for pool in self._pools.values():
+            for job in pool.withdraw_all():
+                self._conclude(job, self.nodes[job], None)
+        for job, node in self.nodes.items():
+            if not self._is_halted(job):
+                continue
+            attempt = node.attempt
+            if node.phase is Phase.SUBMITTED and attempt:
+                # It is not given up: if it has just succeeded, its work is kept.
+                self._out.append(Cancel(job, attempt.key))
+            elif node.phase in (Phase.JUDGING, Phase.PAUSED):
+                self._conclude(job, node, State.CANCELLED)
+            elif node.phase is Phase.BLOCKED and attempt:
+                self._give_up(job, attempt)
+
+
+def priorities(graph: Graph, jobs: Sequence[int], seconds: Mapping[int, float]) -> dict[int, float]:
+    """For each of `jobs` (parents first), the length of the longest path that starts with it."""
+    longest = dict.fromkeys(jobs, 0.0)
+    for job in reversed(jobs):
+        length = longest[job] = longest[job] + seconds[job]
+        for parent in graph.parents[job]:
+            if longest.get(parent, length) < length:
+                longest[parent] = length
+    return longest

@@ -1,0 +1,214 @@
+"""A job's options: one table says how each is read, and whether it is part of the fingerprint."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct, structs
+
+from . import units
+from .errors import nearest
+from .text import checked, is_variable
+
+_MEMORY_PER_CORE = {"lowmem": units.GIB, "standard": 4 * units.GIB, "highmem": 7 * units.GIB}
+
+
+class Options(Struct, frozen=True, cache_hash=True):
+    """Options as parsed. `OPTIONS` describes each; counts of cores and GPUs are in thousandths."""
+
+    cpu: int = 1000
+    gpus: int = 0
+    memory: int | str = 0
+    disk: int = 0
+    time: float = 0.0
+    files: tuple[str, ...] = ()
+    setup: str = ""
+    env: tuple[tuple[str, str], ...] = ()
+    cwd: str = ""
+    shell: str = "bash"
+    strict: bool = True
+    retries: int = 0
+    spot: bool = False
+    checkpoint: bool = False
+    allow_failure: bool = False
+    always_run: bool = False
+    cache: bool = True
+    limit: tuple[tuple[str, int], ...] = ()
+    on: str = ""
+    settings: tuple[tuple[str, Any], ...] = ()
+    given: frozenset[str] = frozenset()
+    """Those that somebody set, which a default does not replace."""
+
+    @property
+    def memory_bytes(self) -> int:
+        if isinstance(self.memory, str):
+            return _MEMORY_PER_CORE[self.memory] * self.cpu // 1000
+        return self.memory
+
+    def over(self, defaults: "Options") -> "Options":
+        """These options, with `defaults` for those not given. `env` and `settings` merge by key."""
+        if not defaults.given:
+            return self
+        changes = {name: getattr(defaults, name) for name in defaults.given - self.given}
+        for name in {"env", "settings"} & defaults.given & self.given:
+            merged = dict(getattr(defaults, name) + getattr(self, name))
+            changes[name] = tuple(sorted(merged.items()))
+        return structs.replace(self, given=self.given | defaults.given, **changes)
+
+
+def _above_zero(parse: Callable[[object], float]) -> Callable[[object], float]:
+    def parse_above_zero(value: object) -> float:
+        if not (number := parse(value)):
+            raise ValueError("must be above 0")
+        return number
+
+    return parse_above_zero
+
+
+def _gpus(value: object) -> int:
+    gpus = units.parse_thousandths(value)
+    if gpus > 1000 and gpus % 1000:
+        raise ValueError(f"{value!r} is neither a share of one GPU nor a whole number of them")
+    return gpus
+
+
+def _memory(value: object) -> int | str:
+    if isinstance(value, str) and value in _MEMORY_PER_CORE:
+        return value
+    return units.parse_size(value)
+
+
+def _flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"must be true or false, not {value!r}")
+    return word in ("true", "yes", "on", "1")
+
+
+def _count(value: object) -> int:
+    if not str(value).strip().isdecimal():
+        raise ValueError(f"must be a whole number from 0, not {value!r}")
+    return int(str(value))
+
+
+def _text(value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise ValueError(f"must be text, not {value!r}")
+    return checked(text)
+
+
+def _word(value: object) -> str:
+    if not (text := _text(value)).strip():
+        raise ValueError("is empty")
+    return text
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    return tuple(map(_text, value)) if isinstance(value, list | tuple) else (_text(value),)
+
+
+def _files(value: object) -> tuple[str, ...]:
+    paths = {os.path.normpath(_word(path)) for path in _texts(value)}
+    return tuple(sorted(paths))
+
+
+def _pairs(value: object, read: Callable[[object], object]) -> tuple[tuple[str, Any], ...]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"must be a dict of names and values, not {value!r}")
+    return tuple(sorted((_word(name), read(item)) for name, item in value.items()))
+
+
+def _env(value: object) -> tuple[tuple[str, str], ...]:
+    pairs = _pairs(value, lambda item: str(item) if isinstance(item, int | float) else _text(item))
+    for name, text in pairs:
+        if not is_variable(name):
+            raise ValueError(f'"{name}" cannot be the name of a variable')
+        if len(text.encode()) > 100_000:
+            raise ValueError(f'"{name}" is over 100,000 bytes; pass it as a param or a file')
+    return pairs
+
+
+class _Table(dict[str, object]):
+    """A dict inside `settings`, which must be hashable as all options are."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+
+def _setting(value: object) -> object:
+    if isinstance(value, Mapping):
+        return _Table(_pairs(value, _setting))
+    if isinstance(value, list | tuple):
+        return tuple(map(_setting, value))
+    return value if value is None or isinstance(value, int | float) else _text(value)
+
+
+class Option(NamedTuple):
+    """How one option is read. Every parser also takes text, as a batch file or a flag gives it."""
+
+    parse: Callable[[object], object]
+    shape: type
+    """`str`, `bool`, `list` or `dict`: how it is written."""
+    help: str
+    fingerprinted: bool = False
+
+
+OPTIONS = {
+    "cpu": Option(_above_zero(units.parse_thousandths), str, "Cores: 2, 0.5 or 250m."),
+    "gpus": Option(_gpus, str, "GPUs: 2, or a share of one."),
+    "memory": Option(_memory, str, "Memory: 4GiB, 500M, lowmem, standard or highmem."),
+    "disk": Option(units.parse_size, str, "Scratch space, where the target allots it."),
+    "time": Option(_above_zero(units.parse_duration), str, "Time limit: 90s, 1h30m or 01:30:00."),
+    "files": Option(_files, list, "Project files and folders to put in the scratch folder."),
+    "setup": Option(lambda v: "\n".join(_texts(v)), list, "Shell lines to run first.", True),
+    "env": Option(_env, dict, "Environment variables.", True),
+    "cwd": Option(_word, str, "The folder to start in, in place of the scratch folder.", True),
+    "shell": Option(_word, str, "The program that runs the script.", True),
+    "strict": Option(_flag, bool, "Run the script under set -euo pipefail.", True),
+    "retries": Option(_count, str, "Further attempts after the job's own failures."),
+    "spot": Option(_flag, bool, "Use machines that may be taken away, where there are any."),
+    "checkpoint": Option(_flag, bool, "Give a folder that outlives an attempt."),
+    "allow_failure": Option(_flag, bool, "Let the batch succeed even if this job fails."),
+    "always_run": Option(_flag, bool, "Run even when a parent failed."),
+    "cache": Option(_flag, bool, "Reuse the job when nothing has changed."),
+    "limit": Option(
+        lambda v: _pairs(v, _above_zero(_count)), dict, "At most N jobs with a label at once."
+    ),
+    "on": Option(_word, str, "This job's target."),
+    "settings": Option(lambda v: _pairs(v, _setting), dict, "Overrides of the target's settings."),
+}
+OPTION_NAMES = tuple(OPTIONS)
+
+
+def parse_options(written: Mapping[str, object]) -> tuple[Options, list[str]]:
+    """The options that could be read, and a fault for each other one. None means not given.
+
+    >>> parse_options({"cpu": 2, "memroy": "1G"})[1]
+    ['there is no option "memroy"; did you mean "memory"?']
+    """
+    parsed: dict[str, Any] = {}
+    faults = []
+    for name, value in written.items():
+        if name not in OPTIONS:
+            known = (*OPTIONS, "name", "inputs", "outputs", "params", "after")
+            faults.append(f'there is no option "{name}"{nearest(_ALIASES.get(name, name), known)}')
+        elif value is not None:
+            try:
+                parsed[name] = OPTIONS[name].parse(value)
+            except (ValueError, OverflowError) as error:
+                faults.append(f"{name}: {error}")
+    return Options(given=frozenset(parsed), **parsed), faults
+
+
+# What other runners call the same thing.
+_ALIASES = {
+    "threads": "cpu",
+    "cores": "cpu",
+    "mem": "memory",
+    "mem_mb": "memory",
+    "timeout": "time",
+    "runtime": "time",
+    "storage": "disk",
+    "depends_on": "after",
+}

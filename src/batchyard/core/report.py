@@ -1,0 +1,106 @@
+"""What became of each job in a run, and the running totals by group."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from .states import State
+
+if TYPE_CHECKING:
+    from batchyard.runtime.formats import Result
+
+_MOST_GROUPS = 12
+OTHER_GROUPS = "(others)"
+
+
+class Failure(Struct, gc=False):
+    reason: str
+    message: str
+    stderr: str = ""
+    exception: str = ""
+    """A Python job's, pickled and in base64."""
+    traceback: str = ""
+    fingerprint: str = ""
+    """Of the job that failed, so that a later `run()` can tell whether it is still the same."""
+
+
+class Report(Struct, gc=False):
+    name: str
+    state: State = State.WAITING
+    attempts: int = 0
+    why: str = ""
+    """Why it ran, would run or was skipped."""
+    exit_code: int | None = None
+    key: str = ""
+    """Of its last attempt."""
+    failure: Failure | None = None
+    tolerated: bool = False
+    result: "Result | None" = None
+    logged: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "state": self.state,
+            "reason": self.failure.reason if self.failure else None,
+            "exit_code": self.exit_code,
+            "attempts": self.attempts,
+            "why": self.why or None,
+            "message": self.failure.message if self.failure else None,
+        }
+
+
+class Group(Struct):
+    counts: dict[State, int] = {}
+    seconds: float = 0.0
+    timed: int = 0
+    """How many attempts, of this run or an earlier one, `seconds` adds up."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+    def count(self, *states: State) -> int:
+        return sum(self.counts.get(state, 0) for state in states)
+
+
+UNSETTLED = (State.WAITING, State.QUEUED, State.RUNNING)
+
+
+class Tally(Struct):
+    """Counts by group and state. It stays small however many jobs there are."""
+
+    groups: dict[str, Group] = {}
+
+    def group(self, name: str) -> Group:
+        if name not in self.groups and len(self.groups) >= _MOST_GROUPS:
+            name = OTHER_GROUPS
+        return self.groups.get(name) or self.groups.setdefault(name, Group())
+
+    def move(self, group: str, old: State | None, new: State | None) -> None:
+        counts = (self.groups.get(group) or self.group(group)).counts
+        if old:
+            counts[old] -= 1
+        if new:
+            counts[new] = counts.get(new, 0) + 1
+
+    def time(self, group: str, seconds: float) -> None:
+        totals = self.groups.get(group) or self.group(group)
+        totals.seconds += seconds
+        totals.timed += 1
+
+    def count(self, *states: State) -> int:
+        return sum(group.count(*states) for group in self.groups.values())
+
+    def seconds_left(self) -> float | None:
+        """A guess, from each group's mean time and the number of jobs that run now."""
+        timed = sum(group.timed for group in self.groups.values())
+        if not timed:
+            return None
+        usual = sum(group.seconds for group in self.groups.values()) / timed
+        work = sum(
+            (group.count(*UNSETTLED) - group.count(State.RUNNING) / 2)
+            * (group.seconds / group.timed if group.timed else usual)
+            for group in self.groups.values()
+        )
+        return work / max(self.count(State.RUNNING), 1)

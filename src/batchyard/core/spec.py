@@ -1,0 +1,121 @@
+"""Frozen job specs: what every way of writing a job comes down to.
+
+A path here is normalised, and relative to the project's folder if it lies inside it, so that a
+project can be moved.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from .call import Call
+from .options import Options
+
+STATE_FOLDER = ".batchyard"
+
+Shape = Literal["one", "list", "dict"]
+
+
+class FileSpec(Struct, frozen=True, gc=False):
+    """A file, a directory or a group. An optional input that was left blank has no path."""
+
+    path: str
+    directory: bool = False
+    optional: bool = False
+    suffixes: tuple[str, ...] = ()
+
+    @property
+    def members(self) -> Sequence[str]:
+        if not self.path:
+            return ()
+        return [self.path + suffix for suffix in self.suffixes] if self.suffixes else (self.path,)
+
+
+class ResultOf(Struct, frozen=True, gc=False):
+    """A Python job's return value among a script's params."""
+
+    job: int
+
+
+class Variable(Struct, frozen=True, gc=False):
+    """An input or output, whose items are `FileSpec`s, or a script's param (text or `ResultOf`)."""
+
+    name: str
+    items: tuple[Any, ...]
+    shape: Shape = "one"
+    keys: tuple[str | int, ...] = ()
+
+
+class JobSpec(Struct, frozen=True, gc=False):
+    """One job. Other jobs are named by their index in the batch."""
+
+    name: str
+    group: str
+    options: Options
+    script: str = ""
+    call: Call | None = None
+    inputs: tuple[Variable, ...] = ()
+    outputs: tuple[Variable, ...] = ()
+    params: tuple[Variable, ...] = ()
+    after: tuple[int, ...] = ()
+    place: str = ""
+    """Where it was written, for messages."""
+    expand: Callable[[], Sequence["JobSpec"]] | None = None
+    """Set on a placeholder, which stands for jobs that are known only when `after` has finished."""
+
+    def fault(self, cause: str) -> str:
+        return fault_at(self.place, self.name, cause)
+
+    def results_needed(self) -> Iterator[tuple[int, bool]]:
+        """Each job whose return value this one takes, and whether it stands in a list."""
+        if self.call:
+            for need in self.call.needs:
+                yield need.job, need.listed
+        for param in self.params:
+            for item in param.items:
+                if type(item) is ResultOf:
+                    yield item.job, param.shape != "one"
+
+
+def fault_at(place: str, job: str, cause: str) -> str:
+    return f'{place}: job "{job}": {cause}' if place else f'job "{job}": {cause}'
+
+
+def files_of(variables: Sequence[Variable]) -> Iterator[tuple[Variable, FileSpec, str]]:
+    """Every single path of `variables`, a group's members too."""
+    for variable in variables:
+        for file in variable.items:
+            if file.suffixes:
+                for path in file.members:
+                    yield variable, file, path
+            elif file.path:
+                yield variable, file, file.path
+
+
+def group_of(name: str) -> str:
+    """The group that a job is counted in.
+
+    >>> group_of("align/a"), group_of("chunk-17"), group_of("index")
+    ('align', 'chunk', 'index')
+    """
+    head, slash, _ = name.partition("/")
+    return (head if slash else name.rstrip("0123456789").rstrip("-_. ")) or "jobs"
+
+
+def matcher(patterns: Sequence[str]) -> Callable[[str], object]:
+    """A test for job names. A pattern is a name, a glob, or what stands before a slash.
+
+    >>> [name for name in ("align/a", "aligned", "call") if matcher(["align", "c*"])(name)]
+    ['align/a', 'call']
+    """
+    if not patterns:
+        return lambda name: False
+    import fnmatch
+    import re
+
+    forms = (
+        f"{re.escape(pattern.rstrip('/'))}(?:/|\\Z)|{fnmatch.translate(pattern)}"
+        for pattern in patterns
+    )
+    return re.compile("|".join(forms)).match

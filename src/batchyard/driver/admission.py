@@ -1,0 +1,140 @@
+"""Takes jobs into the graph, and finds every reason to refuse them before any starts."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+
+from msgspec import structs
+
+from batchyard.core.errors import InvalidInput, explained, nearest
+from batchyard.core.graph import Graph
+from batchyard.core.options import Options
+from batchyard.core.pool import Demand
+from batchyard.core.spec import STATE_FOLDER, JobSpec, files_of
+from batchyard.journal.layout import Layout
+from batchyard.storage.contents import Contents
+from batchyard.storage.paths import Locator
+
+from .destinations import Destination, Destinations
+
+_MOST_SUGGESTIONS = 40
+
+
+class Admission:
+    def __init__(self, layout: Layout, destinations: Destinations, contents: Contents) -> None:
+        locator = Locator(layout.absolute)
+        self.graph = Graph(locator.locate, locator.follow)
+        self._layout = layout
+        self._destinations = destinations
+        self._contents = contents
+        self._placements: dict[Options, tuple[Destination, Demand]] = {}
+        self._refusals: dict[Options, str] = {}
+        self._defaulted: dict[Options, Options] = {}
+
+    def placement(self, options: Options) -> tuple[Destination, Demand]:
+        return self._placements[options]
+
+    def admit(
+        self,
+        specs: Sequence[JobSpec],
+        faults: Sequence[str] = (),
+        unfinished: Collection[str] = (),
+    ) -> range:
+        """Returns the jobs' indexes, or raises all faults, after those already found.
+
+        `unfinished` names the jobs that an earlier driver may have been publishing.
+        """
+        graph = self.graph
+        first, sources = len(graph.jobs), len(graph.sources)
+        specs = [self._with_defaults(spec) for spec in specs]
+        found = [*faults, *graph.extend(specs), *self._missing_inputs(sources)]
+        for spec in specs:
+            if self._refusals and spec.options in self._refusals and not spec.expand:
+                found.append(spec.fault(self._refusals[spec.options]))
+            if spec.outputs and spec.name not in unfinished:
+                found += self._occupied_outputs(spec)
+        if found:
+            raise InvalidInput(*found)
+        return range(first, len(graph.jobs))
+
+    def _with_defaults(self, spec: JobSpec) -> JobSpec:
+        options = self._defaulted.get(spec.options)
+        if options is None:
+            options = self._defaulted[spec.options] = self._place(spec.options)
+        return spec if options is spec.options else structs.replace(spec, options=options)
+
+    def _place(self, written: Options) -> Options:
+        try:
+            destination = self._destinations.named(written.on)
+        except InvalidInput as error:
+            if not written.on:
+                raise
+            self._refusals[written] = "; ".join(error.faults)
+            return written
+        options = written.over(destination.defaults)
+        demand = Demand(options.cpu, options.memory_bytes, options.gpus, options.limit)
+        destination.needs_gpus |= bool(options.gpus)
+        self._placements[options] = (destination, demand)
+        try:
+            destination.settings_for(options)
+        except ValueError as error:
+            self._refusals[options] = f"settings: {error}"
+        if refusal := destination.capacity.refusal(demand):
+            self._refusals[options] = f'on target "{destination.target.name}", {refusal}'
+        return options
+
+    def _missing_inputs(self, first: int) -> Iterator[str]:
+        missing = 0
+        for path, (job, file) in islice(self.graph.sources.items(), first, None):
+            where = self._layout.absolute(path)
+            if os.access(where + "/" * file.directory, os.R_OK):
+                continue
+            spec = self.graph.jobs[job]
+            what = "file" if path in spec.options.files else "input"
+            try:
+                os.stat(where)
+                cause = "is not a directory" if os.access(where, os.R_OK) else "cannot be read"
+            except (FileNotFoundError, NotADirectoryError):
+                if file.optional:
+                    continue
+                missing += 1
+                cause = "does not exist, and no job makes it"
+                if os.path.islink(where):
+                    cause = f'is a link to "{os.readlink(where)}", which does not exist'
+                elif missing <= _MOST_SUGGESTIONS:
+                    cause += _similar(where)
+            except OSError as error:
+                cause = f"cannot be read ({explained(error).rpartition(': ')[2]})"
+            yield spec.fault(f'{what} "{path}" {cause}')
+
+    def _occupied_outputs(self, spec: JobSpec) -> Iterator[str]:
+        for _, file, path in files_of(spec.outputs):
+            where = self._layout.absolute(path)
+            if not os.access(where + "/", os.F_OK) or self._contents.made(path):
+                continue
+            if not file.directory:
+                yield spec.fault(
+                    f'output "{path}" is a folder; name a file, or end it in / for a directory'
+                )
+            elif not path.startswith(STATE_FOLDER + "/") and _has_entries(where):
+                yield spec.fault(
+                    f'directory output "{path}/" would replace a folder whose contents this batch '
+                    "did not make; move that away, or choose another place"
+                )
+
+
+def _has_entries(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return True
+
+
+def _similar(where: str) -> str:
+    folder, name = os.path.split(where)
+    try:
+        with os.scandir(folder) as entries:
+            return nearest(name, [entry.name for entry in islice(entries, 500)])
+    except OSError:
+        return ""

@@ -1,0 +1,164 @@
+"""Writes out what an attempt is told, from a job's spec and what was seen of its inputs."""
+
+import os
+import sys
+from binascii import b2a_base64
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from batchyard.core.instructions import Submit
+from batchyard.core.options import Options
+from batchyard.core.report import Report
+from batchyard.core.spec import FileSpec, JobSpec, ResultOf, Variable, files_of
+from batchyard.core.text import checked
+from batchyard.journal.layout import Layout
+from batchyard.runtime import FORMAT
+
+from .judge import Plan
+from .results import load_result
+
+if TYPE_CHECKING:
+    from batchyard.runtime.formats import Attempt, Value
+
+_VERSION = "{}.{}".format(*sys.version_info)
+
+
+def _value(
+    variable: Variable, items: Sequence[str | None], left_out: Sequence[int] = ()
+) -> "Value":
+    if variable.shape == "one":
+        return items[0]
+    skipped = set(left_out)
+    kept = [item for index, item in enumerate(items) if index not in skipped]
+    if variable.shape == "list":
+        return kept
+    return {
+        "keys": [k for index, k in enumerate(variable.keys) if index not in skipped],
+        "items": kept,
+    }
+
+
+def _private_folders(spec: JobSpec) -> Mapping[str, str]:
+    """Outputs share one folder, as tools write an index beside its file, unless names clash."""
+    paths = [path.rpartition("/") for _, _, path in files_of(spec.outputs)]
+    if len({name.casefold() for _, _, name in paths}) == len(paths):
+        return {}
+    folders = dict.fromkeys(folder for folder, _, _ in paths)
+    return {folder: f"{number}/" for number, folder in enumerate(folders)}
+
+
+class AttemptWriter:
+    def __init__(self, layout: Layout, reports: Mapping[int, Report]) -> None:
+        self._layout = layout
+        self._reports = reports
+
+    def write(self, order: Submit, spec: JobSpec, plan: Plan) -> "Attempt":
+        """Raises ValueError if another job's result cannot be given to a script."""
+        layout = self._layout
+        attempt: Attempt = {
+            "format": FORMAT,
+            "key": order.key,
+            "job": spec.name,
+            "folder": layout.attempt(order.key),
+            "cpu": order.demand.cpu,
+        }
+        if call := spec.call:
+            attempt["call"] = {
+                "function": call.function.blob.key,
+                "arguments": b2a_base64(call.arguments, newline=False).decode(),
+                "blobs": layout.blobs,
+                "root": layout.root,
+                "python": sys.executable,
+                "version": _VERSION,
+            }
+            if call.needs:
+                attempt["call"]["results"] = [self._reports[need.job].result for need in call.needs]
+        else:
+            attempt["script"] = spec.script
+        if spec.inputs:
+            attempt["inputs"] = {v.name: self._input(v, plan) for v in spec.inputs}
+            attempt["reads"] = [
+                (layout.absolute(path), *seen)
+                for _, _, path in files_of(spec.inputs)
+                if (seen := plan.seen.get(path))
+            ]
+        if spec.params:
+            attempt["params"] = {v.name: self._param(v) for v in spec.params}
+        if spec.outputs:
+            self._add_outputs(attempt, spec)
+        if order.demand.memory:
+            attempt["memory"] = order.demand.memory
+        if order.devices:
+            attempt["devices"] = list(order.devices)
+        if spec.options.given:
+            self._add_options(attempt, spec.options, plan)
+        return attempt
+
+    def _input(self, variable: Variable, plan: Plan) -> "Value":
+        items: list[str | None] = []
+        left_out = []
+        file: FileSpec
+        for index, file in enumerate(variable.items):
+            if file.path and all(map(plan.seen.get, file.members)):
+                items.append(self._layout.absolute(file.path))
+            else:
+                items.append(None)
+                if any(path in plan.dropped for path in file.members):
+                    left_out.append(index)
+        return _value(variable, items, left_out)
+
+    def _param(self, variable: Variable) -> "Value":
+        items = [self._text(i.job) if type(i) is ResultOf else i for i in variable.items]
+        return _value(variable, items, [index for index, item in enumerate(items) if item is None])
+
+    def _text(self, job: int) -> str | None:
+        report = self._reports[job]
+        if report.result is None:
+            return None
+        try:
+            value = load_result(self._layout, report.result)
+            return "" if value is None else checked(str(value))
+        except Exception as error:  # noqa: BLE001 (the user's own classes are at work)
+            raise ValueError(
+                f'cannot take the result of "{report.name}" as text: {error}'
+            ) from None
+
+    @staticmethod
+    def _add_outputs(attempt: "Attempt", spec: JobSpec) -> None:
+        is_single = len(spec.outputs) == 1 and spec.outputs[0].shape == "one"
+        folders = {} if is_single else _private_folders(spec)
+
+        def private(path: str) -> str:
+            folder, _, name = path.rpartition("/")
+            return folders[folder] + name if folders else name
+
+        attempt["outputs"] = {
+            v.name: _value(v, [private(file.path) for file in v.items]) for v in spec.outputs
+        }
+        attempt["makes"] = [
+            (private(path), file.directory, file.optional)
+            for _, file, path in files_of(spec.outputs)
+        ]
+
+    def _add_options(self, attempt: "Attempt", options: Options, plan: Plan) -> None:
+        layout = self._layout
+        if options.files:
+            attempt["files"] = [
+                (layout.absolute(path), path, seen[1])
+                for path in options.files
+                if (seen := plan.seen.get(path))
+            ]
+        if options.time:
+            attempt["time"] = options.time
+        if options.env:
+            attempt["env"] = dict(options.env)
+        if options.setup:
+            attempt["setup"] = options.setup
+        if options.shell != "bash":
+            attempt["shell"] = options.shell
+        if not options.strict:
+            attempt["strict"] = False
+        if options.cwd:
+            attempt["cwd"] = os.path.normpath(layout.absolute(options.cwd))
+        if options.checkpoint:
+            attempt["checkpoint"] = f"{layout.checkpoints(attempt['job'])}/{plan.digest}"

@@ -1,0 +1,32 @@
+"""Slow work that jobs wait for, each piece done once however many need it."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from batchyard.runtime.loop import Loop
+
+
+class Chores:
+    def __init__(self, loop: Loop, resume: Callable[[int, OSError | None], None]) -> None:
+        """`resume` is called for a job when its chores are done, or with the first error."""
+        self._loop = loop
+        self._resume = resume
+        self._waiters: dict[str, list[int]] = {}
+        self._left: dict[int, int] = {}
+
+    def wait_for(self, job: int, chores: Mapping[str, Callable[[], object]]) -> None:
+        self._left[job] = len(chores)
+        for name, work in chores.items():
+            if name not in self._waiters:
+                self._waiters[name] = []
+                self._loop.offload(work, partial(self._done, name))
+            self._waiters[name].append(job)
+
+    def _done(self, name: str, value: object) -> None:
+        error = value if isinstance(value, OSError) else None
+        for job in self._waiters.pop(name):
+            if job in self._left:
+                self._left[job] -= 1
+                if error or not self._left[job]:
+                    del self._left[job]
+                    self._resume(job, error)

@@ -1,0 +1,93 @@
+"""Turns the target names that a run meets into back ends."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from batchyard.backends import backend_class, backend_names
+from batchyard.backends.base import Context
+from batchyard.core.errors import InvalidInput
+from batchyard.core.options import Options, parse_options
+from batchyard.core.pool import Capacity
+from batchyard.core.targets import Target
+
+
+class Destination:
+    """A target in use."""
+
+    def __init__(self, name: str, target: Target, context: Context) -> None:
+        self.name = name
+        self.target = target
+        kind = backend_class(target.backend)
+        self.defaults, faults = parse_options(target.defaults)
+        try:
+            settings = kind.parse_settings(target.settings)
+        except ValueError as error:
+            faults.append(str(error))
+        if faults:
+            raise InvalidInput(*(f'target "{target.name}": {fault}' for fault in faults))
+        self.backend = kind(settings, context)
+        self.needs_gpus = False
+        self._capacities: dict[bool, Capacity] = {}
+        self._settings: dict[tuple[tuple[str, Any], ...], Any] = {(): settings}
+
+    @property
+    def capacity(self) -> Capacity:
+        """Looking for GPUs is slow, so it waits until `needs_gpus` is set."""
+        if self.needs_gpus not in self._capacities:
+            self._capacities[self.needs_gpus] = self.backend.capacity(self.needs_gpus)
+        return self._capacities[self.needs_gpus]
+
+    def settings_for(self, options: Options) -> Any:
+        """A job's overrides that belong to another back end are for when it runs there."""
+        if options.settings not in self._settings:
+            known = self.backend.Settings.__struct_fields__
+            ours = {
+                name: value
+                for name, value in options.settings
+                if name in known or not _is_any_setting(name)
+            }
+            written = {**self.target.settings, **ours}
+            self._settings[options.settings] = self.backend.parse_settings(written)
+        return self._settings[options.settings]
+
+
+def _is_any_setting(name: str) -> bool:
+    return any(name in backend_class(kind).Settings.__struct_fields__ for kind in backend_names())
+
+
+class Destinations:
+    def __init__(self, find_target: Callable[[str], Target], context: Context) -> None:
+        """`find_target("")` is the run's own target."""
+        self._find_target = find_target
+        self._context = context
+        self._asked: dict[str, Destination] = {}
+        self._made: dict[str, Destination] = {}
+
+    def __iter__(self) -> Iterator[Destination]:
+        return iter(self._made.values())
+
+    def __getitem__(self, name: str) -> Destination:
+        """By `Destination.name`."""
+        return self._made[name]
+
+    def named(self, on: str) -> Destination:
+        """By the name that a job gives."""
+        if on not in self._asked:
+            self._asked[on] = self.of(self._find_target(on))
+        return self._asked[on]
+
+    def of(self, target: Target) -> Destination:
+        """An earlier run's target is the present one only if its settings are the same."""
+        name = target.name
+        while name in self._made and not _same_place(self._made[name].target, target):
+            name += "'"
+        if name not in self._made:
+            self._made[name] = Destination(name, target, self._context)
+        return self._made[name]
+
+
+def _same_place(one: Target, other: Target) -> bool:
+    from msgspec import json
+
+    first, second = (json.encode(t.settings, order="sorted") for t in (one, other))
+    return one.backend == other.backend and first == second

@@ -1,0 +1,120 @@
+"""Keeps the reports, the tally and the journal in step with what happens to jobs."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Raw, Struct, structs
+
+from batchyard.core.machine import Node, priorities
+from batchyard.core.report import Failure, Tally
+from batchyard.core.spec import JobSpec
+from batchyard.core.states import REASONS, State
+from batchyard.journal.rows import Record, Request
+from batchyard.journal.writer import Journal
+
+from .destinations import Destination
+from .judge import Plan
+from .planning import Planning
+
+if TYPE_CHECKING:
+    from batchyard.runtime.formats import Outcome
+
+
+class Live(Struct, gc=False):
+    """An attempt that is open in the journal."""
+
+    job: int
+    id: int
+    destination: Destination
+    request: Request
+    plan: Plan | None = None
+    """An inherited attempt has none unless it is adopted."""
+    inherited: bool = False
+    outcome: "Outcome | None" = None
+
+
+def failure_of(outcome: "Outcome", fingerprint: str) -> Failure:
+    status = outcome["status"]
+    reason = status if status in REASONS else "setup" if status == "void" else "lost"
+    return Failure(
+        reason,
+        outcome.get("message") or f"exit code {outcome.get('exit_code')}",
+        outcome.get("stderr", ""),
+        outcome.get("exception", ""),
+        outcome.get("traceback", ""),
+        fingerprint,
+    )
+
+
+class Ledger:
+    def __init__(self, journal: Journal, planning: Planning) -> None:
+        self.tally = Tally()
+        self.ids: dict[int, int] = {}
+        """Each job's id in the journal."""
+        self._journal = journal
+        self._planning = planning
+        self._specs = planning.graph.jobs
+        self._reports = planning.reports
+
+    def enter(self, jobs: Sequence[int]) -> dict[int, Node]:
+        """Book new jobs, and make their nodes from what earlier runs measured."""
+        planning, journal, tally = self._planning, self._journal, self.tally
+        nodes, seconds = {}, {}
+        for job in jobs:
+            spec = self._specs[job]
+            destination, demand = planning.admission.placement(spec.options)
+            number, stored = planning.stored.get(spec.name) or (journal.new_job(), None)
+            self.ids[job] = number
+            tally.move(spec.group, None, State.WAITING)
+            if not spec.expand:
+                journal.put_job(number, spec.group, self._reports[job])
+            if record := journal.record(stored):
+                seconds[job] = record.seconds
+                tally.time(spec.group, record.seconds)
+                if record.memory and record.memory[0] == demand.memory:
+                    capacity = destination.capacity
+                    worked = min(record.memory[1], capacity.memory, capacity.most_memory)
+                    demand = structs.replace(demand, memory=max(worked, demand.memory))
+            nodes[job] = Node(destination.name, demand, 0.0)
+        usual = sum(seconds.values()) / len(seconds) if seconds else 1.0
+        for job in jobs:
+            if job not in seconds:
+                group = tally.group(self._specs[job].group)
+                seconds[job] = group.seconds / group.timed if group.timed else usual
+        for job, priority in priorities(planning.graph, jobs, seconds).items():
+            nodes[job].priority = priority
+        return nodes
+
+    def move(self, job: int, state: State, write: bool = True) -> None:
+        report, group = self._reports[job], self._specs[job].group
+        self.tally.move(group, report.state, state)
+        report.state = state
+        if write:
+            self._journal.put_job(self.ids[job], group, report)
+
+    def withdraw(self, job: int) -> None:
+        """A placeholder has given way to its jobs."""
+        self.tally.move(self._specs[job].group, self._reports.pop(job).state, None)
+
+    def succeed(self, live: Live, spec: JobSpec) -> None:
+        """The attempt's outputs are in place."""
+        outcome, plan, report = live.outcome, live.plan, self._reports[live.job]
+        assert outcome and plan
+        report.result, report.exit_code, report.failure = outcome.get("result"), 0, None
+        seconds = outcome.get("seconds", 0.0)
+        record = Record(Raw(plan.fingerprint), outcome["key"], seconds, result=report.result)
+        if "outputs" in outcome:
+            record.outputs = [made[1] if made else None for made in outcome["outputs"]]
+        if "strays" in outcome:
+            relative = self._journal.layout.relative
+            record.strays = {relative(path): digest for path, digest in outcome["strays"].items()}
+        if live.request.demand.memory > spec.options.memory_bytes:
+            record.memory = (spec.options.memory_bytes, live.request.demand.memory)
+        self.tally.time(spec.group, seconds)
+        self._journal.put_record(self.ids[live.job], record)
+        self._journal.close_attempt(live.id, "ok", outcome)
+        # At once, so that no commit can close the attempt without the record.
+        self.move(live.job, State.SUCCEEDED)
+
+    def commit(self) -> None:
+        self._journal.commit(self._planning.contents.take_changes())

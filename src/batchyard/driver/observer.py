@@ -1,0 +1,40 @@
+"""How a run is set up, and how it makes itself heard."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from batchyard.core.report import Report, Tally
+from batchyard.core.targets import Target
+
+
+class RunSettings(Struct, frozen=True):
+    find_target: Callable[[str], Target]
+    """Given "", the run's own target."""
+    parallel: int | None = None
+    fail_fast: bool = False
+    force: Sequence[str] = ()
+    only: Sequence[str] = ()
+    earlier: Mapping[int, Report] = {}
+    """What became of jobs in an earlier `run()` of the same `Batch`."""
+    reports: dict[int, Report] = {}
+    """Filled with a report for each job of this run, by its index."""
+
+
+class Observer:
+    """Called on the driver's thread. This one ignores all."""
+
+    def began(self, tally: Tally) -> None:
+        """The jobs were accepted."""
+
+    def progress(self, tally: Tally) -> None:
+        """Called a few times a second."""
+
+    def tell(self, message: str, kind: str = "") -> None:
+        """Messages of one `kind` may be many, and need not all be shown."""
+
+    def may_submit(self, job: int) -> bool:
+        return True
+
+    def settled(self, job: int, report: Report) -> None:
+        """The job's report is final."""

@@ -1,0 +1,61 @@
+"""What a real run and a dry run share: the graph, the jobs chosen from it, and their judge."""
+
+from collections.abc import Sequence
+
+from batchyard.backends.base import Context
+from batchyard.core.report import Report
+from batchyard.core.spec import JobSpec, matcher
+from batchyard.journal.lock import boot_id
+from batchyard.journal.reader import JournalReader
+from batchyard.storage.contents import Contents
+
+from .admission import Admission
+from .destinations import Destinations
+from .judge import Judge
+from .observer import RunSettings
+
+
+class Planning:
+    def __init__(self, journal: JournalReader, settings: RunSettings, context: Context) -> None:
+        layout = journal.layout
+        self.reports = settings.reports
+        self.stored = journal.jobs()
+        self.contents = Contents(layout.absolute, journal.files(boot_id()))
+        self.destinations = Destinations(settings.find_target, context)
+        self.admission = Admission(layout, self.destinations, self.contents)
+        self.graph = self.admission.graph
+        forced = matcher(settings.force)
+        self.judge = Judge(
+            self.graph, self.contents, journal, self.reports, forced, settings.earlier
+        )
+        left = {attempt.job: attempt for attempt in journal.open_attempts()}
+        self.left = (
+            {name: left[number] for name, (number, _) in self.stored.items() if number in left}
+            if left
+            else {}
+        )
+        """By job name, the attempts that earlier drivers left and this one has not taken over."""
+        self._only = settings.only
+        self._is_wanted = matcher(settings.only)
+
+    def take(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> list[int]:
+        """Admit jobs. Returns those that join the run, parents first, each with a report."""
+        graph = self.graph
+        new = self.admission.admit(specs, faults, self.left)
+        if self._only:
+            wanted = (job for job in new if self._may_be_wanted(graph.jobs[job]))
+            jobs = [job for job in graph.with_ancestors(wanted) if job not in self.reports]
+        else:
+            jobs = graph.order[new.start :]
+        for job in jobs:
+            self.reports[job] = Report(graph.jobs[job].name)
+        return jobs
+
+    def _may_be_wanted(self, spec: JobSpec) -> object:
+        if spec.expand and any(pattern.startswith(f"{spec.name}/") for pattern in self._only):
+            return True
+        return self._is_wanted(spec.name)
+
+    def record_of(self, name: str) -> bytes | None:
+        row = self.stored.get(name)
+        return row[1] if row else None

@@ -1,0 +1,93 @@
+"""What the journal stores, and its tables. A change here needs a new `VERSION` and a migration."""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from batchyard.core.pool import Demand
+from batchyard.core.report import Tally
+
+VERSION = 1
+
+SCHEMA = f"""
+BEGIN;
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY, batch TEXT NOT NULL, token TEXT NOT NULL, host TEXT NOT NULL,
+    boot TEXT NOT NULL, pid INTEGER NOT NULL, started REAL NOT NULL, active REAL NOT NULL,
+    ended REAL, tally BLOB NOT NULL, targets BLOB NOT NULL
+);
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY, name TEXT NOT NULL, run INTEGER NOT NULL, grp TEXT NOT NULL,
+    state TEXT NOT NULL, attempts INTEGER NOT NULL, why TEXT NOT NULL, exit_code INTEGER,
+    key TEXT NOT NULL, reason TEXT, message TEXT, record BLOB
+);
+CREATE INDEX failed_jobs ON jobs (run) WHERE state = 'failed';
+CREATE TABLE attempts (
+    id INTEGER PRIMARY KEY, job INTEGER NOT NULL, run INTEGER NOT NULL, key TEXT NOT NULL,
+    submitted REAL NOT NULL, request BLOB NOT NULL, status TEXT, ending BLOB
+);
+CREATE INDEX open_attempts ON attempts (id) WHERE status IS NULL;
+CREATE TABLE files (
+    path TEXT PRIMARY KEY, stamp TEXT NOT NULL, digest TEXT NOT NULL, made TEXT NOT NULL,
+    seen REAL NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE functions (digest TEXT PRIMARY KEY, parts BLOB NOT NULL) WITHOUT ROWID;
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class Record(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A job's last success: all that is needed to reuse it."""
+
+    fingerprint: Raw
+    key: str
+    seconds: float
+    outputs: list[str | None] = []
+    """A digest for each single output."""
+    result: Any = None
+    strays: dict[str, str] = {}
+    memory: tuple[int, int] | None = None
+    """What was asked for and what worked, if a memory kill made them differ."""
+
+
+class Request(Struct, array_like=True, gc=False):
+    """What an attempt was submitted as."""
+
+    fingerprint: str
+    target: str
+    demand: Demand
+    devices: tuple[str, ...]
+    why: str
+
+
+class Ending(Struct, array_like=True, gc=False):
+    started: float | None
+    seconds: float | None
+    cpu_seconds: float | None
+    peak_memory: int | None
+    exit_code: int | None
+    message: str | None
+
+
+class OpenAttempt(Struct, gc=False):
+    """An attempt that was submitted, and whose end no driver has dealt with."""
+
+    id: int
+    job: int
+    run: int
+    key: str
+    request: Request
+
+
+class RunRow(Struct):
+    id: int
+    batch: str
+    token: str
+    host: str
+    boot: str
+    pid: int
+    started: float
+    active: float
+    ended: float | None
+    tally: Tally

@@ -1,0 +1,166 @@
+"""Writes a journal. Changes are gathered, and one commit makes them all durable."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import json
+
+from batchyard.core.errors import BatchyardError, explained
+from batchyard.core.report import Report, Tally
+from batchyard.core.targets import Target
+
+from .database import explaining, in_memory, open_to_write
+from .layout import Layout
+from .lock import Lock, boot_id
+from .reader import JournalReader
+from .rows import Ending, Record, Request
+
+if TYPE_CHECKING:
+    from batchyard.runtime.formats import Outcome
+
+_encode = json.Encoder().encode
+_PUT_JOB = """
+INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+    run = excluded.run, grp = excluded.grp, state = excluded.state, attempts = excluded.attempts,
+    why = excluded.why, exit_code = excluded.exit_code, key = excluded.key,
+    reason = excluded.reason, message = excluded.message,
+    record = coalesce(excluded.record, record)
+"""
+
+
+class Journal(JournalReader):
+    """Making one takes the batch's lock. A journal that is not `durable` is kept in memory."""
+
+    def __init__(self, layout: Layout, batch: str, durable: bool = True) -> None:
+        self.token = os.urandom(4).hex()
+        self.run = 0
+        self.durable = durable
+        self._batch = batch
+        self._last_job = self._last_attempt = 0
+        try:
+            layout.make()
+            self.lock = Lock(layout.lock, f'batch "{batch}"', self.token)
+        except OSError as error:
+            raise BatchyardError(f"cannot keep a journal: {explained(error)}") from None
+        try:
+            with explaining(layout.journal):
+                database = (
+                    open_to_write(layout.journal, self.lock.sharing) if durable else in_memory()
+                )
+            super().__init__(layout, database)
+            self._last_job, self._last_attempt = self._rows(
+                "SELECT (SELECT coalesce(max(id), 0) FROM jobs), coalesce(max(id), 0) FROM attempts"
+            )[0]
+        except BaseException:
+            self.lock.release()
+            raise
+        self._jobs: dict[int, tuple[str, Report]] = {}
+        self._records: dict[int, bytes] = {}
+        self._opened: list[tuple[Any, ...]] = []
+        self._closed: list[tuple[str, bytes, int]] = []
+        self._statements: list[tuple[str, tuple[Any, ...]]] = []
+        self._functions: set[str] = set()
+        self._targets: dict[str, Target] = {}
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._database.close()
+        finally:
+            self.lock.release()
+
+    def begin_run(self) -> None:
+        now, last = time.time(), self.last_run()
+        self.run = last.id + 1 if last else 1
+        if (doubtful := self._doubtful_since(boot_id())) < float("inf"):
+            self._statements.append(("UPDATE files SET stamp = '' WHERE seen >= ?", (doubtful,)))
+        row = (self.run, self._batch, self.token, os.uname().nodename, boot_id(), os.getpid())
+        insert = "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)"
+        self._statements.append((insert, (*row, now, now, _encode(Tally()), b"{}")))
+
+    def put_tally(self, tally: Tally, ended: bool = False, active: float | None = None) -> None:
+        now = time.time()
+        update = "UPDATE runs SET active = ?, ended = ?, tally = ? WHERE id = ?"
+        self._statements.append(
+            (update, (active or now, now if ended else None, _encode(tally), self.run))
+        )
+
+    def put_target(self, name: str, target: Target) -> None:
+        if name not in self._targets:
+            self._targets[name] = target
+            update = "UPDATE runs SET targets = ? WHERE id = ?"
+            self._statements.append((update, (_encode(self._targets), self.run)))
+
+    def put_function(self, digest: str, parts: Mapping[str, str]) -> None:
+        if digest not in self._functions and self.durable:
+            self._functions.add(digest)
+            insert = "INSERT OR IGNORE INTO functions VALUES (?, ?)"
+            self._statements.append((insert, (digest, _encode(parts))))
+
+    def new_job(self) -> int:
+        self._last_job += 1
+        return self._last_job
+
+    def put_job(self, job: int, group: str, report: Report) -> None:
+        """The report is written as it stands at the next commit."""
+        if self.durable:
+            self._jobs[job] = (group, report)
+
+    def put_record(self, job: int, record: Record) -> None:
+        """It is written with the job's report, which must be put too."""
+        if self.durable:
+            self._records[job] = _encode(record)
+
+    def open_attempt(self, job: int, key: str, request: Request) -> int:
+        self._last_attempt += 1
+        if self.durable:
+            row = (self._last_attempt, job, self.run, key, time.time(), _encode(request))
+            self._opened.append(row)
+        return self._last_attempt
+
+    def close_attempt(self, attempt: int, status: str, outcome: "Outcome") -> None:
+        if self.durable:
+            ending = Ending(
+                outcome.get("started"),
+                outcome.get("seconds"),
+                outcome.get("cpu_seconds"),
+                outcome.get("peak_memory"),
+                outcome.get("exit_code"),
+                outcome.get("message"),
+            )
+            self._closed.append((status, _encode(ending), attempt))
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._jobs or self._closed or self._statements)
+
+    def _job_rows(self) -> Iterable[tuple[Any, ...]]:
+        run, record = self.run, self._records.pop
+        for job, (group, r) in self._jobs.items():
+            reason, message = (r.failure.reason, r.failure.message) if r.failure else (None, None)
+            yield (job, r.name, run, group, r.state._value_, r.attempts, r.why, r.exit_code, r.key, reason, message, record(job, None))  # fmt: skip # noqa: E501
+
+    def commit(self, files: Iterable[tuple[str, str, str, str, float]] = ()) -> None:
+        """Write all that was put, and what is newly known of `files`."""
+        self.lock.check()
+        database = self._database
+        try:
+            database.execute("BEGIN")
+            for statement, values in self._statements:
+                database.execute(statement, values)
+            if self._jobs:
+                database.executemany(_PUT_JOB, self._job_rows())
+            if self._opened:
+                insert = "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)"
+                database.executemany(insert, self._opened)
+            if self._closed:
+                update = "UPDATE attempts SET status = ?, ending = ? WHERE id = ?"
+                database.executemany(update, self._closed)
+            if files:
+                database.executemany("INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?)", files)
+            database.execute("COMMIT")
+        except Exception:
+            with explaining(self.layout.journal):
+                raise
+        self._statements, self._jobs, self._opened, self._closed = [], {}, [], []

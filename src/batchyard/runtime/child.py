@@ -1,0 +1,139 @@
+"""One process in a group of its own, whose output is copied to log files as it comes.
+
+Output goes through pipes, so a quiet job makes no file and `> /dev/stderr` truncates none.
+"""
+
+from __future__ import annotations
+
+import os
+from _signal import SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGXFSZ  # type: ignore[import-not-found]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .loop import Loop
+
+_LIFELINE = 97
+"""Every descendant inherits this end of a pipe, so the other end tells when all are gone."""
+_DEFAULT_SIGNALS = (SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGXFSZ)
+_TAIL = 4096
+
+
+def reserve_descriptors(jobs: int, *numbers: int) -> None:
+    """Make room for the pipes of `jobs` children, none on a number that a child is given."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 128 + 6 * min(jobs, 10_000)
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )
+    for number in (_LIFELINE, *numbers):
+        os.dup2(0, number, inheritable=False)
+
+
+class Logs:
+    """An attempt's stdout and stderr files, each made when it gets its first byte."""
+
+    def __init__(self, folder: str) -> None:
+        self.tail = b""
+        self.used = False
+        self._folder = folder
+        self._files: dict[str, int] = {}
+
+    def write(self, stream: str, data: bytes) -> None:
+        self.used = True
+        if stream == "stderr":
+            self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
+        try:
+            if stream not in self._files:
+                os.makedirs(self._folder, exist_ok=True)
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+                self._files[stream] = os.open(f"{self._folder}/{stream}", flags, 0o666)
+            while data:
+                data = data[os.write(self._files[stream], data) :]
+        except OSError:
+            # A full disk costs the log, not the job, and the tail still explains a failure.
+            return
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+
+class Child:
+    def __init__(
+        self,
+        loop: Loop,
+        command: list[str],
+        environment: dict[bytes, bytes],
+        cwd: str,
+        inherits: dict[int, int] | None = None,
+    ) -> None:
+        """`inherits` maps descriptors of the child to ours."""
+        self.logs: Logs | None = None
+        self.exited = False
+        self._loop = loop
+        # posix_spawn cannot change folder. Nothing else here uses a relative path.
+        os.chdir(cwd)
+        (stdout, out), (stderr, err), (self._lifeline, life) = os.pipe(), os.pipe(), os.pipe()
+        actions = [(os.POSIX_SPAWN_DUP2, out, 1), (os.POSIX_SPAWN_DUP2, err, 2)]
+        actions.append((os.POSIX_SPAWN_DUP2, life, _LIFELINE))
+        if inherits:
+            actions += [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in inherits.items()]
+        try:
+            self.pid = os.posix_spawn(
+                command[0],
+                command,
+                environment,
+                file_actions=actions,
+                setpgroup=0,
+                setsigdef=_DEFAULT_SIGNALS,
+            )
+        except BaseException:
+            for descriptor in (stdout, stderr, self._lifeline):
+                os.close(descriptor)
+            raise
+        finally:
+            for descriptor in (out, err, life):
+                os.close(descriptor)
+        self._streams = {stdout: "stdout", stderr: "stderr"}
+        for descriptor in (stdout, stderr, self._lifeline):
+            os.set_blocking(descriptor, False)
+        loop.watch(stdout, lambda: self._copy(stdout))
+        loop.watch(stderr, lambda: self._copy(stderr))
+
+    def _copy(self, descriptor: int) -> bool:
+        try:
+            data = os.read(descriptor, 65536)
+        except BlockingIOError:
+            return False
+        if not data:
+            del self._streams[descriptor]
+            self._loop.forget(descriptor)
+        elif self.logs:
+            self.logs.write(self._streams[descriptor], data)
+        return bool(data)
+
+    def drain(self) -> None:
+        """Copy what the pipes hold now. The bound is for a process that never stops printing."""
+        for descriptor in list(self._streams):
+            for _ in range(32):
+                if not self._copy(descriptor):
+                    break
+
+    def may_have_survivors(self) -> bool:
+        """A quick test after its exit, which spares most jobs a search of the process table."""
+        try:
+            os.read(self._lifeline, 1)
+            os.killpg(self.pid, 0)
+        except ProcessLookupError:
+            return bool(self._streams)
+        except (BlockingIOError, PermissionError):
+            pass
+        return True
+
+    def close(self) -> None:
+        os.close(self._lifeline)
+        while self._streams:
+            self._loop.forget(self._streams.popitem()[0])

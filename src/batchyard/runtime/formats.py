@@ -1,0 +1,117 @@
+"""What an attempt is told and what it reports: JSON, the same on every back end.
+
+A location is a URL, or an absolute path for a file that the machine can see. A key whose value
+would be the default is left out. The runtime imports this module for type checking only.
+"""
+
+from typing import Literal, NotRequired, TypedDict
+
+
+class Keyed(TypedDict):
+    """A dict, whose keys may be numbers."""
+
+    keys: list[str | int]
+    items: list[str | None]
+
+
+Value = str | list[str | None] | Keyed | None
+
+
+class Result(TypedDict):
+    """A pickled return value: in base64 if it is small, else the blob named by its digest."""
+
+    digest: str
+    data: NotRequired[str]
+
+
+class Call(TypedDict):
+    function: str
+    """The key of a blob."""
+    arguments: str
+    """A pickle, in base64."""
+    results: NotRequired[list[Result | None]]
+    blobs: str
+    root: str
+    python: str
+    version: str
+
+
+class Attempt(TypedDict):
+    format: int
+    key: str
+    job: str
+    folder: str
+    """For its logs and, after a failure, its files. It is made only if there is something."""
+    script: NotRequired[str]
+    call: NotRequired[Call]
+    inputs: NotRequired[dict[str, Value]]
+    params: NotRequired[dict[str, Value]]
+    outputs: NotRequired[dict[str, Value]]
+    """Paths relative to a private folder of the runtime's choosing."""
+    reads: NotRequired[list[tuple[str, str, str]]]
+    """Each single input: location, stamp and digest."""
+    files: NotRequired[list[tuple[str, str, str]]]
+    """What to copy to the scratch folder: location, relative path and digest."""
+    makes: NotRequired[list[tuple[str, bool, bool]]]
+    """Each single output: relative path, whether a directory, whether optional."""
+    cpu: int
+    """In thousandths."""
+    memory: NotRequired[int]
+    devices: NotRequired[list[str]]
+    time: NotRequired[float]
+    env: NotRequired[dict[str, str]]
+    setup: NotRequired[str]
+    shell: NotRequired[str]
+    strict: NotRequired[bool]
+    cwd: NotRequired[str]
+    checkpoint: NotRequired[str]
+
+
+Status = Literal[
+    "ok",
+    "exit",
+    "timeout",
+    "memory",
+    "missing-output",
+    "setup",
+    "preempted",
+    "lost",
+    "cancelled",
+    "void",  # an input changed under it
+    "unstarted",
+    "withdrawn",  # by its future, before it was submitted
+]
+
+
+class Outcome(TypedDict):
+    format: int
+    key: str
+    status: Status
+    started: NotRequired[float]
+    seconds: NotRequired[float]
+    cpu_seconds: NotRequired[float]
+    peak_memory: NotRequired[int]
+    outputs: NotRequired[list[tuple[str, str] | None]]
+    """For each of `makes`: location and digest."""
+    result: NotRequired[Result]
+    strays: NotRequired[dict[str, str]]
+    """Digests of the user's source files that a function imported from outside its snapshot."""
+    logged: NotRequired[bool]
+    """Whether it printed anything."""
+    exit_code: NotRequired[int]
+    message: NotRequired[str]
+    stderr: NotRequired[str]
+    """The end of it."""
+    exception: NotRequired[str]
+    """A pickle, in base64."""
+    traceback: NotRequired[str]
+
+
+class Start(TypedDict):
+    """Says that an attempt is running. A short attempt reports only its outcome."""
+
+    key: str
+    started: float
+    pid: NotRequired[int]
+    ticks: NotRequired[int]
+    """The process began no later than this, which tells it from a later one with its id."""

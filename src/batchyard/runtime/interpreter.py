@@ -1,0 +1,223 @@
+"""A warm Python process that makes one job's call after another, each from a clean start.
+
+It knows nothing of limits or outcomes. Requests and replies are marshalled over one socket.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import resource
+import sys
+from binascii import a2b_base64, b2a_base64
+from hashlib import sha256
+
+from . import files
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .formats import Call, Result, Value
+
+CHANNEL = 96
+"""The descriptor of the socket."""
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_MOST_INLINE = 16 * 1024
+_MOST_GROWTH = 256 << 20
+"""After a call that took more, the process leaves, to give the memory back."""
+
+
+def frame(message: dict[str, Any]) -> bytes:
+    body = marshal.dumps(message, 4)
+    return len(body).to_bytes(8, "big") + body
+
+
+def _paths(value: Value) -> object:
+    from pathlib import Path
+
+    if isinstance(value, list):
+        return [Path(item) if item else None for item in value]
+    if isinstance(value, dict):
+        paths = (Path(item) if item else None for item in value["items"])
+        return dict(zip(value["keys"], paths))  # noqa: B905 (any Python may get this far)
+    return Path(value) if value else None
+
+
+def _c_flusher() -> Callable[[None], object]:
+    try:
+        import ctypes
+
+        return ctypes.CDLL(None).fflush
+    except (ImportError, OSError):
+        return lambda stream: None
+
+
+class _Caller:
+    def __init__(self, call: Call) -> None:
+        from . import thaw
+
+        self._thaw = thaw
+        self._blobs = call["blobs"]
+        self._thawer = thaw.Thawer(self._read_blob, call["root"])
+        self._flush_c = _c_flusher()
+        self._pid = os.getpid()
+        self._streams = sys.stdin, sys.stdout, sys.stderr
+        self._usage = resource.getrusage(resource.RUSAGE_SELF)
+        self._first_peak = self._usage.ru_maxrss
+
+    def _read_blob(self, key: str) -> bytes:
+        with open(files.blob_path(self._blobs, key), "rb") as file:
+            return file.read()
+
+    def _read_result(self, result: Result | None) -> bytes | None:
+        if result is None:
+            return None
+        return a2b_base64(result["data"]) if "data" in result else self._read_blob(result["digest"])
+
+    def _store_result(self, value: object) -> Result:
+        data = self._thaw.dump_result(value)
+        digest = sha256(data).hexdigest()
+        if len(data) <= _MOST_INLINE:
+            return {"digest": digest[:32], "data": b2a_base64(data, newline=False).decode()}
+        files.write_whole(files.blob_path(self._blobs, digest), data)
+        return {"digest": digest}
+
+    def _call(self, call: Call, paths: dict[str, Value]) -> Result:
+        results = [self._read_result(result) for result in call.get("results", ())]
+        function, args, keywords = self._thawer.open(
+            call["function"], a2b_base64(call["arguments"]), results
+        )
+        for name, value in paths.items():
+            keywords[name] = _paths(value)
+        returned = function(*args, **keywords)
+        if hasattr(type(returned), "__await__"):
+            import asyncio
+
+            returned = asyncio.run(_awaited(returned))
+        return self._store_result(returned)
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        import traceback
+
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        text = text.encode(errors="replace").decode()
+        self._flush()
+        os.write(2, text.encode())
+        summary = traceback.format_exception_only(type(error), error)[-1].strip()
+        reply = {
+            "status": "exit",
+            "exit_code": 1,
+            "message": f"raised {summary.encode(errors='replace').decode()}"[:2000],
+            "traceback": text[-100_000:],
+        }
+        if isinstance(error, SystemExit):
+            reply["message"] = f"called sys.exit({error.code!r}) instead of returning"
+            reply["exit_code"] = error.code if isinstance(error.code, int) and error.code else 1
+        elif isinstance(error, Exception) and (data := self._thaw.dump_exception(error)):
+            reply["exception"] = b2a_base64(data, newline=False).decode()
+        return reply
+
+    def _flush(self) -> None:
+        sys.stdin, sys.stdout, sys.stderr = self._streams
+        if not (sys.stdout.closed or sys.stderr.closed):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        self._flush_c(None)
+
+    def _is_spent(self, private: str) -> bool:
+        """Whether the call left something behind that only the end of the process settles."""
+        if sys.stdout.closed or sys.stderr.closed:
+            return True
+        if (self._usage.ru_maxrss - self._first_peak) * RSS_UNIT > _MOST_GROWTH:
+            return True
+        threading = sys.modules.get("threading")
+        if threading and threading.active_count() > 1:
+            if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+                return True
+        if private:
+            from .processes import has_open
+
+            if sys.platform != "linux" or has_open(self._pid, private):
+                import gc
+
+                gc.collect()
+                if has_open(self._pid, private):
+                    return True
+        try:
+            os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return False
+        return True
+
+    def serve(self, request: dict[str, Any]) -> dict[str, Any]:
+        environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        for name, text in request["variables"].items():
+            if environ.get(name) != text:
+                os.putenv(name, text)
+                environ[name] = text
+        before = environ.copy()
+        reply: dict[str, Any]
+        try:
+            if request["cwd"]:
+                os.chdir(request["cwd"])
+            reply = {"status": "ok", "result": self._call(request["call"], request["paths"])}
+        except BaseException as error:  # noqa: BLE001 (it becomes the job's outcome)
+            reply = self._failure(error)
+        self._flush()
+        if os.getpid() != self._pid:
+            os._exit(reply.get("exit_code", 0))
+        if strays := self._thawer.strays():
+            reply["strays"] = strays
+        if environ != before:
+            os.environb.clear()
+            os.environb.update(before)
+        earlier, self._usage = self._usage, resource.getrusage(resource.RUSAGE_SELF)
+        reply["cpu_seconds"] = round(sum(self._usage[:2]) - sum(earlier[:2]), 3)
+        reply["peak_memory"] = self._usage.ru_maxrss * RSS_UNIT
+        if request["last"] or self._is_spent(request["private"]):
+            reply["leaving"] = True
+        return reply
+
+
+async def _awaited(awaitable: Any) -> object:
+    return await awaitable
+
+
+def _refusal(call: Call) -> dict[str, Any] | None:
+    version = "{}.{}".format(*sys.version_info)
+    if version == call["version"]:
+        return None
+    message = (
+        f"{sys.executable} is Python {version}, and cannot run a function "
+        f"pickled by Python {call['version']}"
+    )
+    return {"status": "setup", "message": message, "leaving": True}
+
+
+def main() -> None:
+    import faulthandler
+
+    faulthandler.enable()
+    del sys.argv[1:]
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    os.set_inheritable(CHANNEL, False)
+    caller = None
+    with open(CHANNEL, "rb", closefd=False) as channel:
+        while len(header := channel.read(8)) == 8:
+            request = marshal.loads(channel.read(int.from_bytes(header, "big")))
+            reply = None if caller else _refusal(request["call"])
+            if reply is None:
+                caller = caller or _Caller(request["call"])
+                reply = caller.serve(request)
+            data = frame(reply)
+            while data:
+                data = data[os.write(CHANNEL, data) :]
+            if "leaving" in reply:
+                return
+    # Idle, and dismissed: nothing of a job's is left to finish.
+    os._exit(0)

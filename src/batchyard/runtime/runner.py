@@ -1,0 +1,140 @@
+"""Runs attempts on this machine within its cores and memory, in the order given.
+
+It enforces their time limits and reports their outcomes. It has never heard of the graph.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+import time
+from collections import deque
+
+from . import FORMAT
+from .execution import Execution
+from .launcher import Launcher
+from .loop import Loop
+from .processes import MemoryKills, Table, ticks
+from .staging import Folders
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+    from .formats import Attempt, Outcome, Start, Status
+
+_ANNOUNCE_AFTER = 0.02
+_TREE_INTERVAL = 0.03
+
+
+class Runner:
+    """It must be made on the main thread of a process that has no other children."""
+
+    def __init__(
+        self, folder: str, cpu: int, memory: int, jobs: int, grace: float, marker: dict[str, str]
+    ) -> None:
+        self.loop = Loop()
+        self.folders = Folders(folder)
+        inherited = {
+            name: text
+            for name, text in os.environ.items()
+            if name not in ("BATCHYARD_ATTEMPT", "BATCHYARD_CHECKPOINT", "BATCHYARD_MEMORY_MIB")
+        }
+        self.launcher = Launcher(self.loop, inherited | marker, jobs)
+        self.memory_kills = MemoryKills()
+        self.grace = grace
+        self.queue: deque[Attempt] = deque()
+        self.running: dict[str, Execution] = {}
+        self.ending: set[Execution] = set()
+        self.reports: list[Start | Outcome] = []
+        """For the caller to take away after each `turn`."""
+        self._cpu, self._memory, self._jobs = cpu, memory, jobs
+        self._unannounced: dict[str, Execution] = {}
+        self._timed: set[Execution] = set()
+        self._trees_due = self._aged = 0.0
+        self._child_exited = False
+        _signal.signal(_signal.SIGCHLD, self._note_exit)
+        _signal.set_wakeup_fd(self.loop.waker, warn_on_full_buffer=False)
+
+    def _note_exit(self, signal: int, frame: object) -> None:
+        self._child_exited = True
+
+    def drop(self, keys: Collection[str] | None = None, status: Status = "unstarted") -> None:
+        """Give back attempts that have not started: those with `keys`, or all."""
+        waiting, self.queue = self.queue, deque()
+        for attempt in waiting:
+            if keys is None or attempt["key"] in keys:
+                self.reports.append({"format": FORMAT, "key": attempt["key"], "status": status})
+            else:
+                self.queue.append(attempt)
+
+    def cancel(self, keys: Collection[str], force: bool, status: Status = "cancelled") -> None:
+        self.drop(set(keys))
+        for key in keys:
+            if key in self.running:
+                self.running[key].stop(status, "it was stopped", force)
+
+    def finished(self, execution: Execution, outcome: Outcome) -> None:
+        attempt = execution.attempt
+        del self.running[attempt["key"]]
+        self._unannounced.pop(attempt["key"], None)
+        self._timed.discard(execution)
+        self._cpu += attempt["cpu"]
+        self._memory += attempt.get("memory", 0)
+        self._jobs += 1
+        self.reports.append(outcome)
+
+    def start_what_fits(self) -> None:
+        while self.queue:
+            attempt = self.queue[0]
+            cpu, memory = attempt["cpu"], attempt.get("memory", 0)
+            if self.running and (cpu > self._cpu or memory > self._memory or not self._jobs):
+                return
+            self.queue.popleft()
+            self._cpu -= cpu
+            self._memory -= memory
+            self._jobs -= 1
+            execution = Execution(self, attempt)
+            self.running[attempt["key"]] = self._unannounced[attempt["key"]] = execution
+            if execution.deadline:
+                self._timed.add(execution)
+            execution.start()
+
+    def turn(self, timeout: float) -> None:
+        """Wait at most `timeout` seconds for something to happen, and deal with it."""
+        now = time.monotonic()
+        if self._unannounced:
+            timeout = min(timeout, _ANNOUNCE_AFTER)
+        if self.ending:
+            timeout = min(timeout, self._trees_due - now)
+        for execution in self._timed:
+            if execution.deadline:
+                timeout = min(timeout, execution.deadline - now)
+        self.loop.turn(timeout)
+        if self._child_exited:
+            self._child_exited = False
+            self.launcher.reap()
+        self._attend(time.monotonic())
+
+    def _attend(self, now: float) -> None:
+        for execution in self._timed:
+            if execution.deadline and execution.deadline <= now:
+                limit = execution.attempt["time"]
+                execution.stop("timeout", f"it ran past its time limit of {limit:g}s")
+        if self.ending and now >= self._trees_due:
+            table = Table()
+            for execution in list(self.ending):
+                execution.check_tree(table)
+            # On a crowded machine, reading the table must not become all that we do.
+            self._trees_due = now + max(_TREE_INTERVAL, 4 * (time.monotonic() - now))
+        for key, execution in list(self._unannounced.items()):
+            if now - execution.began < _ANNOUNCE_AFTER:
+                break
+            del self._unannounced[key]
+            start: Start = {"key": key, "started": execution.started}
+            if execution.child:
+                start["pid"], start["ticks"] = execution.child.pid, ticks()
+            self.reports.append(start)
+        if now - self._aged > 10:
+            self._aged = now
+            self.memory_kills.age()

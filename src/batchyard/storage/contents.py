@@ -1,0 +1,125 @@
+"""Knows what files hold, and reads one only when its stamp no longer vouches for its digest."""
+
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Callable
+
+from batchyard.runtime import files
+from batchyard.runtime.staging import Slow
+
+Seen = tuple[str, str]
+"""A stamp, and the digest that it stands for."""
+
+
+def _is_racy(changed_ns: int, now: float) -> bool:
+    """Whether a file could change again without getting a later time."""
+    tick = 0.02 if changed_ns % 1_000_000_000 else 2.0
+    return abs(now - changed_ns / 1e9) < tick
+
+
+class Contents:
+    """`known` is the journal's: stamp, digest, and the digest that we published at the path."""
+
+    def __init__(
+        self, absolute: Callable[[str], str], known: dict[str, tuple[str, str, str]]
+    ) -> None:
+        self._absolute = absolute
+        self._known = known
+        self._held: dict[str, Seen | None] = {}
+        self._changes: deque[tuple[str, str, str, str, float]] = deque()
+
+    def look(self, path: str) -> Seen | None:
+        """What is at `path`, or None. Raises `Slow` where that needs `study` on a thread first."""
+        if path in self._held:
+            return self._held[path]
+        try:
+            status = os.stat(self._absolute(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        stamp = files.stamp_of(status)
+        known = self._known.get(path)
+        if known and known[0] == stamp:
+            return stamp, known[1]
+        if status.st_size > files.SMALL or stat.S_ISDIR(status.st_mode):
+            raise Slow(path)
+        return stamp, self._digest_file(path, status)
+
+    def study(self, path: str) -> Seen | None:
+        """Find out what is at `path`, however long it takes. `look` says so until `forget`."""
+        where = self._absolute(path)
+        seen = None
+        if os.path.isdir(where):
+            now = time.time()
+            stamp, changed = files.stamp_tree(where)
+            known = self._known.get(path)
+            if known and known[0] == stamp:
+                seen = stamp, known[1]
+            else:
+                seen = stamp, files.digest_tree(where, self._member_digester(path))
+                self._note(path, seen, not _is_racy(changed, now), now)
+        elif os.path.exists(where):
+            status = os.stat(where)
+            seen = files.stamp_of(status), self._digest_file(path, status)
+        self._held[path] = seen
+        return seen
+
+    def has_changed(self, path: str, seen: Seen | None) -> bool:
+        """A quick test, which takes a directory on trust."""
+        if seen and (seen[1].startswith(files.DIRECTORY) or seen[1] == "special"):
+            return False
+        try:
+            return not seen or files.stamp_of(os.stat(self._absolute(path))) != seen[0]
+        except OSError:
+            return seen is not None
+
+    def forget(self, path: str) -> None:
+        self._held.pop(path, None)
+
+    def _member_digester(self, directory: str) -> Callable[[str, os.stat_result], str]:
+        skip = len(self._absolute(directory))
+
+        def digest(where: str, status: os.stat_result) -> str:
+            # A large member has a stamp of its own, so a change to its neighbour does not read it.
+            if status.st_size > files.SMALL:
+                return self._digest_file(directory + where[skip:], status)
+            return files.digest_file(where, status)
+
+        return digest
+
+    def _digest_file(self, path: str, status: os.stat_result) -> str:
+        stamp, known = files.stamp_of(status), self._known.get(path)
+        if known and known[0] == stamp:
+            return known[1]
+        now = time.time()
+        digest = files.digest_file(self._absolute(path), status)
+        self._note(path, (stamp, digest), not _is_racy(status.st_ctime_ns, now), now)
+        return digest
+
+    def _note(self, path: str, seen: Seen, vouches: bool, now: float, made: str = "") -> None:
+        made = made or self.made(path)
+        self._known[path] = (seen[0], seen[1], made)
+        self._changes.append((path, seen[0] if vouches else "", seen[1], made, now))
+
+    def made(self, path: str) -> str:
+        """The digest of what we last published at `path`, if anything."""
+        known = self._known.get(path)
+        return known[2] if known else ""
+
+    def published(self, path: str, digest: str) -> None:
+        where = self._absolute(path)
+        if digest.startswith(files.DIRECTORY):
+            stamp, vouches = files.stamp_tree(where)[0], True
+            self._held[path] = (stamp, digest)
+        else:
+            status = os.stat(where)
+            # It has only just changed. A small one is cheap to read once more, in the next run.
+            stamp, vouches = files.stamp_of(status), status.st_size > files.SMALL
+            self._held.pop(path, None)
+        self._note(path, (stamp, digest), vouches, time.time(), digest)
+
+    def take_changes(self) -> list[tuple[str, str, str, str, float]]:
+        """Rows for the journal. Other threads may add more meanwhile."""
+        changes = self._changes
+        return [changes.popleft() for _ in range(len(changes))]

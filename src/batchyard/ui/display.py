@@ -1,0 +1,119 @@
+"""Shows a run as it goes: live on a terminal, and as a few plain lines elsewhere."""
+
+import contextlib
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Self
+
+from batchyard.core.report import Report, Tally
+from batchyard.core.states import State
+from batchyard.core.text import printable
+from batchyard.core.units import counted
+from batchyard.driver.observer import Observer
+
+from . import summaries
+
+if TYPE_CHECKING:
+    from .live import LiveTable
+
+_LIVE_AFTER = 0.3
+"""Seconds. A shorter run is over before a table could be read, and is spared loading one."""
+_FIRST_LINE_AFTER, _LONGEST_SILENCE = 10.0, 900.0
+_FAILURE_NOTICE_AFTER = 2.0
+_MOST_OF_A_KIND = {"moved aside": 20}
+_REST_OF_A_KIND = {
+    "moved aside": "and {:,} more were moved aside, each to its own name with .kept-N added",
+    "retried": "and {:,} more attempts were retried",
+}
+
+
+class Display(Observer):
+    def __init__(self, batch: str, quiet: bool = False) -> None:
+        self.old_failures: Collection[str] = ()
+        """Jobs whose failure an earlier `run()` has reported."""
+        self._batch = batch
+        self._quiet = quiet
+        self.is_terminal = _is_terminal()
+        self._live: LiveTable | None = None
+        self._began = time.monotonic()
+        self._silence = _FIRST_LINE_AFTER
+        self._next_line = self._began + self._silence
+        self._told: Counter[str] = Counter()
+        self._unannounced: tuple[float, Report] | None = None
+        self._has_failed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.say([])
+
+    def _write(self, text: str) -> None:
+        # A terminal that has gone away must not take the batch with it.
+        with contextlib.suppress(OSError, ValueError):
+            if self._live:
+                self._live.print(printable(text))
+            else:
+                sys.stderr.write(printable(text) + "\n")
+                sys.stderr.flush()
+
+    def say(self, lines: Sequence[str]) -> None:
+        """The last words of a run."""
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.close()
+            self._live = None
+        for kind, count in self._told.items():
+            if (rest := count - _MOST_OF_A_KIND.get(kind, 3)) > 0:
+                self._write(_REST_OF_A_KIND.get(kind, "and {:,} more like that").format(rest))
+        self._told.clear()
+        if lines and not self._quiet:
+            self._write("\n".join(lines))
+
+    def tell(self, message: str, kind: str = "") -> None:
+        if self._quiet and kind != "moved aside":
+            return
+        if kind:
+            self._told[kind] += 1
+        if not kind or self._told[kind] <= _MOST_OF_A_KIND.get(kind, 3):
+            self._write(message)
+
+    def began(self, tally: Tally) -> None:
+        if not self.is_terminal:
+            self.tell(f"{self._batch}: {counted(tally.count(*State), 'job')}")
+
+    def settled(self, job: int, report: Report) -> None:
+        if report.failure and not self._has_failed and report.name not in self.old_failures:
+            self._has_failed = True
+            self._unannounced = (time.monotonic() + _FAILURE_NOTICE_AFTER, report)
+
+    def progress(self, tally: Tally) -> None:
+        if self._quiet:
+            return
+        now = time.monotonic()
+        if self._unannounced and now >= self._unannounced[0]:
+            from .failures import cause_of
+
+            report, self._unannounced = self._unannounced[1], None
+            self._write(f'job "{report.name}" failed: {cause_of(report)}; other jobs go on')
+        if not self.is_terminal:
+            if now >= self._next_line:
+                self._silence = min(self._silence * 3, _LONGEST_SILENCE)
+                self._next_line = now + self._silence
+                self._write(summaries.of_progress(self._batch, tally))
+        elif now >= self._began + _LIVE_AFTER:
+            from .live import LiveTable
+
+            with contextlib.suppress(OSError):
+                self._live = self._live or LiveTable(self._batch)
+                self._live.show(tally, now - self._began)
+
+
+def _is_terminal() -> bool:
+    try:
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    except (AttributeError, ValueError):
+        return False

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+from support import Project
+
+# No test may reach a real service or a metadata address, or read the settings of whoever runs it.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_CONFIG_FILE="/dev/null",
+    AWS_SHARED_CREDENTIALS_FILE="/dev/null",
+    NO_GCE_CHECK="true",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    MINIO_UPDATE="off",
+    MINIO_CALLHOME_ENABLE="off",
+    XDG_CONFIG_HOME="/nonexistent",
+)
+for name in list(os.environ):
+    if name.startswith("BATCHYARD_") and not name.startswith("BATCHYARD_TEST_"):
+        del os.environ[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    is_forbidden = os.environ.get("BATCHYARD_TEST_NO_SKIPS") and not item.get_closest_marker("live")
+    is_example = isinstance(item, pytest.DoctestItem)
+    if report.skipped and is_forbidden and not is_example:
+        report.outcome = "failed"
+        report.longrepr = f"skipped, where every engine should be installed: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty project folder, which is current."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    project = Project(folder)
+    yield project
+    project.close()
