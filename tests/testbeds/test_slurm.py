@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+
 from testbeds.slurm import Slurm, wait_for
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,216 @@
+"""What holds on every back end."""
+
+import os
+import signal
+
+import pytest
+
+from batchyard import Batch, Executor, File, Temp
+from support import Project, is_alive, ran, wait_for
+
+pytestmark = pytest.mark.slow
+
+ODD = ["a;b", 'it\'s "q".txt', "x (1).mat", "-n", "$(id)", "größe 2"]
+
+GATED = f"""
+from batchyard import Batch
+batch = Batch("gated")
+parts = [
+    batch.shell(
+        '''echo "start $n" >> "$LEDGER"; {Project.WAIT}; echo "$n" > "$out"''',
+        name=f"part/{{n}}", params={{"n": n}}, outputs={{"out": f"parts/{{n}}"}},
+    )
+    for n in range(2)
+]
+batch.shell(
+    'echo gather >> "$LEDGER"; cat "${{parts[@]}}" > "$out"',
+    name="gather", inputs={{"parts": [part["out"] for part in parts]}}, outputs={{"out": "all"}},
+)
+batch.run(parallel=2)
+"""
+
+
+def test_a_graph_runs_and_is_then_reused(site):
+    site.write("words.txt", "b\na\n")
+
+    def build():
+        batch = Batch("graph")
+        ordered = batch.shell(
+            'sort "$words" > "$stem.txt"; wc -l < "$words" > "$stem.n"; cp "$words" "$folder/w"',
+            inputs={"words": "words.txt", "extra": File("absent", optional=True)},
+            outputs={"stem": Temp("sorted", suffixes=[".txt", ".n"]), "folder": "results/copy/"},
+        )
+        count = batch.python(
+            lambda stem: int(stem.with_suffix(".n").read_text()), inputs={"stem": ordered["stem"]}
+        )
+        batch.shell(
+            'echo "$count" | cat - "$stem.txt" > "$out"',
+            inputs={"stem": ordered["stem"]},
+            params={"count": count},
+            outputs={"out": "results/out.txt"},
+        )
+        return batch, count
+
+    assert len(ran(build()[0].run())) == 3
+    assert site.read("results/out.txt") == "2\na\nb\n"
+    assert site.read("results/copy/w") == "b\na\n"
+    batch, count = build()
+    assert batch.run().counts == {"reused": 3}
+    assert count.result() == 2
+
+
+def test_odd_names_and_values_arrive_intact(site):
+    for name in ODD:
+        site.write(f"in/{name}", name + "\n")
+    batch = Batch("odd")
+    for name in ODD:
+        batch.shell(
+            'printf "%s\\n" "$value" | cat - "$file" > "$out"',
+            name=name,
+            inputs={"file": f"in/{name}"},
+            params={"value": name},
+            outputs={"out": f"out/{name}"},
+        )
+    batch.shell(
+        '{ printf "%s\\n" "${#files[@]}" "${values[@]}"; cat "${files[@]}"; } > "$out"',
+        inputs={"files": [f"in/{name}" for name in ODD]},
+        params={"values": ODD},
+        outputs={"out": "lists"},
+    )
+    batch.run()
+    assert [site.read(f"out/{name}") for name in ODD] == [f"{name}\n{name}\n" for name in ODD]
+    assert site.read("lists").splitlines() == ["6", *ODD, *ODD]
+
+
+def test_each_failure_has_its_reason_and_stays_small(site):
+    def explode():
+        raise KeyError("no such sample")
+
+    batch = Batch("failures")
+    piped = batch.shell(
+        'echo why >&2; (exit 3) | gzip > "$out"', name="piped", outputs={"out": "piped.gz"}
+    )
+    below = batch.shell('cat "$x"', inputs={"x": piped["out"]})
+    silent = batch.shell("true", outputs={"out": "never"})
+    slow = batch.shell("sleep 600", time="1s")
+    unprepared = batch.shell("true", setup="false")
+    raised = batch.python(explode)
+    crashed = batch.python(lambda: os.kill(os.getpid(), signal.SIGSEGV))
+    fine = batch.python(lambda: "fine")
+    assert not batch.run(check=False).ok
+    assert (piped.state, piped.reason, piped.exit_code) == ("failed", "exit", 3)
+    assert not (site / "piped.gz").exists()
+    assert below.state == "skipped"
+    assert [silent.reason, slow.reason, unprepared.reason] == ["missing-output", "timeout", "setup"]
+    assert (crashed.reason, crashed.exit_code) == ("exit", 139)
+    with pytest.raises(KeyError, match="no such sample") as caught:
+        raised.result()
+    assert "in explode" in str(caught.value.__cause__)
+    assert fine.result() == "fine"
+    assert site.cli("logs", "piped").stdout == "why\n"
+
+
+def test_a_retry_finds_its_checkpoint(site):
+    batch = Batch("retried")
+    job = batch.shell(
+        'cd "$BATCHYARD_CHECKPOINT"; echo x >> n; [ "$(wc -l < n)" -eq 2 ]; cp n "$out"',
+        outputs={"out": "n"},
+        retries=1,
+        checkpoint=True,
+    )
+    batch.run()
+    assert (job.attempts, site.read("n")) == (2, "x\nx\n")
+
+
+def test_a_job_gets_its_surroundings(site):
+    site.write("scripts/say.sh", 'echo "$GREETING $PREPARED $BATCHYARD_CPUS $OMP_NUM_THREADS"')
+    batch = Batch("surroundings")
+    batch.shell(
+        'sh scripts/say.sh > "$out"; ls >> "$out"',
+        outputs={"out": "said"},
+        files=["scripts/"],
+        env={"GREETING": "hello"},
+        setup="export PREPARED=$UNSET-yes",
+        cpu=2,
+    )
+    batch.run(parallel=2)
+    assert site.read("said") == "hello -yes 2 2\nscripts\n"
+
+
+def test_a_huge_script_starts(site):
+    batch = Batch("huge")
+    batch.shell(
+        "# padding\n" * 300_000 + 'echo "$v" > "$out"',
+        params={"v": "v" * 300_000},
+        outputs={"out": "o"},
+    )
+    batch.run()
+    assert site.read("o") == "v" * 300_000 + "\n"
+
+
+def test_an_executor_returns_values_output_and_tracebacks(site, capsys):
+    with Executor() as executor:
+        printed = executor.submit(lambda x: print("at work") or x + 1, 1)
+        failed = executor.submit(lambda: 1 / 0)
+    assert printed.result() == 2
+    assert isinstance(failed.exception(), ZeroDivisionError)
+    assert "1 / 0" in str(failed.exception().__cause__)
+    assert "at work" in capsys.readouterr().out
+
+
+def test_jobs_outlive_their_driver_and_run_once(site):
+    site.write("x.py", GATED)
+    first = site.start("run", "x.py")
+    site.wait_for_ledger(2)
+    first.kill()
+    first.wait()
+    second = site.start("run", "x.py")
+    wait_for(lambda: f"process {second.pid}" in site.cli("status").stdout)
+    site.open_gate()
+    site.finish(second)
+    assert site.counts() == {"start 0": 1, "start 1": 1, "gather": 1}
+    assert site.read("all") == "0\n1\n"
+
+
+def test_jobs_that_finished_without_a_driver_are_collected(site):
+    site.write("x.py", GATED)
+    first = site.start("run", "x.py")
+    site.wait_for_ledger(2)
+    first.kill()
+    first.wait()
+    site.open_gate()
+    wait_for(lambda: list(site.states("status").values()).count("succeeded") == 2)
+    assert not (site / "parts/0").exists()
+    assert set(site.states("run", "x.py").values()) == {"succeeded"}
+    assert site.counts() == {"start 0": 1, "start 1": 1, "gather": 1}
+
+
+def test_the_old_attempt_of_an_edited_job_is_cancelled(site):
+    site.write("x.py", GATED)
+    first = site.start("run", "x.py")
+    site.wait_for_ledger(2)
+    first.kill()
+    first.wait()
+    site.edit("x.py", Project.WAIT + '; echo "$n"', 'echo "new $n"')
+    site.cli("run", "x.py")
+    assert site.read("all") == "new 0\nnew 1\n"
+    wait_for(lambda: not site.processes())
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "sigterm", "cancel", "cancel without a driver"])
+def test_cancelled_means_gone(site, how):
+    site.write("all", "the earlier file")
+    site.write("x.py", GATED.replace('echo "start $n" >>', "sleep 600 & echo $! >>"))
+    driver = site.start("run", "x.py")
+    site.wait_for_ledger(2)
+    if how == "cancel without a driver":
+        driver.kill()
+        driver.wait()
+    if how.startswith("cancel"):
+        site.cli("cancel")
+    else:
+        driver.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGTERM)
+    site.finish(driver, status=-9 if how == "cancel without a driver" else 130)
+    assert not any(is_alive(int(pid)) for pid in site.ledger())
+    assert set(site.states("status").values()) == {"cancelled"}
+    assert site.read("all") == "the earlier file"
