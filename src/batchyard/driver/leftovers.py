@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Backend, Context
 from batchyard.core.errors import BatchBusy
-from batchyard.core.report import Report, Tally
+from batchyard.core.report import UNSETTLED, Report, Tally
 from batchyard.core.states import State
 from batchyard.core.targets import Target
 from batchyard.journal.layout import Layout
@@ -130,7 +130,7 @@ def _cancel_leftovers(journal: Journal) -> int:
     journal.run = run.id
     reports = journal.reports(run.id)
     for job, (group, report) in reports.items():
-        if report.state in (State.WAITING, State.RUNNING):
+        if report.state in UNSETTLED:
             report.state = State.SUCCEEDED if job in finished else State.CANCELLED
             if job in finished:
                 report.why = "the next run publishes its outputs"
