@@ -10,6 +10,8 @@ from _signal import SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGXFSZ  # type: 
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from .loop import Loop
 
 _LIFELINE = 97
@@ -23,7 +25,7 @@ def reserve_descriptors(jobs: int, *numbers: int) -> None:
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 128 + 6 * min(jobs, 10_000)
+    wanted = 128 + 10 * min(jobs, 10_000)
     if 0 <= soft < wanted:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
@@ -73,6 +75,8 @@ class Child:
         """`inherits` maps descriptors of the child to ours."""
         self.logs: Logs | None = None
         self.exited = False
+        self.before_copy: Callable[[], None] | None = None
+        """Called while output waits in a pipe, to bring `logs` up to date."""
         self._loop = loop
         # posix_spawn cannot change folder. Nothing else here uses a relative path.
         os.chdir(cwd)
@@ -104,6 +108,8 @@ class Child:
         loop.watch(stderr, lambda: self._copy(stderr))
 
     def _copy(self, descriptor: int) -> bool:
+        if self.before_copy:
+            self.before_copy()
         try:
             data = os.read(descriptor, 65536)
         except BlockingIOError:

@@ -108,6 +108,22 @@ class Execution:
             self._tree = Tree(marker, {child.pid}, self._ticks - 1)
             self._runner.ending.add(self)
 
+    def advance(self, reply: dict[str, Any], follower: Attempt) -> None:
+        """A call of a convoy has ended well, and `follower` has begun in its place."""
+        assert self.child
+        outcome: Outcome = {"format": FORMAT, "key": self.attempt["key"], "status": "ok"}
+        outcome["started"] = self.started
+        outcome.update(reply)  # type: ignore[typeddict-item]
+        self.logs.close()
+        if self.logs.used:
+            outcome["logged"] = True
+        self.attempt = follower
+        self.child.logs = self.logs = Logs(follower["folder"])
+        self.began += reply["seconds"]
+        self._outcome["key"] = follower["key"]
+        self._outcome["started"] = round(self.started + reply["seconds"], 4)
+        self._runner.handed_on(self, outcome)
+
     def replied(self, reply: dict[str, Any]) -> bool:
         """A Python call is over. Returns whether its interpreter is free for another."""
         assert self.child

@@ -9,10 +9,12 @@ import marshal
 import os
 import resource
 import sys
+import time
 from binascii import a2b_base64, b2a_base64
 from hashlib import sha256
 
 from . import files
+from .convoy import REPLIES, TICKETS, frame, go_on
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,11 +29,6 @@ RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _MOST_INLINE = 16 * 1024
 _MOST_GROWTH = 256 << 20
 """After a call that took more, the process leaves, to give the memory back."""
-
-
-def frame(message: dict[str, Any]) -> bytes:
-    body = marshal.dumps(message, 4)
-    return len(body).to_bytes(8, "big") + body
 
 
 def _paths(value: Value) -> object:
@@ -154,7 +151,19 @@ class _Caller:
             return False
         return True
 
-    def serve(self, request: dict[str, Any]) -> dict[str, Any]:
+    def serve_all(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Make a call and those of its convoy. Returns the reply to the last one made."""
+        began = time.monotonic()
+        reply = self._serve(request)
+        for variables, call in request["followers"]:
+            now = time.monotonic()
+            reply["seconds"], began = round(now - began, 4), now
+            if not go_on(reply, request["cwd"]):
+                break
+            reply = self._serve(request | {"variables": variables, "call": call})
+        return reply
+
+    def _serve(self, request: dict[str, Any]) -> dict[str, Any]:
         environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
         for name, text in request["variables"].items():
             if environ.get(name) != text:
@@ -177,7 +186,8 @@ class _Caller:
             os.environb.clear()
             os.environb.update(before)
         earlier, self._usage = self._usage, resource.getrusage(resource.RUSAGE_SELF)
-        reply["cpu_seconds"] = round(sum(self._usage[:2]) - sum(earlier[:2]), 3)
+        usage = self._usage
+        reply["cpu_seconds"] = round(usage[0] + usage[1] - earlier[0] - earlier[1], 3)
         reply["peak_memory"] = self._usage.ru_maxrss * RSS_UNIT
         if request["last"] or self._is_spent(request["private"]):
             reply["leaving"] = True
@@ -205,7 +215,8 @@ def main() -> None:
     faulthandler.enable()
     del sys.argv[1:]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    os.set_inheritable(CHANNEL, False)
+    for descriptor in (CHANNEL, TICKETS, REPLIES):
+        os.set_inheritable(descriptor, False)
     caller = None
     with open(CHANNEL, "rb", closefd=False) as channel:
         while len(header := channel.read(8)) == 8:
@@ -213,7 +224,7 @@ def main() -> None:
             reply = None if caller else _refusal(request["call"])
             if reply is None:
                 caller = caller or _Caller(request["call"])
-                reply = caller.serve(request)
+                reply = caller.serve_all(request)
             data = frame(reply)
             while data:
                 data = data[os.write(CHANNEL, data) :]

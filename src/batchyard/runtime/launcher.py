@@ -5,10 +5,12 @@ from __future__ import annotations
 import marshal
 import os
 from _socket import socketpair
+from collections import deque
 
 from . import script
 from .child import Child, reserve_descriptors
-from .interpreter import CHANNEL, frame
+from .convoy import LONGEST, REPLIES, TICKETS, Convoy, board, frame
+from .interpreter import CHANNEL
 from .loop import Channel
 
 TYPE_CHECKING = False
@@ -34,17 +36,37 @@ def _likeness(attempt: Attempt) -> _Likeness:
 
 
 class _Interpreter:
-    def __init__(self, launcher: Launcher, likeness: _Likeness, child: Child, socket: int) -> None:
-        self.likeness, self.child = likeness, child
+    def __init__(
+        self, launcher: Launcher, likeness: _Likeness, child: Child, socket: int, convoy: Convoy
+    ) -> None:
+        self.likeness, self.child, self.convoy = likeness, child, convoy
         self.execution: Execution | None = None
         self.channel = Channel(launcher.loop, socket, self._receive, lambda: None)
+        self.stride = 1
+        """How many followers to try next time: more after a convoy that got through."""
         self._launcher = launcher
+        child.before_copy = self.catch_up
+
+    def catch_up(self) -> None:
+        """Take in the calls of its convoy that are over."""
+        if self.convoy.followers and self.execution:
+            for reply in self.convoy.replies():
+                self.execution.advance(reply, self.convoy.followers.popleft())
+
+    def recall(self) -> None:
+        """Put what it has not begun back in the queue."""
+        if self.convoy.followers:
+            if recalled := self.convoy.recall():
+                self.stride = 1
+                self._launcher.queue.extendleft(reversed(recalled))
+            self.catch_up()
 
     def _receive(self, buffer: bytearray) -> None:
         if len(buffer) < 8 + int.from_bytes(buffer[:8], "big") or not self.execution:
             return
         reply = marshal.loads(buffer[8:])
         buffer.clear()
+        self.recall()
         if self.child.exited:
             reply["leaving"] = True
         if self.execution.replied(reply):
@@ -53,8 +75,12 @@ class _Interpreter:
 
 
 class Launcher:
-    def __init__(self, loop: Loop, inherited: dict[str, str], jobs: int) -> None:
-        reserve_descriptors(jobs, CHANNEL)
+    def __init__(
+        self, loop: Loop, queue: deque[Attempt], inherited: dict[str, str], jobs: int
+    ) -> None:
+        """Calls at the front of `queue` may be taken along with one that is launched."""
+        self.queue = queue
+        reserve_descriptors(jobs, CHANNEL, TICKETS, REPLIES)
         self.loop = loop
         self.idle: list[_Interpreter] = []
         self._inherited = inherited
@@ -101,7 +127,13 @@ class Launcher:
         if interpreter is None:
             interpreter = self._start_interpreter(execution, likeness, variables, alone)
         interpreter.execution = execution
+        # Half at most, so that the other interpreters get their share.
+        followers = board(attempt, self.queue, min(interpreter.stride, len(self.queue) // 2))
+        if followers:
+            interpreter.convoy.issue(followers)
+            interpreter.stride = min(2 * interpreter.stride, LONGEST)
         request = {
+            "followers": [(_encoded(script.names(other)), other["call"]) for other in followers],
             "call": attempt["call"],
             "variables": {} if alone else _encoded(variables),
             "cwd": "" if alone else variables["PWD"],
@@ -127,16 +159,22 @@ class Launcher:
         command[0] = self._find(command[0], execution.attempt)
         # A shared interpreter must not bear the marker of its first attempt for life.
         environment = self._surroundings[likeness] | (_encoded(variables) if alone else {})
-        ours, theirs = socketpair()
+        (ours, theirs), convoy = socketpair(), Convoy()
         try:
-            inherits = {CHANNEL: theirs.fileno()}
+            inherits = {CHANNEL: theirs.fileno(), **convoy.inherited}
             child = Child(self.loop, command, environment, variables["PWD"], inherits)
-            interpreter = _Interpreter(self, likeness, child, ours.detach())
+            interpreter = _Interpreter(self, likeness, child, ours.detach(), convoy)
+        except BaseException:
+            convoy.close()
+            raise
         finally:
             ours.close()
             theirs.close()
         self._interpreters[child.pid] = interpreter
         return interpreter
+
+    def convoys(self) -> list[_Interpreter]:
+        return [each for each in self._interpreters.values() if each.convoy.followers]
 
     def reap(self) -> None:
         """Tell each execution whose process has ended."""
@@ -150,6 +188,11 @@ class Launcher:
                 while interpreter.channel.is_open and interpreter.channel.pump():
                     pass
                 interpreter.channel.close()
+                interpreter.recall()
+                # One may be left that it had claimed, but died before it began.
+                self.queue.extendleft(interpreter.convoy.followers)
+                interpreter.convoy.followers.clear()
+                interpreter.convoy.close()
                 execution = interpreter.execution
                 if interpreter in self.idle:
                     self.idle.remove(interpreter)

@@ -11,12 +11,13 @@ import time
 from _signal import SIGCONT, SIGKILL, SIGTERM  # type: ignore[import-not-found]
 
 _HAS_PROC = sys.platform == "linux"
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
 def ticks() -> int:
     """Now, on the clock of `Table.began`."""
     if sys.platform == "linux":
-        return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+        return int(time.clock_gettime(time.CLOCK_BOOTTIME) * _TICKS_PER_SECOND)
     return int(time.time())
 
 

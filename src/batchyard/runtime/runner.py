@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _ANNOUNCE_AFTER = 0.02
 _TREE_INTERVAL = 0.03
+_GRACE_FOR_REPLY = 2.0
 
 
 class Runner:
@@ -40,10 +41,10 @@ class Runner:
             for name, text in os.environ.items()
             if name not in ("BATCHYARD_ATTEMPT", "BATCHYARD_CHECKPOINT", "BATCHYARD_MEMORY_MIB")
         }
-        self.launcher = Launcher(self.loop, inherited | marker, jobs)
+        self.queue: deque[Attempt] = deque()
+        self.launcher = Launcher(self.loop, self.queue, inherited | marker, jobs)
         self.memory_kills = MemoryKills()
         self.grace = grace
-        self.queue: deque[Attempt] = deque()
         self.running: dict[str, Execution] = {}
         self.ending: set[Execution] = set()
         self.reports: list[Start | Outcome] = []
@@ -61,7 +62,15 @@ class Runner:
 
     def drop(self, keys: Collection[str] | None = None, status: Status = "unstarted") -> None:
         """Give back attempts that have not started: those with `keys`, or all."""
-        waiting, self.queue = self.queue, deque()
+        for interpreter in self.launcher.convoys():
+            interpreter.recall()
+            # One that it has claimed counts as running, once its predecessor's reply is in.
+            deadline = time.monotonic() + _GRACE_FOR_REPLY
+            while interpreter.convoy.followers and time.monotonic() < deadline:
+                time.sleep(0.001)
+                interpreter.catch_up()
+        waiting = list(self.queue)
+        self.queue.clear()
         for attempt in waiting:
             if keys is None or attempt["key"] in keys:
                 self.reports.append({"format": FORMAT, "key": attempt["key"], "status": status})
@@ -73,6 +82,14 @@ class Runner:
         for key in keys:
             if key in self.running:
                 self.running[key].stop(status, "it was stopped", force)
+
+    def handed_on(self, execution: Execution, outcome: Outcome) -> None:
+        """The execution has gone on to another attempt, and keeps its room."""
+        del self.running[outcome["key"]]
+        self._unannounced.pop(outcome["key"], None)
+        key = execution.attempt["key"]
+        self.running[key] = self._unannounced[key] = execution
+        self.reports.append(outcome)
 
     def finished(self, execution: Execution, outcome: Outcome) -> None:
         attempt = execution.attempt
@@ -103,7 +120,7 @@ class Runner:
     def turn(self, timeout: float) -> None:
         """Wait at most `timeout` seconds for something to happen, and deal with it."""
         now = time.monotonic()
-        if self._unannounced:
+        if self._unannounced or self.launcher.convoys():
             timeout = min(timeout, _ANNOUNCE_AFTER)
         if self.ending:
             timeout = min(timeout, self._trees_due - now)
@@ -117,6 +134,10 @@ class Runner:
         self._attend(time.monotonic())
 
     def _attend(self, now: float) -> None:
+        for interpreter in self.launcher.convoys():
+            interpreter.catch_up()
+            if interpreter.execution and now - interpreter.execution.began > _ANNOUNCE_AFTER:
+                interpreter.recall()
         for execution in self._timed:
             if execution.deadline and execution.deadline <= now:
                 limit = execution.attempt["time"]
@@ -129,7 +150,7 @@ class Runner:
             self._trees_due = now + max(_TREE_INTERVAL, 4 * (time.monotonic() - now))
         for key, execution in list(self._unannounced.items()):
             if now - execution.began < _ANNOUNCE_AFTER:
-                break
+                continue
             del self._unannounced[key]
             start: Start = {"key": key, "started": execution.started}
             if execution.child:

@@ -40,14 +40,15 @@ def surroundings(attempt: Attempt, inherited: dict[str, str]) -> dict[str, str]:
     return environment | attempt.get("env", {})
 
 
+def names(attempt: Attempt) -> dict[str, str]:
+    return {"BATCHYARD_JOB": attempt["job"], "BATCHYARD_ATTEMPT": attempt["key"]}
+
+
 def own_variables(attempt: Attempt, scratch: str) -> dict[str, str]:
     """The environment that is one attempt's own."""
-    variables = {
-        "BATCHYARD_JOB": attempt["job"],
-        "BATCHYARD_ATTEMPT": attempt["key"],
-        "BATCHYARD_SCRATCH": scratch,
-        "PWD": attempt.get("cwd", scratch),
-    }
+    variables = names(attempt)
+    variables["BATCHYARD_SCRATCH"] = scratch
+    variables["PWD"] = attempt.get("cwd", scratch)
     if "checkpoint" in attempt:
         variables["BATCHYARD_CHECKPOINT"] = attempt["checkpoint"]
     return variables

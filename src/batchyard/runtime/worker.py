@@ -108,7 +108,7 @@ class Worker:
 
     def run(self) -> None:
         runner = self._runner
-        while self._driver.is_open or runner.running:
+        while self._driver.is_open or runner.running or runner.queue:
             if self._unsent:
                 runner.turn(_LONGEST_DELAY)
             else:

@@ -24,7 +24,7 @@ from .watch import Watch, worker_name
 if TYPE_CHECKING:
     from batchyard.runtime.formats import Outcome, Start
 
-_BACKLOG = 64
+_BACKLOG = 160
 _WATCH_INTERVAL = 0.1
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
