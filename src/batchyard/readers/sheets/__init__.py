@@ -1,0 +1,70 @@
+"""Sample sheets: CSV, TSV, xlsx and JSON Lines in, named columns of text out."""
+
+import os
+from collections.abc import Collection, Iterable
+
+from batchyard.core.errors import InvalidInput
+from batchyard.readers.sheets.table import Sheet, find_column, missing_column
+from batchyard.readers.text import MIB, decode, read_bytes
+
+MOST_BYTES = 256 * MIB
+
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file; save it as plain xlsx or CSV",
+    b"\x1f\x8b": "compressed; unpack it first",
+}
+
+
+def read_sheet(
+    path: str | os.PathLike[str], *, columns: Iterable[str] | None = None
+) -> list[dict[str, str]]:
+    """The rows of a CSV, TSV, xlsx or JSON Lines file, with every cell as text.
+
+    Keys are the header's names in lower case with underscores: `Sample ID` gives `sample_id`.
+    With `columns`, rows hold just those, spelt as you give them, and a missing one is refused.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "samples.csv")
+    ...     _ = path.write_text("Sample ID;Dose\\n007;1.10\\n")
+    ...     read_sheet(path)
+    [{'sample_id': '007', 'dose': '1.10'}]
+    """
+    label = os.fspath(path)
+    wanted = [columns] if isinstance(columns, str) else list(columns or ())
+    sheet = load_sheet(os.path.expanduser(label), label, wanted)
+    if columns is None:
+        return [dict(zip(sheet.columns, row, strict=True)) for row in sheet.rows]
+    places: dict[str, int] = {}
+    for name in wanted:
+        if (found := find_column(name, sheet.columns)) is not None:
+            places[name] = sheet.columns.index(found)
+    if faults := [missing_column(name, sheet) for name in wanted if name not in places]:
+        raise InvalidInput(*faults)
+    return [{name: row[place] for name, place in places.items()} for row in sheet.rows]
+
+
+def load_sheet(path: str, label: str, expected: Collection[str] = ()) -> Sheet:
+    """Read a sheet, telling its format by its contents.
+
+    `expected` are names that may be columns. They tell a header from a title that looks like one.
+    """
+    tab = None
+    if "#" in os.path.basename(path) and not os.path.exists(path):
+        path, _, tab = path.rpartition("#")
+    data = read_bytes(path, label, MOST_BYTES)
+    if data.startswith(b"PK\x03\x04"):
+        from batchyard.readers.sheets.workbook import read_workbook
+
+        return read_workbook(data, label, expected, tab)
+    if tab is not None:
+        raise InvalidInput(f"{label}: only an xlsx file has tabs to choose with #")
+    for start, what in _OTHER_FORMATS.items():
+        if data.startswith(start):
+            raise InvalidInput(f"{label}: it is {what}")
+    text = decode(data, label)
+    from batchyard.readers.sheets import delimited, json_lines
+
+    if path.lower().endswith((".jsonl", ".ndjson", ".json")) or json_lines.looks_like(text):
+        return json_lines.read_json_lines(text, label)
+    return delimited.read_delimited(text, label, expected)
