@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .api.job import Job, JobFailed, Output
     from .api.run import BatchFailed, Run
     from .core.errors import BatchBusy, BatchyardError, InvalidInput
+    from .readers.sheets import read_sheet
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Output",
     "Run",
     "Temp",
+    "read_sheet",
 ]
 
 _HOMES = {
@@ -42,6 +44,7 @@ _HOMES = {
     "Output": "api.job",
     "Run": "api.run",
     "Temp": "api.files",
+    "read_sheet": "readers.sheets",
 }
 
 if not TYPE_CHECKING:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Planning makes millions of objects and no cycles, so the collector would only cost time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -121,7 +121,7 @@ def _dry_run(
     from batchyard.driver.dry_run import dry_run
 
     context = Context(batch._layout, loop, parallel=settings.parallel, read_only=True)
-    with _without_collection():
+    with without_collection():
         with JournalReader(batch._layout) as journal:
             reports = dry_run(journal, settings, context, specs, faults).reports
         display.say(summaries.of_dry_run(batch.name, reports.values()))
@@ -152,7 +152,7 @@ def _real_run(
 
     began = time.monotonic()
     with Journal(batch._layout, batch.name) as journal:
-        with _without_collection():
+        with without_collection():
             driver = Driver(journal, loop, settings, display)
             driver.add(specs, faults)
         display.old_failures = {r.name for r in settings.earlier.values() if r.failure}

@@ -15,6 +15,8 @@ class Session(Struct):
     """Its settings are defaults for `Batch.run`."""
 
     on: str | None = None
+    settings: Sequence[str] = ()
+    """The `KEY=VALUE` of each `--set`, for the run's own target."""
     parallel: int | None = None
     dry_run: bool = False
     fail_fast: bool = False

@@ -1,15 +1,138 @@
-"""Says what a target's name stands for."""
+"""Says what a target's name stands for: a back end, with settings checked against its own type."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
+import msgspec
+
+from batchyard.backends import backend_class, backend_names, is_backend
+from batchyard.core.errors import InvalidInput, nearest
+from batchyard.core.options import OPTIONS, parse_options
 from batchyard.core.targets import Target
+from batchyard.readers import settings as reader
+from batchyard.readers.settings import Key, Setting, Settings
+from batchyard.readers.text import listed, quoted
+
+from . import session
+
+
+class Traced(NamedTuple):
+    """A target, and where each thing in it came from."""
+
+    target: Target
+    origins: Mapping[Key, Setting]
 
 
 def target_finder(root: str, on: str | None) -> Callable[[str], Target]:
     """The finder takes a name, or "" for the run's own target: `on`, or else the default."""
+    flags = session.current.settings
+    read = cache(lambda: reader.read_settings(root, os.environ))
 
     def find(name: str) -> Target:
-        name = name or on or "local"
-        return Target(name, name)
+        own = read().choose(on, os.environ)
+        if name in ("", own.value):
+            return trace_target(own, read(), flags).target
+        return trace_target(Setting(name, "on"), read(), ()).target
 
     return find
+
+
+def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> Traced:
+    """Lays `flags` over the environment, and that over the files. Raises all faults at once."""
+    name = chosen.value
+    from_files, from_flags = settings.targets.get(name, {}), reader.from_flags(flags)
+    backend = _backend_of(chosen, {**from_files, **from_flags}, settings)
+    kind = backend_class(backend)
+    known = kind.Settings.__struct_fields__
+    keys: list[Key] = [(key,) for key in known] + [("defaults", option) for option in OPTIONS]
+    merged = reader.overlaid(from_files, reader.from_environment(name, keys, os.environ))
+    merged = reader.overlaid(merged, from_flags)
+    if not merged:
+        return Traced(Target(name, backend), merged)
+
+    def origin(*start: str) -> Setting:
+        found = [setting for key, setting in merged.items() if key[: len(start)] == start]
+        return found[-1] if found else Setting(None, "")
+
+    def fault(cause: str, *key: str) -> str:
+        return f"{origin(*key).origin}: target {quoted(name)}: {cause}".removeprefix(": ")
+
+    written = reader.nested({key: setting.value for key, setting in merged.items()})
+    written.pop("backend", None)
+    defaults = written.pop("defaults", {})
+    faults = []
+    if not isinstance(defaults, dict):
+        faults.append(fault("defaults is a table, as in defaults.memory", "defaults"))
+        defaults = {}
+    for option, value in defaults.items():
+        faults += [fault(cause, "defaults", option) for cause in parse_options({option: value})[1]]
+    types = {field.name: field.type for field in msgspec.structs.fields(kind.Settings)}
+    values = {}
+    for key, value in written.items():
+        if key not in types:
+            hint = nearest(key, [*known, "backend", "defaults"]) or f"; it has {listed(known, 40)}"
+            if key in OPTIONS:
+                hint = f'; a default for its jobs is "defaults.{key}"'
+            faults.append(fault(f"{backend} has no setting {quoted(key)}{hint}", key))
+            continue
+        try:
+            values[key] = _fitted(value, types[key], origin(key).typed)
+        except msgspec.ValidationError as error:
+            faults.append(fault(f"{key}: {error}", key))
+    try:
+        kind.parse_settings(values)
+    except ValueError as error:
+        # A setting that was refused above may be all that it misses.
+        key = str(error).partition(":")[0]
+        if key in values or not faults:
+            faults.append(fault(str(error), key))
+    if faults:
+        raise InvalidInput(*faults)
+    return Traced(Target(name, backend, values, defaults), merged)
+
+
+def _backend_of(chosen: Setting, written: Mapping[Key, Setting], settings: Settings) -> str:
+    name, given = chosen.value, written.get(("backend",))
+    backend = str(given.value) if given else str(name)
+    if is_backend(backend):
+        return backend
+    backends = backend_names()
+    if given:
+        hint = nearest(backend, backends) or f"; there are {listed(backends)}"
+        raise InvalidInput(f"{given.origin}: there is no back end {quoted(backend)}{hint}")
+    if name in settings.targets:
+        place = next((setting.origin for setting in written.values()), reader.FILE_NAME)
+        raise InvalidInput(
+            f"{place}: target {quoted(name)} needs a backend, one of {listed(backends)}"
+        )
+    names = list(dict.fromkeys([*settings.targets, *backends]))
+    hint = (
+        nearest(name, names) or f"; there are {listed(names)}, and {reader.FILE_NAME} can add more"
+    )
+    place = "" if chosen.origin in ("on", "--on") else f"{chosen.origin}: "
+    raise InvalidInput(f"{place}there is no target {quoted(name)}{hint}")
+
+
+def _fitted(value: object, wanted: Any, typed: bool) -> object:
+    """The first reading of `value` that a setting's type takes."""
+    for reading in _readings(value, typed):
+        with contextlib.suppress(msgspec.ValidationError):
+            msgspec.convert(reading, wanted, strict=False)
+            return reading
+    return msgspec.convert(value, wanted, strict=False)
+
+
+def _readings(value: object, typed: bool) -> Iterator[object]:
+    if isinstance(value, str) and not typed and value.startswith(("[", "{")):
+        import tomllib
+
+        with contextlib.suppress(ValueError, RecursionError):
+            yield tomllib.loads(f"value = {value}", parse_float=str)["value"]
+    yield value
+    if type(value) is int:
+        yield str(value)  # An account or a project may be called 12345.
+    if isinstance(value, str):
+        yield [value]

@@ -10,9 +10,13 @@ import batchyard
 
 _COMMANDS = {
     "run": "Run a Python script or a batch file.",
+    "map": "Run one script for each row, number or file.",
     "status": "Show the state of the last run's jobs.",
     "logs": "Print what a job printed.",
     "cancel": "End all that a batch has running.",
+    "doctor": "Show a target's settings, and check it.",
+    "init": "Write a small working batch file.",
+    "schema": "Print the JSON Schema of batch files.",
 }
 
 

@@ -15,8 +15,27 @@ if TYPE_CHECKING:
     from batchyard.api.session import Session
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def _complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from batchyard.backends import backend_names
+    from batchyard.readers.settings import read_settings
+
+    names = backend_names()
+    with contextlib.suppress(InvalidInput):
+        names += read_settings(os.getcwd(), os.environ).targets
+    return sorted({name for name in names if name.startswith(typed)})
+
+
+on_flag = click.option(
+    "--on", metavar="TARGET", help="Where jobs run.", shell_complete=_complete_target
+)
+set_flag = click.option(
+    "--set", "settings", metavar="KEY=VALUE", multiple=True, help="Replace a setting of the target."
+)
 _FLAGS = [
-    click.option("--on", metavar="TARGET", help="Where jobs run."),
+    on_flag,
+    set_flag,
     click.option(
         "-j",
         "--parallel",
@@ -72,7 +91,8 @@ def launch(
     if current.dry_run and detach:
         raise InvalidInput("--dry-run and --detach do not go together")
     if not current.dry_run:
-        detached = Detached(root, title, (identity, current.on, current.force, current.only))
+        choices = (current.on, current.settings, current.force, current.only)
+        detached = Detached(root, title, (identity, *choices))
         if detached.is_running():
             sys.exit(detached.attach(as_json))
         if detach:

@@ -33,7 +33,7 @@ def logs(job: str, batch: str | None, only_stdout: bool, only_stderr: bool) -> N
         print(printable(f'job "{name}" has not run'), file=sys.stderr)
         return
     streams = [s for s, skip in (("stdout", only_stderr), ("stderr", only_stdout)) if not skip]
-    printed = [_print(f"{layout.attempt(key)}/{s}", s) for s in streams or ("stdout", "stderr")]
+    printed = [print_log(f"{layout.attempt(key)}/{s}", s) for s in streams or ("stdout", "stderr")]
     if not any(printed):
         print(printable(f'job "{name}" printed nothing'), file=sys.stderr)
 
@@ -58,13 +58,15 @@ def _find_job(job: str, batch: str | None) -> tuple[Layout, int, str]:
     )
 
 
-def _print(path: str, stream: str) -> bool:
+def print_log(path: str, stream: str = "") -> bool:
+    """Whether there is such a log. On a terminal, `stream` is its heading."""
     try:
         with open(path, "rb") as log:
             if not sys.stdout.isatty():
                 shutil.copyfileobj(log, sys.stdout.buffer)
                 return True
-            print(f"--- {stream} ---", file=sys.stderr, flush=True)
+            if stream:
+                print(f"--- {stream} ---", file=sys.stderr, flush=True)
             chunks = iter(lambda: log.readline(65536), b"")
             for text in codecs.iterdecode(chunks, "utf-8", "replace"):
                 sys.stdout.write(printable(text.replace("\r\n", "\n").replace("\r", "\n")))

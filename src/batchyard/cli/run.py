@@ -1,6 +1,7 @@
-"""`batchyard run`: runs a script with the flags as defaults for its `run()` calls."""
+"""`batchyard run`: runs a batch file, or a script with the flags as defaults for its `run()`."""
 
 import os
+import re
 import sys
 import types
 from functools import partial
@@ -16,16 +17,37 @@ from .launch import launch, run_flags
 @click.command()
 @click.argument("file", type=click.Path())
 @click.argument("arguments", nargs=-1)
+@click.option(
+    "-p", "--param", "params", metavar="NAME=VALUE", multiple=True, help="Set a batch file's param."
+)
 @run_flags
-def run(file: str, arguments: tuple[str, ...], **flags: Any) -> None:
-    """Run the Python script FILE, as `python FILE` would. ARGUMENTS, after --, go to the script."""
+def run(file: str, arguments: tuple[str, ...], params: tuple[str, ...], **flags: Any) -> None:
+    """Run FILE: a batch file, or a Python script as `python FILE` would.
+
+    ARGUMENTS, after --, go to the script.
+    """
+    named_as_batch = file.lower().endswith((".yaml", ".yml", ".json"))
     try:
         with open(file, "rb") as stream:
-            source = stream.read()
+            # A batch file's reader enforces its size limit; this only tells versions apart.
+            source = stream.read(1 << 23 if named_as_batch else -1)
     except OSError as error:
         raise InvalidInput(f"cannot read {explained(error)}") from None
-    work = partial(_run_script, file, source, arguments)
-    launch(work, os.getcwd(), file, (source, arguments), **flags)
+    if named_as_batch or (not file.endswith(".py") and re.search(rb"(?m)^jobs:\s*$", source)):
+        if arguments:
+            raise InvalidInput(f'a batch file takes no "{arguments[0]}"; use -p NAME=VALUE')
+        work, root = partial(_run_batch_file, file, params), os.path.dirname(os.path.abspath(file))
+    elif params:
+        raise InvalidInput("-p is for batch files; a script's own arguments go after --")
+    else:
+        work, root = partial(_run_script, file, source, arguments), os.getcwd()
+    launch(work, root, file, (source, arguments, params), **flags)
+
+
+def _run_batch_file(file: str, params: tuple[str, ...]) -> None:
+    from batchyard.api.batch_file import load_batch
+
+    load_batch(file, params).run()
 
 
 def _run_script(file: str, source: bytes, arguments: tuple[str, ...]) -> None:

@@ -78,7 +78,7 @@ def _memory(value: object) -> int | str:
     return units.parse_size(value)
 
 
-def _flag(value: object) -> bool:
+def parse_flag(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError(f"must be true or false, not {value!r}")
@@ -165,13 +165,13 @@ OPTIONS = {
     "env": Option(_env, dict, "Environment variables.", True),
     "cwd": Option(_word, str, "The folder to start in, in place of the scratch folder.", True),
     "shell": Option(_word, str, "The program that runs the script.", True),
-    "strict": Option(_flag, bool, "Run the script under set -euo pipefail.", True),
+    "strict": Option(parse_flag, bool, "Run the script under set -euo pipefail.", True),
     "retries": Option(_count, str, "Further attempts after the job's own failures."),
-    "spot": Option(_flag, bool, "Use machines that may be taken away, where there are any."),
-    "checkpoint": Option(_flag, bool, "Give a folder that outlives an attempt."),
-    "allow_failure": Option(_flag, bool, "Let the batch succeed even if this job fails."),
-    "always_run": Option(_flag, bool, "Run even when a parent failed."),
-    "cache": Option(_flag, bool, "Reuse the job when nothing has changed."),
+    "spot": Option(parse_flag, bool, "Use machines that may be taken away, where there are any."),
+    "checkpoint": Option(parse_flag, bool, "Give a folder that outlives an attempt."),
+    "allow_failure": Option(parse_flag, bool, "Let the batch succeed even if this job fails."),
+    "always_run": Option(parse_flag, bool, "Run even when a parent failed."),
+    "cache": Option(parse_flag, bool, "Reuse the job when nothing has changed."),
     "limit": Option(
         lambda v: _pairs(v, _above_zero(_count)), dict, "At most N jobs with a label at once."
     ),
@@ -192,7 +192,7 @@ def parse_options(written: Mapping[str, object]) -> tuple[Options, list[str]]:
     for name, value in written.items():
         if name not in OPTIONS:
             known = (*OPTIONS, "name", "inputs", "outputs", "params", "after")
-            faults.append(f'there is no option "{name}"{nearest(_ALIASES.get(name, name), known)}')
+            faults.append(f'there is no option "{name}"{nearest(ALIASES.get(name, name), known)}')
         elif value is not None:
             try:
                 parsed[name] = OPTIONS[name].parse(value)
@@ -202,7 +202,7 @@ def parse_options(written: Mapping[str, object]) -> tuple[Options, list[str]]:
 
 
 # What other runners call the same thing.
-_ALIASES = {
+ALIASES = {
     "threads": "cpu",
     "cores": "cpu",
     "mem": "memory",

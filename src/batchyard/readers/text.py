@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from collections.abc import Iterable
 
 from batchyard.core.errors import InvalidInput
 
@@ -66,6 +67,21 @@ def listed(names: list[str] | tuple[str, ...], most: int = 12) -> str:
     """The first few of `names`, quoted, for a message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(quoted(name) for name in names[:most]) + more
+
+
+def assignments(flag: str, given: Iterable[str]) -> dict[str, list[str]]:
+    """The values of a repeated `NAME=VALUE` flag, by name.
+
+    >>> assignments("-p", ["k=1", "k=a=b"])
+    {'k': ['1', 'a=b']}
+    """
+    found: dict[str, list[str]] = {}
+    for assignment in given:
+        name, equals, value = assignment.partition("=")
+        if not equals or not name.strip():
+            raise InvalidInput(f"{flag} {quoted(assignment)}: write it as NAME=VALUE")
+        found.setdefault(name.strip(), []).append(value)
+    return found
 
 
 def _unmarked_encoding(data: bytes) -> str:

@@ -51,7 +51,7 @@ class Faults:
         return f"{self.label}, line {line}" if line else self.label
 
     def add(self, line: int, cause: str) -> None:
-        self._found.setdefault(f"{self.place(line)}: {cause}", line)
+        self._found.setdefault(f"{self.place(line)}: {cause}" if self.label else cause, line)
 
     def take(self) -> list[str]:
         """The messages so far, which are then forgotten."""

@@ -1,0 +1,57 @@
+"""Resolves the names in one entry's text, noting which variables it uses and what is wrong."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from batchyard.api.batch_file.patterns import Pattern
+from batchyard.api.batch_file.scope import NameFault, Scope
+from batchyard.readers.typed import Text
+from batchyard.readers.yaml_tree import Faults
+
+
+class Resolver:
+    """`subject` starts its messages. `fixed` are the entry's own params, which hide other names."""
+
+    def __init__(
+        self, subject: str, scope: Scope, faults: Faults, fixed: Mapping[str, str] | None = None
+    ) -> None:
+        self.scope = scope
+        self.failures = 0
+        self.used: list[int] = []
+        """The places of the variables in patterns that make one row's job differ from another's."""
+        self.subject, self._faults, self._fixed = subject, faults, fixed or {}
+
+    def fault(self, line: int, cause: str) -> None:
+        self._faults.add(line, self.subject + cause)
+        self.failures += 1
+
+    @contextmanager
+    def checking(self, line: int) -> Iterator[None]:
+        try:
+            yield
+        except NameFault as fault:
+            self.fault(line, str(fault))
+
+    def pattern(self, text: Text, *, free: bool = False, counts: bool = True) -> Pattern:
+        """In `free` text, braces around a name that is like no known one are left alone."""
+
+        def resolve(name: str) -> int | str | None:
+            if name in self._fixed:
+                return self._fixed[name]
+            with self.checking(text.line):
+                if (place := self.scope.find(name)) is not None:
+                    return place
+                if isinstance(value := self.scope.params.get(name), str):
+                    return value
+                if value is not None:
+                    raise NameFault(f"{{{name}}} is a list, where one value is needed")
+                if not free:
+                    raise NameFault(self.scope.missing(name))
+                if self.scope.suggestion(name):
+                    raise NameFault(f"{self.scope.missing(name)} To keep the braces, double them")
+            return None
+
+        pattern = Pattern(text, resolve)
+        if counts:
+            self.used += pattern.names
+        return pattern

@@ -1,0 +1,78 @@
+"""The names that one entry of a batch file can use: its sources' variables, and params."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from batchyard.api.batch_file.sources import Source
+from batchyard.core.errors import nearest
+from batchyard.readers.sheets.table import find_column
+from batchyard.readers.text import listed, quoted
+
+Params = Mapping[str, str | list[str]]
+
+
+class NameFault(Exception):
+    """A name means nothing, or two things. The message says which."""
+
+
+class Scope:
+    """A row is its sources' values end to end, and a variable is known by its place in that."""
+
+    def __init__(self, sources: Sequence[Source], params: Params) -> None:
+        self.sources = sources
+        self.params = params
+        self.starts = [0, *accumulate(len(source.variables) for source in sources)]
+        self.variables = [name for source in sources for name in source.variables]
+        self.cells = [place for source, places in self.spans() if source.sheet for place in places]
+        """The places whose values come from a sheet."""
+
+    def spans(self) -> Iterator[tuple[Source, range]]:
+        for at, source in enumerate(self.sources):
+            yield source, range(self.starts[at], self.starts[at + 1])
+
+    def find(self, name: str, *, loosely: bool = True) -> int | None:
+        """The place of a variable. Loosely, a sheet's column is found in any case and spacing."""
+        places = [place for place, variable in enumerate(self.variables) if variable == name]
+        if not places and loosely and name not in self.params:
+            for source, span in self.spans():
+                if source.sheet and (column := find_column(name, source.variables)):
+                    places.append(span[source.variables.index(column)])
+        if len(places) > 1:
+            raise NameFault(
+                f"{quoted(name)} comes from two parts of each; rename a column, or use as"
+            )
+        if places and name in self.params:
+            raise NameFault(f"{quoted(name)} is both a param and a variable of each; rename one")
+        return places[0] if places else None
+
+    def require(self, name: str) -> int:
+        if (place := self.find(name)) is None:
+            raise NameFault(self.missing(name))
+        return place
+
+    def suggestion(self, name: str) -> str:
+        return nearest(name, [*filter(None, self.variables), *self.params])
+
+    def missing(self, name: str) -> str:
+        """Why there is no such variable, and what there is."""
+        sheets = [source for source in self.sources if source.sheet]
+        known = [*filter(None, self.variables), *self.params]
+        if not known:
+            return f"there is no column or param {quoted(name)}; add each or params"
+        hint = self.suggestion(name) or f"; there are {listed(known)}"
+        if any(source.naming for source in sheets):
+            return f"{quoted(name)} is not among the distinct columns{hint}"
+        if sheets:
+            labels = " and ".join(source.sheet.label for source in sheets if source.sheet)
+            return (
+                f"{labels} {'has' if len(sheets) == 1 else 'have'} no column {quoted(name)}{hint}"
+            )
+        return f"there is no variable or param {quoted(name)}{hint}"
+
+    def rows_named(self, indexes: Sequence[int]) -> str:
+        """Where a row comes from, given its index in each source: `samples.csv, row 7`."""
+        return "; ".join(
+            f"{source.sheet.label}, row {source.sheet.numbers[index]}"
+            for source, index in zip(self.sources, indexes, strict=False)
+            if source.sheet
+        )
