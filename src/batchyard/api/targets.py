@@ -50,8 +50,6 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
     keys: list[Key] = [(key,) for key in known] + [("defaults", option) for option in OPTIONS]
     merged = reader.overlaid(from_files, reader.from_environment(name, keys, os.environ))
     merged = reader.overlaid(merged, from_flags)
-    if not merged:
-        return Traced(Target(name, backend), merged)
 
     def origin(*start: str) -> Setting:
         found = [setting for key, setting in merged.items() if key[: len(start)] == start]
@@ -69,7 +67,8 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
         defaults = {}
     for option, value in defaults.items():
         faults += [fault(cause, "defaults", option) for cause in parse_options({option: value})[1]]
-    types = {field.name: field.type for field in msgspec.structs.fields(kind.Settings)}
+    fields = msgspec.structs.fields(kind.Settings) if written else ()
+    types = {field.name: field.type for field in fields}
     values = {}
     for key, value in written.items():
         if key not in types:

@@ -53,7 +53,7 @@ class Backend(ABC):
         for name in written:
             if name not in known:
                 raise ValueError(f'there is no setting "{name}"{nearest(name, known)}')
-        if not written:
+        if not written and len(cls.Settings.__struct_defaults__) == len(known):
             return cls.Settings()
         try:
             return msgspec.convert(dict(written), cls.Settings, strict=False)

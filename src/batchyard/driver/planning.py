@@ -52,7 +52,8 @@ class Planning:
         return jobs
 
     def _may_be_wanted(self, spec: JobSpec) -> object:
-        if spec.expand and any(pattern.startswith(f"{spec.name}/") for pattern in self._only):
+        stem = spec.name.rstrip("./") + "/"
+        if spec.expand and any(pattern.startswith(stem) for pattern in self._only):
             return True
         return self._is_wanted(spec.name)
 
