@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -26,7 +27,7 @@ from batchyard.journal.layout import Layout
 
 from .files import File, Temp, file_spec, normal_path
 from .job import Job, Output
-from .variables import function_faults, script_faults, signature_of
+from .variables import function_faults, script_faults
 
 if TYPE_CHECKING:
     from batchyard.snapshot.freezer import Freezer
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 _TEMP = "\0"
 """Stands for a job's folder of Temps until the job has its name."""
 _LONGEST_NAME = 1000
+_NAME_AND_SHAPE = attrgetter("name", "shape")
+_SINGLE = frozenset({str, int, float, bool, Output, Temp, File})
 
 
 class Drafter:
@@ -51,6 +54,7 @@ class Drafter:
         self._groups: dict[str, str] = {}
         self._freezer: Freezer | None = None
         self._has_temp = False
+        self._last_script = "true"
         self._defaults = Options()
         self._defaults, causes = self.standalone_options(defaults)
         self.faults += [f'batch "{batch.name}": {cause}' for cause in causes]
@@ -109,17 +113,20 @@ class Drafter:
         place: str,
     ) -> int:
         try:
-            if not isinstance(script, str):
+            if script is self._last_script:
+                pass
+            elif not isinstance(script, str):
                 raise ValueError(f"{script!r:.60} is not text; for a function, call batch.python")
-            if not checked(script).strip():
+            elif not checked(script).strip():
                 raise ValueError("it is empty")
+            self._last_script = script
         except ValueError as error:
             self._causes.append(f"script: {error}")
             script = ""
         ins = self._variables("input", inputs, self._input) if inputs else ()
         outs = self._variables("output", outputs, self._output) if outputs else ()
         values = self._variables("param", params, self._param) if params else ()
-        signature = signature_of(ins + outs + values)
+        signature = tuple(map(_NAME_AND_SHAPE, ins + outs + values))
         self._causes += script_faults(script, signature, options.env, options.shell)
         return self._add(name, options, script, None, ins, outs, values, after, place)
 
@@ -191,7 +198,7 @@ class Drafter:
         variables = []
         for name, value in written.items():
             try:
-                if type(value) is str or not _is_collection(value):
+                if type(value) in _SINGLE or not _is_collection(value):
                     variables.append(Variable(name, (read(value),)))
                 elif isinstance(value, Mapping):
                     keys = tuple([k if type(k) is int else checked(_key(k)) for k in value])
@@ -250,6 +257,10 @@ class Drafter:
         return file
 
     def _param(self, value: object) -> str | ResultOf:
+        if type(value) is int:
+            return str(value)
+        if type(value) is str:
+            return checked(value)
         if isinstance(value, Job | Output | File | Temp):
             return ResultOf(self._result_of(value))
         if isinstance(value, os.PathLike):

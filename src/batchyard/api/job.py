@@ -143,13 +143,15 @@ class Job:
 
     def __getitem__(self, name: str) -> Any:
         """An `Output`, or a list or dict of them if it was declared so."""
-        outputs = self._spec.outputs
+        outputs = self._batch._drafter.specs[self._index].outputs
         for variable in outputs:
             if variable.name == name:
+                if variable.shape == "one":
+                    return Output(self, variable.items[0])
                 files = [Output(self, file) for file in variable.items]
                 if variable.shape == "dict":
                     return dict(zip(variable.keys, files, strict=True))
-                return files if variable.shape == "list" else files[0]
+                return files
         hint = nearest(str(name), [variable.name for variable in outputs])
         fault = self._spec.fault(f'it has no output "{name}"{hint}')
         raise without_traceback(NoSuchOutput(*self._batch._drafter.faults, fault))

@@ -1,11 +1,11 @@
 """Checks the names of a job's variables, and how its script or function takes them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import FunctionType
 
-from batchyard.core.spec import Shape, Variable
+from batchyard.core.spec import Shape
 from batchyard.core.text import is_variable
 from batchyard.runtime.script import ARRAY_SHELLS, PLAIN_SHELLS
 
@@ -20,10 +20,6 @@ _SHELLS_OWN = frozenset({
 _OWN_PREFIXES = ("BASH_", "BATCHYARD_", "LC_")
 
 Signature = tuple[tuple[str, Shape], ...]
-
-
-def signature_of(variables: Sequence[Variable]) -> Signature:
-    return tuple([(variable.name, variable.shape) for variable in variables])
 
 
 @lru_cache(maxsize=256)

@@ -25,6 +25,7 @@ class Graph:
         self._follow = follow or locate
         self._names: dict[str, int] = {}
         self._makers: dict[str, int] = {}
+        """By an output's absolute spelling and, as most readers spell it the same, its maker's."""
         self._makers_below: dict[str, list[int]] = {}
         self._output_folders: dict[str, list[int]] = {}
 
@@ -54,6 +55,8 @@ class Graph:
 
     def makers_of(self, path: str) -> Sequence[int]:
         """The job that makes `path` or a directory around it, or those that write into it."""
+        if (maker := self._makers.get(path)) is not None:
+            return (maker,)
         makers = self._makers_at(self._locate(path))
         return makers or self._makers_at(self._follow(path))
 
@@ -90,7 +93,7 @@ class Graph:
             where = self._locate(path)
             other = self._makers.get(where)
             if other is None:
-                self._makers[where] = job
+                self._makers[where] = self._makers[path] = job
                 self._output_folders.setdefault(where[: where.rfind("/")], []).append(job)
                 if path in self.sources:
                     reader = self.jobs[self.sources[path][0]].name
@@ -129,8 +132,12 @@ class Graph:
 
     def _find_parents(self, job: int, spec: JobSpec, faults: list[str]) -> tuple[int, ...]:
         found = list(spec.after)
-        if spec.params or (spec.call and spec.call.needs):
-            found += [parent for parent, _ in spec.results_needed()]
+        for param in spec.params:
+            for item in param.items:
+                if type(item) is not str:
+                    found.append(item.job)
+        if spec.call and spec.call.needs:
+            found += [need.job for need in spec.call.needs]
         if spec.inputs:
             for _, file, path in files_of(spec.inputs):
                 found += self._read(job, file, path, faults)

@@ -82,15 +82,16 @@ def fault_at(place: str, job: str, cause: str) -> str:
     return f'{place}: job "{job}": {cause}' if place else f'job "{job}": {cause}'
 
 
-def files_of(variables: Sequence[Variable]) -> Iterator[tuple[Variable, FileSpec, str]]:
+def files_of(variables: Sequence[Variable]) -> list[tuple[Variable, FileSpec, str]]:
     """Every single path of `variables`, a group's members too."""
+    found = []
     for variable in variables:
         for file in variable.items:
             if file.suffixes:
-                for path in file.members:
-                    yield variable, file, path
+                found += [(variable, file, path) for path in file.members]
             elif file.path:
-                yield variable, file, file.path
+                found.append((variable, file, file.path))
+    return found
 
 
 def group_of(name: str) -> str:

@@ -28,4 +28,6 @@ def printable(text: str) -> str:
     >>> print(printable("\x1b[31mred\x1b[0m \x1b[2J"))
     red \x1b[2J
     """
+    if text.replace("\n", "").isprintable():
+        return text
     return re.sub(_CONTROL, lambda m: "" if len(m[0]) > 1 else ascii(m[0])[1:-1], text)

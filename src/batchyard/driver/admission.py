@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 
 from msgspec import structs
@@ -10,7 +11,7 @@ from batchyard.core.errors import InvalidInput, explained, nearest
 from batchyard.core.graph import Graph
 from batchyard.core.options import Options
 from batchyard.core.pool import Demand
-from batchyard.core.spec import STATE_FOLDER, JobSpec, files_of
+from batchyard.core.spec import STATE_FOLDER, FileSpec, JobSpec, files_of
 from batchyard.journal.layout import Layout
 from batchyard.storage.contents import Contents
 from batchyard.storage.paths import Locator
@@ -46,22 +47,31 @@ class Admission:
         """
         graph = self.graph
         first, sources = len(graph.jobs), len(graph.sources)
-        specs = [self._with_defaults(spec) for spec in specs]
+        specs = self._with_defaults(specs)
         found = [*faults, *graph.extend(specs), *self._missing_inputs(sources)]
+        made, absolute = self._contents.made, self._layout.absolute
+        exists = lru_cache(maxsize=64)(lambda folder: os.access(absolute(folder), os.F_OK))
         for spec in specs:
             if self._refusals and spec.options in self._refusals and not spec.expand:
                 found.append(spec.fault(self._refusals[spec.options]))
-            if spec.outputs and spec.name not in unfinished:
-                found += self._occupied_outputs(spec)
+            for _, file, path in files_of(spec.outputs):
+                if made(path) or not exists(path.rpartition("/")[0] or "."):
+                    continue
+                if os.access(absolute(path) + "/", os.F_OK) and spec.name not in unfinished:
+                    found += self._occupied(spec, file, path)
         if found:
             raise InvalidInput(*found)
         return range(first, len(graph.jobs))
 
-    def _with_defaults(self, spec: JobSpec) -> JobSpec:
-        options = self._defaulted.get(spec.options)
-        if options is None:
-            options = self._defaulted[spec.options] = self._place(spec.options)
-        return spec if options is spec.options else structs.replace(spec, options=options)
+    def _with_defaults(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
+        defaulted, changes = self._defaulted, False
+        for written in {spec.options for spec in specs}:
+            if written not in defaulted:
+                defaulted[written] = self._place(written)
+            changes |= defaulted[written] != written
+        if not changes:
+            return specs
+        return [structs.replace(spec, options=defaulted[spec.options]) for spec in specs]
 
     def _place(self, written: Options) -> Options:
         try:
@@ -107,20 +117,17 @@ class Admission:
                 cause = f"cannot be read ({explained(error).rpartition(': ')[2]})"
             yield spec.fault(f'{what} "{path}" {cause}')
 
-    def _occupied_outputs(self, spec: JobSpec) -> Iterator[str]:
-        for _, file, path in files_of(spec.outputs):
-            where = self._layout.absolute(path)
-            if not os.access(where + "/", os.F_OK) or self._contents.made(path):
-                continue
-            if not file.directory:
-                yield spec.fault(
-                    f'output "{path}" is a folder; name a file, or end it in / for a directory'
-                )
-            elif not path.startswith(STATE_FOLDER + "/") and _has_entries(where):
-                yield spec.fault(
-                    f'directory output "{path}/" would replace a folder whose contents this batch '
-                    "did not make; move that away, or choose another place"
-                )
+    def _occupied(self, spec: JobSpec, file: FileSpec, path: str) -> Iterator[str]:
+        """There is a folder that we did not make at the place of an output."""
+        if not file.directory:
+            yield spec.fault(
+                f'output "{path}" is a folder; name a file, or end it in / for a directory'
+            )
+        elif not path.startswith(STATE_FOLDER + "/") and _has_entries(self._layout.absolute(path)):
+            yield spec.fault(
+                f'directory output "{path}/" would replace a folder whose contents this batch '
+                "did not make; move that away, or choose another place"
+            )
 
 
 def _has_entries(folder: str) -> bool:

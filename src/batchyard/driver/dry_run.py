@@ -11,7 +11,7 @@ from batchyard.core.states import State
 from batchyard.journal.reader import JournalReader
 from batchyard.runtime.staging import Slow
 
-from .judge import Plan
+from .judge import NEW, Plan
 from .observer import RunSettings
 from .planning import Planning
 
@@ -38,6 +38,8 @@ def dry_run(
                 continue
             first = next(graph.jobs[parent].name for parent in spec.after if parent in pending)
             report.why = f'its jobs are known when "{first}" has run'
+        elif spec.name not in planning.stored:
+            report.why = NEW
         else:
             plan = _foresee(planning, job, pending)
             if plan.verdict is Verdict.REUSE and plan.record:
