@@ -120,17 +120,20 @@ class Slurm:
         assert done.returncode == 0, f"{command} failed: {done.stdout}{done.stderr}"
         return done.stdout.strip()
 
-    def start_daemon(self, name):
-        """Start "slurmctld", or the slurmd of the node with that name."""
-        command = ["slurmctld", "-D"] if name == "slurmctld" else ["slurmd", "-D", "-b", "-N", name]
-        self._spawn(name, *command)
+    def start_daemon(self, name, *command):
+        """Start "slurmctld", the slurmd of the node `name`, or a command that becomes a slurmd."""
+        usual = ["slurmctld", "-D"] if name == "slurmctld" else ["slurmd", "-D", "-b", "-N", name]
+        self._spawn(name, *(command or usual))
 
     def stop_daemon(self, name, how=signal.SIGKILL):
         """End a daemon by its name. A node loses its jobs with it, as when its power is cut."""
         daemon = self._daemons.pop(name)
-        doomed = self._steps_of(name) if _is_slurmd(name) else []
+        doomed = []
         with contextlib.suppress(psutil.NoSuchProcess):
-            doomed += psutil.Process(daemon.pid).children(recursive=True)
+            process = psutil.Process(daemon.pid)
+            doomed += process.children(recursive=True)
+            if process.name() == "slurmd":
+                doomed += self._steps_of("".join(process.cmdline()[-1:]))
         daemon.send_signal(how)
         daemon.wait()
         for process in doomed:

@@ -17,6 +17,7 @@ _COMMANDS = {
     "doctor": "Show a target's settings, and check it.",
     "init": "Write a small working batch file.",
     "schema": "Print the JSON Schema of batch files.",
+    "fleet": "Run an elastic Slurm cluster on EC2.",
 }
 
 
