@@ -1,6 +1,8 @@
 """Batch files run for real, and rerun only what a change touches."""
 
+import cProfile
 import json
+import pstats
 import sys
 import textwrap
 
@@ -164,6 +166,37 @@ def test_a_job_gets_the_columns_that_it_names_or_uses(project, run):
               test "$PATH" != 5
     """)
     assert project.ledger() == ["1 2 none 4 7 {a}"]
+
+
+def test_a_variable_may_come_from_the_targets_defaults(project, run):
+    project.write("batchyard.toml", "[targets.local.defaults.env]\nsite = 'here'")
+    run("jobs: {j: {each: {count: 1}, run: echo $site >> $LEDGER}}")
+    assert project.ledger() == ["here"]
+
+
+def test_a_glob_does_not_feed_on_its_own_outputs(project, run):
+    project.write("a.txt", "a")
+    text = """
+        jobs:
+          sort: {each: &all {files: "./*.txt"}, outputs: {o: "{stem}.sorted.txt"}, run: ': > $o'}
+          show: {each: *all, inputs: {i: {from: sort.o}}, run: cat $i}
+    """
+    assert run(text).counts == {"succeeded": 2}
+    assert run().counts == {"reused": 2}
+
+
+@pytest.mark.slow
+def test_a_join_takes_work_in_line_with_its_rows(project):
+    def calls(rows):
+        project.write("lanes.csv", "sample,lane\n" + "".join(f"s{n},1\n" for n in range(rows)))
+        with cProfile.Profile() as profile:
+            assert len(load_batch("b.yaml").run(dry_run=True, quiet=True).jobs) == 5 * rows + 2
+        return pstats.Stats(profile).total_calls
+
+    project.write("b.yaml", PIPELINE)
+    calls(1)
+    small, middle, large = calls(100), calls(400), calls(700)
+    assert large - middle < 1.05 * (middle - small)
 
 
 def test_options_are_filled_in_by_row(project, run):

@@ -133,7 +133,9 @@ def test_a_cell_cannot_lead_an_output_out_of_its_folder(faults, pattern, cell):
     assert f's.csv, row 2: column "s" holds "{cell}", which would lead output "o" out' in fault
 
 
-def test_a_cell_is_never_code_in_setup(faults):
+def test_a_value_is_never_code_in_setup(faults):
+    (fault,) = faults("params: {v: }\n" + jobs("a: {run: x, setup: 'echo {v}'}"), "v=a; b")
+    assert 'write "$v" in place of {v}' in fault
     entry = "a: {run: x, each: s.csv, setup: 'echo {s}'}"
     (fault,) = faults(jobs(entry), sheet="s\n$(touch x)\n")
     assert 'write "$s" in place of {s}' in fault

@@ -64,6 +64,8 @@ SAME = {
     "title with a comma": "Samples, March\n\n" + CLEAN,
     "title with commas over semicolons": "Lab 4, run 2, March\n" + CLEAN.replace(",", ";"),
     "metadata block": "Exported,2024-01-05\nBy,Ann\n\n" + CLEAN,
+    "labels over groups of columns": "Sample,,Treatment\n" + CLEAN,
+    "pasted with its fence": f"```csv\n{CLEAN}```\n",
     "comments": '# made by hand, "quickly, today\n' + CLEAN + "# c,data/c.fq,2\n",
     "header marked as a comment": "## version 2\n#" + CLEAN,
     "spaces around cells": CLEAN.replace(",", " , ").replace("\n", "\xa0\n"),
@@ -92,6 +94,7 @@ REFUSED = {
     "a,b\n1,2\n#3,4\n": 'row 3: "#3" may be a value or a comment',
     "a,b,a\n1,2,3\n": 'row 1: more than one column is called "a"',
     "s,fq,n\na,a.fq,1\nb,b.fq,2\nTotal,,3\n": "row 4: it looks like totals",
+    "s,n\na,1\nb,2\nc,4\nSum,7\n": "row 5: it looks like totals",
     "s,n\n,(mg)\na,1\n": "row 2: it looks like units",
     "": "it is empty",
     '{"a": 1}\n{"a": }\n': "row 2: not valid JSON",
@@ -118,6 +121,10 @@ def test_separators_inside_cells_stay_there(read):
     assert read("s,tags\na,x;y;z\n") == [{"s": "a", "tags": "x;y;z"}]
     assert read("tags\nx;y\nz\nw\n") == [{"tags": "x;y"}, {"tags": "z"}, {"tags": "w"}]
     assert read("tags\nx;y\nz;w\n", columns=["tags"]) == [{"tags": "x;y"}, {"tags": "z;w"}]
+
+
+def test_a_sample_may_be_called_total(read):
+    assert read("fraction,n\nnuclear,1\ncytosol,2\ntotal,1\n")[2] == {"fraction": "total", "n": "1"}
 
 
 def test_a_quoted_hash_is_a_value(read):

@@ -3,7 +3,14 @@
 import pytest
 
 from batchyard.core.errors import InvalidInput
-from batchyard.readers.yaml_tree import MOST_BYTES, Faults, read_yaml
+from batchyard.readers.nodes import Faults
+from batchyard.readers.yaml_tree import MOST_BYTES, read_yaml
+
+
+def plain(node):
+    if isinstance(node.value, dict):
+        return {key: plain(item) for key, item in node.value.items()}
+    return list(map(plain, node.value)) if isinstance(node.value, list) else node.value
 
 
 @pytest.fixture
@@ -22,11 +29,11 @@ def read(tmp_path):
 
 def test_scalars_stay_as_typed(read):
     typed = ["007", "1_000", "1e3", "1.10", "no", "2024-01-05", "01:30:00", "0x1F", "null", "~"]
-    assert read(f"[{', '.join(typed)}]").plain() == typed
+    assert plain(read(f"[{', '.join(typed)}]")) == typed
 
 
 def test_no_value_differs_from_empty_text(read):
-    assert read("a:\nb: ''\n").plain() == {"a": None, "b": ""}
+    assert plain(read("a:\nb: ''\n")) == {"a": None, "b": ""}
 
 
 def test_a_value_has_the_line_of_its_key(read):
@@ -37,16 +44,16 @@ def test_a_value_has_the_line_of_its_key(read):
 def test_scripts_from_windows_have_plain_line_ends(read):
     text = "run: |\r\n  echo é\r\n  true\r\nfolded: >\r\n  a\r\n  b\r\n"
     for encoding in ("utf-8-sig", "utf-16", "cp1252"):
-        assert read(text.encode(encoding)).plain() == {"run": "echo é\ntrue\n", "folded": "a b\n"}
+        assert plain(read(text.encode(encoding))) == {"run": "echo é\ntrue\n", "folded": "a b\n"}
 
 
 def test_merged_keys_yield_to_own_ones(read):
     tree = read("a: &a {x: 1, y: 2}\nb: &b {y: 3, z: 4}\nc: {x: 0, <<: [*a, *b]}\n")
-    assert tree.plain()["c"] == {"x": "0", "y": "2", "z": "4"}
+    assert plain(tree)["c"] == {"x": "0", "y": "2", "z": "4"}
 
 
 def test_json_is_read_too(read):
-    assert read('{\n\t"a": ["\\ud83d\\ude00", 1.10]\n}').plain() == {"a": ["😀", "1.10"]}
+    assert plain(read('{\n\t"a": ["\\ud83d\\ude00", 1.10]\n}')) == {"a": ["😀", "1.10"]}
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
@@ -57,6 +64,7 @@ REFUSED = {
     "a: {b: out/{sample}.bam}\n": "put quotes around a value that holds {braces}",
     'a: 1\nrun: "$x" > y\n': "put the script on lines of its own",
     "a: 1\nb: 'open\nc: 2\n": "line 2: not valid YAML",
+    "a:\xa01\nb: 2\n": "line 1 has a no-break space",
     "a: *.txt\n": "put quotes around a value that starts with *",
     "a: &a [*a]\n": "refers to no anchor",
     "a: ! grep x\n": "reads as a YAML tag",

@@ -69,8 +69,8 @@ def map(script: str, extra: tuple[str, ...], prints: bool, batch: str | None, **
     """
     from batchyard.api.batch_file import build_batch
     from batchyard.readers.batch_file import BatchFile
+    from batchyard.readers.nodes import Faults
     from batchyard.readers.typed import Text
-    from batchyard.readers.yaml_tree import Faults
 
     own = ("each", "count", "files", "inputs", "outputs", "params", "uses", "name")
     given = {key: flags.pop(key) for key in (*own, *(f"option_{name}" for name in _FLAG_NAMES))}
@@ -102,8 +102,8 @@ def _one_or_all(values: list[Any]) -> Any:
 
 def _entry(script: str, given: dict[str, Any]) -> "Entry":
     from batchyard.readers import batch_file as written
+    from batchyard.readers.nodes import Node
     from batchyard.readers.typed import Text
-    from batchyard.readers.yaml_tree import Node
 
     each: list[written.Source] = []
     if given["each"] is not None:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from msgspec import field
 
 from batchyard.core.errors import InvalidInput
+from batchyard.readers.nodes import Faults
 from batchyard.readers.typed import Checker, Record, Text, WithOptions, json_schema
-from batchyard.readers.yaml_tree import Faults, read_yaml
 
 VERSION = "1"
 
@@ -112,6 +112,8 @@ class BatchFile(Record):
 
 def read_batch_file(path: str, faults: Faults) -> BatchFile:
     """The file as far as it is sound. What is not goes to `faults`."""
+    from batchyard.readers.yaml_tree import read_yaml
+
     tree = read_yaml(path, faults)
     if not isinstance(tree.value, dict):
         raise faults.fatal(

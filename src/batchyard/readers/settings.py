@@ -183,10 +183,12 @@ def _explain(error: Exception, label: str, text: str) -> str:
     where = re.search(r" \(at line (\d+), column \d+\)", str(error))
     if not where:
         return f"{label}: not valid TOML: {error}"
-    cause = str(error)[: where.start()]
+    cause, line = str(error)[: where.start()], text.split("\n")[int(where[1]) - 1]
     if "overwrite" in cause or "twice" in cause:
         cause = "this is already set above; keep one"
-    elif re.search(r"=\s*[^\"'\s\[{]", text.split("\n")[int(where[1]) - 1]):
+    elif "\xa0" in line:
+        cause = "it has a no-break space; type a plain one"
+    elif re.search(r"=\s*[^\"'\s\[{]", line):
         cause += '; text needs plain quotes, as in memory = "4GiB"'
     return f"{label}, line {where[1]}: not valid TOML: {cause}"
 

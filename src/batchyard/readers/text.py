@@ -53,7 +53,11 @@ def decode(data: bytes, label: str) -> str:
     if "\0" in text:
         raise InvalidInput(f"{label}: not a text file; save it as UTF-8 text")
     # A final Ctrl-Z is how some Windows tools end a file.
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    if text.startswith("```") and text.rstrip().endswith("\n```"):
+        # Pasted from a chat or a README, fence and all. Its first line stays, to keep the numbers.
+        return text[text.index("\n") : text.rindex("```")]
+    return text
 
 
 def quoted(text: str, most: int = 80) -> str:

@@ -14,8 +14,8 @@ from msgspec import Struct, structs
 
 from batchyard.core.errors import nearest
 from batchyard.core.options import ALIASES, OPTIONS, parse_flag
+from batchyard.readers.nodes import Faults, Node
 from batchyard.readers.text import quoted
-from batchyard.readers.yaml_tree import Faults, Node
 
 _BAD: Any = object()
 _NOTHING = (None, "~", "null")

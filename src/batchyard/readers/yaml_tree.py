@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import Struct
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from batchyard.core.errors import InvalidInput
+from batchyard.readers.nodes import Faults, Node
 from batchyard.readers.text import MIB, decode, quoted, read_bytes
 
 MOST_BYTES = 4 * MIB
@@ -20,48 +20,6 @@ MOST_VALUES = 1_000_000
 _PLAIN_TAGS = {None} | {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")
 }
-
-
-class Node(Struct, gc=False):
-    """A value and its line, which in a mapping is the line of its key. None is no value at all."""
-
-    value: "str | list[Node] | dict[str, Node] | None"
-    line: int = 0
-
-    def plain(self) -> Any:
-        """The value without its lines."""
-        if isinstance(self.value, list):
-            return [item.plain() for item in self.value]
-        if isinstance(self.value, dict):
-            return {key: item.plain() for key, item in self.value.items()}
-        return self.value
-
-
-class Faults:
-    """Gathers what is wrong with one file, to report all of it at once and in order."""
-
-    def __init__(self, label: str) -> None:
-        self.label = label
-        self._found: dict[str, int] = {}
-
-    def __len__(self) -> int:
-        return len(self._found)
-
-    def place(self, line: int) -> str:
-        return f"{self.label}, line {line}" if line else self.label
-
-    def add(self, line: int, cause: str) -> None:
-        self._found.setdefault(f"{self.place(line)}: {cause}" if self.label else cause, line)
-
-    def take(self) -> list[str]:
-        """The messages so far, which are then forgotten."""
-        found, self._found = self._found, {}
-        return sorted(found, key=found.__getitem__)
-
-    def fatal(self, line: int, cause: str) -> InvalidInput:
-        """The error to raise for a fault after which nothing more can be checked."""
-        self.add(line, cause)
-        return InvalidInput(*self.take())
 
 
 def read_yaml(path: str, faults: Faults) -> Node:
@@ -87,7 +45,10 @@ def _explain(error: Any, lines: list[str]) -> tuple[int, str]:
     if begun and ("quoted scalar" in error.context or "simple key" in error.context):
         mark = begun
     text = lines[min(mark.line, len(lines) - 1)]
-    if re.match(r" *[\t\xa0]", text):
+    pasted = [at for at, line in enumerate(lines[: mark.line + 1], 1) if "\xa0" in line]
+    if pasted and pasted[-1] >= mark.line:
+        hint = f"line {pasted[-1]} has a no-break space; type a plain one"
+    elif re.match(r" *\t", text):
         hint = "indent with plain spaces"
     elif re.match(r"\s*(run|setup):\s*[^\s|]", text):
         hint = "put the script on lines of its own, below `run: |`"

@@ -16,8 +16,8 @@ from batchyard.api.batch_file.scope import Params, Scope
 from batchyard.api.running import without_collection
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.readers.batch_file import BatchFile, read_batch_file
+from batchyard.readers.nodes import Faults
 from batchyard.readers.text import assignments, listed, quoted
-from batchyard.readers.yaml_tree import Faults
 
 
 def load_batch(path: str, flags: Sequence[str] = ()) -> Batch:

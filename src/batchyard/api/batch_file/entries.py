@@ -11,12 +11,19 @@ from batchyard.api.batch_file.options import WrittenOptions, texts_in, varies
 from batchyard.api.batch_file.patterns import placeholders
 from batchyard.api.batch_file.resolver import Resolver
 from batchyard.api.batch_file.scope import Params, Scope
-from batchyard.api.batch_file.sources import MOST_JOBS, Source, SourceFault, Sources, as_list
+from batchyard.api.batch_file.sources import (
+    MOST_FACTORS,
+    MOST_JOBS,
+    Source,
+    SourceFault,
+    Sources,
+    as_list,
+)
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.readers import batch_file as written
+from batchyard.readers.nodes import Faults, Node
 from batchyard.readers.text import listed, quoted
 from batchyard.readers.typed import Text
-from batchyard.readers.yaml_tree import Faults, Node
 
 
 def prepare_entries(
@@ -103,6 +110,9 @@ def _read_sources(
             sound = False
             for cause in error.args:
                 faults.add(source.line, subject + cause)
+    if len(found) > MOST_FACTORS:
+        faults.add(entry.line, f"{subject}each has more than the limit of {MOST_FACTORS} factors")
+        return None
     return found if sound else None
 
 

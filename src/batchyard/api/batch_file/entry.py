@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from batchyard.api import session
 from batchyard.api.batch import Batch
 from batchyard.api.batch_file import scripts
 from batchyard.api.batch_file.functions import NamedFunction
@@ -16,12 +17,13 @@ from batchyard.api.batch_file.scope import NameFault
 from batchyard.api.batch_file.sources import as_list
 from batchyard.api.files import File, Temp
 from batchyard.api.job import Job
+from batchyard.api.targets import target_finder
 from batchyard.readers import batch_file as written
+from batchyard.readers.nodes import Node
 from batchyard.readers.text import quoted
 from batchyard.readers.typed import Text
-from batchyard.readers.yaml_tree import Node
 
-_HIDE_VARIABLES = frozenset(("setup", "shell", "strict", "image", "secrets"))
+_HIDE_VARIABLES = frozenset(("setup", "shell", "strict", "image", "secrets", "on"))
 """With one of these options, a script may get variables that the batch file does not show."""
 
 
@@ -56,7 +58,7 @@ class Prepared:
         self._params = {str(n): self._param(value) for n, value in entry.params.items()}
         self._after = _flattened([self._fetcher("after", n, None) for n in as_list(entry.after)])
         self._options = WrittenOptions(entry.options, resolver)
-        self._pass_what_is_named(defaults)
+        self._pass_what_is_named(defaults, root)
 
         shown = [self.name] if self.name else self.published
         linked = [at for link in self.links if link.word != "after" for at in link.naming]
@@ -184,7 +186,7 @@ class Prepared:
             raise NameFault("in each, what these files are matched by must come before them")
         return link
 
-    def _pass_what_is_named(self, defaults: Mapping[str, Node]) -> None:
+    def _pass_what_is_named(self, defaults: Mapping[str, Node], root: str) -> None:
         """Adds the columns and top-level params that the script or the function asks for."""
         entry, scope = self.entry, self.scope
         options = {**defaults, **entry.options}
@@ -203,10 +205,12 @@ class Prepared:
             named += [source.variables[0] for source in scope.sources if source.files]
             needed = []
             if scope.sources and _HIDE_VARIABLES.isdisjoint(options):
-                needed = [name for name in scripts.needed_variables(code) if name not in os.environ]
+                needed = scripts.needed_variables(code)
         for name in dict.fromkeys(named):
             with self.resolver.checking((entry.python or entry.run or Text()).line):
-                if name not in own and not self._pass(name) and name in needed:
+                if name in own or self._pass(name) or name not in needed:
+                    continue
+                if self._function or not _may_be_inherited(name, root):
                     raise NameFault(f"{asker} {quoted(name)}, but {scope.missing(name)}")
         for name in as_list(entry.uses):
             with self.resolver.checking(name.line):
@@ -228,6 +232,14 @@ class Prepared:
         if name in scope.params:
             self._params[name] = lambda values: scope.params[name]
         return name in scope.params
+
+
+def _may_be_inherited(variable: str, root: str) -> bool:
+    """Whether a script may get a variable from the environment, or from its target's defaults."""
+    defaults = target_finder(root, session.current.on)("").defaults
+    if variable in os.environ or variable in defaults.get("env", ()):
+        return True
+    return not _HIDE_VARIABLES.isdisjoint(defaults)
 
 
 def _declared(entry: written.Entry) -> list[tuple[str, object]]:

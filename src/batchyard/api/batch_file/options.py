@@ -7,9 +7,9 @@ from typing import Any
 from batchyard.api.batch_file.patterns import Maker, Pattern, RowFault, Values, placeholders
 from batchyard.api.batch_file.resolver import Resolver
 from batchyard.core.options import OPTIONS, parse_options
+from batchyard.readers.nodes import Node
 from batchyard.readers.text import quoted
 from batchyard.readers.typed import Text
-from batchyard.readers.yaml_tree import Node
 
 _FREE_TEXT = ("setup", "env", "settings")
 """Options in which braces are often not meant for us."""
@@ -59,8 +59,12 @@ class WrittenOptions:
         if any(pattern.names for pattern in patterns):
             self._varying[name] = make
         elif resolver.failures == before:
-            value = make(())
-            for cause in parse_options({name: value})[1]:
+            try:
+                value = make(())
+                causes = parse_options({name: value})[1]
+            except RowFault as fault:
+                causes = [str(fault)]
+            for cause in causes:
                 resolver.fault(node.line, cause)
             if resolver.failures == before:
                 self.fixed[name] = value
@@ -85,11 +89,12 @@ class WrittenOptions:
 
 
 def _as_shell(pattern: Pattern, values: Values) -> str:
-    """Setup lines are code, so a cell gets into them only if the shell sees plain text in it."""
-    for place, name in pattern.names.items():
-        if not re.fullmatch(r"[\w@%+=:,./-]*", values[place]):
+    """Setup lines are code, so a value gets into them only if the shell sees plain text in it."""
+    cells = {name: values[place] for place, name in pattern.names.items()}
+    for name, value in (pattern.fixed | cells).items():
+        if not re.fullmatch(r"[\w@%+=:,./-]*", value):
             raise RowFault(
-                f"{quoted(values[place])} cannot be pasted into setup, where it would be code; "
+                f"{quoted(value)} cannot be pasted into setup, where it would be code; "
                 f'write "${name}" in place of {{{name}}}',
                 pattern.line,
             )

@@ -44,6 +44,8 @@ class Pattern:
         self.line: int = getattr(text, "line", 0)
         self.names: dict[int, str] = {}
         """The places in a row that it draws on, with their names as written."""
+        self.fixed: dict[str, str] = {}
+        """The params that were put in, by name."""
         parts: list[str | int] = []
         end = 0
         for match in _PLACEHOLDER.finditer(text):
@@ -52,6 +54,8 @@ class Pattern:
             end = match.end()
             if isinstance(found, int):
                 self.names[found] = match[2]
+            elif match[2] and found is not None:
+                self.fixed[match[2]] = found
         self._parts = [*parts, text[end:]]
 
     def fill(self, values: Values) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import partial
 
 from batchyard.api.batch import Batch
@@ -13,8 +13,8 @@ from batchyard.api.batch_file.patterns import RowFault, Values
 from batchyard.api.batch_file.sources import MOST_JOBS, Source, file_row
 from batchyard.core.errors import InvalidInput
 from batchyard.core.spec import fault_at
+from batchyard.readers.nodes import Faults
 from batchyard.readers.text import quoted
-from batchyard.readers.yaml_tree import Faults
 
 MOST_LISTED = 20_000_000
 _MOST_ROWS_FAULTED = 20
@@ -31,6 +31,7 @@ class Planner:
         """For each entry, the splits that its placeholders wait for."""
         self._entries = entries
         self._jobs = self._listed = 0
+        self._own_outputs = _outputs_of_globs(self._pending.values(), batch._layout.root)
 
     def advance(self, finished: frozenset[str] = frozenset()) -> None:
         """Add what can be added, and a placeholder for each entry that has to wait."""
@@ -130,6 +131,8 @@ class Planner:
             return
         source = sources[at]
         parts: Iterator[tuple[str, ...]] = map(source.row, range(source.size))
+        if outputs := self._own_outputs.get(source.identity):
+            parts = (part for part in parts if part[0] not in outputs)
         if source.split:
             try:
                 parts = iter(self._split_files(entry.splits[at], source, start.values))
@@ -152,6 +155,21 @@ class Planner:
             raise RowFault(f"no file in {directory!r} matches {quoted(glob)}", link.line)
         slash, inside = "/" * glob.endswith("/"), len(os.fspath(directory)) + 1
         return [file_row(self._batch._layout.relative(p) + slash, p[inside:]) for p in paths]
+
+
+def _outputs_of_globs(entries: Iterable[Prepared], root: str) -> dict[Hashable, set[str]]:
+    """For each glob, the matches that its own jobs make, which a second run must leave out."""
+    found: dict[Hashable, set[str]] = {}
+    for entry in entries:
+        match entry.scope.sources:
+            case [source] if source.files and not source.split and entry.published:
+                rows = [source.row(at) for at in range(source.size)]
+                matches = {os.path.normpath(os.path.join(root, row[0])): row[0] for row in rows}
+                for row, pattern in itertools.product(rows, entry.published):
+                    made = matches.get(os.path.normpath(os.path.join(root, pattern.fill(row))))
+                    if made and made != row[0] and pattern.names:
+                        found.setdefault(source.identity, set()).add(made)
+    return found
 
 
 def _claim(entry: Prepared, row: Row, claimed: dict[str, Row]) -> None:

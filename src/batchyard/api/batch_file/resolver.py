@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from batchyard.api.batch_file.patterns import Pattern
 from batchyard.api.batch_file.scope import NameFault, Scope
+from batchyard.readers.nodes import Faults
 from batchyard.readers.typed import Text
-from batchyard.readers.yaml_tree import Faults
 
 
 class Resolver:

@@ -14,6 +14,7 @@ from batchyard.readers.text import quoted
 from batchyard.readers.typed import Text
 
 MOST_JOBS = 2_000_000
+MOST_FACTORS = 100
 
 
 class SourceFault(Exception):
@@ -41,7 +42,8 @@ def as_list(names: written.Names) -> list[Text]:
 
 
 def file_row(path: str, below: str) -> tuple[str, ...]:
-    return (path, os.path.splitext(os.path.basename(path.rstrip("/")))[0], below.rstrip("/"))
+    stem = os.path.splitext(os.path.basename(path.rstrip("/")))[0]
+    return ("./" + path if path[0] == "~" else path, stem, below.rstrip("/"))
 
 
 class Sources:

@@ -1,5 +1,6 @@
 """Finds the header among rows of cells and names the columns, whatever the file's format."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -116,6 +117,8 @@ def _header_by_shape(head: Sequence[Line], plain: list[int]) -> int:
     )
     if start and head[start - 1].remark and _is_marked_header(head[start - 1], head[start]):
         return start - 1
+    if _heads_groups(head[start : start + 3]):
+        return start + 1
     # A few rows that an empty row sets off from the rest may be a title block too.
     for at in range(start + 1, min(start + 10, len(head) - 1)):
         if head[at].number > head[at - 1].number + 1:
@@ -129,6 +132,13 @@ def _header_by_shape(head: Sequence[Line], plain: list[int]) -> int:
 
 def _all_names(line: Line) -> bool:
     return not any(_DATUM.fullmatch(cell[:200]) for cell in line.cells)
+
+
+def _heads_groups(lines: Sequence[Line]) -> bool:
+    """Whether the first of three rows only labels groups of the columns that the second names."""
+    if len(lines) < 3 or not _all_names(lines[1]) or _all_names(lines[2]):
+        return False
+    return filled(lines[1]) - filled(lines[0]) > (not lines[0].cells[0])
 
 
 def _is_marked_header(remark: Line, below: Line) -> bool:
@@ -180,14 +190,24 @@ def _strays(sheet: Sheet) -> list[str]:
     found = []
     if all(_UNIT.fullmatch(cell) for cell in first) and second[0] and not first[0]:
         found.append((sheet.numbers[0], "units"))
-    gaps = [at for at, cell in enumerate(last) if not cell]
-    if _TOTAL.fullmatch(last[0]) and any(all(row[at] for row in sheet.rows[:-1]) for at in gaps):
+    if _TOTAL.fullmatch(last[0]) and any(map(_ends_as_total, zip(*sheet.rows, strict=True))):
         found.append((sheet.numbers[-1], "totals"))
     return [
         f"{sheet.label}, row {number}: it looks like {what}, not a job; "
         'delete it, or start it with "# "'
         for number, what in found
     ]
+
+
+def _ends_as_total(column: tuple[str, ...]) -> bool:
+    """Whether the last cell is the only empty one, or the sum of the others."""
+    if not column[-1]:
+        return all(column[:-1])
+    try:
+        *parts, whole = (float(cell.replace(",", ".") or 0) for cell in column)
+    except ValueError:
+        return False
+    return len(parts) > 1 and whole != 0 and math.isclose(sum(parts), whole, rel_tol=1e-4)
 
 
 def _is_comment(line: Line, columns: int) -> bool:
