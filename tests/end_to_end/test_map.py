@@ -6,6 +6,7 @@ import pytest
 
 from batchyard.cli.map import map as map_command
 from batchyard.core.options import OPTIONS
+from support import BATCHYARD
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,16 @@ def test_options_params_and_columns_come_as_typed(project):
     more = "--project-files tools --input ref={tool}.txt --time 01:30:00"
     done = project.cli("map", "sh tools/x.sh; true", *flags.split(), *more.split())
     assert done.stdout == "007 1.10 no 2 ref\n"
+
+
+def test_a_script_that_ignores_its_file_gets_a_warning(project):
+    project.write("a.txt", "a")
+    assert "none is appended" in project.cli("map", "wc -c", "--files", "*.txt").stderr
+
+
+def test_a_sheet_can_come_through_a_pipe(project):
+    line = 'printf "x\\n1\\n2\\n" | "$@" map \'echo $x\' --each - --print'
+    assert project.cli("-c", line, "sh", *BATCHYARD, command=["sh"]).stdout == "1\n2\n"
 
 
 def test_every_option_has_a_flag():

@@ -61,6 +61,8 @@ def test_all_faults_come_at_once_with_their_lines(faults):
 ONE_FAULT = {
     "a: {command: x}": 'unknown key "command"; did you mean "run"?',
     "a: {run: x, threads: 2}": 'did you mean "cpu"?',
+    "a: echo hi": 'must be a mapping, but is text; write indented lines such as "run: ..."',
+    "a: {run: x, each: [b]}": "values are written {grid: {x: [a, b]}}",
     "a: {cpu: 1}": "it needs run (a script) or python",
     "a: {run: [x]}": "run must be text, but is a list",
     "a: {run: x, inputs: {i: {fastq}}}": 'YAML needs quotes around braces: write "{fastq}"',

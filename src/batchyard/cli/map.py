@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
@@ -114,12 +115,8 @@ def _entry(script: str, given: dict[str, Any]) -> "Entry":
         each.append(written.EachIndex(Text(given["count"])))
     if not each:
         raise InvalidInput("say what to run it for: --each SHEET, --count N or --files GLOB")
-    if "$" not in script and (braces := re.search(r"(?<!\S)\{(\w*|[./#]+)\}(?!')", script)):
-        variable = "column" if given["each"] else "file" if given["files"] else "index"
-        raise InvalidInput(
-            f"{braces[0]} is not filled in in a script, where values are variables: "
-            f'write "${braces[1] if braces[1].isidentifier() else variable}", in single quotes'
-        )
+    if "$" not in script and not given["uses"]:
+        _check_habits(script, "COLUMN" if given["each"] else "file" if given["files"] else "index")
 
     def files(flag: str) -> dict[str, Any]:
         found = assignments(f"--{flag}", given[f"{flag}s"])
@@ -142,6 +139,21 @@ def _entry(script: str, given: dict[str, Any]) -> "Entry":
         outputs=files("output"),
         options=options,
     )
+
+
+def _check_habits(script: str, variable: str) -> None:
+    """xargs and GNU parallel put a value in place of `{}`, or else at the end of the command."""
+    if braces := re.search(r"(?<!\S)\{(\w*|[./#]+)\}(?!')", script):
+        raise InvalidInput(
+            f"{braces[0]} is not filled in in a script, where values are variables: "
+            f'write "${braces[1] if braces[1].isidentifier() else variable}", in single quotes'
+        )
+    if variable != "index":
+        print(
+            f'batchyard: the script names no variable, and none is appended; write "${variable}" '
+            "in it, and put it in single quotes",
+            file=sys.stderr,
+        )
 
 
 def _print_output(batch: "Batch") -> None:

@@ -37,6 +37,8 @@ def run(file: str, arguments: tuple[str, ...], params: tuple[str, ...], **flags:
         if arguments:
             raise InvalidInput(f'a batch file takes no "{arguments[0]}"; use -p NAME=VALUE')
         work, root = partial(_run_batch_file, file, params), os.path.dirname(os.path.abspath(file))
+    elif file.lower().endswith((".csv", ".tsv", ".xlsx", ".jsonl")):
+        raise InvalidInput(f'"{file}" is a sheet; name it in a batch file, or use `map --each`')
     elif params:
         raise InvalidInput("-p is for batch files; a script's own arguments go after --")
     else:

@@ -111,7 +111,11 @@ class Checker:
         if not fitting:
             kinds = {_KINDS[kind]: 0 for c in choices if (kind := _kind(c)) in _KINDS}
             found = "empty" if value is None else _KINDS[type(value)]
-            return self._refuse(node, f"{what} must be {' or '.join(kinds)}, but is {found}")
+            cause = f"{what} must be {' or '.join(kinds)}, but is {found}"
+            if list(kinds) == [_KINDS[dict]]:
+                key = next(iter(_keys(choices[0])), "NAME") if _is_record(choices[0]) else "NAME"
+                cause += f'; write indented lines such as "{key}: ..." below it'
+            return self._refuse(node, cause)
         if value is None:
             return None
         if isinstance(value, str):

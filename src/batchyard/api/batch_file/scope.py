@@ -59,7 +59,7 @@ class Scope:
         known = [*filter(None, self.variables), *self.params]
         if not known:
             return f"there is no column or param {quoted(name)}; add each or params"
-        hint = self.suggestion(name) or f"; there are {listed(known)}"
+        hint = self.suggestion(name) or f"; the known names are {listed(known)}"
         if any(source.naming for source in sheets):
             return f"{quoted(name)} is not among the distinct columns{hint}"
         if sheets:

@@ -96,6 +96,10 @@ class Sources:
         if isinstance(sheet, InvalidInput):
             if glob.has_magic(label) and not os.path.exists(path):
                 raise SourceFault(f"a glob is written {{files: {quoted(label)}}}")
+            if "." not in label and not os.path.exists(path):
+                raise SourceFault(
+                    f"there is no sheet {quoted(label)}; values are written {{grid: {{x: [a, b]}}}}"
+                )
             raise sheet
         if not sheet.rows:
             raise SourceFault(f"{sheet.label} has a header but no rows; add one")
