@@ -1,4 +1,4 @@
-"""Every back end runs the same suite. It joins with a line in `BACKENDS` and a fixture of that name.
+"""Every back end runs the same suite. It joins by a line in `BACKENDS` and a fixture of that name.
 
 The fixture gives the text of its target in `batchyard.toml`, and starts what the target needs.
 """

@@ -1,0 +1,264 @@
+"""Python jobs and the executor, through real interpreters."""
+
+import asyncio
+import concurrent.futures
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from batchyard import Batch, BatchFailed, Executor, InvalidInput, JobFailed
+from support import is_alive, wait_for
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def test_closures_coroutines_and_local_classes_come_back():
+    async def later(x):
+        await asyncio.sleep(0)
+        return x
+
+    def make():
+        class Local:
+            size = 3
+
+        return Local()
+
+    batch = Batch("kinds")
+    closures = [batch.python(lambda: n * n) for n in range(3)]  # noqa: B023
+    awaited, instance = batch.python(later, "x"), batch.python(make)
+    large = batch.python(lambda: b"x" * 1_000_000)
+    length = batch.python(len, large)
+    batch.run()
+    assert [job.result() for job in closures] == [0, 1, 4]
+    assert (awaited.result(), instance.result().size, length.result()) == ("x", 3, 1_000_000)
+
+
+def test_a_failure_carries_the_original_exception():
+    batch = Batch("raises")
+    batch.python(lambda: int("seven"))
+    with pytest.raises(BatchFailed, match="seven") as caught:
+        batch.run()
+    assert isinstance(caught.value.__cause__, ValueError)
+    assert 'int("seven")' in str(caught.value.__cause__.__cause__)
+
+
+def test_a_value_that_cannot_come_back_is_named():
+    batch = Batch("lock")
+    job = batch.python(lambda: {"guard": threading.Lock()})
+    batch.run(check=False)
+    with pytest.raises(TypeError, match="lock"):
+        job.result()
+
+
+def test_an_abrupt_end_fails_that_job_alone_among_many_quick_ones():
+    def maybe(n):
+        if n == 150:
+            os._exit(0)
+        if n == 250:
+            ctypes.string_at(0)
+        with open(os.environ["LEDGER"], "a") as ledger:
+            print(n, file=ledger)
+
+    batch = Batch("abrupt")
+    jobs = [batch.python(maybe, n) for n in range(400)]
+    run = batch.run(check=False)
+    assert run.failed == [jobs[150], jobs[250]]
+    assert sorted(map(int, Path(os.environ["LEDGER"]).read_text().split())) == [
+        n for n in range(400) if n not in (150, 250)
+    ]
+    with pytest.raises(JobFailed, match="segmentation fault"):
+        jobs[250].result()
+
+
+def test_each_quick_call_keeps_its_own_output_and_an_empty_folder(project):
+    def sometimes(n):
+        found = os.listdir()
+        if n % 37 == 0:
+            print(f"from {n}")
+        if n % 41 == 0:
+            Path("litter").touch()
+        return found, os.environ["BATCHYARD_JOB"]
+
+    batch = Batch("convoy")
+    jobs = [batch.python(sometimes, n, name=f"call/{n}") for n in range(600)]
+    batch.run()
+    assert [job.result() for job in jobs] == [([], job.name) for job in jobs]
+    for n, job in enumerate(jobs):
+        log = Path(batch._layout.attempt(job._report.key), "stdout")
+        assert (log.read_text() if log.exists() else "") == (f"from {n}\n" if n % 37 == 0 else "")
+
+
+def test_quick_calls_do_not_wait_behind_a_slow_one(project):
+    def step(n):
+        gate = Path(os.environ["GATES"], "open")
+        if n == 299:
+            gate.touch()
+        while n == 200 and not gate.exists():
+            time.sleep(0.01)
+        with open(os.environ["LEDGER"], "a") as ledger:
+            print(n, file=ledger)
+        while n == 200 and len(Path(os.environ["LEDGER"]).read_text().split()) < 300:
+            time.sleep(0.01)
+
+    batch = Batch("overtaken")
+    for n in range(300):
+        batch.python(step, n)
+    batch.run(parallel=2)
+    assert sorted(map(int, project.ledger())) == list(range(300))
+
+
+def test_output_printed_by_c_code_is_captured(project):
+    batch = Batch("c")
+    batch.python(lambda: ctypes.CDLL(None).printf(b"from C"), name="c")
+    batch.run()
+    assert project.cli("logs", "c").stdout == "from C"
+
+
+def test_a_call_leaves_nothing_to_the_next(project):
+    def meddle():
+        os.environ["LEFT"] = "over"
+        os.chdir("/")
+        sys.stdout = None
+
+    def spawn():
+        return subprocess.Popen(["sleep", "600"]).pid
+
+    batch = Batch("clean")
+    first = batch.python(meddle)
+    second = batch.python(lambda: (os.environ.get("LEFT"), os.getcwd(), print()), after=[first])
+    child = batch.python(spawn, after=[second])
+    batch.run(parallel=1)
+    assert second.result()[0] is None
+    assert second.result()[1].endswith("/scratch")
+    assert not is_alive(child.result())
+
+
+def test_setup_prepares_a_function_too_and_time_limits_it():
+    batch = Batch("setup")
+    prepared = batch.python(lambda: os.environ["READY"], setup="export READY=yes")
+    endless = batch.python(time.sleep, 600, time=0.2)
+    batch.run(check=False)
+    assert (prepared.result(), endless.reason) == ("yes", "timeout")
+
+
+@pytest.mark.slow
+def test_a_script_without_a_guard_gets_its_own_classes_back_also_when_reused(project):
+    project.write(
+        "x.py",
+        """
+        from dataclasses import dataclass
+        from batchyard import Batch
+
+        @dataclass
+        class Point:
+            x: int
+
+        batch = Batch("main")
+        job = batch.python(lambda: Point(1))
+        batch.run()
+        print(job.state, job.result() == Point(1))
+    """,
+    )
+    assert [project.python("x.py").stdout for _ in range(2)] == [
+        "succeeded True\n",
+        "reused True\n",
+    ]
+
+
+@pytest.mark.slow
+def test_functions_of_a_notebook_run_and_rerun_when_their_cell_is_edited(project):
+    project.write(
+        "notebook.py",
+        """
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance()
+        go = "b = Batch('nb'); j = b.python(f, 2); b.run(); print(j.state, j.result())"
+        for cell in ["from batchyard import Batch", "def f(x): return x + 1", go, go,
+                     "def f(x): return x + 2", go]:
+            shell.run_cell(cell, store_history=True).raise_error()
+    """,
+    )
+    printed = project.python("notebook.py", env={"IPYTHONDIR": str(project / "ipython")}).stdout
+    assert printed == "succeeded 3\nreused 3\nsucceeded 4\n"
+
+
+def test_a_large_shared_value_is_stored_once(project):
+    table = list(range(200_000))
+    batch = Batch("shared")
+    jobs = [batch.python(lambda t, n: t[n], table, n) for n in range(6)]
+    batch.run()
+    assert [job.result() for job in jobs] == list(range(6))
+    stored = [p.stat().st_size for p in (project / ".batchyard").rglob("*") if p.is_file()]
+    assert sum(size > 500_000 for size in stored) == 1
+
+
+def test_an_executor_works_with_the_standard_helpers():
+    async def from_asyncio(executor):
+        return await asyncio.get_running_loop().run_in_executor(executor, pow, 2, 5)
+
+    with Executor(parallel=2) as executor:
+        futures = [executor.submit(pow, n, 2) for n in range(5)]
+        assert {f.result() for f in concurrent.futures.as_completed(futures)} == {0, 1, 4, 9, 16}
+        assert not concurrent.futures.wait(futures).not_done
+        assert list(executor.map(abs, [-1, -2])) == [1, 2]
+        assert asyncio.run(from_asyncio(executor)) == 32
+        assert executor.submit(dict, name="a keyword").result() == {"name": "a keyword"}
+        assert isinstance(executor.submit(id, threading.Lock()).exception(), InvalidInput)
+        assert executor.submit(os._exit, 3).exception().exit_code == 3
+        assert executor.submit(os.urandom, 8).result() != executor.submit(os.urandom, 8).result()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.submit(abs, 1)
+    assert os.listdir() == []
+
+
+def test_an_executor_takes_calls_while_others_run_and_lets_waiting_ones_be_cancelled(project):
+    def gated():
+        while not Path(os.environ["GATES"], "open").exists():
+            time.sleep(0.01)
+
+    with Executor(parallel=2) as executor:
+        first = executor.submit(gated)
+        assert executor.submit(abs, -1).result() == 1
+        second = executor.submit(gated)
+        wait_for(second.running)
+        third = executor.submit(lambda: Path(os.environ["LEDGER"]).touch())
+        assert third.cancel()
+        assert not first.cancel()
+        project.open_gate()
+    assert not concurrent.futures.wait([first, second, third], timeout=0).not_done
+    assert not project.ledger_file.exists()
+
+
+def test_an_executor_refuses_bad_options_at_once():
+    with pytest.raises(InvalidInput, match='did you mean "memory"'):
+        Executor(memroy="1G")
+    with pytest.raises(InvalidInput, match="never fit"):
+        Executor(cpu=100_000)
+
+
+@pytest.mark.slow
+def test_an_executors_calls_end_with_the_program_that_was_killed(project):
+    project.write(
+        "x.py",
+        """
+        import os, time
+        from batchyard import Executor
+
+        def work():
+            open(os.environ["LEDGER"], "a").write("started\\n")
+            time.sleep(600)
+
+        Executor().submit(work).result()
+    """,
+    )
+    program = project.start("x.py", command=[sys.executable], env={"TMPDIR": str(project.gates)})
+    project.wait_for_ledger(1)
+    program.kill()
+    wait_for(lambda: not project.processes())
