@@ -145,7 +145,7 @@ def test_text_reaches_a_script_as_typed(project, run):
             time: 01:30:00
             params: {{own: [{listed}]}}
             run: printf '%s\\n' "${{own[@]/#/own }}" "${{top[@]/#/top }}" "${{flag[@]/#/flag }}" >> $LEDGER
-        """,  # noqa: E501
+        """,
         *(f"flag={value}" for value in TYPED),
     )
     ways = ("cell", "grid", "own", "top", "flag")
@@ -205,7 +205,7 @@ def test_options_are_filled_in_by_row(project, run):
         defaults: {memory: 20M, env: {S: "{s}", KEPT: "{{s}} ${s} {print}"}}
         jobs:
           j: {each: s.csv, name: "job-{s}", memory: "{mem}", env: {T: t}, run: echo $S$T $KEPT >> $LEDGER}
-    """)  # noqa: E501
+    """)
     assert sorted(project.ledger()) == ["at {s} ${s} {print}", "bt {s} ${s} {print}"]
     small, large = (job._spec.options.memory for job in done.jobs)
     assert (large, ran(done)) == (2 * small, {"job-a", "job-b"})
@@ -314,7 +314,7 @@ def test_functions_get_what_their_signatures_name(project):
         jobs:
           score: {each: s.csv, python: "steps:score"}
           report: {params: {scores: {all: score}}, outputs: {out: out.txt}, python: "steps.py:report"}
-        """,  # noqa: E501
+        """,
     )
     project.cli("run", "pipe/b.yaml", "-p", "scale=0.5")
     assert project.read("pipe/out.txt") == "[('007', 1.0), ('008', 1.5)]"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from batchyard.backends.base import Context
-from batchyard.core.errors import BatchyardError, Interrupted, InvalidInput, explained, nearest
+from batchyard.core.errors import BatchyardError, Interrupted, explained, nearest
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec, matcher
 from batchyard.core.states import DONE, State
@@ -173,10 +173,10 @@ def _real_run(
 
         details = describe_failures([pair for pair in failed if not pair[0].expand], batch._layout)
     display.say([*details, summary])
+    if driver.fault:
+        raise driver.fault
     if driver.machine.cancelled:
         raise without_traceback(Interrupted(summary), was_shown=not session.quiet)
-    if driver.refusal:
-        raise InvalidInput(*driver.refusal.faults)
     if check and not run.ok:
         error = BatchFailed("\n".join([summary, *details]))
         error.run = run

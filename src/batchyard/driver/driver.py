@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Context, Submission
 from batchyard.core import instructions as orders
-from batchyard.core.errors import InvalidInput, explained
+from batchyard.core.errors import BatchyardError, InvalidInput, explained
 from batchyard.core.machine import Attempt, Machine, Node, Phase, Verdict
 from batchyard.core.report import Failure
 from batchyard.core.spec import JobSpec, files_of
@@ -53,8 +53,8 @@ class Driver:
         self.machine = Machine(planning.graph, journal.token, settings.fail_fast)
         self.expects_more = False
         """Keeps the loop going while there is nothing to do."""
-        self.refusal: InvalidInput | None = None
-        """The faults of jobs that came up during the run."""
+        self.fault: BatchyardError | None = None
+        """To be raised at the end: what was wrong with the workdir, or with jobs that came up."""
         self._journal, self._loop, self._observer = journal, loop, observer
         self._specs, self._reports = planning.graph.jobs, planning.reports
         self._earlier = settings.earlier
@@ -183,9 +183,12 @@ class Driver:
             self.save()
         if self.machine.cancelled:
             return
-        if not os.access(self._layout.lock, os.F_OK):
-            self._observer.tell(f'"{self._layout.folder}" was deleted or moved during the run')
-            self.interrupt()
+        if not os.access(self._layout.workdir, os.F_OK):
+            self.fault = BatchyardError(
+                f'the workdir "{self._layout.workdir}" was deleted or moved during the run, so its '
+                "jobs were cancelled. Published outputs are untouched; run the same command again"
+            )
+            self.machine.cancel()
         elif self._is_asked_to_cancel():
             self._observer.tell("`batchyard cancel` was called")
             self.interrupt()
@@ -277,11 +280,11 @@ class Driver:
     def _expand(self, job: int, expand: Callable[[], Sequence[JobSpec]]) -> None:
         try:
             # After a refusal the graph holds jobs that cannot run, so nothing may build on it.
-            if self.refusal:
+            if self.fault:
                 raise InvalidInput("other jobs that came up during the run were refused")
             self.add(expand())
         except InvalidInput as error:
-            self.refusal = self.refusal or error
+            self.fault = self.fault or error
             self._follow(job, Plan(Verdict.FAIL, failure=Failure("setup", str(error))), None)
         else:
             self.machine.judged(job, Verdict.REUSE)
