@@ -15,6 +15,8 @@ from batchyard.api.batch_file import load_batch
 from batchyard.readers.batch_file import schema
 from support import ran
 
+pytestmark = pytest.mark.slow
+
 TYPED = ["007", "1_000", "1e3", "1.10", "no", "2024-01-05"]
 LANES = "sample,lane,note\na,1,x\na,2,y\nb,1,z\n"
 PIPELINE = """
@@ -83,7 +85,6 @@ def test_lanes_merge_by_sample_and_samples_cross_intervals(project, run):
     assert not ran(run())
 
 
-@pytest.mark.slow
 def test_a_change_to_the_sheet_or_a_param_reruns_only_who_uses_it(project, run):
     project.write("lanes.csv", LANES)
     run(PIPELINE)
@@ -185,7 +186,6 @@ def test_a_glob_does_not_feed_on_its_own_outputs(project, run):
     assert run().counts == {"reused": 2}
 
 
-@pytest.mark.slow
 def test_a_join_takes_work_in_line_with_its_rows(project):
     def calls(rows):
         project.write("lanes.csv", "sample,lane\n" + "".join(f"s{n},1\n" for n in range(rows)))
@@ -295,7 +295,6 @@ def test_each_sample_is_split_and_split_again(project, run):
     assert project.read("b.txt").split() == ["aa/aa=1"]
 
 
-@pytest.mark.slow
 def test_functions_get_what_their_signatures_name(project):
     project.write("pipe/s.csv", "id,k,extra\n007,2,x\n008,3,y\n")
     project.write(
@@ -324,7 +323,6 @@ def test_functions_get_what_their_signatures_name(project):
     assert 'takes "scale" as float, which "big" is not' in refusal
 
 
-@pytest.mark.slow
 def test_init_writes_a_file_that_runs_and_replaces_none(project):
     project.cli("init")
     project.cli("run", "batch.yaml", "-p", "greeting=Hi")

@@ -154,6 +154,11 @@ def test_a_fault_in_every_row_is_cut_short(faults):
     assert len(found) == 21
 
 
+def test_wrong_keys_that_aliases_repeat_are_cut_short(faults):
+    keys = ", ".join(f"zz{n}: 1" for n in range(30))
+    assert len(faults(f"x-a: &a {{{keys}}}\n" + jobs(*(f"j{n}: *a" for n in range(30))))) == 501
+
+
 def test_params_must_be_declared_and_given(faults):
     text = "params: {depth: 1, genome: }\n" + jobs("a: {run: x}")
     assert faults(text, "dpeth=2") == [

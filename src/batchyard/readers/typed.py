@@ -18,6 +18,7 @@ from batchyard.readers.nodes import Faults, Node
 from batchyard.readers.text import quoted
 
 _BAD: Any = object()
+_MOST_FAULTS = 500
 _NOTHING = (None, "~", "null")
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _KINDS = {str: "text", list: "a list", dict: "a mapping"}
@@ -88,15 +89,22 @@ class Checker:
 
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
-        self._refused = 0
+        self._refused = self._reported = 0
 
     def convert(self, node: Node, wanted: Any, what: str) -> Any:
         """`node` as a `wanted`, or None if it is not one. `what` is its name in messages."""
         value = self._convert(node, wanted, what)
         return None if value is _BAD else value
 
+    def _report(self, line: int, cause: str) -> None:
+        # Aliases can repeat one wrong key a million times, and each suggestion takes a while.
+        self._reported += 1
+        if self._reported > _MOST_FAULTS:
+            raise self._faults.fatal(line, cause)
+        self._faults.add(line, cause)
+
     def _refuse(self, node: Node, cause: str) -> Any:
-        self._faults.add(node.line, cause)
+        self._report(node.line, cause)
         self._refused += 1
         return _BAD
 
@@ -161,9 +169,7 @@ class Checker:
                 meant = record.aliases.get(key) or ALIASES.get(key, key)
                 hint = nearest(meant, [*keys, *options])
                 known = f"; it takes {', '.join([*keys, *options])}"
-                self._faults.add(
-                    child.line, f"{what} has an unknown key {quoted(key)}{hint or known}"
-                )
+                self._report(child.line, f"{what} has an unknown key {quoted(key)}{hint or known}")
                 # Going on as if it were spelt right spares the user faults that only follow.
                 key = hint.partition('"')[2].rstrip('"?')
                 if key in value or key not in keys:
