@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from operator import attrgetter
@@ -154,6 +155,8 @@ class Drafter:
             call = (self._freezer or self._make_freezer()).freeze(function, args, keywords)
         except ValueError as error:
             self._causes.append(str(error))
+        if call and options.cache and (cause := call.function.unstable or call.unstable):
+            warnings.warn(f'"{call.function.label}" is never reused: {cause}', stacklevel=3)
         label = "" if call else str(getattr(function, "__name__", "python"))
         return self._add(name, options, label, call, ins, outs, (), after, place)
 

@@ -1,0 +1,105 @@
+"""The examples, the code in the docs, and the installed package work as written."""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+from support import REPOSITORY, needs
+
+pytestmark = pytest.mark.slow
+
+BY_HAND = """
+    cp /usr/share/doc/samtools/examples/ex1.{fa,sam.gz} .
+    samtools faidx ex1.fa; bwa index ex1.fa
+    samtools view -bt ex1.fa.fai ex1.sam.gz | samtools collate -Ou - | samtools fastq - > e.fq
+    bwa mem -p ex1.fa e.fq | samtools sort -o e.bam
+    bcftools mpileup -f ex1.fa e.bam | bcftools call -mv | grep -v '^#' | cut -f 1,2,4,5
+"""
+
+
+def copy_example(project, name):
+    leftovers = shutil.ignore_patterns(".batchyard", "results", "__pycache__")
+    shutil.copytree(
+        REPOSITORY / "examples" / name, project.folder, ignore=leftovers, dirs_exist_ok=True
+    )
+
+
+@needs("bwa", "samtools", "bcftools")
+@pytest.mark.skipif(
+    not os.path.exists("/usr/share/doc/samtools/examples/ex1.sam.gz"),
+    reason="not installed: the examples of Debian's samtools",
+)
+@pytest.mark.parametrize("file", ["variants.py", "variants.yaml"])
+def test_the_variants_example_makes_the_calls_that_are_made_by_hand(project, file):
+    copy_example(project, "variants")
+    project.cli("run", file)
+    calls = [line.partition("\t")[2] for line in project.read("results/calls.tsv").splitlines()[1:]]
+    assert len(calls) == 7
+    assert calls == project.cli("-ec", BY_HAND, command=["bash"]).stdout.splitlines()
+    for either in ("variants.py", "variants.yaml"):
+        assert set(project.states("run", either).values()) == {"reused"}
+
+
+PAGES = {
+    "README.md": {"printed": "3 words\n", "told": 'would run words/b: input "texts/b.txt" changed'},
+    "docs/reference.md": {"sizes.txt": "4 4 2\n", "printed": "[0, 1, 4, 9, 16]"},
+    "docs/batch-files.md": {
+        "results/total.txt": "5\n",
+        "joint/chr1.txt": "chr1 b 1",
+        "best.txt": "100",
+    },
+    "docs/sheets.md": {"notes/b.txt": "2\n"},
+    "docs/map.md": {"printed": "0\n1\n4\n9\n02134 Boston\n"},
+    "docs/settings.md": {"printed": "batchyard.toml, line 5"},
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_examples_run(project, page):
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    blocks = r"(?s)(?:<!-- file: (\S+) -->\n)?```(\w+)\n(.*?)```"
+    results = []
+    for name, language, code in re.findall(blocks, (REPOSITORY / page).read_text()):
+        if name:
+            project.write(name, code)
+        elif language == "sh":
+            results.append(project.cli("-ec", code, command=["bash"], env=path))
+        elif language == "python":
+            results.append(project.python("-c", code))
+    project.write("printed", "".join(result.stdout for result in results))
+    project.write("told", "".join(result.stderr for result in results))
+    for name, expected in PAGES[page].items():
+        assert expected in project.read(name)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+@needs("git")
+def test_installed_from_a_git_url_it_runs_the_demo_outside_the_checkout(project, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(
+        REPOSITORY / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, source)
+    commit = "git init -q; git add .; git -c user.name=t -c user.email=t@example.org commit -qm all"
+    project.cli("-ec", f'cd "$0"; {commit}', source, command=["sh"])
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    project.python("-m", "pip", "wheel", *offline, "-w", tmp_path, f"git+file://{source}")
+    project.python("-m", "pip", "install", *offline, "--target", site, *tmp_path.glob("*.whl"))
+    assert (site / "batchyard/py.typed").exists()
+    copy_example(project, "demo")
+    environment = {"PYTHONPATH": str(site)}
+    assert (
+        str(site)
+        in project.python("-c", "import batchyard; print(batchyard)", env=environment).stdout
+    )
+    result = project.cli("run", "demo.py", command=[site / "bin/batchyard"], env=environment)
+    assert "5 succeeded" in result.stderr
