@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test quick lint check bench kills
+.PHONY: demo test quick lint check bench peers kills
 
 demo: $(VENV)/installed  ## Run a small real batch.
 	cd examples/demo && $(abspath $(BIN))/batchyard run demo.py
@@ -25,6 +25,12 @@ check: $(VENV)/installed-dev  ## Format, lint, check types and test.
 
 bench: $(VENV)/installed  ## Measure against the floor and the peers.
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+peers:  ## Install the Python peers, each in an environment of its own. GNU parallel is the system's.
+	for peer in snakemake hyperqueue parsl 'dask[distributed]'; do \
+	    folder=benchmarks/.peers/$${peer%%[*}; \
+	    $(PYTHON) -m venv $$folder && $$folder/bin/pip install --quiet "$$peer" || exit; \
+	done
 
 kills: $(VENV)/installed  ## Kill real processes 1,000 times, and count what was lost or repeated.
 	$(BIN)/python tests/crash/storm.py --kills 1000

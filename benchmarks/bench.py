@@ -1,0 +1,40 @@
+"""Measures batchyard against the floor and the peers that are installed, and prints ratios."""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import growth
+from chart import chart
+from harness import race
+from races import RACES
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"{', '.join(RACES)}, packing, rest, million or scale")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--no-peers", action="store_true", help="only those that a ratio is to")
+parser.add_argument("--graph", help="for packing: a table of job, seconds and parents")
+parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+arguments = parser.parse_args()
+
+OTHERS = {
+    "packing": partial(growth.packing, table=arguments.graph),
+    "rest": growth.rest,
+    "million": growth.million,
+    "scale": growth.scale,
+}
+if unknown := set(arguments.parts) - {*RACES, *OTHERS}:
+    parser.error(f"no such part: {', '.join(unknown)}")
+ratios = {}
+for part in arguments.parts or [*RACES, *OTHERS]:
+    if part in OTHERS:
+        with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+            OTHERS[part](Path(folder))
+        continue
+    title, entrants = RACES[part]
+    found = race(title, entrants(), arguments.rounds, not arguments.no_peers)
+    if part in ("echo", "chain", "calls", "dry"):
+        ratios[title] = found
+    if arguments.chart:
+        arguments.chart.write_text(chart(ratios))
