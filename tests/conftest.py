@@ -16,6 +16,7 @@ os.environ.update(
     GCE_METADATA_IP="127.0.0.1:9",
     MINIO_UPDATE="off",
     MINIO_CALLHOME_ENABLE="off",
+    DOCKER_HOST="unix:///nonexistent/docker.sock",
     XDG_CONFIG_HOME="/nonexistent",
 )
 for name in list(os.environ):

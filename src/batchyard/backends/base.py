@@ -12,6 +12,8 @@ from batchyard.core.pool import Capacity
 from batchyard.journal.layout import Layout
 from batchyard.runtime.loop import Loop
 
+from .abilities import Abilities
+
 if TYPE_CHECKING:
     from batchyard.runtime.formats import Attempt, Outcome, Start
 
@@ -41,6 +43,7 @@ class Backend(ABC):
 
     Settings: ClassVar[type[Struct]]
     """A frozen struct. Every field can be given as text."""
+    abilities: ClassVar[Abilities] = Abilities()
 
     def __init__(self, settings: Any, context: Context) -> None:
         self.settings = settings

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct, structs
 
@@ -10,6 +10,11 @@ from . import units
 from .errors import nearest
 from .text import checked, is_variable
 
+if TYPE_CHECKING:
+    from .provisions import Mount
+
+PROVISIONS = frozenset({"image", "requirements", "secrets", "mounts"})
+"""The options that take a keeper to provide."""
 _MEMORY_PER_CORE = {"lowmem": units.GIB, "standard": 4 * units.GIB, "highmem": 7 * units.GIB}
 
 
@@ -23,7 +28,12 @@ class Options(Struct, frozen=True, cache_hash=True):
     time: float = 0.0
     files: tuple[str, ...] = ()
     setup: str = ""
+    image: str = ""
+    requirements: tuple[str, ...] = ()
     env: tuple[tuple[str, str], ...] = ()
+    secrets: tuple[tuple[str, str], ...] = ()
+    """References, never values."""
+    mounts: "tuple[Mount, ...]" = ()
     cwd: str = ""
     shell: str = "bash"
     strict: bool = True
@@ -46,11 +56,11 @@ class Options(Struct, frozen=True, cache_hash=True):
         return self.memory
 
     def over(self, defaults: "Options") -> "Options":
-        """These options, with `defaults` for those not given. `env` and `settings` merge by key."""
+        """These options, with `defaults` for those not given. Dicts but `limit` merge by key."""
         if not defaults.given:
             return self
         changes = {name: getattr(defaults, name) for name in defaults.given - self.given}
-        for name in {"env", "settings"} & defaults.given & self.given:
+        for name in {"env", "secrets", "settings"} & defaults.given & self.given:
             merged = dict(getattr(defaults, name) + getattr(self, name))
             changes[name] = tuple(sorted(merged.items()))
         return structs.replace(self, given=self.given | defaults.given, **changes)
@@ -129,6 +139,15 @@ def _env(value: object) -> tuple[tuple[str, str], ...]:
     return pairs
 
 
+def _provision(name: str, read: Callable[[object], object]) -> Callable[[object], object]:
+    def parse(value: object) -> object:
+        from . import provisions
+
+        return getattr(provisions, f"parse_{name}")(read(value))
+
+    return parse
+
+
 class _Table(dict[str, object]):
     """A dict inside `settings`, which must be hashable as all options are."""
 
@@ -162,7 +181,17 @@ OPTIONS = {
     "time": Option(_above_zero(units.parse_duration), str, "Time limit: 90s, 1h30m or 01:30:00."),
     "files": Option(_files, list, "Project files and folders to put in the scratch folder."),
     "setup": Option(lambda v: "\n".join(_texts(v)), list, "Shell lines to run first.", True),
+    "image": Option(_provision("image", _text), str, "The container image to run in.", True),
+    "requirements": Option(
+        _provision("requirements", _texts), list, "Python packages to install first.", True
+    ),
     "env": Option(_env, dict, "Environment variables.", True),
+    "secrets": Option(
+        _provision("secrets", lambda value: value),
+        dict,
+        "A variable or a path, and where its value is: env:, file:, aws: or gcp:.",
+    ),
+    "mounts": Option(_provision("mounts", _texts), list, "SOURCE:/path[:ro] or NAME=SOURCE.", True),
     "cwd": Option(_word, str, "The folder to start in, in place of the scratch folder.", True),
     "shell": Option(_word, str, "The program that runs the script.", True),
     "strict": Option(parse_flag, bool, "Run the script under set -euo pipefail.", True),
@@ -211,4 +240,6 @@ ALIASES = {
     "runtime": "time",
     "storage": "disk",
     "depends_on": "after",
+    "container": "image",
+    "volumes": "mounts",
 }

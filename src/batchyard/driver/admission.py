@@ -49,6 +49,10 @@ class Admission:
         first, sources = len(graph.jobs), len(graph.sources)
         specs = self._with_defaults(specs)
         found = [*faults, *graph.extend(specs), *self._missing_inputs(sources)]
+        for destination in self._destinations:
+            for spec in specs if destination.provisioners else ():
+                if provisioner := destination.provisioners.get(spec.options):
+                    found += provisioner.clashes(spec)
         made, absolute = self._contents.made, self._layout.absolute
         exists = lru_cache(maxsize=64)(lambda folder: os.access(absolute(folder), os.F_OK))
         for spec in specs:
@@ -86,10 +90,16 @@ class Admission:
         destination.needs_gpus |= bool(options.gpus)
         self._placements[options] = (destination, demand)
         try:
-            destination.settings_for(options)
+            settings = destination.settings_for(options)
         except ValueError as error:
             self._refusals[options] = f"settings: {error}"
-        if refusal := destination.capacity.refusal(demand):
+            return options
+        try:
+            self._placements[options] = (destination, destination.grant(options, settings))
+            refusal = destination.capacity.refusal(demand)
+        except ValueError as error:
+            refusal = str(error)
+        if refusal:
             self._refusals[options] = f'on target "{destination.target.name}", {refusal}'
         return options
 

@@ -1,14 +1,18 @@
 """Turns the target names that a run meets into back ends."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchyard.backends import backend_class, backend_names
+from batchyard.backends.abilities import ContainerSettings
 from batchyard.backends.base import Context
 from batchyard.core.errors import InvalidInput
-from batchyard.core.options import Options, parse_options
-from batchyard.core.pool import Capacity
+from batchyard.core.options import PROVISIONS, Options, parse_options
+from batchyard.core.pool import Capacity, Demand
 from batchyard.core.targets import Target
+
+if TYPE_CHECKING:
+    from .provisions import Provisioner
 
 
 class Destination:
@@ -27,6 +31,8 @@ class Destination:
             raise InvalidInput(*(f'target "{target.name}": {fault}' for fault in faults))
         self.backend = kind(settings, context)
         self.needs_gpus = False
+        self.provisioners: dict[Options, Provisioner] = {}
+        """For the options of those jobs that have an image, requirements, mounts or secrets."""
         self._capacities: dict[bool, Capacity] = {}
         self._settings: dict[tuple[tuple[str, Any], ...], Any] = {(): settings}
 
@@ -49,6 +55,17 @@ class Destination:
             written = {**self.target.settings, **ours}
             self._settings[options.settings] = self.backend.parse_settings(written)
         return self._settings[options.settings]
+
+    def grant(self, options: Options, settings: Any) -> Demand:
+        """What a job gets here. Raises ValueError if it cannot have its provisions."""
+        containers, can = ContainerSettings.within(settings), self.backend.abilities
+        if can.images or containers.containers_only or options.given & PROVISIONS:
+            from .provisions import Provisioner
+
+            layout = self.backend.context.layout
+            self.provisioners[options] = Provisioner(options, containers, can, layout)
+        cpu = containers.granted_cpu(options.cpu, options.memory_bytes, self.capacity.cpu)
+        return Demand(cpu, options.memory_bytes, options.gpus, options.limit)
 
 
 def _is_any_setting(name: str) -> bool:

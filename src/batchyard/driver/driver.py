@@ -312,6 +312,8 @@ class Driver:
             except ValueError as error:
                 self._end(key, "setup", str(error))
                 return
+            if destination.provisioners and spec.options in destination.provisioners:
+                destination.provisioners[spec.options].provide(attempt, spec)
             if spec.options.checkpoint:
                 self._drop_checkpoints(spec, keep=request.fingerprint)
             submission = Submission(attempt, destination.settings_for(spec.options))

@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from .processes import Table
     from .runner import Runner
 
-_LINGER = 1.0
+LINGER = 1.0
 """Seconds that processes get after the script's end, such as the reader in `tee >(wc > "$n")`."""
-_LINGER_WRITING = 60.0
+LINGER_WRITING = 60.0
 """The same, for one that has an output open."""
+LEFT_WRITING = "it left a process writing to an output; end it with `wait`"
 
 
 class Execution:
@@ -158,7 +159,7 @@ class Execution:
         self._outcome["exit_code"] = code
         if code == 137 and self._runner.memory_kills.claim():
             self._fail("memory", "the kernel killed it for lack of memory")
-        elif "setup" in self.attempt and os.path.exists(f"{self.slot}/{script.SETUP_MARK}"):
+        elif "setup" in self.attempt and script.failed_in_setup(self.slot):
             self._fail("setup", f"its setup lines ended with exit code {code}")
         elif "call" in self.attempt:
             self._fail("exit", "its Python process ended before the function returned")
@@ -172,10 +173,10 @@ class Execution:
         if self._outcome["status"] == "ok" and self._exited_at and not tree.is_ending:
             waited, survivors = time.monotonic() - self._exited_at, tree.members(table)
             writing = self.private and any(has_open(pid, self.private) for pid in survivors)
-            if survivors and waited < (_LINGER_WRITING if writing else _LINGER):
+            if survivors and waited < (LINGER_WRITING if writing else LINGER):
                 return
             if writing:
-                self._fail("exit", "it left a process writing to an output; end it with `wait`")
+                self._fail("exit", LEFT_WRITING)
         if tree.end(table, self._grace) and self._exited_at:
             self._runner.ending.discard(self)
             self._finish()

@@ -36,6 +36,43 @@ class Call(TypedDict):
     version: str
 
 
+class Mount(TypedDict):
+    source: str
+    name: NotRequired[str]
+    """The variable that says where it is."""
+    path: NotRequired[str]
+    """In the container."""
+    read_only: NotRequired[bool]
+    cwd: NotRequired[str]
+    """The job starts in this mount, at this relative path."""
+
+
+class Provisions(TypedDict, total=False):
+    """What `keeper` gets for an attempt, on the machine that runs it."""
+
+    image: str
+    cwd: str
+    """A folder of the image."""
+    engines: list[str]
+    """To try, in this order."""
+    engine_args: list[str]
+    ports: list[str]
+    confined: bool
+    """Whether the provider holds the attempt to its cores and memory."""
+    images: str
+    """The folder for Apptainer's."""
+    requirements: list[str]
+    packages: str
+    """The folder to install them under."""
+    cloudpickle: str
+    """The folder of the driver's."""
+    blobs: list[str]
+    """The keys of all that a call reads, but for other jobs' results."""
+    mounts: list[Mount]
+    secrets: dict[str, str]
+    """For each variable or path, a reference. A value is never in an attempt."""
+
+
 class Attempt(TypedDict):
     format: int
     key: str
@@ -65,6 +102,7 @@ class Attempt(TypedDict):
     strict: NotRequired[bool]
     cwd: NotRequired[str]
     checkpoint: NotRequired[str]
+    provisions: NotRequired[Provisions]
 
 
 Status = Literal[
@@ -91,6 +129,8 @@ class Outcome(TypedDict):
     seconds: NotRequired[float]
     cpu_seconds: NotRequired[float]
     peak_memory: NotRequired[int]
+    granted: NotRequired[dict[str, object]]
+    """To its container: `engine`, `image` as the engine knows it, `cpu`, `memory` and `devices`."""
     outputs: NotRequired[list[tuple[str, str] | None]]
     """For each of `makes`: location and digest."""
     result: NotRequired[Result]

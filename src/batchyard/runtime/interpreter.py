@@ -18,7 +18,7 @@ from .convoy import REPLIES, TICKETS, frame, go_on
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from .formats import Call, Result, Value
@@ -52,12 +52,13 @@ def _c_flusher() -> Callable[[None], object]:
 
 
 class _Caller:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, first: Sequence[str] = (), new_blobs: str = "") -> None:
         from . import thaw
 
         self._thaw = thaw
         self._blobs = call["blobs"]
-        self._thawer = thaw.Thawer(self._read_blob, call["root"])
+        self._new_blobs = new_blobs or self._blobs
+        self._thawer = thaw.Thawer(self._read_blob, call["root"], first)
         self._flush_c = _c_flusher()
         self._pid = os.getpid()
         self._streams = sys.stdin, sys.stdout, sys.stderr
@@ -78,7 +79,7 @@ class _Caller:
         digest = sha256(data).hexdigest()
         if len(data) <= _MOST_INLINE:
             return {"digest": digest[:32], "data": b2a_base64(data, newline=False).decode()}
-        files.write_whole(files.blob_path(self._blobs, digest), data)
+        files.write_whole(files.blob_path(self._new_blobs, digest), data)
         return {"digest": digest}
 
     def _call(self, call: Call, paths: dict[str, Value]) -> Result:
@@ -209,12 +210,30 @@ def _refusal(call: Call) -> dict[str, Any] | None:
     return {"status": "setup", "message": message, "leaving": True}
 
 
-def main() -> None:
+def _settle_in() -> None:
     import faulthandler
 
     faulthandler.enable()
     del sys.argv[1:]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+def call_once(request: dict[str, Any]) -> dict[str, Any]:
+    """Make the one call of a process that a keeper started, and return the reply."""
+    _settle_in()
+    # An image may have folders at the paths of the driver's Python, with something else in them.
+    first = list(sys.path) if request["image"] else [*filter(None, [request["packages"]])]
+    alone = {"variables": {}, "cwd": "", "last": True, "followers": ()}
+    reply = _refusal(request["call"])
+    reply = reply or _Caller(request["call"], first, request["new_blobs"]).serve_all(
+        request | alone
+    )
+    del reply["leaving"]
+    return reply
+
+
+def main() -> None:
+    _settle_in()
     for descriptor in (CHANNEL, TICKETS, REPLIES):
         os.set_inheritable(descriptor, False)
     caller = None

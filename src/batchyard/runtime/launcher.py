@@ -106,6 +106,13 @@ class Launcher:
         self._shells[child.pid] = execution
         return child
 
+    def spawn(self, execution: Execution, command: list[str], inherits: dict[int, int]) -> Child:
+        """Start a process that sees to the attempt's surroundings itself."""
+        environment = _encoded(self._inherited | script.names(execution.attempt))
+        child = Child(self.loop, command, environment, execution.slot, inherits)
+        self._shells[child.pid] = execution
+        return child
+
     def _find(self, program: str, attempt: Attempt) -> str:
         if "/" in program:
             return program

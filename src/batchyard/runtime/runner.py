@@ -111,7 +111,12 @@ class Runner:
             self._cpu -= cpu
             self._memory -= memory
             self._jobs -= 1
-            execution = Execution(self, attempt)
+            if "provisions" in attempt:
+                from .keeper.execution import KeptExecution
+
+                execution: Execution = KeptExecution(self, attempt)
+            else:
+                execution = Execution(self, attempt)
             self.running[attempt["key"]] = self._unannounced[attempt["key"]] = execution
             if execution.deadline:
                 self._timed.add(execution)

@@ -21,8 +21,8 @@ PLAIN_SHELLS = ("sh", "dash", "ash")
 _MOST_INLINE = 8 * 1024
 """Characters of a script on the command line, and of one value in the environment."""
 _MOST_EXPORTED = 24 * 1024
-SETUP_MARK = "in-setup"
-"""A file that exists while the setup lines run."""
+_SETUP_MARK = "in-setup"
+"""A file that is emptied once the setup lines have run: an image may have no `rm`."""
 
 
 def quote(text: str) -> str:
@@ -104,9 +104,16 @@ def _declare(
 
 def _setup_lines(setup: str, folder: str) -> str:
     # Activation scripts read variables that are not set, so -u is off. A failure still counts.
-    mark = quote(f"{folder}/{SETUP_MARK}")
-    _write(folder, SETUP_MARK, "")
-    return f"set -e; . {quote(_write(folder, 'setup', setup))}; set +e; command -p rm {mark}; "
+    mark = quote(_write(folder, _SETUP_MARK, "yes"))
+    return f"set -e; . {quote(_write(folder, 'setup', setup))}; set +e; : >| {mark}; "
+
+
+def failed_in_setup(folder: str) -> bool:
+    """Whether a process that has ended did not get past its setup lines."""
+    try:
+        return bool(os.path.getsize(f"{folder}/{_SETUP_MARK}"))
+    except OSError:
+        return False
 
 
 def shell_command(attempt: Attempt, private: str, folder: str) -> tuple[list[str], dict[str, str]]:
@@ -139,23 +146,31 @@ def shell_command(attempt: Attempt, private: str, folder: str) -> tuple[list[str
     return [*program, "-c", text + script, "script"], exported
 
 
-def python_command(attempt: Attempt, folder: str) -> list[str]:
-    """The command that starts an interpreter: the driver's, unless `setup` activates another."""
+def package_home() -> str:
+    """What to put on `sys.path` to import this runtime, as batchyard may not be installed."""
     package = os.path.dirname(os.path.abspath(__file__))
-    # The runtime is loaded by its place and under its own name, as batchyard may not be installed.
+    return os.path.normpath(package + "/.." * (1 + str(__package__).count(".")))
+
+
+def python_command(attempt: Attempt, folder: str) -> list[str]:
+    """The command that starts an interpreter."""
     boot = (
         "import sys; sys.path.append(sys.argv[1]); "
         f"from {__package__}.interpreter import main; sys.path.pop(); main()"
     )
-    home = os.path.normpath(package + "/.." * (1 + str(__package__).count(".")))
-    python = attempt["call"]["python"]
+    python, arguments = attempt["call"]["python"], ["-c", boot, package_home()]
     if "setup" not in attempt:
-        return [python, "-P", "-c", boot, home]
+        return [python, "-P", *arguments]
+    return after_setup(attempt["setup"], folder, [python, *arguments])
+
+
+def after_setup(setup: str, folder: str, command: list[str]) -> list[str]:
+    """Run a Python's `command` after the setup lines, in another Python if they activate one."""
     text = (
         "batchyard_before=$(command -v python3); "
-        + _setup_lines(attempt["setup"], folder)
+        + _setup_lines(setup, folder)
         + "batchyard_python=$(command -v python3); "
         '[ "$batchyard_python" != "$batchyard_before" ] || batchyard_python=$1; '
         'shift; exec "$batchyard_python" "$@"'
     )
-    return ["bash", "--norc", "-c", text, "setup", python, "-c", boot, home]
+    return ["bash", "--norc", "-c", text, "setup", *command]

@@ -28,14 +28,14 @@ class Folders:
     """Hands out empty folders, and uses them again: a new one costs a fifth of a short job."""
 
     def __init__(self, base: str) -> None:
-        self._base = base
+        self.base = base
         self._made = 0
         self._slots: list[str] = []
         self._privates: deque[str] = deque()
 
     def _fresh(self) -> str:
         self._made += 1
-        return f"{self._base}/{self._made // 1000}/{self._made}"
+        return f"{self.base}/{self._made // 1000}/{self._made}"
 
     def take_slot(self) -> str:
         """A folder with an empty `scratch` in it."""

@@ -8,7 +8,7 @@ parcels or other jobs' results, `LINKED` and a pickle of `(keys of parcels, payl
 
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -79,8 +79,12 @@ class _Links:
 class Thawer:
     """Turns stored calls back into functions and arguments. Make one for each interpreter."""
 
-    def __init__(self, read_blob: Callable[[str], bytes], root: str) -> None:
+    def __init__(
+        self, read_blob: Callable[[str], bytes], root: str, first: Sequence[str] = ()
+    ) -> None:
+        """Modules are looked for in the folders `first` before those of the driver."""
         self._read_blob = read_blob
+        self._first = first
         self._importer = Importer(root)
         self._parcels: dict[str, _Parcel] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
@@ -151,7 +155,7 @@ class Thawer:
         """Make `import` give the user's modules as the driver had them."""
         if path != self._path:
             self._path = path
-            self._full_path = path + [entry for entry in self._own_path if entry not in path]
+            self._full_path = list(dict.fromkeys([*self._first, *path, *self._own_path]))
         sys.path[:] = self._full_path
         sys.modules["__main__"] = self._main
         keys = tuple([parcel.sources for parcel in parcels.values() if parcel.sources])

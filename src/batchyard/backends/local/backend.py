@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from msgspec import Struct
 
 from batchyard import runtime
+from batchyard.backends.abilities import Abilities, ContainerSettings
 from batchyard.backends.base import Backend, Context, Submission
 from batchyard.core import units
 from batchyard.core.errors import BatchyardError, explained
@@ -33,7 +33,7 @@ _BOOT = (
 )
 
 
-class LocalSettings(Struct, frozen=True):
+class LocalSettings(ContainerSettings, frozen=True):
     cpu: str | float | None = None
     """The cores to use. By default, all that this process may."""
     memory: str | int | None = None
@@ -44,8 +44,9 @@ class LocalSettings(Struct, frozen=True):
     """The time between TERM and KILL."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         parsers = {"cpu": units.parse_thousandths, "grace": units.parse_duration}
-        for name in self.__struct_fields__:
+        for name in ("cpu", "memory", "max_memory", "grace"):
             try:
                 if (value := getattr(self, name)) is not None:
                     parsers.get(name, units.parse_size)(value)
@@ -55,6 +56,13 @@ class LocalSettings(Struct, frozen=True):
 
 class LocalBackend(Backend):
     Settings = LocalSettings
+    abilities = Abilities(
+        engines=("docker", "podman", "apptainer"),
+        secrets=("env", "file", "aws", "gcp"),
+        mounts=("folder", "gs", "s3", "nfs"),
+        shares_files=True,
+        is_here=True,
+    )
 
     def __init__(self, settings: LocalSettings, context: Context) -> None:
         super().__init__(settings, context)

@@ -12,6 +12,8 @@ from batchyard.runtime import FORMAT
 from batchyard.runtime.processes import Table, Tree
 
 if TYPE_CHECKING:
+    from threading import Thread
+
     from batchyard.runtime.formats import Outcome, Start
 
 
@@ -27,6 +29,7 @@ class _Worker:
         self.starts: dict[str, Any] = {}
         self._read = 0
         self._leftovers: Tree | None = None
+        self._undoing: Thread | None = None
 
     def read(self, keys: Collection[str]) -> list[Any]:
         # In this order: whatever a dead worker wrote is there before it is found dead.
@@ -75,7 +78,18 @@ class _Worker:
                     if "pid" in start and table.began.get(start["pid"], 1 << 62) <= start["ticks"]
                 }
             self._leftovers = Tree(f"BATCHYARD_WORKER={worker_name(self.folder)}", groups)
-        return self._leftovers.end(table, grace)
+        return self._leftovers.end(table, grace) and self._undo()
+
+    def _undo(self) -> bool:
+        """Take down the containers, mounts and secret files that its keepers have noted."""
+        if self._undoing is None and os.path.isdir(f"{self.folder}/work/undo"):
+            from threading import Thread
+
+            from batchyard.runtime.keeper.undo import undo_all
+
+            self._undoing = Thread(target=undo_all, args=[f"{self.folder}/work"], daemon=True)
+            self._undoing.start()
+        return not (self._undoing and self._undoing.is_alive())
 
     def last_words(self) -> str:
         try:

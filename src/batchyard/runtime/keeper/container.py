@@ -1,0 +1,140 @@
+"""Looks after one running container, and leaves nothing of it behind."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+from ..execution import LEFT_WRITING, LINGER, LINGER_WRITING
+from ..interpreter import CHANNEL
+from ..processes import Table, Tree, has_open
+from ..staging import Refusal
+from . import limits
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO
+
+    from .binds import Binds
+    from .engines import Engine
+    from .entry import Entry
+    from .order import Order
+
+_INTERVAL = 0.25
+_CLIENT_PATIENCE = 10.0
+"""Seconds that an engine gets to notice that its container has ended."""
+
+
+class Container:
+    def __init__(self, order: Order, engine: Engine, image: str, box: str) -> None:
+        self._order, self._engine, self._image, self._box = order, engine, image, box
+        self._tree = Tree(f"BATCHYARD_ATTEMPT={order.attempt['key']}", set())
+        self._failure: Refusal | None = None
+        self._kill_at = self._ended_at = float("inf")
+        self._is_stopped = self._is_orphaned = False
+        self.memory = 0
+        """A limit for us to enforce."""
+
+    def run(self, binds: Binds, entry: Entry, output: IO[bytes] | None = None) -> int:
+        """Returns the job's exit code. Its output goes to ours, unless to `output`."""
+        order, engine = self._order, self._engine
+        name = f"batchyard-{order.attempt['key']}-{os.urandom(3).hex()}"
+        command = engine.command(order.attempt, self._image, name, self._box, binds, entry.command)
+        removal = engine.removal(name)
+        note = order.undo.note("run", *removal) if removal else None
+        woken, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno())
+        for number in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(number, lambda number, frame: None)
+        order.tell(contained=True)
+        self._stdin, theirs = socket.socketpair()
+        # Only the job's own processes bear the marker.
+        environment = {n: text for n, text in os.environ.items() if n != "BATCHYARD_ATTEMPT"}
+        with theirs:
+            client = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=output,
+                env=environment,
+                cwd=order.slot,
+                process_group=0,
+            )
+        with woken, waker, self._stdin:
+            self._attend(client, woken, entry.greeting)
+            signal.set_wakeup_fd(-1)
+        code = self._status()
+        if note is not None and code is not None and client.returncode == code:
+            order.undo.forget(note)
+        if self._is_orphaned:
+            order.undo.carry_out()
+        if self._is_stopped or self._is_orphaned:
+            os._exit(128 + signal.SIGTERM)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if self._failure:
+            raise self._failure
+        if code is None:
+            # Docker's client can say 0 of a container that failed. Silence is never success.
+            return client.returncode if client.returncode > 0 else 128 + signal.SIGKILL
+        return code
+
+    def _attend(self, client: subprocess.Popen[bytes], woken: socket.socket, unsent: bytes) -> None:
+        self._stdin.setblocking(False)
+        while client.poll() is None:
+            listening = [woken.fileno(), *[CHANNEL] * (not self._is_orphaned)]
+            writing = [self._stdin] if unsent and self._stdin.fileno() >= 0 else []
+            wait = min(_INTERVAL, max(self._kill_at - time.monotonic(), 0.01))
+            readable, writable, _ = select.select(listening, writing, [], wait)
+            if writable:
+                try:
+                    unsent = unsent[self._stdin.send(unsent) :]
+                except ConnectionError:
+                    unsent = b""
+            now = time.monotonic()
+            if CHANNEL in readable:
+                self._is_orphaned, self._kill_at = True, min(self._kill_at, now)
+            if woken.fileno() in readable and signal.SIGTERM in woken.recv(256):
+                if not self._is_stopped:
+                    self._is_stopped, unsent = True, unsent + b"\n"
+                    self._kill_at = min(self._kill_at, now + self._order.grace)
+            if self._kill_at == float("inf") and not readable:
+                self._inspect(now)
+            if now >= self._kill_at:
+                self._stdin.close()
+            if now >= self._kill_at + _CLIENT_PATIENCE:
+                with suppress(ProcessLookupError):
+                    os.killpg(client.pid, signal.SIGKILL)
+
+    def _status(self) -> int | None:
+        try:
+            with open(f"{self._box}/status") as file:
+                return int(file.read())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _inspect(self, now: float) -> None:
+        if self.memory and limits.exceeds(self._tree.members(Table()), self.memory):
+            self._failure, self._kill_at = over_memory(self.memory), now
+        elif (code := self._status()) is not None:
+            # The job is over, and has left processes: as outside a container, they get a moment.
+            self._ended_at = min(self._ended_at, now)
+            private = self._order.private
+            writing = private and any(has_open(p, private) for p in self._tree.members(Table()))
+            if code or now - self._ended_at >= (LINGER_WRITING if writing else LINGER):
+                self._kill_at = now
+                if writing and not code:
+                    self._failure = Refusal("exit", LEFT_WRITING)
+
+
+def over_memory(memory: int) -> Refusal:
+    if not memory:
+        return Refusal("memory", "the kernel killed it for lack of memory")
+    return Refusal(
+        "memory", f"it was killed for using more than its {memory >> 20:,} MiB of memory"
+    )

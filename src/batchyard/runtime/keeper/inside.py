@@ -1,0 +1,120 @@
+"""The program that starts in an image's own Python: `inside.py init BOX` or `inside.py call BOX`.
+
+That may be any Python 3, so this file stands alone and keeps to old syntax. `init` is a container's
+first process where the image may have no shell, and does all that `entry.shell_entry` does.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def _load(path: str) -> "dict[str, Any]":
+    import json
+
+    with open(path, "rb") as file:
+        return dict(json.loads(file.read().decode()))
+
+
+def _write(path: str, text: str) -> None:
+    with open(path + ".partial", "w") as file:
+        file.write(text)
+    os.rename(path + ".partial", path)
+
+
+def _obey(everyone: int) -> None:
+    """A line on stdin asks for TERM, and its end for KILL."""
+    for _ in sys.stdin.buffer:
+        os.kill(everyone, 15)
+    try:
+        os.kill(everyone, 9)
+    finally:
+        os._exit(0)
+
+
+def _start(box: str, secrets: "dict[str, str]") -> None:
+    import signal
+
+    entry = _load(box + "/entry")
+    environment = dict(os.environ, **entry["variables"])
+    environment.update(secrets)
+    for name, folder in entry["first"].items():
+        environment[name] = ":".join(filter(None, [folder, environment.get(name)]))
+    if not os.access(environment.get("HOME", ""), os.W_OK):
+        environment["HOME"] = box + "/home"
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    try:
+        os.chdir(environment["PWD"])
+    except OSError:
+        _write(box + "/no-cwd", "")
+        os._exit(1)
+    os.execve(sys.executable, [sys.executable, *entry["command"][1:]], environment)
+
+
+def _init(box: str) -> None:
+    import json
+    import signal
+
+    _write(box + "/started", "")
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    secrets = json.loads(sys.stdin.buffer.readline().decode())
+    job = os.fork()
+    if not job:
+        _start(box, secrets)
+    if not os.fork():
+        _obey(-1 if os.getppid() == 1 else 0)
+    pid, status = os.wait()
+    while pid != job:
+        pid, status = os.wait()
+    usage = []
+    for name in _load(box + "/entry")["usage"]:
+        if os.access("/sys/fs/cgroup/" + name, os.R_OK):
+            with open("/sys/fs/cgroup/" + name) as file:
+                usage += [name + " " + line for line in file]
+    _write(box + "/usage", "".join(usage))
+    code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    _write(box + "/status", str(code))
+    while sum(name.isdigit() for name in os.listdir("/proc")) > 2:
+        try:
+            os.wait()
+        except ChildProcessError:
+            break
+    os._exit(code)
+
+
+def _call(box: str) -> None:
+    import json
+    from importlib import import_module
+
+    request = _load(box + "/request")
+    wanted, present = request["call"]["version"], ".".join(map(str, sys.version_info[:2]))
+    if request["image"] and present != wanted:
+        from shutil import which
+
+        other = which("python" + wanted)
+        if other and "again" not in sys.argv:
+            os.execv(other, [other, *sys.argv, "again"])
+        message = (
+            'its image "{0}" has Python {1}, and cannot run a function from Python {2}; '
+            "use an image with {2}, such as python:{2}-slim, or run the batch with {1}"
+        )
+        reply = {"status": "setup", "message": message.format(request["image"], present, wanted)}
+    else:
+        sys.path.insert(0, request["home"])
+        interpreter = import_module(request["runtime"] + ".interpreter")
+        if request["image"]:
+            import_module("cloudpickle")  # The driver's, whichever the image has.
+        del sys.path[0]
+        reply = interpreter.call_once(request)
+    _write(box + "/reply", json.dumps(reply))
+
+
+if __name__ == "__main__":
+    if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
+        del sys.path[0]
+    {"init": _init, "call": _call}[sys.argv[1]](sys.argv[2])

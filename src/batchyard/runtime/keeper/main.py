@@ -1,0 +1,63 @@
+"""The keeper's process: it gathers one attempt's provisions, and starts the job with them."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import json
+import os
+
+from .. import files, script
+from ..interpreter import CHANNEL
+from ..staging import Refusal
+from . import calls, mounts, requirements, secrets
+from .order import Order
+
+
+def _become_job(order: Order, hidden: dict[str, str], places: list[mounts.Place]) -> None:
+    attempt = order.attempt
+    environment = script.surroundings(attempt, dict(os.environ)) | hidden
+    environment |= mounts.variables(places)
+    packages = requirements.install_here(order, environment)
+    if cwd := mounts.cwd_of(order, places):
+        attempt["cwd"] = cwd
+    if "call" in attempt:
+        command = calls.command(order, attempt["call"]["python"], packages)
+    else:
+        command, exported = script.shell_command(attempt, order.private, order.box)
+        environment |= exported
+    environment |= script.own_variables(attempt, order.scratch)
+    for name, folder in requirements.search_paths(packages).items():
+        environment[name] = ":".join(filter(None, [folder, environment.get(name)]))
+    os.chdir(environment["PWD"])
+    for signal in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(signal, _signal.SIG_DFL)
+    order.tell(running=True)
+    try:
+        os.execvpe(command[0], command, environment)
+    except FileNotFoundError:
+        raise Refusal("setup", f'its shell "{command[0]}" is not on PATH') from None
+
+
+def _keep(order: Order) -> int:
+    files.remove(order.box)
+    os.makedirs(order.box)
+    hidden, secret_files = secrets.deliver(order)
+    if "image" not in order.provisions:
+        _become_job(order, hidden, mounts.attach(order, engine=""))
+    from .contained import run_contained
+
+    return run_contained(order, hidden, secret_files)
+
+
+def main() -> None:
+    os.set_inheritable(CHANNEL, False)
+    with open(CHANNEL, "rb", closefd=False) as channel:
+        order = Order(**json.loads(channel.readline()))
+    code = 1
+    try:
+        code = _keep(order)
+    except Refusal as refusal:
+        order.tell(failure=[refusal.status, refusal.message])
+    except (OSError, ValueError) as error:
+        order.tell(failure=["setup", str(error).encode(errors="replace").decode()])
+    os._exit(code)

@@ -1,0 +1,105 @@
+"""What a keeper was told, and the few things that all of its parts do."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import time
+from contextlib import suppress
+from hashlib import sha256
+
+from .. import files
+from ..interpreter import CHANNEL
+from ..staging import Refusal
+from .undo import Undo
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ..formats import Attempt
+
+_FAILURE_STANDS = 30.0
+
+
+class Order:
+    def __init__(self, attempt: Attempt, base: str, slot: str, private: str, grace: float) -> None:
+        self.attempt, self.provisions = attempt, attempt["provisions"]
+        self.base, self.slot, self.private, self.grace = base, slot, private, grace
+        self.scratch = f"{slot}/scratch"
+        self.box = f"{slot}/box"
+        """For what the job is handed, and hands back. A slot has held other jobs' scripts."""
+        self.undo = Undo(base, attempt["key"])
+
+    def tell(self, **news: object) -> None:
+        """Send news to the worker, if it still listens."""
+        data = json.dumps(news).encode() + b"\n"
+        with suppress(ConnectionError):
+            while data:
+                data = data[os.write(CHANNEL, data) :]
+
+    def once(self, name: str, make: Callable[[], Any], shared: str = "") -> Any:
+        """The value of `make`, which the first of this runner's attempts works out for all.
+
+        A failure stands for a short while too, except for a job that tries again. `shared` is the
+        path that `make` fills, if other runners may be after it as well.
+        """
+        note = f"{self.base}/once/{digest_of(name)}"
+        lock = f"{shared or note}.lock"
+        os.makedirs(os.path.dirname(lock), exist_ok=True)
+        with open(lock, "ab") as file:
+            # Where a file system has no locks, the work is repeated, and still comes out right.
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+            known = read_json(note) or {"until": 0}
+            if "value" in known:
+                return known["value"]
+            job = self.attempt["job"]
+            if time.time() > known["until"] or job in known["told"]:
+                try:
+                    known = {"value": make()}
+                except Refusal as refusal:
+                    if self.provisions.get("secrets"):
+                        raise  # Its words may quote one, and must not be stored.
+                    until = time.time() + _FAILURE_STANDS
+                    known = {"until": until, "told": [], "message": refusal.message}
+            known.get("told", []).append(job)
+            files.write_whole(note, json.dumps(known).encode())
+        if "value" in known:
+            return known["value"]
+        raise Refusal("setup", known["message"])
+
+
+def digest_of(text: str) -> str:
+    return sha256(text.encode(errors="replace")).hexdigest()[:24]
+
+
+def read_json(path: str) -> Any:
+    """None if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def last_words(text: str, lines: int = 3) -> str:
+    return " ".join([line.strip() for line in text.splitlines() if line.strip()][-lines:])[-1500:]
+
+
+def output_of(command: list[str], failing: str, timeout: float | None = None, **how: Any) -> str:
+    """Run a program. If it fails, so does the attempt, with `failing` and the program's words."""
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=timeout, **how
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Refusal("setup", f"{failing}: {error}") from None
+    if done.returncode:
+        words = last_words(done.stderr or done.stdout) or f"exit code {done.returncode}"
+        raise Refusal("setup", f"{failing}: {words}")
+    return str(done.stdout)

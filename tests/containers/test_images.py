@@ -1,0 +1,249 @@
+"""Shell jobs in real containers."""
+
+import contextlib
+import os
+import signal
+import threading
+
+import pytest
+
+from batchyard import Batch, File
+from batchyard.runtime.processes import Table
+from support import Project, ran, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
+
+ODD = ["a;b", 'it\'s "q",.txt', "$(id)", "größe 2"]
+HOG = 'x=0123456789; while :; do x="$x$x"; done'
+
+
+def messages(run):
+    return {job.name: run._reports[job._index].failure.message for job in run.jobs if job.reason}
+
+
+def test_a_job_sees_its_own_files_and_no_others(batch_in, project, engine, monkeypatch):
+    monkeypatch.setenv("OF_THE_DRIVER", "leaked")
+    outside = project.folder.parent / "outside"
+    outside.mkdir()
+    for name in ("linked", "deep", "bystander"):
+        (outside / name).write_text(name + "\n")
+    for name in (*ODD, "neighbour", "ref.fa", "ref.fai", "folder/plain"):
+        project.write(f"in/{name}", name + "\n")
+    (project / "in/link").symlink_to(outside / "linked")
+    (project / "in/folder/inner").symlink_to("../../../outside/deep")
+    project.write("tool.sh", "echo tool")
+
+    def build():
+        batch = batch_in(engine, env={"GREETING": "it's\n$here"})
+        batch.shell(
+            """
+            exec > "$out"
+            cat "$link" "$folder/inner" "$ref.fai"
+            while IFS= read -r file; do cat "$file"; done < "$odd_file"
+            for file in "$link" "$folder/plain" "$folder/inner" "$folder/new"; do
+                (echo spoilt >> "$file") 2>/dev/null && echo "wrote $file"
+            done
+            for file in "${link%/*}/neighbour" "$outside/bystander" "$root/.batchyard/boxed/lock"; do
+                [ ! -e "$file" ] || echo "saw $file"
+            done
+            sh tool.sh; echo "$IMAGE $GREETING ${OF_THE_DRIVER-}$(id -u)"
+            touch "$HOME/x" /tmp/x "$made/x" "$BATCHYARD_CHECKPOINT/x"
+            """,
+            inputs={
+                "link": "in/link",
+                "folder": "in/folder/",
+                "ref": File("in/ref", suffixes=[".fa", ".fai"]),
+                "odd": [f"in/{name}" for name in ODD],
+            },
+            params={"outside": outside, "root": project.folder},
+            outputs={"out": "out", "made": "made/"},
+            files=["tool.sh"],
+            checkpoint=True,
+        )
+        return batch
+
+    assert len(ran(build().run())) == 1
+    expected = ["linked", "deep", "ref.fai", *ODD, "tool", "busybox it's", f"$here {os.getuid()}"]
+    assert project.read("out").splitlines() == expected
+    assert (project / "made/x").stat().st_uid == os.getuid()
+    assert build().run().counts == {"reused": 1}
+
+
+def test_each_failure_in_a_container_has_its_reason(batch_in, bed, engine):
+    batch = batch_in(engine)
+    jobs = [
+        batch.shell("exit 3", name="exit"),
+        batch.shell(HOG, name="memory", memory="32MiB"),
+        batch.shell("sleep 600", name="time", time="1s"),
+        batch.shell("true", name="pull", image=bed.image("absent")),
+        batch.python(lambda: 1, name="python"),
+    ]
+    said = messages(batch.run(check=False))
+    assert [job.reason for job in jobs] == ["exit", "memory", "timeout", "setup", "setup"]
+    assert jobs[0].exit_code == 3
+    assert "32 MiB" in said["memory"]
+    assert "cannot pull" in said["pull"] and "nobody has pushed that" in said["pull"]
+    assert "python3" in said["python"]
+
+
+def test_a_script_is_told_what_its_image_lacks(batch_in, bed):
+    batch = batch_in("podman")
+    batch.shell('echo "${xs[@]}"', name="array", params={"xs": [1]})
+    batch.shell("declare -A x", name="bashism")
+    batch.shell("samtools view", name="tool")
+    batch.shell("true", name="cwd", cwd="/nowhere")
+    batch.shell("true", name="setup", setup="false")
+    batch.shell("exit 4", name="after setup", setup="true")
+    batch.shell("true", name="shell", image=bed.image("python"))
+    said = messages(batch.run(check=False))
+    assert "no bash" in said["array"] and '"$xs_file"' in said["array"]
+    assert "no bash, so its script ran under sh" in said["bashism"]
+    assert 'has no command "samtools"' in said["tool"]
+    assert '"/nowhere" is not a folder' in said["cwd"]
+    assert "setup lines" in said["setup"]
+    assert said["after setup"] == "exit code 4"
+    assert 'has no "sh"' in said["shell"]
+
+
+def test_bash_is_used_where_the_image_has_it(batch_in, project):
+    batch = batch_in("podman", "bash")
+    batch.shell(
+        'printf "%s\\n" "${xs[@]}" "$PWD $READY" | tee >(sleep 0.3; wc -l > "$count") > "$out"',
+        params={"xs": ["a b", "c"]},
+        outputs={"out": "out", "count": "count"},
+        cwd="/app",
+        setup="READY=$UNSET-yes",
+    )
+    batch.run()
+    assert project.read("out") == "a b\nc\n/app -yes\n"
+    assert project.read("count").strip() == "3"
+
+
+def test_thousands_of_inputs_are_read_only_too(batch_in, project):
+    paths = [project.write(f"in/{number}", f"{number}\n") for number in range(2000)]
+    project.write("in/other", "")
+    batch = batch_in("podman")
+    batch.shell(
+        'read -r first < "$parts_file"; if rm "$first" || ls "${first%/*}/other"; then exit 1; fi;'
+        'xargs cat < "$parts_file" > "$out"; ln -s "$first" "$link"',
+        inputs={"parts": paths},
+        outputs={"out": "out", "link": "link"},
+    )
+    batch.run()
+    assert project.read("out").split() == list(map(str, range(2000)))
+    assert project.read("link") == "0\n"
+
+
+def test_cores_are_enforced(batch_in, project, engine):
+    batch = batch_in(engine)
+    quota = "cat /sys/fs/cgroup/cpu.max || cat /sys/fs/cgroup/cpu/cpu.cfs_quota_us"
+    script = "nproc" if engine == "apptainer" else quota
+    batch.shell(f'({script}) > "$out"', outputs={"out": "out"}, cpu=0.5)
+    batch.run()
+    assert project.read("out").split()[0] == ("1" if engine == "apptainer" else "50000")
+
+
+def test_a_memory_kill_is_retried_with_more(batch_in):
+    batch = batch_in("podman")
+    job = batch.shell("dd if=/dev/zero of=/dev/null bs=48M count=1", memory="32MiB", retries=1)
+    batch.run()
+    assert job.attempts == 2
+
+
+def test_an_image_is_pulled_once(batch_in, bed, engine):
+    asked = bed.registry.asked
+    for tag, count in (("single", 1), ("shared", 3)):
+        batch = batch_in(engine)
+        for number in range(count):
+            batch.shell("true", params={"n": number}, image=bed.image("busybox", tag + engine))
+        batch.run(parallel=3)
+    assert asked[f"busybox:shared{engine}"] == asked[f"busybox:single{engine}"] > 0
+
+
+def test_a_failed_pull_is_not_repeated_by_every_job_but_is_by_a_retry(batch_in, bed):
+    for tag, count, retries in (("one", 1, 0), ("many", 4, 0), ("again", 1, 1)):
+        batch = batch_in("podman", retries=retries)
+        for number in range(count):
+            batch.shell("true", params={"n": number}, image=bed.image("absent", tag))
+        assert batch.run(check=False).counts == {"failed": count}
+    asked = bed.registry.asked
+    assert 2 * asked["absent:many"] == 2 * asked["absent:one"] == asked["absent:again"] > 0
+
+
+def test_a_pull_can_be_cancelled(bed, project):
+    gate = bed.registry.held["busybox:stuck"] = threading.Event()
+    image = bed.image("busybox", "stuck")
+    driver = project.start("map", "true", "--count=1", f"--image={image}", "--set=engine=podman")
+    wait_for(lambda: bed.registry.asked["busybox:stuck"])
+    driver.send_signal(signal.SIGINT)
+    project.finish(driver, status=130)
+    gate.set()
+    wait_for(lambda: not project.processes())
+
+
+def test_the_first_engine_that_works_is_used(bed, project, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{project.folder}/absent.sock")
+    batch = Batch("auto", image="busybox:short-name")
+    batch.shell('echo "$container" > "$out"', outputs={"out": "out"})
+    refused = batch.shell("true", name="docker", settings={"engine": "docker"})
+    said = messages(batch.run(check=False))
+    assert project.read("out") == "podman\n"
+    assert refused.reason == "setup" and "docker does not answer" in said["docker"]
+
+
+def test_engine_arguments_are_there_on_request_only(batch_in, project):
+    batch = batch_in("podman")
+    script = 'grep CapEff /proc/self/status > "$out"'
+    batch.shell(script, outputs={"out": "plain"})
+    batch.shell(script, outputs={"out": "bare"}, settings={"engine_args": "--cap-add NET_ADMIN"})
+    batch.run()
+    plain, more = (int(project.read(name).split()[1], 16) for name in ("plain", "bare"))
+    assert more - plain == 1 << 12
+
+
+def test_a_container_outlives_its_driver_and_runs_once(gated, project):
+    gated("podman", f'echo start >> "$LEDGER"; {Project.WAIT}; echo done > "$out"')
+    first = project.start("run", "x.py")
+    project.wait_for_ledger(1)
+    first.kill()
+    second = project.start("run", "x.py")
+    wait_for(lambda: f"process {second.pid}" in project.cli("status").stdout)
+    project.open_gate()
+    project.finish(second)
+    assert (project.ledger(), project.read("out")) == (["start"], "done\n")
+
+
+STUBBORN = """
+(trap '' TERM; echo started >> "$LEDGER"; exec sleep 600) &
+trap 'echo terminated >> "$LEDGER"' TERM; echo started >> "$LEDGER"
+while :; do wait || :; done
+"""
+
+
+def test_cancelling_sends_term_then_kill_and_leaves_nothing(gated, project, engine):
+    project.write("batchyard.toml", '[targets.local]\ngrace = "1s"\n')
+    gated(engine, STUBBORN, env={"LEDGER_OF": str(project.folder)})
+    driver = project.start("run", "x.py")
+    project.wait_for_ledger(2)
+    inside = Table().marked(f"LEDGER_OF={project.folder}")
+    driver.send_signal(signal.SIGINT)
+    project.finish(driver, status=130)
+    assert project.counts() == {"started": 2, "terminated": 1}
+    assert inside and not Table().marked(f"LEDGER_OF={project.folder}")
+
+
+@pytest.mark.parametrize(
+    ("engine", "victims"), [("podman", "worker"), ("docker", "all"), ("apptainer", "all")]
+)
+def test_no_container_survives_a_killed_worker(gated, project, engine, victims):
+    gated(engine, STUBBORN, env={"LEDGER_OF": str(project.folder)})
+    driver = project.start("run", "x.py")
+    project.wait_for_ledger(2)
+    driver.kill()
+    for pid in project.workers() if victims == "worker" else project.processes():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    # With no driver at all.
+    wait_for(lambda: not Table().marked(f"LEDGER_OF={project.folder}"))
+    project.cli("cancel")
+    assert not project.processes()
