@@ -15,8 +15,8 @@ from .pool import Capacity, Demand, Labels, Pool
 from .retries import Budget, doubled
 from .states import DONE, State
 
-_SHORT = 0.02
-"""Seconds. After a group's job took less, its others may be lined up at the target."""
+_LINED_UP = 0.025
+"""Seconds of work that may be lined up at a target, where a more urgent job cannot pass it."""
 
 
 class Phase(Enum):
@@ -92,7 +92,8 @@ class Machine:
         self._pools: dict[str, Pool] = {}
         self._children: dict[int, list[int]] = {}
         self._paused: list[tuple[float, int]] = []
-        self._short_groups: set[str] = set()
+        self._rounds: dict[str, int] = {}
+        """By group: how many of its jobs fit in `_LINED_UP`, one after another."""
         self._undecided: set[int] = set()
         self._outdated: set[int] = set()
         self._submitted = 0
@@ -159,10 +160,9 @@ class Machine:
             return
         attempt.status, attempt.peak_memory = status, peak_memory
         self._pools[attempt.target].release(attempt.demand, attempt.devices)
-        if status == "ok" and seconds < _SHORT and not self._fail_fast:
-            self._short_groups.add(self._graph.jobs[job].group)
-        else:
-            self._short_groups.discard(self._graph.jobs[job].group)
+        may_line_up = status == "ok" and not self._fail_fast
+        rounds = int(_LINED_UP / max(seconds, 1e-4)) if may_line_up else 0
+        self._rounds[self._graph.jobs[job].group] = rounds
         if node.phase is Phase.SUBMITTED:
             self._take_outcome(job, node, attempt)
         elif node.phase is Phase.CLEARING:
@@ -197,7 +197,7 @@ class Machine:
                 self._judge(job, node)
         if not self._out:
             for pool in self._pools.values():
-                for job, devices in pool.grants(self._is_short):
+                for job, devices in pool.grants(self._rounds_for):
                     self._submit(job, devices)
         out, self._out = self._out, []
         return out
@@ -208,8 +208,8 @@ class Machine:
 
     # Transitions
 
-    def _is_short(self, job: int) -> bool:
-        return self._graph.jobs[job].group in self._short_groups
+    def _rounds_for(self, job: int) -> int:
+        return self._rounds.get(self._graph.jobs[job].group, 0)
 
     def _is_halted(self, job: int) -> bool:
         return self.cancelled or (self._failing and not self._graph.jobs[job].options.always_run)

@@ -120,12 +120,13 @@ class Pool:
     def release(self, demand: Demand, devices: tuple[str, ...]) -> None:
         self.hold(demand, devices, -1)
 
-    def grants(self, is_short: Callable[[int], bool]) -> Iterator[tuple[int, tuple[str, ...]]]:
+    def grants(self, rounds: Callable[[int], int]) -> Iterator[tuple[int, tuple[str, ...]]]:
         """Take out each job that may be submitted now, with its GPUs, and hold room for it.
 
         A job that does not fit keeps what it lacks from those behind it, so that it is not starved.
+        `rounds` says how many like a job may wait at the target behind each one that runs.
         """
-        while self._lines and (choice := self._choose(is_short)):
+        while self._lines and (choice := self._choose(rounds)):
             line, devices = choice
             _, job = heappop(line.heap)
             self.hold(line.demand, devices)
@@ -137,10 +138,11 @@ class Pool:
                     other.passed += 1
             yield job, devices
 
-    def _choose(self, is_short: Callable[[int], bool]) -> tuple[_Line, tuple[str, ...]] | None:
+    def _choose(self, rounds: Callable[[int], int]) -> tuple[_Line, tuple[str, ...]] | None:
         lines = list(self._lines.values())
         if len(lines) > 1:
             lines.sort(key=_Line.rank)
+        capacity = self.capacity
         memory_kept = gpus_kept = False
         for line in lines:
             demand = line.demand
@@ -150,8 +152,9 @@ class Pool:
                 continue
             devices = self._devices(demand.gpus) if demand.gpus else ()
             lined_up = 0
-            if self.capacity.backlog and not demand.gpus and is_short(line.heap[0][1]):
-                lined_up = self.capacity.backlog
+            if capacity.backlog and not demand.gpus:
+                at_once = min(capacity.jobs, capacity.cpu // demand.cpu)
+                lined_up = min(capacity.backlog, at_once * rounds(line.heap[0][1]))
             if devices is None:
                 gpus_kept = True
             elif demand.memory and demand.memory > self._memory + lined_up * demand.memory:
