@@ -4,6 +4,8 @@ import pytest
 
 from support import Project
 
+pytest_plugins = ["testbeds.buckets"]
+
 # No test may reach a real service or a metadata address, or read the settings of whoever runs it.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

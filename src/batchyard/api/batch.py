@@ -11,22 +11,18 @@ from msgspec import structs
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.report import Report
+from batchyard.core.spec import COPY
 from batchyard.journal.layout import Layout, folder_name
 
 from . import session
 from .drafts import Drafter
 from .exits import without_traceback
-from .files import File, PathLike
+from .files import File, PathLike, base_name
 from .job import Job, Output
 
 if TYPE_CHECKING:
     from .run import Run
 
-_COPY = """\
-if [ -d "$source" ]; then cp -RLp "$source/." "$copy"
-elif [ -n "$source" ]; then
-    for suffix in "${suffixes[@]}"; do cp -Lp "$source$suffix" "$copy$suffix"; done
-fi"""
 _COPY_OPTIONS = Options(cpu=250, given=frozenset({"cpu"}))
 
 
@@ -145,14 +141,14 @@ class Batch:
             ):
                 target = target.rstrip("/") + "/"
             elif target.endswith("/"):
-                target += source.path.rpartition("/")[2]
+                target += base_name(source.path)
         copy = File(target, suffixes=source.suffixes, optional=source.optional)
         name = f"save/{drafter.describe(copy).path}"
         params = {"suffixes": source.suffixes or [""]}
         inputs, outputs = {"source": file}, {"copy": copy}
         return Job(
             self,
-            drafter.shell(_COPY, name, inputs, outputs, params, (), _COPY_OPTIONS, self._here()),
+            drafter.shell(COPY, name, inputs, outputs, params, (), _COPY_OPTIONS, self._here()),
         )
 
     def _later(self, name: str, after: Iterable[Job], expand: Callable[[], None]) -> Job:

@@ -26,7 +26,7 @@ from batchyard.core.spec import (
 from batchyard.core.text import checked
 from batchyard.journal.layout import Layout
 
-from .files import File, Temp, file_spec, normal_path
+from .files import File, Temp, Url, file_spec, normal_path
 from .job import Job, Output
 from .variables import function_faults, script_faults
 
@@ -94,7 +94,11 @@ class Drafter:
             try:
                 files = sorted({normal_path(path, self._root) for path in options.files})
                 cwd = options.cwd and normal_path(options.cwd, self._root)
-                if outside := [path for path in files if (path + "/").startswith(("/", "../"))]:
+                if "://" in cwd:
+                    raise ValueError(f'its cwd "{cwd}" is a URL; put that in mounts')
+                if outside := [
+                    p for p in files if (p + "/").startswith(("/", "../")) or "://" in p
+                ]:
                     raise ValueError(f'"{outside[0]}" is outside the project; make it an input')
             except ValueError as error:
                 self._causes.append(f"files: {error}")
@@ -216,16 +220,23 @@ class Drafter:
 
     def _input(self, value: object) -> FileSpec:
         if type(value) is str and value:
-            return FileSpec(normal_path(value, self._root), value[-1] == "/")
+            path = normal_path(value, self._root)
+            if self._layout.elsewhere:
+                path = self._layout.relative(path)
+            return FileSpec(path, value[-1] == "/")
         if isinstance(value, Output):
-            if value._job._batch._layout.root == self._root:
+            layout = value._job._batch._layout
+            if layout is self._layout or (layout.root == self._root and not layout.elsewhere):
                 return value._file
             file = value._file
             return structs.replace(file, path=normal_path(os.fspath(value), self._root))
         if isinstance(value, File):
             if isinstance(value.path, Output) and not value.suffixes:
                 return structs.replace(self._input(value.path), optional=bool(value.optional))
-            return file_spec(value.path, self._root, value.suffixes, value.optional)
+            file = file_spec(value.path, self._root, value.suffixes, value.optional)
+            return structs.replace(file, path=self._layout.relative(file.path))
+        if isinstance(value, Url):
+            return self._input(str(value))
         if isinstance(value, Job):
             raise ValueError(
                 f'"{value.name}" is a job; name one of its outputs, as in job["out"], '
@@ -242,7 +253,8 @@ class Drafter:
             file = FileSpec(normal_path(value, self._root), value[-1] == "/")
         elif isinstance(value, Temp):
             file = file_spec(value.name or None, "/temp", value.suffixes, value.optional)
-            if not file.path or file.path == "." or (file.path + "/").startswith(("/", "../")):
+            is_outside = (file.path + "/").startswith(("/", "../")) or "://" in file.path
+            if is_outside or file.path == ".":
                 raise ValueError(f"a Temp takes a plain name, not {value.name!r}")
             self._has_temp = True
             return structs.replace(file, path=f"{_TEMP}/{file.path}")
@@ -257,6 +269,11 @@ class Drafter:
                 raise ValueError(f'"{file.path}" lies in {STATE_FOLDER}/; use a Temp')
             if file.path.startswith("/dev/") and not file.path.startswith("/dev/shm/"):
                 raise ValueError(f'"{file.path}" is a device; a job\'s own output is in its logs')
+        elif "://" in file.path:
+            if file.path.startswith("http"):
+                raise ValueError(f'"{file.path}" is on a web server, which can only be read')
+            if file.path.count("/") < 3:
+                raise ValueError(f'"{file.path}" is a whole bucket; name a place in it')
         return file
 
     def _param(self, value: object) -> str | ResultOf:

@@ -8,6 +8,8 @@ from batchyard.core.text import checked
 
 PathLike = str | os.PathLike[str]
 
+_LONGEST_KEY = 1024
+
 
 class File:
     """A path with more to say: that it is a group, or that it may be absent.
@@ -63,7 +65,7 @@ def normal_path(text: str, root: str) -> str:
         return text.rstrip("/")
     if "://" in text and "/" not in text.partition("://")[0]:
         if not text.startswith("file:///"):
-            raise ValueError(f'"{text}" is a URL, and only local paths are supported')
+            return _normal_url(text)
         text = text.removeprefix("file://")
     text = os.path.expanduser(text)
     where = os.path.join(root, text)
@@ -75,6 +77,62 @@ def normal_path(text: str, root: str) -> str:
     if os.path.isabs(text) and not (where + "/").startswith(root.rstrip("/") + "/"):
         return where
     return os.path.relpath(where, root)
+
+
+def _normal_url(text: str) -> str:
+    """An object's name is free text, so only the slash that marks a directory is dropped."""
+    scheme, _, rest = text.partition("://")
+    scheme, (place, _, name) = scheme.lower(), rest.partition("/")
+    if scheme in ("https", "http"):
+        if "@" in place:
+            raise ValueError("a URL must not hold a user or a password, as it is recorded")
+        if not place or not name or text[-1] == "/":
+            raise ValueError(f'"{text}" names no file, and a web server cannot list a directory')
+    elif scheme not in ("s3", "gs"):
+        hint = {"gcs": "; write gs://", "s3a": "; write s3://", "file": "; write file:///"}
+        raise ValueError(f'"{text}" is not an s3://, gs:// or https:// URL{hint.get(scheme, "")}')
+    elif not (
+        place.isascii() and place.replace("-", "").replace(".", "").replace("_", "").isalnum()
+    ):
+        raise ValueError(f'"{text}" does not begin with the name of a bucket')
+    elif not {".", ".."}.isdisjoint(name.split("/")):
+        raise ValueError(f'"{text}" has . or .. in it, which mean nothing in a bucket')
+    elif len(name.encode()) > _LONGEST_KEY:
+        raise ValueError(
+            f'"{text:.80}..." is longer than the {_LONGEST_KEY:,} bytes of an object\'s name'
+        )
+    return f"{scheme}://{rest}".rstrip("/")
+
+
+def base_name(path: str) -> str:
+    if path.startswith(("https://", "http://")):
+        from batchyard.runtime.downloads import folder_and_name
+
+        return folder_and_name(path)[1]
+    return path.rpartition("/")[2]
+
+
+class Url(str):
+    """What `files()` gives for a file in a bucket: its URL, with the parts that a `Path` has.
+
+    >>> url = Url("s3://bucket/parts/a.txt")
+    >>> url.name, url.stem, url.suffix
+    ('a.txt', 'a', '.txt')
+    """
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        return self.rstrip("/").rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return os.path.splitext(self.name)[0]
+
+    @property
+    def suffix(self) -> str:
+        return os.path.splitext(self.name)[1]
 
 
 def file_spec(

@@ -10,6 +10,7 @@ from batchyard.core.spec import FileSpec, JobSpec
 from batchyard.core.states import DONE, State
 
 from .exits import without_traceback
+from .files import Url
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -195,8 +196,11 @@ class Output:
     def __repr__(self) -> str:
         return f'<output "{shown(self._file.path)}" of job "{self._job.name}">'
 
-    def files(self, glob: str = "*") -> "list[Path]":
-        """After a run: a directory output's matching files, sorted, as inputs for more jobs."""
+    def files(self, glob: str = "*") -> "list[Path] | list[Url]":
+        """After a run: a directory output's matching files, sorted, as inputs for more jobs.
+
+        Those in a bucket are URLs, as text that has a `name`, a `stem` and a `suffix`.
+        """
         from pathlib import Path
 
         if not self._file.directory:
@@ -204,5 +208,15 @@ class Output:
         if not glob or os.path.isabs(glob) or ".." in glob.split("/"):
             raise InvalidInput(f'"{glob}" is not a pattern for files inside {self!r}')
         self._job._require_done()
+        if "://" in os.fspath(self):
+            return self._objects(glob)
         found = Path(self).glob(glob)
         return sorted(path for path in found if glob.endswith("/") or path.is_file())
+
+    def _objects(self, glob: str) -> list[Url]:
+        from batchyard.storage.globs import matching
+
+        # The run has listed it, to publish it or to reuse it.
+        names = self._job._batch._layout.listings[url := os.fspath(self)]
+        found = matching(names, glob.removeprefix("./"), hidden=True)
+        return [Url(f"{url}/{name}") for name in sorted(found, key=lambda name: name.split("/"))]

@@ -71,6 +71,8 @@ class Tally(Struct):
     """Counts by group and state. It stays small however many jobs there are."""
 
     groups: dict[str, Group] = {}
+    transfers: str = ""
+    """How far those that are under way have come."""
 
     def group(self, name: str) -> Group:
         if name not in self.groups and len(self.groups) >= _MOST_GROUPS:

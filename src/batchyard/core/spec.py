@@ -1,7 +1,7 @@
 """Frozen job specs: what every way of writing a job comes down to.
 
 A path here is normalised, and relative to the project's folder if it lies inside it, so that a
-project can be moved.
+project can be moved. It may be a URL, and then has no slash at its end either.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +13,12 @@ from .call import Call
 from .options import Options
 
 STATE_FOLDER = ".batchyard"
+COPY = """\
+if [ -d "$source" ]; then cp -RLp "$source/." "$copy"
+elif [ -n "$source" ]; then
+    for suffix in "${suffixes[@]}"; do cp -Lp "$source$suffix" "$copy$suffix"; done
+fi"""
+"""The script of every `save`. Within one service the driver has the copy made there instead."""
 
 Shape = Literal["one", "list", "dict"]
 

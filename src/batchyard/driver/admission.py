@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -18,12 +19,15 @@ from batchyard.storage.paths import Locator
 
 from .destinations import Destination, Destinations
 
+if TYPE_CHECKING:
+    from .buckets import Buckets
+
 _MOST_SUGGESTIONS = 40
 
 
 class Admission:
     def __init__(self, layout: Layout, destinations: Destinations, contents: Contents) -> None:
-        locator = Locator(layout.absolute)
+        locator = self._locator = Locator(layout.absolute, layout.relative)
         self.graph = Graph(locator.locate, locator.follow)
         self._layout = layout
         self._destinations = destinations
@@ -31,6 +35,16 @@ class Admission:
         self._placements: dict[Options, tuple[Destination, Demand]] = {}
         self._refusals: dict[Options, str] = {}
         self._defaulted: dict[Options, Options] = {}
+        self._workdirs: set[str] = set()
+        self.buckets: Buckets | None = None
+        """None until a URL comes up."""
+
+    def use_buckets(self) -> "Buckets":
+        if self.buckets is None:
+            from .buckets import Buckets
+
+            self.buckets = Buckets(self._layout, self.graph, self._contents)
+        return self.buckets
 
     def placement(self, options: Options) -> tuple[Destination, Demand]:
         return self._placements[options]
@@ -53,6 +67,11 @@ class Admission:
             for spec in specs if destination.provisioners else ():
                 if provisioner := destination.provisioners.get(spec.options):
                     found += provisioner.clashes(spec)
+        if self._locator.has_met_url or self._workdirs or self._layout.elsewhere:
+            buckets = self.use_buckets()
+            # Later the loop is running, and must not wait. A job then fails when its turn comes.
+            if not first:
+                found += buckets.faults(self._workdirs, unfinished)
         made, absolute = self._contents.made, self._layout.absolute
         exists = lru_cache(maxsize=64)(lambda folder: os.access(absolute(folder), os.F_OK))
         for spec in specs:
@@ -91,6 +110,8 @@ class Admission:
         self._placements[options] = (destination, demand)
         try:
             settings = destination.settings_for(options)
+            if workdir := destination.bucket_workdir(options):
+                self._workdirs.add(workdir)
         except ValueError as error:
             self._refusals[options] = f"settings: {error}"
             return options
@@ -107,7 +128,7 @@ class Admission:
         missing = 0
         for path, (job, file) in islice(self.graph.sources.items(), first, None):
             where = self._layout.absolute(path)
-            if os.access(where + "/" * file.directory, os.R_OK):
+            if where[0] != "/" or os.access(where + "/" * file.directory, os.R_OK):
                 continue
             spec = self.graph.jobs[job]
             what = "file" if path in spec.options.files else "input"
@@ -129,6 +150,8 @@ class Admission:
 
     def _occupied(self, spec: JobSpec, file: FileSpec, path: str) -> Iterator[str]:
         """There is a folder that we did not make at the place of an output."""
+        if "://" in path:
+            return
         if not file.directory:
             yield spec.fault(
                 f'output "{path}" is a folder; name a file, or end it in / for a directory'

@@ -67,6 +67,11 @@ class Destination:
         cpu = containers.granted_cpu(options.cpu, options.memory_bytes, self.capacity.cpu)
         return Demand(cpu, options.memory_bytes, options.gpus, options.limit)
 
+    def bucket_workdir(self, options: Options) -> str:
+        """The setting `workdir`, where the back end has one and it is a URL."""
+        workdir = getattr(self.settings_for(options), "workdir", None) or ""
+        return workdir if "://" in workdir else ""
+
 
 def _is_any_setting(name: str) -> bool:
     return any(name in backend_class(kind).Settings.__struct_fields__ for kind in backend_names())

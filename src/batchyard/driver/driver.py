@@ -57,7 +57,7 @@ class Driver:
         """To be raised at the end: what was wrong with the workdir, or with jobs that came up."""
         self._journal, self._loop, self._observer = journal, loop, observer
         self._specs, self._reports = planning.graph.jobs, planning.reports
-        self._earlier = settings.earlier
+        self._earlier, self._admission = settings.earlier, planning.admission
         self._writer = AttemptWriter(layout, planning.reports)
         self._publisher = Publisher(layout.absolute, planning.contents, self._tell_of_move)
         self._chores = Chores(loop, self._resume)
@@ -111,6 +111,8 @@ class Driver:
         """Cancel the run. A second call does not wait for jobs to end gracefully."""
         if not self.machine.cancelled:
             self.machine.cancel()
+            if self._admission.buckets:
+                self._admission.buckets.stop()
             if self._live:
                 self._observer.tell(
                     f"cancelling {counted(len(self._live), 'job')}; Ctrl-C again kills at once"
@@ -139,6 +141,8 @@ class Driver:
         finally:
             for destination in self.planning.destinations:
                 destination.backend.close(open_keys)
+            if self._admission.buckets:
+                self._admission.buckets.close(is_idle=open_keys == [])
 
     def _step(self) -> bool:
         machine, handlers = self.machine, self._handlers
@@ -178,6 +182,8 @@ class Driver:
 
     def _tick(self) -> None:
         self._ticked = self._now
+        if self._admission.buckets:
+            self.ledger.tally.transfers = self._admission.buckets.progress(self._live)
         self._observer.progress(self.ledger.tally)
         if self._journal.is_behind or self._now >= self._saved + _SAVE_EVERY:
             self.save()
@@ -223,8 +229,7 @@ class Driver:
                 if self._store_blobs(job, spec):
                     return
         except Slow as slow:
-            study = planning.contents.study
-            self._chores.wait_for(job, {path: partial(study, path) for path in slow.args})
+            self._chores.wait_for(job, planning.studies(job, slow.args))
             return
         except OSError as error:
             self._resume(job, error)
@@ -302,10 +307,14 @@ class Driver:
         report.attempts += 1
         # Not written: the open attempt says as much.
         self.ledger.move(job, State.QUEUED, write=False)
+        buckets = self._admission.buckets
         if not self._observer.may_submit(job):
             self._end(key, "withdrawn")
         elif plan.seen and self._now > judged + 1 and self._is_out_of_date(plan):
             self._end(key, "unstarted")
+        elif buckets and (copied := buckets.copied(spec, plan, key)):
+            self.ledger.commit()
+            self._hear(copied)
         else:
             try:
                 attempt = self._writer.write(order, spec, plan)
@@ -316,6 +325,8 @@ class Driver:
                 destination.provisioners[spec.options].provide(attempt, spec)
             if spec.options.checkpoint:
                 self._drop_checkpoints(spec, keep=request.fingerprint)
+            if buckets:
+                buckets.stage(attempt, spec, destination)
             submission = Submission(attempt, destination.settings_for(spec.options))
             self._submissions.setdefault(destination, []).append(submission)
 
@@ -346,6 +357,8 @@ class Driver:
             return
         report = self._reports[live.job]
         if "status" not in news:
+            if "moved" in news and self._admission.buckets:
+                self._admission.buckets.heard(news)
             report.key = news["key"]
             self.ledger.move(live.job, State.RUNNING)
             return
@@ -390,6 +403,12 @@ class Driver:
     def _publish(self, order: orders.Publish) -> None:
         live = self._live[order.key]
         assert live.outcome
+        if buckets := self._admission.buckets:
+            spec = self._specs[order.job]
+            if steps := buckets.publication(spec, live, self._publisher, self._tell_of_move):
+                self._journal.lock.check()
+                self._loop.offload(steps[0], partial(self._delivered, order, steps[1]))
+                return
         if "outputs" in live.outcome:
             paths = [path for _, _, path in files_of(self._specs[order.job].outputs)]
             moves = list(zip(paths, live.outcome["outputs"], strict=True))
@@ -403,6 +422,18 @@ class Driver:
                 self._loop.offload(work, partial(self._published, order))
                 return
         self._published(order, None)
+
+    def _delivered(
+        self, order: orders.Publish, clear: Callable[[], None], error: OSError | None
+    ) -> None:
+        if error is None:
+            self.ledger.commit()
+            self._loop.offload(clear, lambda _: self._published(order, None))
+        elif self.machine.cancelled:
+            # Its outcome still says "ok", so the attempt stays open for the next run.
+            self.machine.published(order.job, order.key, "lost")
+        else:
+            self._published(order, error)
 
     def _published(self, order: orders.Publish, error: OSError | None) -> None:
         job, key = order.job, order.key
@@ -430,6 +461,9 @@ class Driver:
     def _settled(self, order: orders.Settled) -> None:
         job, state = order.job, order.state
         report = self._reports[job]
+        if self._admission.buckets and report.attempts:
+            if drop := self._admission.buckets.dropping(job, self._reports):
+                self._loop.offload(drop, lambda _: None)
         if state is not State.SUCCEEDED:
             self._plans.pop(job, None)
             if state is State.REUSED and self._specs[job].expand:

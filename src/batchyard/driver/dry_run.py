@@ -59,7 +59,7 @@ def _foresee(planning: Planning, job: int, pending: set[int]) -> Plan:
             try:
                 return planning.judge.foresee(job, planning.record_of(spec.name), pending)
             except Slow as slow:
-                for path in slow.args:
-                    planning.contents.study(path)
+                for study in planning.studies(job, slow.args).values():
+                    study()
     except OSError as error:
         raise InvalidInput(spec.fault(f"cannot read {explained(error)}")) from None

@@ -181,6 +181,8 @@ class Judge:
     def _spoilt(self, spec: JobSpec, record: Record) -> list[str]:
         """How what the job left, or read unannounced, is no longer as it was."""
         layout = self._journal.layout
+        if record.temps:
+            layout.place_temps(spec.name, record.temps)
         outputs = dict(zip([p for _, _, p in files_of(spec.outputs)], record.outputs, strict=True))
         expected: dict[str, str | None] = outputs | record.strays if record.strays else outputs
         if record.result and "data" not in record.result:
@@ -200,7 +202,7 @@ class Judge:
         """Why its outputs could not be published: better known before the work than after."""
         for _, _, path in files_of(spec.outputs):
             folder = self._journal.layout.absolute(path).rpartition("/")[0] or "/"
-            if folder in self._writable:
+            if folder in self._writable or folder[0] != "/":
                 continue
             existing = folder
             while not os.path.lexists(existing):

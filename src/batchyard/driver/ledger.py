@@ -105,6 +105,8 @@ class Ledger:
         record = Record(Raw(plan.fingerprint), outcome["key"], seconds, result=report.result)
         if "outputs" in outcome:
             record.outputs = [made[1] if made else None for made in outcome["outputs"]]
+            if (layout := self._journal.layout).elsewhere:
+                record.temps = layout.elsewhere.get(layout.temp(spec.name), "")
         if "strays" in outcome:
             relative = self._journal.layout.relative
             record.strays = {relative(path): digest for path, digest in outcome["strays"].items()}

@@ -1,6 +1,7 @@
 """What a real run and a dry run share: the graph, the jobs chosen from it, and their judge."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from batchyard.backends.base import Context
 from batchyard.core.report import Report
@@ -35,6 +36,7 @@ class Planning:
             else {}
         )
         """By job name, the attempts that earlier drivers left and this one has not taken over."""
+        self._absolute = layout.absolute
         self._only = settings.only
         self._is_wanted = matcher(settings.only)
 
@@ -56,6 +58,16 @@ class Planning:
         if spec.expand and any(pattern.startswith(stem) for pattern in self._only):
             return True
         return self._is_wanted(spec.name)
+
+    def studies(self, job: int, paths: Sequence[str]) -> dict[str, Callable[[], object]]:
+        """The slow work, by name, after which the judge can tell what `paths` hold."""
+        urls = {path for path in paths if self._absolute(path)[0] != "/"}
+        work: dict[str, Callable[[], object]] = {
+            path: partial(self.contents.study, path) for path in paths if path not in urls
+        }
+        if urls:
+            work[f"urls://{job}"] = self.admission.use_buckets().study(self.graph.jobs[job], urls)
+        return work
 
     def record_of(self, name: str) -> bytes | None:
         row = self.stored.get(name)

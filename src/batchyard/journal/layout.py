@@ -1,6 +1,7 @@
 """Where a batch keeps things, under `.batchyard/` in its project's folder."""
 
 import os
+from collections.abc import Collection
 from hashlib import sha256
 
 from batchyard.core.spec import STATE_FOLDER
@@ -38,20 +39,64 @@ class Layout:
         self.cancel_request = f"{self.folder}/cancel"
         self.workdir = f"{self.folder}/work"
         self.blobs = f"{self.workdir}/blobs"
+        self.downloads = f"{self.workdir}/downloads"
+        self.elsewhere: dict[str, str] = {}
+        """For each folder from `temp` whose files are in a bucket, its URL."""
+        self.listings: dict[str, Collection[str]] = {}
+        """The names in the bucket directories that a run has looked at, by URL."""
+        self._temp_end = len(self.temp(""))
+        self._name = folder
+        self._own_prefix = ""
 
     def make(self) -> None:
         make_state_folder(self._state)
         os.makedirs(self.workdir, exist_ok=True)
 
     def absolute(self, path: str) -> str:
-        if path[0] == "/":
+        """Where a spec's path is: at an absolute path, or at a URL."""
+        if path[0] == "/" or "://" in path:
             return path
-        if path[0] == "." and path[:2] in (".", ".."):
-            return os.path.normpath(self._prefix + path)
+        if path[0] == ".":
+            if path[:2] in (".", ".."):
+                return os.path.normpath(self._prefix + path)
+            if self.elsewhere and (url := self.elsewhere.get(path[: self._temp_end])):
+                return url + path[self._temp_end :]
         return self._prefix + path
 
     def relative(self, path: str) -> str:
+        """The inverse of `absolute`."""
+        if self.elsewhere and "://" in path:
+            import re
+
+            for found in re.finditer(r"/temp/\w{2}/\w{16}", path):
+                folder = self._relative_work + found[0]
+                if self.elsewhere.get(folder) == path[: found.end()]:
+                    return folder + path[found.end() :]
         return path.removeprefix(self._prefix)
+
+    def prefix_in(self, workdir: str) -> str:
+        """This batch's own part of a bucket workdir, which other projects may share."""
+        if not self._own_prefix:
+            with open(f"{self.folder}/id", "a+") as file:
+                file.seek(0)
+                if not (mark := file.read().strip()):
+                    file.write(mark := os.urandom(6).hex())
+            self._own_prefix = f"{self._name}-{mark}"
+        return f"{workdir.rstrip('/')}/{self._own_prefix}"
+
+    def in_workdir(self, path: str, prefix: str) -> str:
+        """Like `absolute`, if the workdir were at a `prefix` from `prefix_in`, or here for ""."""
+        where = self._prefix + path if path.startswith(STATE_FOLDER + "/") else self.absolute(path)
+        if prefix and where.startswith(self.workdir + "/"):
+            return prefix + where[len(self.workdir) :]
+        return where
+
+    def place_temps(self, job: str, url: str) -> None:
+        """Say where a job's `Temp` outputs are. They stay where they were made; "" is here."""
+        if url:
+            self.elsewhere[self.temp(job)] = url
+        elif self.elsewhere:
+            self.elsewhere.pop(self.temp(job), None)
 
     def temp(self, job: str) -> str:
         """The folder of a job's `Temp` outputs, relative to the project."""

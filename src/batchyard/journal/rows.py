@@ -49,6 +49,8 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     strays: dict[str, str] = {}
     memory: tuple[int, int] | None = None
     """What was asked for and what worked, if a memory kill made them differ."""
+    temps: str = ""
+    """The URL of its `Temp` outputs, if its workdir was in a bucket."""
 
 
 class Request(Struct, array_like=True, gc=False):

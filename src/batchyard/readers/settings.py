@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     files: list[str]
     default: Setting | None
     targets: dict[str, dict[Key, Setting]]
+    buckets: dict[Key, Setting]
 
     def choose(self, on: str | None, environ: Mapping[str, str]) -> Setting:
         """The name of a run's target."""
@@ -70,6 +71,7 @@ def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
     paths = [path for path in (user_file(environ), project_file(root)) if path]
     files = [path for path in dict.fromkeys(paths) if os.path.isfile(path)]
     default = None
+    buckets: dict[Key, Setting] = {}
     faults: list[str] = []
     targets: dict[str, dict[Key, Setting]] = {}
     for path in files:
@@ -79,6 +81,7 @@ def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
             faults += error.faults
             continue
         default = found.default or default
+        buckets |= found.buckets
         for name, settings in found.targets.items():
             below = targets.get(name, {})
             backends = {t[("backend",)].value for t in (below, settings) if ("backend",) in t}
@@ -86,7 +89,7 @@ def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
             targets[name] = settings if len(backends) > 1 else overlaid(below, settings)
     if faults:
         raise InvalidInput(*faults)
-    return Settings(files, default, targets)
+    return Settings(files, default, targets, buckets)
 
 
 def overlaid(below: Mapping[Key, Setting], above: Mapping[Key, Setting]) -> dict[Key, Setting]:
@@ -155,8 +158,10 @@ def _read_file(path: str, label: str) -> Settings:
         return f"{label}, line {line}" if line else label
 
     faults = []
-    for name in document.keys() - {"default", "targets"}:
-        hint = nearest(name, ("default", "targets")) or "; settings go under [targets.NAME]"
+    for name in document.keys() - {"default", "targets", "buckets"}:
+        hint = (
+            nearest(name, ("default", "targets", "buckets")) or "; settings go under [targets.NAME]"
+        )
         if name == "defaults":
             hint = "; defaults for jobs go under [targets.NAME.defaults]"
         faults.append(f"{origin(name)}: unknown key {quoted(name)}{hint}")
@@ -174,7 +179,10 @@ def _read_file(path: str, label: str) -> Settings:
         }
     if faults:
         raise InvalidInput(*sorted(faults))
-    return Settings([path], Setting(default, origin("default")) if default else None, targets)
+    leaves = _leaves({"buckets": document.get("buckets", {})}, ())
+    buckets = {key[1:] or ("",): Setting(value, origin(*key)) for key, value in leaves}
+    chosen = Setting(default, origin("default")) if default else None
+    return Settings([path], chosen, targets, buckets)
 
 
 def _explain(error: Exception, label: str, text: str) -> str:
@@ -210,7 +218,7 @@ def _key_lines(text: str) -> dict[Key, int]:
     lines: dict[Key, int] = {}
     table: Key = ()
     for number, line in enumerate(text.split("\n"), 1):
-        if match := re.match(r"\s*+(\[*+)([\w\"'. -]++)[\]=]", line):
+        if match := re.match(r"\s*+(\[*+)([\w\"'. :/-]++)[\]=]", line):
             key = tuple(part.strip("\"' ") for part in match[2].split("."))
             table, key = (key, key) if match[1] else (table, table + key)
             for end in range(1, len(key) + 1):

@@ -73,6 +73,23 @@ class Provisions(TypedDict, total=False):
     """For each variable or path, a reference. A value is never in an attempt."""
 
 
+class Staging(TypedDict):
+    """What an attempt with URLs among its `reads`, `files` or `checkpoint` needs to move them."""
+
+    buckets: NotRequired[dict[str, dict[str, object]]]
+    """Their settings. No credential is among them."""
+    libraries: NotRequired[list[str]]
+    """Folders in which to look for the SDKs."""
+    cache: NotRequired[str]
+    """A folder for downloads, which attempts share. The driver empties it."""
+    outputs: NotRequired[list[str | None]]
+    """For each of `makes`: the private URL to upload it to, if any."""
+    logs: NotRequired[str]
+    """The URL to copy its logs to."""
+    interval: NotRequired[float]
+    """Seconds between syncs of its checkpoint."""
+
+
 class Attempt(TypedDict):
     format: int
     key: str
@@ -103,6 +120,7 @@ class Attempt(TypedDict):
     cwd: NotRequired[str]
     checkpoint: NotRequired[str]
     provisions: NotRequired[Provisions]
+    staging: NotRequired[Staging]
 
 
 Status = Literal[
@@ -133,6 +151,8 @@ class Outcome(TypedDict):
     """To its container: `engine`, `image` as the engine knows it, `cpu`, `memory` and `devices`."""
     outputs: NotRequired[list[tuple[str, str] | None]]
     """For each of `makes`: location and digest."""
+    stamps: NotRequired[dict[str, str]]
+    """For each of those locations that is a URL, what vouches for the digest."""
     result: NotRequired[Result]
     strays: NotRequired[dict[str, str]]
     """Digests of the user's source files that a function imported from outside its snapshot."""
@@ -155,3 +175,5 @@ class Start(TypedDict):
     pid: NotRequired[int]
     ticks: NotRequired[int]
     """The process began no later than this, which tells it from a later one with its id."""
+    moved: NotRequired[tuple[int, int]]
+    """While it stages in or out: so many bytes of so many."""

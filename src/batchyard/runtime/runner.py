@@ -10,7 +10,7 @@ import os
 import time
 from collections import deque
 
-from . import FORMAT
+from . import FORMAT, STAGING_PREFIX
 from .execution import Execution
 from .launcher import Launcher
 from .loop import Loop
@@ -40,6 +40,7 @@ class Runner:
             name: text
             for name, text in os.environ.items()
             if name not in ("BATCHYARD_ATTEMPT", "BATCHYARD_CHECKPOINT", "BATCHYARD_MEMORY_MIB")
+            and not name.startswith(STAGING_PREFIX)
         }
         self.queue: deque[Attempt] = deque()
         self.launcher = Launcher(self.loop, self.queue, inherited | marker, jobs)
@@ -91,6 +92,10 @@ class Runner:
         self.running[key] = self._unannounced[key] = execution
         self.reports.append(outcome)
 
+    def announce(self, execution: Execution) -> None:
+        """Report its start once more, as it has a process only now."""
+        self._unannounced[execution.attempt["key"]] = execution
+
     def finished(self, execution: Execution, outcome: Outcome) -> None:
         attempt = execution.attempt
         del self.running[attempt["key"]]
@@ -111,10 +116,14 @@ class Runner:
             self._cpu -= cpu
             self._memory -= memory
             self._jobs -= 1
-            if "provisions" in attempt:
+            if "staging" in attempt:
+                from .staged import staged_execution
+
+                execution: Execution = staged_execution(self, attempt)
+            elif "provisions" in attempt:
                 from .keeper.execution import KeptExecution
 
-                execution: Execution = KeptExecution(self, attempt)
+                execution = KeptExecution(self, attempt)
             else:
                 execution = Execution(self, attempt)
             self.running[attempt["key"]] = self._unannounced[attempt["key"]] = execution

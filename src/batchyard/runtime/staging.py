@@ -33,7 +33,8 @@ class Folders:
         self._slots: list[str] = []
         self._privates: deque[str] = deque()
 
-    def _fresh(self) -> str:
+    def fresh(self) -> str:
+        """A path that nothing has used."""
         self._made += 1
         return f"{self.base}/{self._made // 1000}/{self._made}"
 
@@ -41,7 +42,7 @@ class Folders:
         """A folder with an empty `scratch` in it."""
         if self._slots:
             return self._slots.pop()
-        slot = self._fresh()
+        slot = self.fresh()
         os.makedirs(f"{slot}/scratch")
         return slot
 
@@ -55,7 +56,7 @@ class Folders:
                 self._privates.append(folder)
             except OSError:
                 pass
-        folder = self._fresh()
+        folder = self.fresh()
         os.makedirs(folder)
         return folder
 
@@ -134,8 +135,9 @@ def _detach_link(path: str, output: str, doomed: tuple[str, ...]) -> None:
         shutil.copy2(target, path)
 
 
-def _digest_with_care(path: str, slot: str, private: str) -> str:
-    doomed = (os.path.realpath(slot) + "/", os.path.realpath(private) + "/")
+def _digest_with_care(attempt: Attempt, path: str, slot: str, private: str) -> str:
+    downloads = [attempt["staging"]["cache"]] if "staging" in attempt else []
+    doomed = tuple([os.path.realpath(folder) + "/" for folder in (slot, private, *downloads)])
     real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     if os.path.islink(real):
         _detach_link(real, real, doomed)
@@ -169,7 +171,7 @@ def _digest_outputs(
             cause = "is not a directory" if is_directory else "is a directory; end its path in /"
             raise Refusal("missing-output", f'its output "{relative}" {cause}')
         else:
-            outputs.append((path, _digest_with_care(path, slot, private)))
+            outputs.append((path, _digest_with_care(attempt, path, slot, private)))
     return outputs
 
 

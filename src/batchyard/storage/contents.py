@@ -5,10 +5,16 @@ import stat
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from batchyard.runtime import files
 from batchyard.runtime.staging import Slow
 
+if TYPE_CHECKING:
+    from .remote import Remote
+
+Row = tuple[str, str, str, str, float]
+"""For the journal: a path, its stamp, its digest, the digest that we published, and the time."""
 Seen = tuple[str, str]
 """A stamp, and the digest that it stands for."""
 
@@ -28,14 +34,23 @@ class Contents:
         self._absolute = absolute
         self._known = known
         self._held: dict[str, Seen | None] = {}
-        self._changes: deque[tuple[str, str, str, str, float]] = deque()
+        self._changes: deque[Row] = deque()
+        self.remote: Remote | None = None
+        """What answers for URLs, once there are any."""
+        self.records = (known, self._changes)
+        """For `remote` to share."""
 
     def look(self, path: str) -> Seen | None:
         """What is at `path`, or None. Raises `Slow` where that needs `study` on a thread first."""
         if path in self._held:
             return self._held[path]
+        where = self._absolute(path)
+        if where[0] != "/":
+            if self.remote is None:
+                raise Slow(path)
+            return self.remote.look(path, where)
         try:
-            status = os.stat(self._absolute(path))
+            status = os.stat(where)
         except (FileNotFoundError, NotADirectoryError):
             return None
         stamp = files.stamp_of(status)
@@ -66,7 +81,9 @@ class Contents:
         return seen
 
     def has_changed(self, path: str, seen: Seen | None) -> bool:
-        """A quick test, which takes a directory on trust."""
+        """A quick test, which takes a directory or a URL on trust."""
+        if self.remote and self._absolute(path)[0] != "/":
+            return False
         if seen and (seen[1].startswith(files.DIRECTORY) or seen[1] == "special"):
             return False
         try:
@@ -76,6 +93,8 @@ class Contents:
 
     def forget(self, path: str) -> None:
         self._held.pop(path, None)
+        if self.remote:
+            self.remote.forget(self._absolute(path))
 
     def _member_digester(self, directory: str) -> Callable[[str, os.stat_result], str]:
         skip = len(self._absolute(directory))
@@ -119,7 +138,7 @@ class Contents:
             self._held.pop(path, None)
         self._note(path, (stamp, digest), vouches, time.time(), digest)
 
-    def take_changes(self) -> list[tuple[str, str, str, str, float]]:
+    def take_changes(self) -> list[Row]:
         """Rows for the journal. Other threads may add more meanwhile."""
         changes = self._changes
         return [changes.popleft() for _ in range(len(changes))]

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 
 class Locator:
-    def __init__(self, absolute: Callable[[str], str]) -> None:
-        self._absolute = absolute
+    def __init__(self, absolute: Callable[[str], str], relative: Callable[[str], str]) -> None:
+        self.has_met_url = False
+        self._absolute, self._relative = absolute, relative
         self._folders = {"": ""}
         self._missing: set[str] = set()
 
@@ -18,13 +19,21 @@ class Locator:
         folder = where[:cut]
         real = self._folders.get(folder)
         if real is None:
+            if where[0] != "/":
+                return self._locate_url(where)
             real = self._resolve(folder)
         return where if real == folder else real + where[cut:]
+
+    def _locate_url(self, url: str) -> str:
+        """A `Temp` keeps one spelling, wherever it is kept."""
+        self.has_met_url = True
+        path = self._relative(url)
+        return url if path == url else self.locate(f"{self._absolute('.')}/{path}")
 
     def follow(self, path: str) -> str:
         """The same, and if the path is itself a link, where that leads."""
         where = self.locate(path)
-        return os.path.realpath(where) if os.path.islink(where) else where
+        return os.path.realpath(where) if where[0] == "/" and os.path.islink(where) else where
 
     def _resolve(self, folder: str) -> str:
         above, _, name = folder.rpartition("/")

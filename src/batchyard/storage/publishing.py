@@ -61,9 +61,7 @@ class Publisher:
         """With `verify`, the outputs are read again: the machine may have lost power meanwhile."""
         todo = []
         for path, made in moves:
-            seen = self._contents.study(path)
-            self._contents.forget(path)
-            there = seen[1] if seen else None
+            there = self.digest_at(path)
             if made and there == made[1] and (verify or not os.path.lexists(made[0])):
                 self._contents.published(path, there)
                 continue
@@ -76,6 +74,11 @@ class Publisher:
             todo.append((path, made, there))
         for path, made, there in todo:
             self._replace(path, made, there)
+
+    def digest_at(self, path: str) -> str | None:
+        seen = self._contents.study(path)
+        self._contents.forget(path)
+        return seen[1] if seen else None
 
     def _replace(self, path: str, made: tuple[str, str] | None, there: str | None) -> None:
         where = self._absolute(path)
@@ -125,7 +128,7 @@ def _swap_in(source: str, where: str) -> None:
         # Without an exchange the place is empty for an instant, but never half full.
         if os.lstat(source).st_dev != os.lstat(os.path.dirname(where)).st_dev:
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        old = _beside(where, "old")
+        old = beside(where, "old")
         files.remove(old)
         os.rename(where, old)
         os.rename(source, where)
@@ -146,7 +149,7 @@ def _exchange(one: str, other: str) -> bool:
     return not failed
 
 
-def _beside(where: str, purpose: str) -> str:
+def beside(where: str, purpose: str) -> str:
     """A hidden name that is the same each time, so that a repeat removes what a crash left."""
     folder, name = os.path.split(where)
     if len(os.fsencode(name)) > 200:
@@ -159,7 +162,7 @@ def _beside(where: str, purpose: str) -> str:
 def _copy_in(source: str, where: str) -> None:
     import shutil
 
-    partial = _beside(where, "partial")
+    partial = beside(where, "partial")
     files.remove(partial)
     try:
         if os.path.isdir(source) and not os.path.islink(source):

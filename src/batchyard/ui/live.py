@@ -72,7 +72,9 @@ class LiveTable:
                 colour = "red" if group.count(State.FAILED) else "green"
                 bar = ProgressBar(total, done, 20, complete_style=colour, finished_style=colour)
                 table.add_row(Text(printable(name)), bar, f"{done:,}/{total:,}", _details(group))
-        times = filter(None, [format_duration(int(elapsed)), summaries.time_left(tally)])
+        times = filter(
+            None, [format_duration(int(elapsed)), summaries.time_left(tally), tally.transfers]
+        )
         title = Text.assemble((printable(self._batch), "bold"), "  ", (", ".join(times), "dim"))
         self._live.update(Stack(title, table), refresh=True)
 

@@ -29,8 +29,8 @@ def time_left(tally: Tally) -> str:
 
 
 def of_progress(batch: str, tally: Tally) -> str:
-    left = time_left(tally)
-    return f"{batch}: {of_counts(tally)}{left and '; ' + left}"
+    notes = filter(None, [of_counts(tally), tally.transfers, time_left(tally)])
+    return f"{batch}: {'; '.join(notes)}"
 
 
 def of_run(batch: str, tally: Tally, seconds: float) -> str:

@@ -33,6 +33,11 @@ _BOOT = (
 )
 
 
+def _parse_prefix(url: str) -> None:
+    if not url.startswith(("s3://", "gs://")) or not url[5:6].isalnum():
+        raise ValueError(f'"{url}" is not a place in a bucket, such as s3://name/work')
+
+
 class LocalSettings(ContainerSettings, frozen=True):
     cpu: str | float | None = None
     """The cores to use. By default, all that this process may."""
@@ -42,11 +47,16 @@ class LocalSettings(ContainerSettings, frozen=True):
     """The ceiling for doubling a job's memory after a memory kill."""
     grace: str | float = "5s"
     """The time between TERM and KILL."""
+    workdir: str | None = None
+    """A bucket prefix for `Temp` outputs, checkpoints and copies of logs."""
+    checkpoint_interval: str | float | None = None
+    """How often a checkpoint is synced to that. By default, every minute."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        parsers = {"cpu": units.parse_thousandths, "grace": units.parse_duration}
-        for name in ("cpu", "memory", "max_memory", "grace"):
+        parsers: dict[str, Any] = {"cpu": units.parse_thousandths, "grace": units.parse_duration}
+        parsers |= {"workdir": _parse_prefix, "checkpoint_interval": units.parse_duration}
+        for name in ("memory", "max_memory", *parsers):
             try:
                 if (value := getattr(self, name)) is not None:
                     parsers.get(name, units.parse_size)(value)

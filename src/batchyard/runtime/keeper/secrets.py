@@ -76,7 +76,7 @@ def _from_gcp(name: str) -> bytes:
     endpoint = os.environ.get(
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_SECRETMANAGER", "https://secretmanager.googleapis.com"
     )
-    session = AuthorizedSession(credentials)  # type: ignore[no-untyped-call]
+    session = AuthorizedSession(credentials)
     retries = Retry(4, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504))
     session.mount(endpoint, HTTPAdapter(max_retries=retries))
     answer = session.get(f"{endpoint.rstrip('/')}/v1/{name}:access", timeout=_PATIENCE)

@@ -1,0 +1,269 @@
+"""An attempt that has URLs among its locations: stage in, run, stage out.
+
+The step in the middle is an ordinary execution, which is told only of local paths.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from json import dumps, loads
+from typing import TYPE_CHECKING
+
+from . import files, staging
+from .checkpoints import Checkpoint
+from .downloads import Downloads, Wanted, folder_and_name
+from .execution import Execution
+from .keeper.execution import KeptExecution
+from .stores import Stores
+from .stores.base import Changed, stamp_of
+from .transfers import Transfers
+
+if TYPE_CHECKING:
+    from .formats import Attempt, Status, Value
+    from .runner import Runner
+
+_INTERVAL = 60.0
+_PROGRESS_EVERY = 1.0
+_LOGS = ("stdout", "stderr", "script")
+
+
+@cache
+def _stores(settings: str) -> Stores:
+    return Stores(loads(settings))
+
+
+def _is_url(location: str) -> bool:
+    return location[0] != "/"
+
+
+class StagedExecution(Execution):
+    def __init__(self, runner: Runner, attempt: Attempt) -> None:
+        super().__init__(runner, attempt)
+        self._orders = attempt["staging"]
+        # The worker starts without site-packages, where the SDKs are.
+        sys.path += [path for path in self._orders.get("libraries", ()) if path not in sys.path]
+        self._stores = _stores(dumps(self._orders.get("buckets", {})))
+        self._area = runner.folders.fresh()
+        """Holds the links to its inputs, and its checkpoint."""
+        self._urls: dict[str, str] = {}
+        self._checkpoint: Checkpoint | None = None
+        self._sync_now, self._syncs = threading.Event(), Transfers(self._stores)
+        self._syncer: threading.Thread | None = None
+        self._is_away = self._has_told = False
+        self._give_up_at = float("inf")
+
+    def _away(self, work: Callable[[Transfers], object], then: Callable[[], None]) -> None:
+        """Move files on threads of their own, as that may take hours, and then go on."""
+        transfers, post, errors = Transfers(self._stores), self._runner.loop.post, []
+
+        def move() -> None:
+            try:
+                work(transfers)
+            except Exception as error:  # noqa: BLE001 (it fails this attempt, not the worker)
+                errors.append(error)
+
+        def watch() -> None:
+            mover = threading.Thread(target=move, daemon=True)
+            mover.start()
+            flow, told = transfers.flow, time.monotonic()
+            while mover.is_alive() and time.monotonic() < self._give_up_at:
+                mover.join(0.1)
+                if time.monotonic() > told + _PROGRESS_EVERY:
+                    told = time.monotonic()
+                    post(partial(self._tell_progress, flow.moved, flow.expected))
+            if was_cut_short := mover.is_alive():
+                flow.stopped.set()
+                mover.join(1)
+            post(partial(back, was_cut_short, flow.expected))
+
+        def back(was_cut_short: bool, size: int) -> None:
+            self._is_away, self._give_up_at = False, float("inf")
+            self._tell_progress(size, size)
+            if was_cut_short:
+                self._fail(*self._stopped_as)
+            elif errors and isinstance(errors[0], Changed) and not self._finishing:
+                self._fail("void", str(errors[0]))
+            elif errors:
+                self._fail_by(errors[0])
+            then()
+
+        self._is_away, self._has_told = True, False
+        threading.Thread(target=watch, daemon=True).start()
+
+    def _tell_progress(self, moved: int, size: int) -> None:
+        if self._is_away or self._has_told:
+            self._has_told = True
+            key = self.attempt["key"]
+            self._runner.reports.append(
+                {"key": key, "started": self.started, "moved": (moved, size)}
+            )
+
+    def stop(self, status: Status, message: str, force: bool = False) -> None:
+        self._stopped_as = (status, message)
+        if self._is_away:
+            # What is on its way out is worth a wait. A checkpoint gets all the time it needs.
+            if force or not self._finishing:
+                self._give_up_at = 0
+            elif self._outcome["status"] == "ok":
+                self._give_up_at = min(self._give_up_at, time.monotonic() + self._grace)
+        elif force:
+            self._give_up_at = 0
+        self._sync_now.set()
+        super().stop(status, message, force)
+
+    # Stage in
+
+    def start(self) -> None:
+        self.deadline = None
+        self._away(self._stage_in, self._run)
+
+    def _stage_in(self, transfers: Transfers) -> None:
+        attempt = self.attempt.copy()
+        downloads = Downloads(transfers, self._orders.setdefault("cache", f"{self._area}/cache"))
+        if reads := [Wanted(*read) for read in attempt.get("reads", ()) if _is_url(read[0])]:
+            folders: dict[str, str] = {}
+            local = [read for read in attempt["reads"] if not _is_url(read[0])]
+            for wanted, (path, stamp, digest) in zip(reads, downloads.fetch(reads), strict=True):
+                link = self._link_for(wanted.url, folders)
+                if link not in self._urls:
+                    self._urls[link] = wanted.url
+                    os.makedirs(os.path.dirname(link), exist_ok=True)
+                    os.symlink(path, link)
+                local.append((link, stamp, digest))
+            attempt["reads"] = local
+            attempt["inputs"] = {
+                name: self._localised(value, folders) for name, value in attempt["inputs"].items()
+            }
+        if remote := [file for file in attempt.get("files", ()) if _is_url(file[0])]:
+            copies = downloads.fetch([Wanted(url, "", digest) for url, _, digest in remote])
+            attempt["files"] = [file for file in attempt["files"] if not _is_url(file[0])] + [
+                (copy[0], *file[1:]) for copy, file in zip(copies, remote, strict=True)
+            ]
+        if _is_url(url := attempt.get("checkpoint", "/")):
+            attempt["checkpoint"] = f"{self._area}/checkpoint"
+            checkpoint = Checkpoint(url, attempt["checkpoint"])
+            checkpoint.restore(transfers)
+            self._checkpoint = checkpoint
+        self.attempt = attempt
+
+    def _link_for(self, url: str, folders: dict[str, str]) -> str:
+        """Neighbours in a bucket are neighbours here, so that a file finds its index."""
+        folder, name = folder_and_name(url)
+        if url.startswith("http"):
+            folder += url[len(url.partition("?")[0]) :]
+        return f"{folders.setdefault(folder, f'{self._area}/inputs/{len(folders)}')}/{name}"
+
+    def _localised(self, value: Value, folders: dict[str, str]) -> Value:
+        def local(item: str | None) -> str | None:
+            return self._link_for(item, folders) if item and _is_url(item) else item
+
+        if isinstance(value, dict):
+            return {"keys": value["keys"], "items": list(map(local, value["items"]))}
+        return list(map(local, value)) if isinstance(value, list) else local(value)
+
+    def _run(self) -> None:
+        if self._outcome["status"] != "ok":
+            self._finish()
+            return
+        if "time" in self.attempt:
+            self.deadline = time.monotonic() + self.attempt["time"]
+        if self._checkpoint:
+            self._syncer = threading.Thread(target=self._keep_syncing, daemon=True)
+            self._syncer.start()
+        super().start()
+        self._runner.announce(self)
+
+    def _keep_syncing(self) -> None:
+        assert self._checkpoint
+        while True:
+            self._sync_now.wait(self._orders.get("interval", _INTERVAL))
+            self._sync_now.clear()
+            if self._syncs.flow.stopped.is_set():
+                return
+            try:
+                self._checkpoint.sync(self._syncs)
+            except OSError as error:
+                self._runner.loop.post(partial(self._warn, error))
+
+    def _warn(self, error: OSError) -> None:
+        if not self._finishing:
+            line = f"batchyard: the checkpoint was not saved: {error}\n"
+            self.logs.write("stderr", line.encode(errors="replace"))
+
+    # Stage out
+
+    def _report(self, _: OSError | None) -> None:
+        self._syncs.flow.stopped.set()
+        self._sync_now.set()
+        self._away(self._stage_out, self._conclude)
+
+    def _stage_out(self, transfers: Transfers) -> None:
+        has_run_well = self._outcome["status"] == "ok"
+        if self._syncer:
+            self._syncer.join()
+        try:
+            if has_run_well and "outputs" in self._orders:
+                self._upload_outputs(transfers)
+            elif self._checkpoint and not has_run_well:
+                self._save_checkpoint(self._checkpoint, transfers)
+        except OSError as error:
+            staging.keep(self.attempt, self.slot, self.private)
+            raise staging.Refusal("setup", f"its outputs could not be uploaded: {error}") from None
+        finally:
+            if "logs" in self._orders:
+                self._upload_logs(transfers)
+            files.remove(self._area)
+
+    def _save_checkpoint(self, checkpoint: Checkpoint, transfers: Transfers) -> None:
+        try:
+            checkpoint.sync(transfers)
+        except OSError as error:
+            note = f"batchyard: the checkpoint was not saved: {error}\n"
+            self._outcome["stderr"] = self._outcome.get("stderr", "") + note
+
+    def _upload_outputs(self, transfers: Transfers) -> None:
+        outputs, stamps = self._outcome["outputs"], {}
+
+        def upload(index: int) -> None:
+            if (made := outputs[index]) and (url := self._orders["outputs"][index]):
+                slash = "/" * made[1].startswith(files.DIRECTORY)
+                uploaded = transfers.copy_all(transfers.listing(made[0] + slash), url + slash)
+                stamps[url] = stamp_of(url + slash, uploaded)
+
+        transfers.flow.each(upload, range(len(outputs)))
+        for index, url in enumerate(self._orders["outputs"]):
+            if url and (made := outputs[index]):
+                files.remove(made[0])
+                outputs[index] = (url, made[1])
+        self._outcome["stamps"] = stamps
+
+    def _upload_logs(self, transfers: Transfers) -> None:
+        try:
+            for name in _LOGS:
+                listing = transfers.listing(f"{self.attempt['folder']}/{name}")
+                transfers.copy_all(listing, f"{self._orders['logs']}/{name}")
+        except OSError:
+            return  # That costs the copy of a log, not the job.
+
+    def _conclude(self) -> None:
+        outcome = self._outcome
+        if outcome["status"] != "ok":
+            outcome.pop("outputs", None)
+            outcome.pop("result", None)
+            for link, url in self._urls.items():
+                outcome["message"] = outcome.get("message", "").replace(f'"{link}"', f'"{url}"')
+        super()._report(None)
+
+
+class _StagedKeptExecution(StagedExecution, KeptExecution):
+    pass
+
+
+def staged_execution(runner: Runner, attempt: Attempt) -> Execution:
+    kind = _StagedKeptExecution if "provisions" in attempt else StagedExecution
+    return kind(runner, attempt)

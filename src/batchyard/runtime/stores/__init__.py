@@ -1,0 +1,39 @@
+"""Finds the store of a location. An SDK is imported only when one of its URLs comes up."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from .base import LocalStore, Store, split
+
+_KINDS = {
+    "s3": ("s3", "S3Store"),
+    "gs": ("gcs", "GcsStore"),
+    "https": ("web", "WebStore"),
+    "http": ("web", "WebStore"),
+}
+
+
+class Stores:
+    def __init__(self, settings: Mapping[str, Mapping[str, Any]]) -> None:
+        """`settings` are by bucket, as in "s3://name", or for all of a kind, as in "s3://"."""
+        self.settings = settings
+        self._local = LocalStore("", {})
+        self._made: dict[str, Store] = {}
+        self._making = threading.Lock()
+
+    def of(self, location: str) -> Store:
+        if location[0] == "/":
+            return self._local
+        root = split(location)[0]
+        with self._making:
+            if root not in self._made:
+                scheme = root.partition(":")[0]
+                module, name = _KINDS[scheme]
+                kind = getattr(import_module(f".{module}", __name__), name)
+                settings = {**self.settings.get(f"{scheme}://", {}), **self.settings.get(root, {})}
+                self._made[root] = kind(root, settings)
+            return self._made[root]

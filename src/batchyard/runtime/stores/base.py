@@ -1,0 +1,204 @@
+"""What every kind of store is, and what can go wrong in one. It knows nothing of jobs."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from hashlib import md5, sha256
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import STAGING_PREFIX, files
+
+if TYPE_CHECKING:
+    from .flow import Flow
+
+CHUNK = 1 << 20
+PAGE = 1000
+EXECUTABLE = "batchyard-executable"
+"""The metadata that stands for a file's x bit."""
+UNVERSIONED = "unversioned"
+"""The stamp of what can change without a sign."""
+
+
+class StoreError(OSError):
+    """Its text is a finished message that names the location."""
+
+
+class Transient(StoreError):
+    """Another try may succeed."""
+
+
+class Changed(StoreError):
+    """An object is no longer the one that was seen."""
+
+
+class Denied(StoreError):
+    """The credentials do not allow it, or there are none."""
+
+
+class Stopped(StoreError):
+    """The transfer was cancelled."""
+
+
+class Entry(NamedTuple):
+    """One file or object, as it was seen. One whose location ends in / stands for a folder."""
+
+    location: str
+    size: int
+    """Negative if it is not known."""
+    stamp: str
+    """Changes when the contents do. It is a checksum where the store lists one."""
+    version: str = ""
+    """What the store takes in a precondition."""
+    checksum: str = ""
+    executable: bool = False
+
+
+Listing = dict[str, Entry]
+"""What is at a location, by what follows the location: "" for a file. Empty if nothing is."""
+
+
+def stamp_of(location: str, listing: Listing) -> str:
+    if not location.endswith("/"):
+        return listing[""].stamp
+    stamps = (f"{name}\0{listing[name].stamp}\0" for name in sorted(listing))
+    return sha256(os.fsencode("".join(stamps))).hexdigest()[:32]
+
+
+def object_stamp(url: str, size: int, mark: str) -> str:
+    return "folder" if url.endswith("/") and not size else f"{size}:{mark}"
+
+
+def split(url: str) -> tuple[str, str]:
+    """
+    >>> split("s3://bucket/a/b.txt")
+    ('s3://bucket', 'a/b.txt')
+    """
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    return f"{scheme}://{bucket}", key
+
+
+def staging_variable(name: str) -> str | None:
+    """A variable that is set for transfers only."""
+    return os.environ.get(STAGING_PREFIX + name) or None
+
+
+def missing_extra(url: str, extra: str) -> StoreError:
+    return StoreError(
+        f'"{url}" needs the "{extra}" extra, which is not installed; '
+        f"install batchyard again as batchyard[{extra}]"
+    )
+
+
+def damaged(url: str) -> Transient:
+    return Transient(f'"{url}" does not match its checksum after the transfer')
+
+
+def chunks_of(path: str, start: int = 0, size: int | None = None) -> Iterator[bytes]:
+    with open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        left = os.fstat(file.fileno()).st_size if size is None else size
+        while left and (chunk := file.read(min(left, CHUNK))):
+            left -= len(chunk)
+            yield chunk
+
+
+def md5_of(path: str, start: int = 0, size: int | None = None) -> bytes:
+    digest = md5(usedforsecurity=False)
+    for chunk in chunks_of(path, start, size):
+        digest.update(chunk)
+    return digest.digest()
+
+
+class Store(ABC):
+    """One bucket, web server or file system. Its methods block, and any thread may call them.
+
+    Each is one try, which `Flow.tried` repeats, except those that are given the flow.
+    `over` is what a write replaces. If anything else is there by then, it raises `Changed`.
+    """
+
+    def __init__(self, root: str, settings: Mapping[str, Any]) -> None:
+        self.root = root
+        self.settings = settings
+
+    @abstractmethod
+    def stat(self, location: str) -> Entry | None:
+        """The file at `location`."""
+
+    def page(self, prefix: str, start: str) -> tuple[list[Entry], bool]:
+        """The next entries that begin with `prefix`, in order from `start`; whether more follow."""
+        raise Denied(f'"{prefix}" cannot be listed')
+
+    @abstractmethod
+    def read(self, entry: Entry, start: int, end: int, write: Callable[[bytes], object]) -> Entry:
+        """Stream the bytes from `start` to before `end`. Returns what more was learnt of it."""
+
+    def has_ranges(self, entry: Entry) -> bool:
+        return True
+
+    def verify(self, entry: Entry, path: str, flow: Flow) -> None:  # noqa: B027
+        """Check a downloaded file against the store's checksum, if there is one."""
+
+    def write(self, source: Entry, url: str, over: Entry | None, flow: Flow) -> Entry:
+        """Upload a local file. Others see it whole or not at all."""
+        raise StoreError(f'"{url}" cannot be written to')
+
+    def copy(self, source: Entry, url: str, over: Entry | None, flow: Flow) -> Entry:
+        """Have the service copy one of its objects."""
+        raise StoreError(f'"{url}" cannot be written to')
+
+    def delete(self, entry: Entry) -> None:
+        raise StoreError(f'"{entry.location}" cannot be deleted')
+
+    def _denied(self, url: str, action: str, words: str, anonymous: bool, login: str) -> Denied:
+        if anonymous:
+            return Denied(f'"{url}": no credentials were found, and it is not public; {login}')
+        hint = ""
+        if self.settings.get("anonymous"):
+            hint = "; its bucket is set to be anonymous"
+        elif not self.settings.get("requester_pays"):
+            hint = f'; if the requester pays, set requester_pays under [buckets."{self.root}"]'
+        return Denied(f'"{url}": no permission to {action} it ({words}){hint}')
+
+
+class LocalStore(Store):
+    """The files of this machine. `storage.publishing` is what writes to users' paths."""
+
+    def stat(self, location: str) -> Entry | None:
+        try:
+            return self._entry(location, os.stat(location))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    @staticmethod
+    def _entry(path: str, status: os.stat_result) -> Entry:
+        import stat
+
+        if not stat.S_ISREG(status.st_mode):
+            raise StoreError(f'"{path}" is not a plain file, so a bucket cannot hold it')
+        executable = bool(status.st_mode & stat.S_IXUSR)
+        return Entry(path, status.st_size, files.stamp_of(status), executable=executable)
+
+    def page(self, prefix: str, start: str) -> tuple[list[Entry], bool]:
+        if not os.path.isdir(prefix):
+            return [], False
+        entries, folders, parents = [], [prefix], set()
+        for name, status in files.walk(prefix):
+            path = prefix + name
+            parents.add(path[: path.rfind("/") + 1])
+            if os.path.isdir(path):
+                folders.append(path + "/")
+            else:
+                entries.append(self._entry(path, status))
+        entries += [Entry(folder, 0, "folder") for folder in folders if folder not in parents]
+        return sorted(entries), False
+
+    def read(self, entry: Entry, start: int, end: int, write: Callable[[bytes], object]) -> Entry:
+        for chunk in chunks_of(entry.location, start, end - start):
+            write(chunk)
+        return entry
+
+    def delete(self, entry: Entry) -> None:
+        files.remove(entry.location)

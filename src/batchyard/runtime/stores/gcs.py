@@ -1,0 +1,242 @@
+"""Google Cloud Storage, through google-cloud-storage."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+from . import base
+from .base import Changed, Entry, Store, StoreError, Transient
+from .flow import REQUESTS, Flow
+
+_CHUNK = 8 << 20
+"""What an upload holds in memory. The SDK's own default is 100 MiB."""
+_FIELDS = "items(name,size,generation,md5Hash,crc32c,metadata),nextPageToken"
+_LOGIN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+
+
+@cache
+def _connect(
+    endpoint: str | None, credentials_file: str | None, anonymous: bool, emulator: str | None
+) -> tuple[Any, str | None, bool]:
+    """A client, the credentials' project, and whether there are no credentials."""
+    import google.auth
+    from google.auth.credentials import AnonymousCredentials
+    from google.auth.exceptions import DefaultCredentialsError
+    from google.cloud.storage import Client
+    from requests.adapters import HTTPAdapter
+
+    credentials: Any = AnonymousCredentials()
+    project, is_lacking = None, False
+    if credentials_file and not anonymous:
+        credentials, project = google.auth.load_credentials_from_file(
+            credentials_file, Client.SCOPE
+        )
+    elif not anonymous and not emulator:
+        try:
+            credentials, project = google.auth.default(Client.SCOPE)
+        except DefaultCredentialsError:
+            if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+                raise
+            is_lacking = True
+    options = {"api_endpoint": endpoint} if endpoint else None
+    client = Client(project or "none", credentials, client_options=options)
+    if not getattr(client._http, "is_mtls", False):
+        for scheme in ("https://", "http://"):
+            client._http.mount(scheme, HTTPAdapter(pool_maxsize=REQUESTS))
+    return client, project, is_lacking
+
+
+def _crc32c(path: str) -> str:
+    import google_crc32c
+
+    checksum = google_crc32c.Checksum()
+    for chunk in base.chunks_of(path):
+        checksum.update(chunk)
+    return b64encode(checksum.digest()).decode()
+
+
+class GcsStore(Store):
+    def __init__(self, root: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(root, settings)
+        try:
+            import google.cloud.storage  # noqa: F401
+        except ImportError:
+            raise base.missing_extra(root, "google") from None
+        self._is_lacking = False
+        with self._explaining(root, "reach"):
+            self._client, project, self._is_lacking = _connect(
+                settings.get("endpoint"),
+                settings.get("credentials_file")
+                or base.staging_variable("GOOGLE_APPLICATION_CREDENTIALS"),
+                settings.get("anonymous", False),
+                os.environ.get("STORAGE_EMULATOR_HOST"),
+            )
+        payer = None
+        if settings.get("requester_pays"):
+            payer = settings.get("project") or os.environ.get("GOOGLE_CLOUD_PROJECT") or project
+            if not payer:
+                raise StoreError(f'"{root}": set the project that pays, under [buckets."{root}"]')
+        with self._explaining(root, "reach"):
+            self._bucket = self._client.bucket(root.removeprefix("gs://"), user_project=payer)
+
+    @contextlib.contextmanager
+    def _explaining(self, url: str, action: str) -> Iterator[None]:
+        from http.client import HTTPException
+
+        from google.api_core.exceptions import GoogleAPICallError, RetryError
+        from google.auth.exceptions import GoogleAuthError, TransportError
+        from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
+        from requests import RequestException
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield
+        except GoogleAPICallError as error:
+            words = error.errors[0].get("message") if error.errors else error.message
+            raise self._refusal(url, action, error.code or 500, str(words)) from None
+        except InvalidResponse as error:
+            raise self._refusal(url, action, error.response.status_code, str(error)) from None
+        except DataCorruption:
+            raise base.damaged(url) from None
+        except (RequestException, HTTPError, HTTPException, TransportError, RetryError) as error:
+            raise Transient(f'"{url}": the connection failed ({error})') from None
+        except ConnectionError as error:
+            raise Transient(f'"{url}": the connection failed ({error})') from None
+        except GoogleAuthError as error:
+            raise StoreError(
+                f'"{url}": the credentials are of no use ({error}); {_LOGIN}'
+            ) from None
+        except ValueError as error:
+            raise StoreError(f'"{url}": {error}') from None
+
+    def _refusal(self, url: str, action: str, status: int, words: str) -> StoreError:
+        if status == 404 and action == "list":
+            return StoreError(f'"{url}": there is no bucket "{self.root}"')
+        if status in (404, 412):
+            return Changed(f'"{url}" was changed or deleted meanwhile')
+        if status == 401 and not (self._is_lacking or self.settings.get("anonymous")):
+            return StoreError(f'"{url}": the credentials were not accepted ({words}); {_LOGIN}')
+        if status in (401, 403) or "requester pays" in words.lower():
+            return self._denied(url, action, words, self._is_lacking, _LOGIN)
+        is_passing = status in (408, 429) or status >= 500 or "match calculated" in words
+        return (Transient if is_passing else StoreError)(f'"{url}": cannot {action} it ({words})')
+
+    def _entry(self, blob: Any) -> Entry:
+        url, version = f"{self.root}/{blob.name}", str(blob.generation)
+        # A composite object has no MD5, and 32 bits of CRC are too few to vouch for contents.
+        mark = b64decode(blob.md5_hash).hex() if blob.md5_hash else version
+        stamp, executable = base.object_stamp(url, blob.size, mark), blob.metadata or ()
+        return Entry(url, blob.size, stamp, version, blob.crc32c, base.EXECUTABLE in executable)
+
+    def _blob(self, url: str) -> Any:
+        return self._bucket.blob(base.split(url)[1])
+
+    def stat(self, location: str) -> Entry | None:
+        with self._explaining(location, "read"):
+            blob = self._bucket.get_blob(base.split(location)[1], retry=None)
+        return self._entry(blob) if blob else None
+
+    def page(self, prefix: str, start: str) -> tuple[list[Entry], bool]:
+        with self._explaining(prefix, "list"):
+            found = self._client.list_blobs(
+                self._bucket,
+                prefix=base.split(prefix)[1],
+                start_offset=base.split(start)[1] if start > prefix else None,
+                page_size=base.PAGE,
+                fields=_FIELDS,
+                retry=None,
+            )
+            for page in found.pages:
+                if entries := sorted(map(self._entry, page)):
+                    return entries, bool(found.next_page_token)
+        return [], False
+
+    def read(self, entry: Entry, start: int, end: int, write: Callable[[bytes], object]) -> Entry:
+        part = {} if (start, end) == (0, entry.size) else {"start": start, "end": end - 1}
+        with self._explaining(entry.location, "read"):
+            self._blob(entry.location).download_to_file(
+                SimpleNamespace(write=write),
+                raw_download=True,
+                if_generation_match=int(entry.version),
+                checksum=None,
+                retry=None,
+                **part,
+            )
+        return entry
+
+    def verify(self, entry: Entry, path: str, flow: Flow) -> None:
+        if entry.checksum and _crc32c(path) != entry.checksum:
+            raise base.damaged(entry.location)
+
+    def write(self, source: Entry, url: str, over: Entry | None, flow: Flow) -> Entry:
+        from google.cloud.storage.retry import DEFAULT_RETRY
+
+        path = os.devnull if url.endswith("/") else source.location
+        checksum, counted = _crc32c(path), 0
+
+        def count(upto: int) -> None:
+            nonlocal counted
+            step, counted = max(upto - counted, 0), max(upto, counted)
+            flow.advance(step)
+
+        def upload() -> Entry:
+            blob = self._blob(url)
+            # Given the checksum beforehand, the service refuses a damaged upload.
+            blob.crc32c, blob.chunk_size = checksum, _CHUNK
+            blob.metadata = {base.EXECUTABLE: "yes"} if source.executable else None
+            with open(path, "rb") as file, self._explaining(url, "write"):
+
+                def read(size: int = -1) -> bytes:
+                    count(file.tell())
+                    return file.read(size)
+
+                blob.upload_from_file(
+                    SimpleNamespace(read=read, tell=file.tell, seek=file.seek),
+                    size=source.size,
+                    if_generation_match=int(over.version) if over else 0,
+                    checksum=None,
+                    # The SDK takes up a long upload where it broke off.
+                    retry=DEFAULT_RETRY if source.size > _CHUNK else None,
+                )
+            return self._entry(blob)
+
+        entry = flow.tried(self, upload)
+        count(source.size)
+        return entry
+
+    def copy(self, source: Entry, url: str, over: Entry | None, flow: Flow) -> Entry:
+        root, key = base.split(source.location)
+        origin, blob = self._client.bucket(root.removeprefix("gs://")).blob(key), self._blob(url)
+
+        def step(token: str | None) -> Any:
+            with self._explaining(url, "write"):
+                return blob.rewrite(
+                    origin,
+                    token=token,
+                    if_generation_match=int(over.version) if over else 0,
+                    if_source_generation_match=int(source.version),
+                    retry=None,
+                )
+
+        token, counted = None, 0
+        while True:
+            token, done, _ = flow.tried(self, partial(step, token))
+            flow.advance(done - counted)
+            counted = done
+            if token is None:
+                return self._entry(blob)
+
+    def delete(self, entry: Entry) -> None:
+        try:
+            with self._explaining(entry.location, "delete"):
+                version = int(entry.version)
+                self._blob(entry.location).delete(if_generation_match=version, retry=None)
+        except Changed:
+            if self.stat(entry.location):
+                raise

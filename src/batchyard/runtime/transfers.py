@@ -1,0 +1,250 @@
+"""Looks at, copies and removes files and directories in any store, the same way for all of them.
+
+A location that ends in / is a directory. Everything here blocks, so it belongs on a thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
+from functools import partial
+from hashlib import sha256
+
+from .stores import Stores
+from .stores.base import Changed, Denied, Entry, Listing, Store, StoreError, Transient, split
+from .stores.flow import Flow, parts_of
+
+_PART = 32 << 20
+_PARTS_AT_ONCE = 8
+_FEW = 8
+"""So many locations are asked about one by one: a page of a listing costs as much."""
+_DOWNLOADS = 3
+"""How often a file that arrives damaged is fetched."""
+
+
+def _after(location: str) -> str:
+    """The first name that sorts after all that is at `location`."""
+    return location[:-1] + "0" if location.endswith("/") else location + "\x01"
+
+
+class Transfers:
+    def __init__(self, stores: Stores, spare: str | None = None) -> None:
+        """`spare` is a folder for what passes through on its way between two services."""
+        self.stores = stores
+        self.flow = Flow()
+        self._spare = spare
+
+    # Looking
+
+    def listing(self, location: str) -> Listing:
+        if location.endswith("/"):
+            return {entry.location[len(location) :]: entry for entry in self.entries(location)}
+        found = self.stat(location)
+        return {"": found} if found else {}
+
+    def stat(self, location: str) -> Entry | None:
+        store = self.stores.of(location)
+        return self.flow.tried(store, partial(store.stat, location))
+
+    def page(self, prefix: str, start: str = "") -> tuple[list[Entry], bool]:
+        store = self.stores.of(prefix)
+        return self.flow.tried(store, partial(store.page, prefix, start))
+
+    def entries(self, prefix: str) -> Iterator[Entry]:
+        """All that begins with `prefix`."""
+        start, has_more = "", True
+        while has_more:
+            entries, has_more = self.page(prefix, start)
+            yield from entries
+            start = entries[-1].location + "\x01" if entries else start
+
+    def survey(self, urls: Collection[str]) -> dict[str, Listing | StoreError]:
+        """What is at each of many URLs, in as few requests as can be, or why that is not known."""
+        by_root: dict[str, list[str]] = {}
+        for url in sorted(set(urls)):
+            by_root.setdefault(split(url)[0], []).append(url)
+        found: dict[str, Listing | StoreError] = {}
+        for part in self.flow.each(self._survey_bucket, by_root.values()):
+            found |= part
+        return found
+
+    def _survey_bucket(self, urls: list[str]) -> dict[str, Listing | StoreError]:
+        found: dict[str, Listing | StoreError] = {}
+        common: list[StoreError] = []
+
+        def ask(url: str) -> None:
+            try:
+                found[url] = common[0] if common else self.listing(url)
+            except StoreError as error:
+                found[url] = error
+                if isinstance(error, Transient):
+                    common.append(error)  # The others are spared the wait for the same answer.
+
+        try:
+            self.stores.of(urls[0])
+            # Reading may be allowed where listing is not.
+            with contextlib.suppress(Denied):
+                self._scan(urls, found)
+            was_listed = bool(found)
+            self.flow.each(ask, [url for url in urls if url not in found])
+            if not was_listed and not any(found.values()):
+                self._require_bucket(urls[0])
+        except StoreError as error:
+            return dict.fromkeys(urls, error)
+        return found
+
+    def _require_bucket(self, url: str) -> None:
+        """A missing bucket looks like a missing object, except to a listing."""
+        try:
+            self.page(url)
+        except Denied:
+            return
+
+    def _scan(self, urls: list[str], found: dict[str, Listing | StoreError]) -> None:
+        """Answer from pages of a listing, skipping the gaps, for as long as that pays."""
+        prefix, done, poor_pages = os.path.commonprefix(urls), 0, 0  # noqa: RUF071
+        while len(urls) - done > _FEW and poor_pages < 3:
+            entries, has_more = self.page(prefix, urls[done])
+            names, before = [entry.location for entry in entries], done
+            while done < len(urls) and not (has_more and urls[done] > names[-1]):
+                url, done = urls[done], done + 1
+                first, end = bisect_left(names, url), bisect_left(names, _after(url))
+                # A directory that runs on into the next page is listed by itself.
+                if not (has_more and end == len(names) and url.endswith("/")):
+                    found[url] = {e.location[len(url) :]: e for e in entries[first:end]}
+            poor_pages = poor_pages + 1 if done - before < _FEW else 0
+
+    def digest(self, entry: Entry) -> str:
+        """The SHA-256 of a file, which is read for it."""
+        store = self.stores.of(entry.location)
+
+        def read() -> str:
+            digest = sha256()
+
+            def update(chunk: bytes) -> None:
+                self.flow.check()
+                digest.update(chunk)
+
+            store.read(entry, 0, entry.size, update)
+            return digest.hexdigest()
+
+        return self.flow.tried(store, read)
+
+    def are_alike(self, one: Entry, other: Entry) -> bool:
+        """Whether two files hold the same. They are read only if nothing else tells."""
+        if one.size != other.size:
+            return False
+        return one.stamp == other.stamp or self.digest(one) == self.digest(other)
+
+    # Moving
+
+    def copy_all(self, listing: Listing, target: str) -> Listing:
+        """Copy what was listed to a place where nothing is yet."""
+        if target[0] == "/":
+            for name, entry in listing.items():
+                require_safe_name(name, entry.location)
+        self.flow.expect(sum(entry.size for entry in listing.values()))
+        copies = self.flow.each(lambda name: self.copy(listing[name], target + name), listing)
+        return dict(zip(listing, copies, strict=True))
+
+    def copy(self, source: Entry, target: str, over: Entry | None = None) -> Entry:
+        """Copy one file, in the place of `over`. The caller tells the flow what to expect."""
+        if target[0] == "/":
+            return self._download(source, target)
+        try:
+            return self._put(source, target, over)
+        except Changed:
+            # A write whose answer was lost finds itself in the way when it is tried again.
+            there = self.stat(target)
+            if there and there != over and self.are_alike(source, there):
+                return there
+            raise
+
+    def _put(self, source: Entry, url: str, over: Entry | None) -> Entry:
+        origin, store = self.stores.of(source.location), self.stores.of(url)
+        if source.location[0] == "/" or (url.endswith("/") and not source.size):
+            return store.write(source, url, over, self.flow)
+        if _same_service(origin, store):
+            try:
+                return store.copy(source, url, over, self.flow)
+            except Denied:
+                # The two buckets may be open to different credentials.
+                if origin.settings == store.settings:
+                    raise
+        self.flow.expect(source.size)
+        with tempfile.TemporaryDirectory(dir=self._spare) as folder:
+            return store.write(self._download(source, f"{folder}/file"), url, over, self.flow)
+
+    def _download(self, source: Entry, path: str) -> Entry:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if path.endswith("/"):
+            if source.size:
+                raise StoreError(f'"{source.location}" ends in a slash, yet it holds data')
+            return Entry(path, 0, "folder")
+        store, left = self.stores.of(source.location), _DOWNLOADS
+        is_split = source.size > _PART and store.has_ranges(source)
+        parts = parts_of(source.size, _PART) if is_split else [(0, source.size)]
+        while True:
+            with open(path, "wb", buffering=0) as file:
+                fetch = partial(self._fetch, store, source, file.fileno())
+                entry = self.flow.each(fetch, parts, _PARTS_AT_ONCE)[0]
+            try:
+                if store.settings.get("checksums", True):
+                    store.verify(entry, path, self.flow)
+                break
+            except Transient:
+                if not (left := left - 1):
+                    raise
+                self.flow.expect(source.size)
+        if entry.executable:
+            mode = os.stat(path).st_mode
+            os.chmod(path, mode | (mode & 0o444) >> 2)
+        return Entry(path, os.path.getsize(path), entry.stamp, executable=entry.executable)
+
+    def _fetch(self, store: Store, source: Entry, descriptor: int, part: tuple[int, int]) -> Entry:
+        start, end = part
+        at = start
+
+        def write(chunk: bytes) -> None:
+            nonlocal at
+            while chunk:
+                count = os.pwrite(descriptor, chunk, at)
+                at, chunk = at + count, chunk[count:]
+                self.flow.advance(count)
+
+        def read() -> Entry:
+            nonlocal at
+            if at > start and (at == end or not store.has_ranges(source)):
+                self.flow.expect(at - start)
+                at = start
+                if end < 0:
+                    os.ftruncate(descriptor, 0)
+            entry = store.read(source, at, end, write)
+            if at < end:
+                raise Transient(f'"{source.location}": the connection ended early')
+            return entry
+
+        return self.flow.tried(store, read)
+
+    def delete(self, entry: Entry) -> None:
+        store = self.stores.of(entry.location)
+        self.flow.tried(store, partial(store.delete, entry))
+
+    def remove(self, location: str) -> None:
+        """Delete a file, or all in a directory. It need not exist."""
+        self.flow.each(self.delete, self.listing(location).values())
+
+
+def _same_service(one: Store, other: Store) -> bool:
+    return type(one) is type(other) and (
+        one.settings.get("endpoint") == other.settings.get("endpoint")
+    )
+
+
+def require_safe_name(name: str, url: str) -> None:
+    """Object names are free text, and must not lead out of the folder that they are put in."""
+    if name and not {"", ".", ".."}.isdisjoint(name.removesuffix("/").split("/")):
+        raise StoreError(f'"{url}" has a name that no file in a folder can have')

@@ -1,0 +1,106 @@
+"""Knows what URLs hold, from listings. What `Contents` is to local files.
+
+The digest of what we published is its SHA-256, for as long as its stamp vouches for that. Any other
+object's digest is made from its stamp, so that nothing is downloaded to find out.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
+
+from batchyard.runtime import files
+from batchyard.runtime.downloads import LISTED
+from batchyard.runtime.staging import Slow
+from batchyard.runtime.stores.base import UNVERSIONED, Listing, StoreError, stamp_of
+from batchyard.runtime.transfers import Transfers
+
+if TYPE_CHECKING:
+    from .contents import Row, Seen
+
+
+class Remote:
+    """A location that ends in / is a directory. A URL has no such end, as in a spec."""
+
+    def __init__(
+        self,
+        transfers: Transfers,
+        known: dict[str, tuple[str, str, str]],
+        changes: "deque[Row]",
+        listings: dict[str, Collection[str]],
+    ) -> None:
+        self.transfers = transfers
+        self.listings = listings
+        """Filled with the names in each directory that is looked at."""
+        self._known, self._changes = known, changes
+        self._held: dict[str, Seen | StoreError | None] = {}
+        self._wanted: deque[str] = deque()
+        self._studying = threading.Lock()
+
+    def look(self, path: str, url: str) -> "Seen | None":
+        """Raises `Slow` until `want` and `study` have been called."""
+        if url not in self._held:
+            raise Slow(path)
+        if isinstance(seen := self._held[url], StoreError):
+            raise seen.with_traceback(None)
+        return seen
+
+    def want(self, locations: Iterable[str]) -> None:
+        self._wanted.extend(locations)
+
+    def study(self) -> None:
+        """Look at all that is wanted by now, so that jobs that come up together share listings."""
+        with self._studying:
+            wanted = [self._wanted.popleft() for _ in range(len(self._wanted))]
+            wanted = [each for each in wanted if each.removesuffix("/") not in self._held]
+            found = self.transfers.survey(wanted)
+            unread = []
+            for location, listing in found.items():
+                if isinstance(listing, StoreError):
+                    self._held[location.removesuffix("/")] = listing
+                elif listing and stamp_of(location, listing) == UNVERSIONED:
+                    unread.append(listing[""])
+                else:
+                    self.hold(location, listing)
+            for entry in unread:
+                try:
+                    self._held[entry.location] = (UNVERSIONED, self.transfers.digest(entry))
+                except StoreError as error:
+                    self._held[entry.location] = error
+
+    def forget(self, url: str) -> None:
+        self._held.pop(url, None)
+
+    def seen(self, location: str, listing: Listing) -> "Seen | None":
+        if not listing:
+            return None
+        stamp, known = stamp_of(location, listing), self._known.get(location)
+        if known and known[0] == stamp:
+            return stamp, known[1]
+        return stamp, files.DIRECTORY * location.endswith("/") + LISTED + stamp
+
+    def hold(self, location: str, listing: Listing) -> None:
+        """Take `listing` as what is there, for the rest of the run."""
+        url = location.removesuffix("/")
+        if url != location:
+            for name in self.listings.get(url, ()):
+                self._held.pop(location + name, None)
+            self.listings[url] = list(listing)
+            for name, entry in listing.items():
+                if not entry.location.endswith("/"):
+                    self._held[location + name] = self.seen(location + name, {"": entry})
+        self._held[url] = self.seen(location, listing)
+
+    def is_ours(self, location: str, stamp: str) -> bool:
+        """Whether we published what is there, and nobody has changed it."""
+        known = self._known.get(location)
+        return known is not None and known[0] == stamp
+
+    def was_ours(self, location: str) -> bool:
+        return location in self._known
+
+    def published(self, location: str, stamp: str, digest: str = "") -> None:
+        digest = digest or LISTED + stamp
+        self._known[location] = (stamp, digest, digest)
+        # Noted as seen long ago: a restart of this machine casts no doubt on a bucket.
+        self._changes.append((location, stamp, digest, digest, 0.0))
