@@ -28,7 +28,7 @@ def engine(request):
 
 @pytest.fixture
 def batch_in(bed, project):
-    """Makes a batch whose jobs run in an image, and have the project's ledger and gates."""
+    """Makes a batch whose jobs run in an image."""
 
     def make(engine, image="busybox", settings=None, **options):
         settings = bed.settings(engine) | (settings or {})
@@ -41,11 +41,11 @@ def batch_in(bed, project):
 def gated(bed, project):
     """Writes x.py, whose one job runs `script` in a container that sees the ledger and gates."""
 
-    def write(engine, script, **options):
+    def write(engine, script, settings=None, **options):
         project.ledger_file.touch()
         options |= {
             "image": bed.image("busybox"),
-            "settings": bed.settings(engine),
+            "settings": bed.settings(engine) | (settings or {}),
             "mounts": [f"{name}={os.environ[name]}" for name in ("LEDGER", "GATES")],
         }
         project.write(

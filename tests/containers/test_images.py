@@ -3,18 +3,23 @@
 import contextlib
 import os
 import signal
+import socket
+import sys
+import tempfile
 import threading
+from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 
 from batchyard import Batch, File
 from batchyard.runtime.processes import Table
-from support import Project, ran, wait_for
+from support import Project, needs, ran, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 
 ODD = ["a;b", 'it\'s "q",.txt', "$(id)", "größe 2"]
-HOG = 'x=0123456789; while :; do x="$x$x"; done'
+HOG = "dd if=/dev/zero of=/dev/null bs=100M"
 
 
 def messages(run):
@@ -199,6 +204,42 @@ def test_engine_arguments_are_there_on_request_only(batch_in, project):
     batch.run()
     plain, more = (int(project.read(name).split()[1], 16) for name in ("plain", "bare"))
     assert more - plain == 1 << 12
+
+
+@needs("slirp4netns")
+def test_a_port_is_published_on_request(gated, project):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings = {"ports": f"{port}:80", "engine_args": "--network=slirp4netns"}
+    script = f'echo hello > page; httpd -p 80; echo up >> "$LEDGER"; {Project.WAIT}; : > "$out"'
+    gated("podman", script, settings=settings)
+    driver = project.start("run", "x.py")
+    project.wait_for_ledger(1)
+    with contextlib.closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/page")
+        assert connection.getresponse().read() == b"hello\n"
+    project.open_gate()
+    project.finish(driver)
+
+
+@needs("setpriv")
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_outputs_belong_to_the_user_when_the_engine_is_root(bed, project):
+    # The capability stands in for the docker group, and for a Python that all may read.
+    capability = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    as_user = ["setpriv", "--reuid=4321", "--regid=4321", "--clear-groups", *capability]
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, 4321, 4321)
+        program = f"""if True:
+            import os, batchyard
+            os.chdir({folder!r})
+            batch = batchyard.Batch("user", settings={bed.settings("docker")!r})
+            batch.shell('id -u > "$out/id"', outputs={{"out": "out/"}}, image={bed.image("busybox")!r})
+            batch.run()
+        """
+        project.cli(sys.executable, "-B", "-c", program, command=as_user)
+        made = Path(folder, "out/id")
+        assert (made.stat().st_uid, made.stat().st_gid, made.read_text()) == (4321, 4321, "4321\n")
 
 
 def test_a_container_outlives_its_driver_and_runs_once(gated, project):

@@ -73,7 +73,8 @@ def test_each_failure_of_a_function_in_a_container_has_its_reason(batch_in):
     left = batch.python(lambda: os._exit(0))
     hog = batch.python(lambda: len(b"x" * (500 << 20)), memory="64MiB")
     slow = batch.python(lambda: __import__("time").sleep(600), time="1s")
-    batch.run(check=False)
+    batch.python(lambda: __import__("msgspec"))
+    assert "add the package to requirements" in batch.run(check=False)._reports[4].failure.message
     assert [job.reason for job in (raised, left, hog, slow)] == [
         "exit",
         "exit",

@@ -35,9 +35,7 @@ import pytest
 from support import wait_for
 
 ENGINES = ["podman", "docker", "apptainer"]
-_PATH = os.pathsep.join(
-    [os.environ.get("PATH", os.defpath), "/usr/sbin", "/opt/apptainer/bin", "/opt/gcsfuse/bin"]
-)
+_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/opt/apptainer/bin"])
 _LAYERS = {
     "busybox": ["base", "busybox"],
     "bash": ["base", "busybox", "bash"],

@@ -21,7 +21,7 @@ class Abilities(Struct, frozen=True):
     shares_files: bool = False
     """Whether jobs see the driver's files and variables, so that those can be checked first."""
     is_here: bool = False
-    """Whether they also have this machine's programs."""
+    """Whether they run on this very machine, so that its engines are theirs."""
     confines: bool = False
     """Whether the provider holds a job to its cores and memory."""
 

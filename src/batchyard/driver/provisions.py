@@ -117,7 +117,7 @@ class Provisioner:
         source = self._local(written.source) if kind == "folder" else written.source
         if kind == "folder" and can.shares_files and not os.path.exists(source):
             raise ValueError(f'its mount "{written.source}" does not exist')
-        if kind != "folder" and can.is_here:
+        if kind != "folder" and can.shares_files:
             _check_mountable(written)
         if not self._image:
             _check_without_image(written, source)
@@ -156,16 +156,16 @@ class Provisioner:
 
     def _place_cwd(self, cwd: str) -> None:
         """It may name a mount by its variable, its path or its source."""
-        where = cwd if "://" in cwd else self._local(cwd)
+        where = cwd if "://" in cwd or cwd.startswith("$") else self._local(cwd)
         ways = [
-            (way, cwd if way.startswith("$") else where, mount)
+            (way, mount)
             for mount in self._provisions.get("mounts", ())
             for way in (f"${mount.get('name')}", mount.get("path"), mount["source"])
             if way
         ]
-        for way, path, mount in sorted(ways, key=lambda each: -len(each[0])):
-            if (path + "/").startswith(way.rstrip("/") + "/"):
-                mount["cwd"] = path.removeprefix(way).strip("/")
+        for way, mount in sorted(ways, key=lambda each: -len(each[0])):
+            if (where + "/").startswith(way.rstrip("/") + "/"):
+                mount["cwd"] = where.removeprefix(way).strip("/")
                 self._cwd_is_ours = True
                 return
         if "://" in cwd or cwd.startswith("$"):

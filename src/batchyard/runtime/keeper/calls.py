@@ -90,6 +90,8 @@ def unpack(order: Order) -> None:
         partial = f"{blob}.{os.urandom(4).hex()}"
         shutil.move(files.blob_path(f"{order.box}/returned", result["digest"]), partial)
         os.replace(partial, blob)
+    if reply.get("message", "").startswith("raised ModuleNotFoundError"):
+        reply["message"] += " in its image; add the package to requirements"
     # The image's own modules count by the image, and the driver could never find them again.
     project = order.attempt["call"]["root"] + "/"
     reply["strays"] = {

@@ -85,6 +85,8 @@ def first_working(candidates: list[str]) -> dict[str, Any]:
             return examine(engine)
         except Refusal as refusal:
             causes.append(refusal.message)
+        except (ValueError, KeyError) as error:
+            causes.append(f"cannot read what `{engine} info` says: {error!r}")
     raise Refusal("setup", f"no container engine works here: {'; '.join(causes)}")
 
 

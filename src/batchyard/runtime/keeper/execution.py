@@ -155,9 +155,11 @@ class KeptExecution(Execution):
 
     def _finish_slowly(self) -> None:
         self._outcome.update(self._news.get("usage", {}))
-        # First, so that no mount is there to be taken for files of the job's.
+        # First, so that no container can still write to what is about to be digested.
         Undo(self._runner.folders.base, self.attempt["key"]).carry_out()
-        super()._finish_slowly()
+        try:
+            super()._finish_slowly()
+        finally:
+            self.logs.redact_attempt(self.attempt, self._outcome)
         if self.slot:
             files.remove(f"{self.slot}/box")
-        self.logs.redact_attempt(self.attempt, self._outcome)

@@ -27,7 +27,7 @@ class Place:
 
 
 def kind_of(source: str) -> str:
-    """ "folder", "gs", "s3" or "nfs"."""
+    """One of "folder", "gs", "s3" and "nfs"."""
     scheme, separator, _ = source.partition("://")
     return scheme if separator and scheme.isalnum() else "folder"
 

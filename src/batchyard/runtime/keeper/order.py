@@ -12,6 +12,7 @@ from hashlib import sha256
 from .. import files
 from ..interpreter import CHANNEL
 from ..staging import Refusal
+from .redaction import Redactor
 from .undo import Undo
 
 TYPE_CHECKING = False
@@ -32,6 +33,7 @@ class Order:
         self.box = f"{slot}/box"
         """For what the job is handed, and hands back. A slot has held other jobs' scripts."""
         self.undo = Undo(base, attempt["key"])
+        self.secrets: list[bytes] = []
 
     def tell(self, **news: object) -> None:
         """Send news to the worker, if it still listens."""
@@ -61,10 +63,8 @@ class Order:
                 try:
                     known = {"value": make()}
                 except Refusal as refusal:
-                    if self.provisions.get("secrets"):
-                        raise  # Its words may quote one, and must not be stored.
-                    until = time.time() + _FAILURE_STANDS
-                    known = {"until": until, "told": [], "message": refusal.message}
+                    message = Redactor(self.secrets).masked_text(refusal.message)
+                    known = {"until": time.time() + _FAILURE_STANDS, "told": [], "message": message}
             known.get("told", []).append(job)
             files.write_whole(note, json.dumps(known).encode())
         if "value" in known:

@@ -39,6 +39,9 @@ class Redactor:
             data = data.replace(word, MASK)
         return data
 
+    def masked_text(self, text: str) -> str:
+        return self.masked(os.fsencode(text)).decode(errors="replace")
+
     def feed(self, data: bytes) -> bytes:
         """What can be let out so far."""
         if not self._words:
@@ -118,8 +121,7 @@ class RedactedLogs(Logs):
 
         for field in ("message", "traceback"):
             if text := outcome.get(field):
-                masked = redactor.masked(os.fsencode(str(text)))
-                outcome[field] = masked.decode(errors="replace")
+                outcome[field] = redactor.masked_text(str(text))
         if is_tainted(outcome.get("exception", "")):
             del outcome["exception"]
         if "result" in outcome and is_tainted(outcome["result"].get("data", "")):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _LARGEST = 1 << 20
 _LARGEST_VARIABLE = 100_000
 _PATIENCE = 60
+_IN_CONTAINER = "/run/batchyard-secrets"
 
 
 def is_file(name: str) -> bool:
@@ -115,6 +116,7 @@ def _private_folder(order: Order) -> str:
 def deliver(order: Order) -> tuple[dict[str, str], dict[str, str]]:
     """The secret variables; and for each path at which a container needs a secret, its file."""
     values = {name: _read(name, ref) for name, ref in order.provisions.get("secrets", {}).items()}
+    order.secrets = list(values.values())
     order.tell(secrets=[os.fsdecode(value) for value in values.values()])
     variables, places, folder = {}, {}, ""
     for number, (name, value) in enumerate(values.items()):
@@ -125,9 +127,11 @@ def deliver(order: Order) -> tuple[dict[str, str], dict[str, str]]:
         path = f"{folder}/{number}"
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400), "wb") as file:
             file.write(value)
-        places[name if os.path.isabs(name) else path] = path
+        # A link, so that a scratch folder that is kept holds no copy.
+        seen_at = name if os.path.isabs(name) else f"{_IN_CONTAINER}/{number}"
+        places[seen_at] = path
         if not os.path.isabs(name):
             link = f"{order.scratch}/{name}"
             os.makedirs(os.path.dirname(link), exist_ok=True)
-            os.symlink(path, link)
+            os.symlink(seen_at if "image" in order.provisions else path, link)
     return variables, places

@@ -32,7 +32,7 @@ class Undo:
         os.truncate(self._path, place)
 
     def carry_out(self) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             with open(self._path, "rb") as file:
                 notes = file.read().split(b"\n")[:-1]
             for note in reversed(notes):
