@@ -69,7 +69,7 @@ def test_buckets_and_exports_are_mounted_for_the_attempt_alone(batch_in, project
         'cat /gs/sub/object /nfs/sub/object object > "$out"; if touch /gs/new; then exit 1; fi',
         outputs={"out": "contained"},
         mounts=["gs://genomes/hg38:/gs:ro", "S3=s3://reads/run1/", "nfs://127.0.0.1/export:/nfs"],
-        cwd="$S3/sub",
+        cwd="s3://reads/run1/sub",
     )
     batch.shell('cp "$B/sub/object" "$out"', outputs={"out": "bare"}, mounts="B=gs://b", image="")
     failed = batch.shell("false", mounts="B=gs://b", cwd="$B", image="")

@@ -45,6 +45,7 @@ CLOUD = Abilities(images=True, secrets=("aws",), mounts=("nfs",))
         ({"mounts": "B=s3://bucket"}, "needs mount-s3 on PATH"),
         ({"mounts": "out=."}, 'clashes with another "out"'),
         ({"mounts": "D=.", "cwd": "$OTHER/x"}, "lies in none of its mounts"),
+        ({"cwd": "gs://bucket/x"}, "lies in none of its mounts"),
         ({"secrets": {"T": "env:NOT_SET_AT_ALL"}}, "NOT_SET_AT_ALL, which is not set"),
         ({"secrets": {"T": "file:absent"}}, "which cannot be read"),
         ({"secrets": {"/run/key": "env:PATH"}}, "needs an image"),

@@ -94,8 +94,6 @@ class Drafter:
             try:
                 files = sorted({normal_path(path, self._root) for path in options.files})
                 cwd = options.cwd and normal_path(options.cwd, self._root)
-                if "://" in cwd:
-                    raise ValueError(f'its cwd "{cwd}" is a URL; put that in mounts')
                 if outside := [
                     p for p in files if (p + "/").startswith(("/", "../")) or "://" in p
                 ]:

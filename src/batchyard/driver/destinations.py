@@ -59,7 +59,8 @@ class Destination:
     def grant(self, options: Options, settings: Any) -> Demand:
         """What a job gets here. Raises ValueError if it cannot have its provisions."""
         containers, can = ContainerSettings.within(settings), self.backend.abilities
-        if can.images or containers.containers_only or options.given & PROVISIONS:
+        asks = options.given & PROVISIONS or "://" in options.cwd
+        if asks or can.images or containers.containers_only:
             from .provisions import Provisioner
 
             layout = self.backend.context.layout

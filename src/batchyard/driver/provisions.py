@@ -169,7 +169,7 @@ class Provisioner:
                 self._cwd_is_ours = True
                 return
         if "://" in cwd or cwd.startswith("$"):
-            raise ValueError(f'its cwd "{cwd}" lies in none of its mounts')
+            raise ValueError(f'its cwd "{cwd}" lies in none of its mounts; add it to those')
         if self._image and os.path.isabs(cwd):
             self._provisions["cwd"], self._cwd_is_ours = cwd, True
 

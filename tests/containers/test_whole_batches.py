@@ -1,0 +1,72 @@
+"""Containers together with buckets, and the examples in the docs."""
+
+import re
+
+import pytest
+
+from batchyard import Batch, Temp
+from support import REPOSITORY, ran
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
+
+
+def test_a_batch_goes_from_s3_through_bare_images_to_gcs_and_is_reused(bed, project, s3, gcs):
+    s3.put("texts/a.txt", "pear\napple\n")
+    s3.put("texts/more/b.txt", "fig\n")
+
+    def build():
+        batch = Batch("across", settings=bed.settings("podman"))
+        ordered = batch.shell(
+            'sort "$first" "$more"/* > "$out"; if echo >> "$first"; then exit 1; fi',
+            name="sort",
+            inputs={"first": s3 / "texts/a.txt", "more": s3 / "texts/more/"},
+            outputs={"out": Temp("sorted.txt")},
+            image=bed.image("busybox"),
+        )
+        batch.python(
+            lambda words, out: out.write_text(words.read_text().upper()),
+            name="shout",
+            inputs={"words": ordered["out"]},
+            outputs={"out": gcs / "results/words.txt"},
+            image=bed.image("python"),
+        )
+        return batch
+
+    assert ran(build().run()) == {"sort", "shout"}
+    assert gcs.contents("results/") == {"results/words.txt": "APPLE\nFIG\nPEAR\n"}
+    assert s3.relay.count("download") == 2
+    for bucket in (s3, gcs):
+        bucket.relay.reset()
+    assert build().run().counts == {"reused": 2}
+    for bucket in (s3, gcs):
+        assert bucket.relay.requests and not bucket.relay.count("download")
+    s3.put("texts/more/b.txt", "date\n")
+    assert ran(build().run()) == {"sort", "shout"}
+    assert gcs.read("results/words.txt") == "APPLE\nDATE\nPEAR\n"
+
+
+def test_a_secret_stays_out_of_a_bucket_workdir(batch_in, project, s3):
+    project.write("batchyard.toml", f'[targets.local]\nworkdir = "{s3 / "work"}"\n')
+    project.write("token", "correct-horse")
+    batch = batch_in("podman", secrets={"T": "file:token"}, checkpoint=True, retries=1)
+    job = batch.shell(
+        'echo "said $T"; cd "$BATCHYARD_CHECKPOINT"; [ -e n ] || { echo > n; exit 1; }'
+    )
+    batch.run()
+    stored = "".join(s3.contents().values())
+    assert "said ***" in stored and "correct-horse" not in stored
+    assert job.attempts == 2
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "expected"),
+    [
+        ("containers.md", "printed", "first: a\n"),
+        ("mounts-and-secrets.md", "seen.txt", "ACGT\n13 characters\n"),
+    ],
+)
+def test_a_pages_example_runs(bed, project, page, name, expected):
+    project.write("batchyard.toml", '[targets.local]\nengine = "podman"\n')
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs" / page).read_text())
+    project.write("printed", project.python("-c", code).stdout)
+    assert project.read(name) == expected
