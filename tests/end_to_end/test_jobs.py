@@ -360,3 +360,25 @@ def test_a_job_with_100_000_inputs_starts(project):
     assert (
         output_of('echo "${#xs[@]}"; wc -l < "$xs_file"', inputs=inputs).split() == ["100000"] * 2
     )
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'echo "$0 $# $- $SHLVL $BASH_SUBSHELL $v $LINENO"; [ "$PWD" = "$BATCHYARD_SCRATCH" ]; ls -A',
+        'sh -c \'echo "$v"\'; [ "$$" = "$(ps -o pgid= $$ | tr -d " ")" ]; cat; [ ! -e /dev/fd/93 ]',
+        "trap 'echo left' EXIT\ncat <<END\n$v\nEND\nnonesuch",
+        "echo $undefined",
+        "false; echo went on",
+    ],
+)
+def test_a_script_cannot_tell_a_bash_that_was_started_ahead(script):
+    batch, jobs = Batch("ahead"), []
+    for _ in range(3):
+        jobs.append(batch.shell(script, params={"v": "it's $x"}, after=jobs, always_run=True))
+    batch.run(parallel=2, check=False)
+    seen = set()
+    for job in jobs:
+        logs = sorted(Path(batch._layout.attempt(job._report.key)).glob("std*"))
+        seen.add((job.exit_code, *(log.read_text() for log in logs)))
+    assert len(seen) == 1

@@ -12,6 +12,7 @@ from .child import Child, reserve_descriptors
 from .convoy import LONGEST, REPLIES, TICKETS, Convoy, board, frame
 from .interpreter import CHANNEL
 from .loop import Channel
+from .standby import ORDERS, Standby
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .loop import Loop
 
 _Likeness = tuple[object, ...]
+_HAS_DEV_FD = os.path.exists("/dev/fd/0")
 
 
 def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
@@ -80,7 +82,7 @@ class Launcher:
     ) -> None:
         """Calls at the front of `queue` may be taken along with one that is launched."""
         self.queue = queue
-        reserve_descriptors(jobs, CHANNEL, TICKETS, REPLIES)
+        reserve_descriptors(jobs, CHANNEL, TICKETS, REPLIES, ORDERS)
         self.loop = loop
         self.idle: list[_Interpreter] = []
         self._inherited = inherited
@@ -88,6 +90,8 @@ class Launcher:
         self._programs: dict[tuple[str, str], str] = {}
         self._shells: dict[int, Execution] = {}
         self._interpreters: dict[int, _Interpreter] = {}
+        self._standby: Standby | None = None
+        self._last_bash: tuple[list[str], dict[bytes, bytes]] | None = None
 
     def launch(self, execution: Execution) -> Child:
         attempt, slot = execution.attempt, execution.slot
@@ -101,10 +105,31 @@ class Launcher:
             return self._call(execution, likeness, variables)
         command, exported = script.shell_command(attempt, execution.private, slot)
         command[0] = self._find(command[0], attempt)
-        environment = self._surroundings[likeness] | _encoded(variables | exported)
-        child = Child(self.loop, command, environment, variables["PWD"])
+        environment, standby = self._surroundings[likeness], self._standby
+        variables |= exported
+        if "shell" not in attempt:
+            self._last_bash = (command, environment)
+        if standby and standby.suits(command, environment) and standby.begin(command, variables):
+            child, self._standby = standby.child, None
+        else:
+            child = Child(self.loop, command, environment | _encoded(variables), variables["PWD"])
         self._shells[child.pid] = execution
         return child
+
+    def stand_by(self) -> None:
+        """A core is idle: start the bash that the next job will probably need."""
+        last, self._last_bash = self._last_bash, None
+        if last and not (self._standby and self._standby.suits(*last)) and _HAS_DEV_FD:
+            self._dismiss_standby()
+            try:
+                self._standby = Standby(self.loop, *last)
+            except OSError:
+                return  # The next job will meet the same error, and report it.
+
+    def _dismiss_standby(self) -> None:
+        if self._standby:
+            self._standby.dismiss()
+            self._standby = None
 
     def spawn(self, execution: Execution, command: list[str], inherits: dict[int, int]) -> Child:
         """Start a process that sees to the attempt's surroundings itself."""
@@ -185,10 +210,12 @@ class Launcher:
 
     def reap(self) -> None:
         """Tell each execution whose process has ended."""
-        while self._shells or self._interpreters:
+        while self._shells or self._interpreters or self._standby:
             pid, status, usage = os.wait4(-1, os.WNOHANG)
             if not pid:
                 return
+            if self._standby and self._standby.child.pid == pid:
+                self._dismiss_standby()
             execution = self._shells.pop(pid, None)
             if interpreter := self._interpreters.pop(pid, None):
                 interpreter.child.exited = True
@@ -212,6 +239,9 @@ class Launcher:
         """Dismiss the idle interpreters, and wait until they are gone."""
         from _signal import SIGKILL  # type: ignore[import-not-found]
 
+        if standby := self._standby:
+            self._dismiss_standby()
+            os.waitpid(standby.child.pid, 0)
         for pid in self._interpreters:
             os.killpg(pid, SIGKILL)
         while self._interpreters:
