@@ -5,14 +5,52 @@ The fixture gives the text of its target in `batchyard.toml`, and starts what th
 
 import pytest
 
+from testbeds.slurm import Slurm
+
 BACKENDS = [
     pytest.param("local_target", id="local"),
+    pytest.param("slurm_target", id="slurm", marks=pytest.mark.xdist_group("slurm")),
+    pytest.param(
+        "accounted_slurm_target",
+        id="slurm-accounts",
+        marks=pytest.mark.xdist_group("slurm-accounts"),
+    ),
 ]
 
 
 @pytest.fixture
 def local_target():
     return ""
+
+
+@pytest.fixture
+def slurm_target(plain_cluster, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", str(plain_cluster.conf))
+    return 'backend = "slurm"'
+
+
+@pytest.fixture
+def accounted_slurm_target(accounted_cluster, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", str(accounted_cluster.conf))
+    return 'backend = "slurm"'
+
+
+def _apart(slurm):
+    """It outlives the project that first needs it, and a project ends all that bears its mark."""
+    slurm.env.pop("LEDGER", None)
+    return slurm
+
+
+@pytest.fixture(scope="session")
+def plain_cluster():
+    with _apart(Slurm()) as slurm:
+        yield slurm
+
+
+@pytest.fixture(scope="session")
+def accounted_cluster():
+    with _apart(Slurm(accounting=True, cgroups=True)) as slurm:
+        yield slurm
 
 
 @pytest.fixture(params=BACKENDS)

@@ -17,12 +17,12 @@ from msgspec import structs
 
 from batchyard.core.errors import InvalidInput
 from batchyard.core.report import Report
-from batchyard.core.spec import JobSpec
+from batchyard.core.spec import STATE_FOLDER, JobSpec
 from batchyard.core.states import State
 from batchyard.driver.driver import Driver
 from batchyard.driver.observer import Observer, RunSettings
 from batchyard.driver.results import load_result
-from batchyard.journal.layout import Layout
+from batchyard.journal.layout import Layout, make_state_folder
 from batchyard.journal.writer import Journal
 from batchyard.runtime import files
 from batchyard.runtime.loop import Loop
@@ -41,7 +41,11 @@ class _Calls(Observer):
     """The driver's side of an executor, on a thread of its own."""
 
     def __init__(self, root: str, settings: RunSettings, template: JobSpec) -> None:
-        self._folder = tempfile.mkdtemp(prefix="batchyard-")
+        shared = None
+        if settings.find_target("").backend != "local":
+            # Other machines cannot see this one's temporary folder.
+            make_state_folder(shared := os.path.join(root, STATE_FOLDER))
+        self._folder = tempfile.mkdtemp(prefix="batchyard-", dir=shared)
         self._layout = Layout(root, "executor", state=self._folder)
         self._template = template
         self._arrivals: deque[tuple[JobSpec, Future[Any]]] = deque()

@@ -118,12 +118,15 @@ def _dry_run(
     faults: Sequence[str],
     display: Display,
 ) -> Run:
-    from batchyard.driver.dry_run import dry_run
+    from batchyard.driver.dry_run import dry_run, requests_of
 
     context = Context(batch._layout, loop, parallel=settings.parallel, read_only=True)
     with without_collection():
         with JournalReader(batch._layout) as journal:
-            reports = dry_run(journal, settings, context, specs, faults).reports
+            planning = dry_run(journal, settings, context, specs, faults)
+            if session.requests is not None:
+                session.requests += requests_of(planning, journal)
+        reports = planning.reports
         display.say(summaries.of_dry_run(batch.name, reports.values()))
         run = Run(batch, reports, ())
         _note(batch, session, settings, run)

@@ -8,6 +8,8 @@ from msgspec import Struct
 from batchyard.journal.layout import Layout
 
 if TYPE_CHECKING:
+    from batchyard.backends.base import Request
+
     from .run import Run
 
 
@@ -19,6 +21,8 @@ class Session(Struct):
     """The `KEY=VALUE` of each `--set`, for the run's own target."""
     parallel: int | None = None
     dry_run: bool = False
+    requests: "list[Request] | None" = None
+    """A list collects what dry runs would send to providers."""
     fail_fast: bool = False
     force: Sequence[str] = ()
     only: Sequence[str] = ()

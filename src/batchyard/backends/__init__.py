@@ -8,6 +8,7 @@ from .base import Backend
 
 _BUILT_IN = {
     "local": "batchyard.backends.local.backend:LocalBackend",
+    "slurm": "batchyard.backends.slurm.backend:SlurmBackend",
 }
 
 

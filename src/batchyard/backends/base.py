@@ -1,13 +1,14 @@
 """What every back end is: four verbs in bulk, and its limits as data. It never sees the graph."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 from msgspec import Struct
 
 from batchyard.core.errors import nearest
+from batchyard.core.options import Options
 from batchyard.core.pool import Capacity
 from batchyard.journal.layout import Layout
 from batchyard.runtime.loop import Loop
@@ -15,7 +16,7 @@ from batchyard.runtime.loop import Loop
 from .abilities import Abilities
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt, Outcome, Start
+    from batchyard.runtime.formats import Attempt, Outcome, Start, Wait
 
 
 class Context(Struct, frozen=True):
@@ -30,12 +31,23 @@ class Context(Struct, frozen=True):
     """Whether attempts should go on when the driver dies."""
     read_only: bool = False
     """For `status`: polling must then change nothing."""
+    tell: Callable[[str], None] = lambda message: None
+    """Says something to the user. It is to be called on the loop."""
 
 
 class Submission(Struct, gc=False):
     attempt: "Attempt"
     settings: Any
     """The target's, with the job's overrides."""
+    options: Options
+    """The job's. Its memory may have grown since, so the attempt's counts."""
+
+
+class Request(Struct):
+    """One call to a provider, in the provider's own names."""
+
+    operation: str
+    body: Any
 
 
 class Backend(ABC):
@@ -68,12 +80,20 @@ class Backend(ABC):
     def capacity(self, needs_gpus: bool) -> Capacity:
         """What the driver may have at this target at once."""
 
+    def refusal(self, options: Options, settings: Any) -> str | None:
+        """Why a job with these options, and the settings that they give, cannot run here."""
+        return None
+
+    def requests(self, submissions: Sequence[Submission]) -> list[Request]:
+        """What `submit` would send to a provider. It needs no credentials and no network."""
+        return []
+
     @abstractmethod
     def submit(self, submissions: Sequence[Submission]) -> None:
         """Start attempts, whose keys are in the journal. Each gets one outcome from `poll`."""
 
     @abstractmethod
-    def poll(self) -> "list[Start | Outcome]":
+    def poll(self) -> "Sequence[Start | Wait | Outcome]":
         """What has happened since the last call. An outcome means that the attempt is gone."""
 
     @abstractmethod

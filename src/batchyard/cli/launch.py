@@ -47,6 +47,9 @@ _FLAGS = [
         "-n", "--dry-run", is_flag=True, help="Say what would run and why; change nothing."
     ),
     click.option(
+        "--show-requests", is_flag=True, help="With --dry-run: print what would be submitted."
+    ),
+    click.option(
         "--force",
         metavar="PATTERN",
         multiple=True,
@@ -76,6 +79,7 @@ def launch(
     *,
     detach: bool,
     as_json: bool,
+    show_requests: bool,
     **flags: Any,
 ) -> None:
     """Call `work`, which runs batches, under the flags of `run_flags`; then exit.
@@ -88,6 +92,10 @@ def launch(
     from .detached import Detached
 
     current = session.current = session.Session(**flags, runs=[])
+    if show_requests:
+        if not current.dry_run:
+            raise InvalidInput("--show-requests needs --dry-run")
+        current.requests = []
     if current.dry_run and detach:
         raise InvalidInput("--dry-run and --detach do not go together")
     if not current.dry_run:
@@ -102,6 +110,10 @@ def launch(
         status, document = _carry_out(work, current, title)
     if as_json:
         sys.stdout.buffer.write(document())
+    elif current.requests:
+        from batchyard.ui.requests import describe_requests
+
+        print(describe_requests(current.requests))
     sys.exit(status)
 
 
@@ -142,7 +154,7 @@ def _carry_out(
             status, message = _report(error), str(error)
     if not status and not all(run.ok for run in runs):
         status = 1
-    return status, lambda: _document(runs, message)
+    return status, lambda: _document(runs, message, session.requests)
 
 
 def _report(error: BaseException) -> int:
@@ -160,7 +172,7 @@ def _report(error: BaseException) -> int:
     return 1
 
 
-def _document(runs: Sequence["Run"], error: str | None) -> bytes:
+def _document(runs: Sequence["Run"], error: str | None, requests: object) -> bytes:
     import msgspec
 
     jobs = [
@@ -169,4 +181,5 @@ def _document(runs: Sequence["Run"], error: str | None) -> bytes:
         for job in sorted(batch._reports)
     ]
     text = error and error.encode(errors="replace").decode()
-    return msgspec.json.encode({"jobs": jobs, "error": text}) + b"\n"
+    more = {} if requests is None else {"requests": requests}
+    return msgspec.json.encode({"jobs": jobs, "error": text, **more}) + b"\n"

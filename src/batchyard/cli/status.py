@@ -93,6 +93,8 @@ def _table(tally: Tally, reports: Sequence[Report], list_all: bool) -> Iterator[
 
 
 def _detail(report: Report) -> str:
+    if report.state is State.QUEUED and report.waits:
+        return report.waits
     if report.failure:
         from batchyard.ui.failures import cause_of
 

@@ -37,6 +37,14 @@ class Report(Struct, gc=False):
     tolerated: bool = False
     result: "Result | None" = None
     logged: bool = False
+    waits: str = ""
+    """While it is queued, the reason that its target gives."""
+
+    @property
+    def message(self) -> str | None:
+        if self.state is State.QUEUED and self.waits:
+            return self.waits
+        return self.failure.message if self.failure else None
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -46,7 +54,7 @@ class Report(Struct, gc=False):
             "exit_code": self.exit_code,
             "attempts": self.attempts,
             "why": self.why or None,
-            "message": self.failure.message if self.failure else None,
+            "message": self.message,
         }
 
 

@@ -25,6 +25,8 @@ class Budget(Struct, gc=False):
         """
         if status == "unstarted":
             return 0.0
+        if status == "killed":
+            return None  # Somebody wants it gone.
         if status == "void":
             self.void += 1
             return 0.0 if self.void <= _VOID_RETRIES else None

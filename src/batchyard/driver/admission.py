@@ -117,7 +117,8 @@ class Admission:
             return options
         try:
             self._placements[options] = (destination, destination.grant(options, settings))
-            refusal = destination.capacity.refusal(demand)
+            refusal = destination.backend.refusal(options, settings)
+            refusal = refusal or destination.capacity.refusal(demand)
         except ValueError as error:
             refusal = str(error)
         if refusal:

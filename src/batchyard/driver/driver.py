@@ -31,7 +31,7 @@ from .planning import Planning
 from .results import store_blob
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Outcome, Start, Status
+    from batchyard.runtime.formats import Outcome, Start, Status, Wait
 
 _TICK = 0.1
 _SAVE_EVERY = 30.0
@@ -47,7 +47,9 @@ class Driver:
         self, journal: Journal, loop: Loop, settings: RunSettings, observer: Observer
     ) -> None:
         layout = self._layout = journal.layout
-        context = Context(layout, loop, journal.token, settings.parallel, journal.durable)
+        context = Context(
+            layout, loop, journal.token, settings.parallel, journal.durable, tell=observer.tell
+        )
         self.planning = planning = Planning(journal, settings, context)
         self.ledger = Ledger(journal, planning)
         self.machine = Machine(planning.graph, journal.token, settings.fail_fast)
@@ -327,7 +329,7 @@ class Driver:
                 self._drop_checkpoints(spec, keep=request.fingerprint)
             if buckets:
                 buckets.stage(attempt, spec, destination)
-            submission = Submission(attempt, destination.settings_for(spec.options))
+            submission = Submission(attempt, destination.settings_for(spec.options), spec.options)
             self._submissions.setdefault(destination, []).append(submission)
 
     def _is_out_of_date(self, plan: Plan) -> bool:
@@ -351,14 +353,19 @@ class Driver:
         if live := self._live.get(order.key):
             self._cancellations.setdefault(live.destination, []).append(order.key)
 
-    def _hear(self, news: "Start | Outcome") -> None:
+    def _hear(self, news: "Start | Wait | Outcome") -> None:
         live = self._live.get(news["key"])
         if live is None or live.outcome:
             return
         report = self._reports[live.job]
+        report.waits = ""
         if "status" not in news:
             if "moved" in news and self._admission.buckets:
-                self._admission.buckets.heard(news)
+                self._admission.buckets.heard(news)  # type: ignore[arg-type]
+            if "reason" in news:
+                report.waits = news["reason"]  # type: ignore[typeddict-item]
+                self.ledger.move(live.job, State.QUEUED)
+                return
             report.key = news["key"]
             self.ledger.move(live.job, State.RUNNING)
             return

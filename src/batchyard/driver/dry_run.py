@@ -3,14 +3,19 @@
 from collections import deque
 from collections.abc import Sequence
 
-from batchyard.backends.base import Context
+from msgspec import structs
+
+from batchyard.backends.base import Context, Request, Submission
 from batchyard.core.errors import InvalidInput, explained
+from batchyard.core.instructions import Submit
 from batchyard.core.machine import Verdict
 from batchyard.core.spec import JobSpec
 from batchyard.core.states import State
 from batchyard.journal.reader import JournalReader
 from batchyard.runtime.staging import Slow
 
+from .attempts import AttemptWriter
+from .destinations import Destination
 from .judge import NEW, Plan
 from .observer import RunSettings
 from .planning import Planning
@@ -50,6 +55,33 @@ def dry_run(
                 report.why += "; an attempt that an earlier run left may serve"
         pending.add(job)
     return planning
+
+
+def requests_of(planning: Planning, journal: JournalReader) -> list[Request]:
+    """After `dry_run`: what would be submitted, if the jobs of each depth were ready together."""
+    graph, writer = planning.graph, AttemptWriter(journal.layout, planning.reports)
+    depths: dict[int, int] = {}
+    waves: dict[int, dict[Destination, list[Submission]]] = {}
+    for job, report in planning.reports.items():
+        if report.state is not State.WAITING:
+            continue
+        depths[job] = 1 + max((depths.get(parent, 0) for parent in graph.parents[job]), default=0)
+        if not (spec := graph.jobs[job]).expand:
+            destination, demand = planning.place(
+                spec, journal.record(planning.record_of(spec.name))
+            )
+            # Inputs and params travel through the workdir, and may not exist yet.
+            bare = structs.replace(spec, inputs=(), params=())
+            order = Submit(job, f"run-{len(depths)}", demand, ())
+            attempt = writer.write(order, bare, Plan(Verdict.RUN))
+            submission = Submission(attempt, destination.settings_for(spec.options), spec.options)
+            waves.setdefault(depths[job], {}).setdefault(destination, []).append(submission)
+    return [
+        request
+        for depth in sorted(waves)
+        for destination, submissions in waves[depth].items()
+        for request in destination.backend.requests(submissions)
+    ]
 
 
 def _foresee(planning: Planning, job: int, pending: set[int]) -> Plan:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from msgspec import Raw, Struct, structs
+from msgspec import Raw, Struct
 
 from batchyard.core.machine import Node, priorities
 from batchyard.core.report import Failure, Tally
@@ -62,7 +62,6 @@ class Ledger:
         nodes, seconds = {}, {}
         for job in jobs:
             spec = self._specs[job]
-            destination, demand = planning.admission.placement(spec.options)
             number, stored = planning.stored.get(spec.name) or (journal.new_job(), None)
             self.ids[job] = number
             tally.move(spec.group, None, State.WAITING)
@@ -71,10 +70,7 @@ class Ledger:
             if record := journal.record(stored):
                 seconds[job] = record.seconds
                 tally.time(spec.group, record.seconds)
-                if record.memory and record.memory[0] == demand.memory:
-                    capacity = destination.capacity
-                    worked = min(record.memory[1], capacity.memory, capacity.most_memory)
-                    demand = structs.replace(demand, memory=max(worked, demand.memory))
+            destination, demand = planning.place(spec, record)
             nodes[job] = Node(destination.name, demand, 0.0)
         usual = sum(seconds.values()) / len(seconds) if seconds else 1.0
         for job in jobs:

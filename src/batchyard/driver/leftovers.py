@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from batchyard.core.errors import BatchBusy
 from batchyard.core.report import UNSETTLED, Report, Tally
 from batchyard.core.states import State
 from batchyard.core.targets import Target
+from batchyard.core.text import printable
 from batchyard.journal.layout import Layout
 from batchyard.journal.lock import live_owner
 from batchyard.journal.reader import JournalReader
@@ -26,11 +28,15 @@ if TYPE_CHECKING:
     from batchyard.runtime.formats import Outcome
 
 
+def _tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
 @contextlib.contextmanager
 def _found(
     journal: JournalReader, attempts: Sequence[OpenAttempt], loop: Loop, read_only: bool
 ) -> Iterator[dict[Backend, list[str]]]:
-    context = Context(journal.layout, loop, read_only=read_only)
+    context = Context(journal.layout, loop, read_only=read_only, tell=_tell)
     destinations = Destinations(lambda name: Target(name, name), context)
     found: dict[Backend, list[str]] = {}
     try:
@@ -67,8 +73,11 @@ def present_reports(journal: JournalReader, run: int, has_driver: bool) -> list[
             report.state = State.QUEUED
             report.attempts += 1
         if report.state in (State.QUEUED, State.RUNNING) and attempt.key in news:
-            report.key = attempt.key
-            _bring_up_to_date(report, news[attempt.key])
+            if "reason" in news[attempt.key]:
+                report.state, report.waits = State.QUEUED, news[attempt.key]["reason"]
+            else:
+                report.key = attempt.key
+                _bring_up_to_date(report, news[attempt.key])
     return list(reports.values())
 
 

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from msgspec import structs
+
 from batchyard.backends.base import Context
+from batchyard.core.pool import Demand
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec, matcher
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
+from batchyard.journal.rows import Record
 from batchyard.storage.contents import Contents
 
 from .admission import Admission
-from .destinations import Destinations
+from .destinations import Destination, Destinations
 from .judge import Judge
 from .observer import RunSettings
 
@@ -68,6 +72,15 @@ class Planning:
         if urls:
             work[f"urls://{job}"] = self.admission.use_buckets().study(self.graph.jobs[job], urls)
         return work
+
+    def place(self, spec: JobSpec, record: Record | None) -> tuple[Destination, Demand]:
+        """Where a job runs and what it asks for: more memory, if it needed that last time."""
+        destination, demand = self.admission.placement(spec.options)
+        if record and record.memory and record.memory[0] == demand.memory:
+            capacity = destination.capacity
+            worked = min(record.memory[1], capacity.memory, capacity.most_memory)
+            demand = structs.replace(demand, memory=max(worked, demand.memory))
+        return destination, demand
 
     def record_of(self, name: str) -> bytes | None:
         row = self.stored.get(name)

@@ -31,9 +31,9 @@ class Layout:
         """`folder` is the batch's own, from `folder_name`. `state` replaces `.batchyard/`."""
         self.root = root
         self._prefix = root.rstrip("/") + "/"
-        self._state = state or self._prefix + STATE_FOLDER
+        self.state = state or self._prefix + STATE_FOLDER
         self._relative_work = f"{state or STATE_FOLDER}/{folder}/work"
-        self.folder = f"{self._state}/{folder}"
+        self.folder = f"{self.state}/{folder}"
         self.journal = f"{self.folder}/journal.sqlite"
         self.lock = f"{self.folder}/lock"
         self.cancel_request = f"{self.folder}/cancel"
@@ -49,7 +49,7 @@ class Layout:
         self._own_prefix = ""
 
     def make(self) -> None:
-        make_state_folder(self._state)
+        make_state_folder(self.state)
         os.makedirs(self.workdir, exist_ok=True)
 
     def absolute(self, path: str) -> str:

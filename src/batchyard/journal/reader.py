@@ -102,6 +102,7 @@ class JournalReader:
         for number, group, name, state, *rest, reason, message in self._rows(query, run):
             report = Report(name, State(state), *rest)
             report.failure = Failure(reason, message) if reason else None
+            report.waits = "" if reason else message or ""
             reports[number] = (group, report)
         return reports
 

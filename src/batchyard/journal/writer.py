@@ -139,6 +139,8 @@ class Journal(JournalReader):
         run, record = self.run, self._records.pop
         for job, (group, r) in self._jobs.items():
             reason, message = (r.failure.reason, r.failure.message) if r.failure else (None, None)
+            if r.waits:
+                reason, message = None, r.waits
             yield (job, r.name, run, group, r.state._value_, r.attempts, r.why, r.exit_code, r.key, reason, message, record(job, None))  # fmt: skip # noqa: E501
 
     def commit(self, files: Iterable[tuple[str, str, str, str, float]] = ()) -> None:

@@ -133,6 +133,7 @@ Status = Literal[
     "preempted",
     "lost",
     "cancelled",
+    "killed",  # cancelled, but not by a driver
     "void",  # an input changed under it
     "unstarted",
     "withdrawn",  # by its future, before it was submitted
@@ -165,6 +166,13 @@ class Outcome(TypedDict):
     exception: NotRequired[str]
     """A pickle, in base64."""
     traceback: NotRequired[str]
+
+
+class Wait(TypedDict):
+    """Says why an attempt has not started, in its provider's words."""
+
+    key: str
+    reason: str
 
 
 class Start(TypedDict):

@@ -1,0 +1,1 @@
+"""What all back ends share whose attempts are run by a provider: a scheduler or a cloud service."""

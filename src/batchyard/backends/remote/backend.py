@@ -1,0 +1,237 @@
+"""A `Backend` that never blocks, made of a `Provider` that does.
+
+All state changes on the loop. Submitting, asking, cancelling and reading the workdir each have a
+lane, so that a provider that hangs does not keep finished work from being collected.
+"""
+
+import contextlib
+import time
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from batchyard.backends.base import Backend, Context, Request, Submission
+from batchyard.core import units
+from batchyard.core.options import Options
+from batchyard.core.pool import UNLIMITED, Capacity
+from batchyard.runtime.formats import Outcome, Start, Wait
+
+from .pace import Lane, grown
+from .provider import Provider, Sent, Sighting, Trouble
+from .records import Found, Records, Stored, Wanted
+from .sender import Sender
+from .tracker import Element, Tracker
+
+_LONGEST_LOOK_GAP = 5.0
+_TELL_OF_WAIT_AFTER = 10.0
+_REPEAT_AFTER = 1800.0
+_STRAGGLER = 2.0
+"""Seconds that a submission with no answer gets to arrive. A later one does nothing."""
+
+_Answer = tuple[Mapping[str, str], Mapping[str, Mapping[int, Sighting]]]
+
+
+class RemoteBackend(Backend):
+    """A back end for a provider is this class with `Settings` and `Provider` set."""
+
+    Provider: ClassVar[type[Provider]]
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        super().__init__(settings, context)
+        self._provider = provider = self.Provider(settings, context)
+        self._longest_gap = units.parse_duration(settings.poll_interval)
+        self._records = Records(provider.store, context.layout.blobs)
+        file_wait = 0.0 if context.read_only else units.parse_duration(settings.file_wait)
+        self._tracker = Tracker(provider.title, file_wait)
+        self._reading = self._lane("the workdir cannot be read")
+        self._asking, self._cancelling, sending = (
+            self._lane(f"{provider.title} cannot be reached") for _ in range(3)
+        )
+        self._sender = Sender(provider, self._records, self._tracker, sending, self._tell)
+        self._sought: dict[str, bool] = {}
+        """The inherited keys whose arrays are not yet known, and whether to cancel each."""
+        self._told: dict[str, float] = {}
+        self._curious_since = self._news_since = time.monotonic()
+        self._must_read = self._is_verified = False
+
+    def _lane(self, cause: str) -> Lane:
+        def complain(detail: str) -> None:
+            self._tell(f"{cause} ({detail}); no job fails for that, and we keep trying", cause)
+
+        return Lane(self.context.loop, max(self._longest_gap, 0.1), complain)
+
+    def _tell(self, message: str, topic: str = "") -> None:
+        now = time.monotonic()
+        if now >= self._told.get(topic or message, now):
+            self._told[topic or message] = now + _REPEAT_AFTER
+            self.context.tell(message)
+
+    def _most_at_once(self) -> int:
+        most: int = min(self.settings.max_queued, self.context.parallel or UNLIMITED)
+        return most
+
+    def capacity(self, needs_gpus: bool) -> Capacity:
+        ceiling = self.settings.max_memory
+        most_memory = units.parse_size(ceiling) if ceiling else UNLIMITED
+        return Capacity(jobs=self._most_at_once(), most_memory=most_memory)
+
+    def refusal(self, options: Options, settings: Any) -> str | None:
+        for name in settings.OF_THE_TARGET:
+            if getattr(settings, name) != getattr(self.settings, name):
+                return f'the setting "{name}" holds for all jobs, so one job cannot override it'
+        return self._provider.refusal(options, settings)
+
+    def requests(self, submissions: Sequence[Submission]) -> list[Request]:
+        arrays = self._sender.foresee(submissions, self._most_at_once())
+        return [request for array in arrays for request in self._provider.requests(array)]
+
+    def warm_up(self) -> None:
+        if not self._is_verified:
+            self._provider.verify()
+            self._is_verified = True
+
+    def submit(self, submissions: Sequence[Submission]) -> None:
+        now = time.monotonic()
+        if not self._tracker.arrays:
+            self._curious_since = now
+        self._sender.add(submissions, now)
+        self._sender.step(now)
+
+    def cancel(self, keys: Collection[str], force: bool = False) -> None:
+        for key in keys:
+            if self._sender.gathering.remove(key):
+                self._sender.give_back(key, "unstarted")
+            elif key in self._sought:
+                self._sought[key] = True
+            elif key in self._tracker.places:
+                self._tracker.doom(key, "cancelled", "it was stopped")
+        self._step()
+
+    def find(self, keys: Collection[str]) -> None:
+        self._sought.update(dict.fromkeys(keys, False))
+        self._step()
+
+    def poll(self) -> list[Start | Wait | Outcome]:
+        self._step()
+        reports, self._tracker.reports = self._tracker.reports, []
+        return reports
+
+    def _step(self) -> None:
+        now, tracker = time.monotonic(), self._tracker
+        if self._sought and self._reading.is_free(now):
+            keys = list(self._sought)
+            tokens = {key.rpartition("-")[0] for key in keys}
+            self._reading.call(
+                lambda: list(self._records.stored(tokens)), partial(self._inherit, keys)
+            )
+        if self.context.read_only:
+            self._glance(now)
+            return
+        self._sender.step(now)
+        if not tracker.arrays:
+            return
+        if tracker.may_have_doomed and self._cancelling.is_free(now):
+            if doomed := tracker.take_doomed(now):
+                self._cancelling.call(partial(self._provider.cancel, doomed), self._cancelled)
+        if tracker.is_curious:
+            tracker.is_curious, self._curious_since = False, now
+        least = self._provider.limits.poll_gap
+        if self._asking.is_free(now, grown(now - self._curious_since, least, self._longest_gap)):
+            self._ask(now)
+        quiet = now - max(self._news_since, self._sender.sent)
+        gap = grown(quiet / 2, self._provider.store.look_gap, _LONGEST_LOOK_GAP)
+        # On a slow file system, looking must not become all that it does.
+        if self._reading.is_free(now, 0 if self._must_read else max(gap, 3 * self._reading.took)):
+            self._read()
+
+    def _glance(self, now: float) -> None:
+        """Ask once, then read once."""
+        if self._tracker.arrays and not (self._reading.is_busy or self._asking.is_busy):
+            if not self._asking.calls:
+                self._must_read = True
+                self._ask(now)
+            if self._must_read and not self._asking.is_busy:
+                self._read()
+
+    def _inherit(self, keys: list[str], stored: list[Stored], began: float) -> None:
+        sought = {key: self._sought.pop(key) for key in keys}
+        for array in stored:
+            elements = {
+                index: Element(key, is_ours=False)
+                for index, key in enumerate(array.keys)
+                if key in sought
+            }
+            if elements:
+                self._tracker.inherit(array, elements, began)
+        for key, is_doomed in sought.items():
+            if key not in self._tracker.places:
+                self._sender.give_back(key, "unstarted")
+            elif is_doomed:
+                self._tracker.doom(key, "cancelled", "it was stopped")
+        self._must_read = True
+
+    def _cancelled(self, nothing: None, began: float) -> None:
+        self._tracker.is_curious = self._must_read = True
+
+    def _ask(self, now: float) -> None:
+        tracker = self._tracker
+        known = tracker.to_poll()
+        unsure = [a for a in tracker.arrays.values() if a.id is None and not a.is_sending]
+        deadline = now - _STRAGGLER - self._provider.limits.lag
+        overdue = {
+            array.name: {index: element.key for index, element in array.elements.items()}
+            for array in unsure
+            if array.since <= deadline and not self.context.read_only
+        }
+
+        def work() -> _Answer:
+            ids = self._provider.find([array.name for array in unsure]) if unsure else {}
+            for name, id in {} if self.context.read_only else ids.items():
+                self._records.write_id(name, id)
+            for name in overdue.keys() - ids.keys():
+                self._records.withdraw(name, overdue[name])
+            return dict.fromkeys(overdue, "") | dict(ids), self._provider.poll(
+                known
+            ) if known else {}
+
+        if known or unsure:
+            self._asking.call(work, partial(self._answered, known))
+
+    def _answered(self, asked: list[Sent], answer: _Answer, began: float) -> None:
+        (ids, sightings), tracker, now = answer, self._tracker, time.monotonic()
+        for name, id in ids.items():
+            tracker.identify(name, id, now)
+            self._must_read = True
+        lag = self._provider.limits.lag
+        for sent in asked:
+            self._must_read |= tracker.sighted(sent, sightings.get(sent.name, {}), lag, began, now)
+        for reason, count in tracker.waiting(now - _TELL_OF_WAIT_AFTER).items():
+            if reason:
+                jobs = units.counted(count, "job")
+                self._tell(f"{self._provider.title} has {jobs} waiting: {reason}", reason)
+
+    def _read(self) -> None:
+        self._must_read = False
+        if wanted := self._tracker.to_read():
+            self._reading.call(lambda: [(w, self._records.read(w)) for w in wanted], self._found)
+
+    def _found(self, news: list[tuple[Wanted, Found]], began: float) -> None:
+        now, before = time.monotonic(), len(self._tracker.reports)
+        self._tracker.found(news, began, now)
+        if len(self._tracker.reports) > before:
+            self._news_since = now
+
+    def close(self, open_keys: Collection[str] | None) -> None:
+        if not self.context.durable and (unended := self._tracker.to_poll()):
+            with contextlib.suppress(Trouble):
+                self._provider.cancel(unended)
+        if open_keys is not None:
+            self._records.sweep(keep={key.rpartition("-")[0] for key in open_keys})
+
+    def check(self) -> list[tuple[bool, str]]:
+        from .probe import probe
+
+        found = self._provider.check()
+        if all(ok for ok, _ in found):
+            found += probe(partial(type(self), self.settings), self.context)
+        return found

@@ -1,0 +1,179 @@
+"""What a scheduler or a cloud service must be able to do. It is a translation and little else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from batchyard.backends.abilities import ContainerSettings
+from batchyard.backends.base import Context, Request, Submission
+from batchyard.core import units
+from batchyard.core.options import Options
+from batchyard.runtime.formats import Status
+
+from .store import Store
+
+
+class RemoteSettings(ContainerSettings, frozen=True):
+    """The settings that every provider has. A provider's own type adds to them."""
+
+    max_queued: int = 1000
+    """How many attempts may be at the provider at once, running or not."""
+    max_memory: str | int | None = None
+    """The ceiling for doubling a job's memory after a memory kill."""
+    gather: str | float = "1s"
+    """How long a ready job waits for like ones, while others are under way."""
+    poll_interval: str | float = "30s"
+    """The time between two status calls grows to this."""
+    file_wait: str | float = "60s"
+    """How late the workdir may show what another machine wrote."""
+    grace: str | float = "5s"
+    """The time between TERM and KILL."""
+
+    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (
+        "max_queued",
+        "max_memory",
+        "gather",
+        "poll_interval",
+        "file_wait",
+    )
+    """Those that one job cannot override."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_queued < 1:
+            raise ValueError("max_queued: must be above 0")
+        for name in ("max_memory", "gather", "poll_interval", "file_wait", "grace"):
+            parse = units.parse_size if name == "max_memory" else units.parse_duration
+            try:
+                if (value := getattr(self, name)) is not None:
+                    parse(value)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+
+
+class Limits(Struct, frozen=True):
+    array_size: int
+    submit_gap: float = 0.1
+    """The least time between two submissions, in seconds."""
+    poll_gap: float = 0.5
+    """The least time between two status calls."""
+    lag: float = 0.0
+    """How long after a submission the provider may still deny all knowledge of it."""
+
+
+class Array(Struct, frozen=True):
+    """Like attempts that go out in one call. There may be just one."""
+
+    name: str
+    """Unique, of lower-case letters, digits and hyphens, and at most 40 of them."""
+    location: str
+    """Of its folder in the workdir, where each element finds its attempt by its index."""
+    shape: Any
+    submissions: Sequence[Submission]
+
+
+class Sent(Struct, frozen=True):
+    """An array that the provider has, and those of its elements that are meant."""
+
+    name: str
+    id: str
+    size: int
+    indexes: Collection[int]
+    is_all: bool = True
+    """Whether all of its other elements are over."""
+
+
+class Sighting(Struct, frozen=True, gc=False):
+    """What the provider says of one element."""
+
+    phase: Literal["queued", "running", "unclear", "ended"]
+    """A state that is on the way to another, or that we have never heard of, is unclear."""
+    message: str = ""
+    """Why it waits, or how it ended."""
+    status: Status | None = None
+    """The cause of its end. None if nothing should have kept it from writing its outcome."""
+    memory: int = 0
+    """What it was granted."""
+    patience: float | None = None
+    """For how many seconds it may wait for this reason, before it counts as unable to start."""
+
+
+class Trouble(Exception):
+    """A call did not work. The message is the provider's."""
+
+
+class Unavailable(Trouble):
+    """It had no effect, and may work later: the service is down, or throttles us."""
+
+
+class Full(Trouble):
+    """Nothing was submitted, as that would exceed a limit on the number of jobs."""
+
+
+class Unanswered(Trouble):
+    """The submission may or may not have arrived."""
+
+
+class Refused(Trouble):
+    """The submission will never be accepted."""
+
+
+class Provider(ABC):
+    """Calls may block, and come from several threads at once. None retries or sleeps.
+
+    Besides `Trouble` they may raise `BatchyardError`, say for expired credentials. That stops the
+    driver, and leaves the attempts for the next one.
+    """
+
+    title: ClassVar[str]
+    """Its name in messages."""
+    limits: Limits
+    """As far as they are known without asking."""
+    store: Store
+    """The folder in the workdir that is this provider's."""
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        """Needs no credentials and no network, nor do `refusal`, `shape` and `requests`."""
+        self.settings = settings
+        self.context = context
+
+    def refusal(self, options: Options, settings: Any) -> str | None:
+        """Why a job with these options cannot run here, if so."""
+        return None
+
+    @abstractmethod
+    def shape(self, submission: Submission) -> Hashable:
+        """Equal for attempts that can share an array."""
+
+    @abstractmethod
+    def requests(self, array: Array) -> list[Request]:
+        """What `submit` would send."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Raise `InvalidInput` if this machine cannot submit at all. It must be quick."""
+
+    def learn_limits(self) -> Limits:
+        """Called before the first submission."""
+        return self.limits
+
+    @abstractmethod
+    def submit(self, array: Array) -> str:
+        """Returns the provider's id for the array."""
+
+    @abstractmethod
+    def find(self, names: Collection[str]) -> Mapping[str, str]:
+        """The ids of those arrays that arrived, by name."""
+
+    @abstractmethod
+    def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
+        """By name and index. Leave out only what the provider is sure not to know."""
+
+    @abstractmethod
+    def cancel(self, arrays: Sequence[Sent]) -> None:
+        """Ask for their end. `poll` confirms it."""
+
+    def check(self) -> list[tuple[bool, str]]:
+        """For `doctor`. If all is in order, a probe job follows."""
+        return []

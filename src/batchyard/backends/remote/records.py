@@ -1,0 +1,117 @@
+"""The driver's side of an array's folder, whose layout `runtime.node` describes. Calls block."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct, json
+
+from batchyard.core.errors import InvalidInput
+from batchyard.runtime import FORMAT, node
+from batchyard.runtime.files import blob_path
+from batchyard.runtime.formats import Attempt, Outcome
+
+from .store import Store
+
+_LOG_TAIL = 4096
+
+
+class Stored(Struct):
+    """An array that an earlier driver wrote out."""
+
+    name: str
+    keys: list[str]
+    id: str
+    """Empty if that driver never heard the provider's answer."""
+
+
+class Wanted(Struct):
+    """What to look for in one array."""
+
+    name: str
+    indexes: list[int]
+    silent: list[int]
+    """Those that have ended, so that their log is of interest if there is no outcome."""
+
+
+class Found(Struct):
+    started: list[int] = []
+    outcomes: dict[int, Outcome] = {}
+    hidden: set[int] = set()
+    """Those with an outcome whose files do not show yet."""
+    logs: dict[int, str] = {}
+
+
+def folder_of(name: str) -> str:
+    """An array's name is its run's token, a hyphen, and something of its own."""
+    return f"{name.rpartition('-')[0]}/{name}"
+
+
+class Records:
+    def __init__(self, store: Store, blobs: str) -> None:
+        self._store = store
+        self._blobs = blobs
+
+    def write(self, name: str, attempts: Sequence[Attempt]) -> None:
+        folder, encode = folder_of(name), json.Encoder().encode_lines
+        for first in range(0, len(attempts), node.PER_FILE):
+            lines = encode(attempts[first : first + node.PER_FILE])
+            self._store.write(f"{folder}/{node.attempts_name(first)}", lines)
+        keys = [attempt["key"] for attempt in attempts]
+        self._store.write(f"{folder}/keys", json.encode({"format": FORMAT, "keys": keys}))
+
+    def write_id(self, name: str, id: str) -> None:
+        self._store.write(f"{folder_of(name)}/id", id.encode())
+
+    def discard(self, name: str) -> None:
+        self._store.remove(folder_of(name))
+
+    def sweep(self, keep: Collection[str]) -> None:
+        """Remove the arrays of all runs but those with these tokens."""
+        for token in set(self._store.names("")).difference(keep):
+            self._store.remove(token)
+
+    def _parse(self, name: str) -> Any:
+        try:
+            record = json.decode(self._store.read(name) or b"", type=dict)
+        except ValueError:
+            return None  # Absent, or torn by a power loss. Silence is never success.
+        if record.get("format", FORMAT) > FORMAT:
+            place = f"{self._store.location}/{name}"
+            raise InvalidInput(f'"{place}" was written by a newer batchyard; upgrade this one')
+        return record
+
+    def stored(self, tokens: Collection[str]) -> Iterator[Stored]:
+        for token in tokens:
+            for name in self._store.names(token):
+                if record := self._parse(f"{token}/{name}/keys"):
+                    id = self._store.read(f"{token}/{name}/id") or b""
+                    yield Stored(name, record["keys"], id.decode())
+
+    def withdraw(self, name: str, keys: dict[int, str]) -> None:
+        """Claim the elements that nobody has, so that they do nothing if they turn up after all."""
+        folder = folder_of(name)
+        for index, key in keys.items():
+            if self._store.claim(f"{folder}/{node.claim_name(index)}"):
+                outcome = {"format": FORMAT, "key": key, "status": "unstarted"}
+                self._store.write(f"{folder}/{node.outcome_name(index)}", json.encode(outcome))
+
+    def read(self, wanted: Wanted) -> Found:
+        folder, found = folder_of(wanted.name), Found()
+        there = {f"{node.NEWS}/{name}" for name in self._store.names(f"{folder}/{node.NEWS}")}
+        for index in wanted.indexes if there else ():
+            name = node.outcome_name(index)
+            if name in there and (outcome := self._parse(f"{folder}/{name}")):
+                found.outcomes[index] = outcome
+                if not all(map(self._store.shows, self._files_of(outcome))):
+                    found.hidden.add(index)
+            elif node.claim_name(index) in there:
+                found.started.append(index)
+        for index in set(wanted.silent).difference(found.outcomes):
+            log = self._store.read(f"{folder}/{node.log_name(index)}") or b""
+            found.logs[index] = log[-_LOG_TAIL:].decode(errors="replace")
+        return found
+
+    def _files_of(self, outcome: Outcome) -> Iterator[str]:
+        yield from (output[0] for output in outcome.get("outputs", ()) if output)
+        if (result := outcome.get("result")) and "data" not in result:
+            yield blob_path(self._blobs, result["digest"])

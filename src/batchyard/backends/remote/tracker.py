@@ -1,0 +1,257 @@
+"""Decides what became of each submitted attempt, from its records and the provider's word.
+
+The attempt's own outcome decides; the provider only explains a missing one. It does no I/O.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+
+from msgspec import Struct
+
+from batchyard.runtime import FORMAT
+from batchyard.runtime.formats import Outcome, Start, Status, Wait
+
+from .provider import Sent, Sighting
+from .records import Found, Stored, Wanted
+
+_CANCEL_AGAIN_AFTER = 10.0
+_NEVER = float("inf")
+
+
+class Element(Struct, gc=False):
+    key: str
+    is_ours: bool
+    """Whether this driver submitted it, or has seen it alive."""
+    started: float = _NEVER
+    """When we learnt that it was claimed. Like all times here, it is on the driver's clock."""
+    record: Outcome | None = None
+    recorded: float = _NEVER
+    sighting: Sighting | None = None
+    sighted: float = _NEVER
+    """Since when the provider has been saying that."""
+    verdict: tuple[Status, str] | None = None
+    """Set when it is to be cancelled: what to report once it is gone."""
+    cancelled: float | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.sighting is not None and self.sighting.phase == "ended"
+
+
+class Tracked(Struct):
+    """An array with elements that are not settled."""
+
+    name: str
+    size: int
+    elements: dict[int, Element]
+    since: float
+    shape: Hashable = None
+    """None for an inherited one."""
+    id: str | None = None
+    """None while it is not known whether it arrived. Empty if the provider does not know it."""
+    is_sending: bool = False
+    is_inherited: bool = False
+    """Until its first look, an earlier driver may have moved its outputs away."""
+    is_confirmed: bool = True
+    """Whether its id is known to be still its own. A provider may hand out ids again."""
+
+    def sent(self, indexes: list[int]) -> Sent:
+        assert self.id
+        # An inherited array may hold attempts of jobs that are not in this run.
+        whole = self.size if self.shape is None else len(self.elements)
+        return Sent(self.name, self.id, self.size, indexes, len(indexes) == whole)
+
+
+class Tracker:
+    def __init__(self, title: str, file_wait: float) -> None:
+        self.arrays: dict[str, Tracked] = {}
+        self.reports: list[Start | Wait | Outcome] = []
+        self.places: dict[str, tuple[Tracked, int]] = {}
+        self.queued: Counter[Hashable] = Counter()
+        """Each shape that is here, with how many of it have not started."""
+        self.is_curious = False
+        """Set when there is a new reason to ask the provider soon."""
+        self.may_have_doomed = False
+        self._title = title
+        self._file_wait = file_wait
+
+    def add(self, array: Tracked) -> None:
+        self.arrays[array.name] = array
+        self.queued[array.shape] += len(array.elements)
+        for index, element in array.elements.items():
+            self.places[element.key] = (array, index)
+
+    def inherit(self, stored: Stored, elements: dict[int, Element], now: float) -> None:
+        # One that was taken over before is here under its name, with other elements.
+        array = self.arrays.get(stored.name) or Tracked(stored.name, len(stored.keys), {}, now)
+        array.elements |= elements
+        array.id = array.id or stored.id or None
+        array.is_inherited, array.is_confirmed, self.is_curious = True, False, True
+        self.add(array)
+
+    def drop(self, array: Tracked) -> None:
+        for element in array.elements.values():
+            del self.places[element.key]
+        del self.arrays[array.name]
+        self._count()
+
+    def _count(self) -> None:
+        self.queued.clear()
+        for array in self.arrays.values():
+            self.queued[array.shape] += sum(e.started == _NEVER for e in array.elements.values())
+
+    def doom(self, key: str, status: Status, message: str) -> None:
+        array, index = self.places[key]
+        element = array.elements[index]
+        element.verdict = element.verdict or (status, message)
+        self.may_have_doomed = True
+
+    def take_doomed(self, now: float) -> list[Sent]:
+        """What is to be cancelled now."""
+        self.may_have_doomed, doomed = False, []
+        for array in self.arrays.values():
+            if array.id and array.is_confirmed:
+                indexes = [
+                    index
+                    for index, e in array.elements.items()
+                    if e.verdict and e.cancelled is None and not e.has_ended
+                ]
+                for index in indexes:
+                    array.elements[index].cancelled = now
+                doomed += [array.sent(indexes)] if indexes else []
+        return doomed
+
+    def to_poll(self) -> list[Sent]:
+        unended = (
+            (array, [index for index, e in array.elements.items() if not e.has_ended])
+            for array in self.arrays.values()
+        )
+        return [array.sent(indexes) for array, indexes in unended if array.id and indexes]
+
+    def to_read(self) -> list[Wanted]:
+        return [
+            Wanted(a.name, list(a.elements), [i for i, e in a.elements.items() if e.has_ended])
+            for a in self.arrays.values()
+            if not a.is_sending
+        ]
+
+    def waiting(self, since: float) -> Counter[str]:
+        """The reasons that have been holding attempts up at least since then."""
+        return Counter(
+            e.sighting.message
+            for array in self.arrays.values()
+            for e in array.elements.values()
+            if e.sighting and e.sighting.phase == "queued" and e.sighted <= since < e.started
+        )
+
+    def _open(self, name: str, indexes: Iterable[int]) -> Iterator[tuple[int, Element]]:
+        elements = self.arrays[name].elements if name in self.arrays else {}
+        return ((index, elements[index]) for index in indexes if index in elements)
+
+    def identify(self, name: str, id: str, now: float) -> None:
+        """Take the id of an array that was looked for by name. It is empty if there is none."""
+        if array := self.arrays.get(name):
+            array.id, array.is_confirmed, self.may_have_doomed = id, True, True
+            for element in () if id else array.elements.values():
+                element.sighting, element.sighted = Sighting("ended"), now
+
+    def sighted(
+        self, asked: Sent, sightings: Mapping[int, Sighting], lag: float, began: float, now: float
+    ) -> bool:
+        """Take the answer to a call that began at `began`. Returns whether any has ended."""
+        any_ended = False
+        for index, element in self._open(asked.name, asked.indexes):
+            array = self.arrays[asked.name]
+            array.is_confirmed = True
+            if index not in sightings and began < array.since + lag:
+                continue
+            sighting = sightings.get(index) or Sighting("ended")
+            if sighting.phase == "queued":
+                self._sighted_queued(element, sighting, began)
+            if sighting != element.sighting:
+                element.sighting, element.sighted = sighting, now
+            any_ended |= element.has_ended
+            if sighting.phase in ("queued", "running"):
+                element.is_ours = True
+                if (
+                    element.cancelled is not None
+                    and began > element.cancelled + _CANCEL_AGAIN_AFTER
+                ):
+                    element.cancelled = None
+            self.may_have_doomed |= bool(element.verdict and element.cancelled is None)
+        return any_ended
+
+    def _sighted_queued(self, element: Element, sighting: Sighting, began: float) -> None:
+        if element.started < began:
+            # Its key is spent, so it would wait in the queue only to do nothing.
+            status: Status = "preempted" if element.record else "lost"
+            self.doom(element.key, status, f"{self._title} stopped it and requeued it")
+        elif element.started != _NEVER:
+            return
+        elif sighting != element.sighting:
+            if sighting.message or element.sighting:
+                self.reports.append({"key": element.key, "reason": sighting.message})
+            self.is_curious |= sighting.patience is not None
+        elif sighting.patience is not None and began >= element.sighted + sighting.patience:
+            self.doom(element.key, "setup", f"it can never start: {sighting.message}")
+
+    def found(self, news: Iterable[tuple[Wanted, Found]], began: float, now: float) -> None:
+        """Take what a look at the workdir showed that began at `began`."""
+        for wanted, found in news:
+            for _, element in self._open(wanted.name, found.started):
+                self._note_start(element, now)
+            for index, element in self._open(wanted.name, wanted.indexes):
+                array = self.arrays[wanted.name]
+                if record := found.outcomes.get(index):
+                    if element.record is None and record["status"] == "lost":
+                        self._note_start(element, now)
+                        self.is_curious = True
+                    element.record, element.recorded = record, min(element.recorded, now)
+                is_hidden = index in found.hidden and not array.is_inherited
+                if outcome := self._conclude(element, is_hidden, began):
+                    if log := found.logs.get(index):
+                        outcome["stderr"] = log
+                    self.settle(element.key, outcome)
+            if wanted.name in self.arrays:
+                self.arrays[wanted.name].is_inherited = False
+        self._count()
+
+    def _note_start(self, element: Element, now: float) -> None:
+        if element.started == _NEVER:
+            element.started = now
+            self.reports.append({"key": element.key, "started": 0.0})
+
+    def settle(self, key: str, outcome: Outcome) -> None:
+        array, index = self.places.pop(key)
+        del array.elements[index]
+        if not array.elements:
+            del self.arrays[array.name]
+        self.reports.append(outcome)
+
+    def _conclude(self, element: Element, is_hidden: bool, began: float) -> Outcome | None:
+        record, sighting = element.record, element.sighting
+        # A node that is told to stop cannot know why. It says "lost", and the provider says more.
+        if record and record["status"] != "lost":
+            return None if is_hidden and began < element.recorded + self._file_wait else record
+        if not (sighting and element.has_ended and element.sighted <= began):
+            return None
+        status: Status
+        if element.verdict:
+            status, message = element.verdict
+        elif sighting.status:
+            status, message = sighting.status, sighting.message
+            if status == "killed" and not element.is_ours:
+                status = "cancelled"  # Before this run began, so running it again is meant.
+        elif record:
+            return record
+        elif began >= element.sighted + self._file_wait:
+            cause = sighting.message or f"{self._title} no longer knows it"
+            status, message = "lost", f"{cause}, and it left no outcome"
+        else:
+            return None
+        outcome: Outcome = {"format": FORMAT, "key": element.key, "status": status}
+        outcome.update(record or outcome)
+        outcome["status"], outcome["message"] = status, message
+        if status == "memory" and sighting.memory:
+            outcome["peak_memory"] = sighting.memory
+        return outcome

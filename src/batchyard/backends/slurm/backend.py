@@ -1,0 +1,155 @@
+"""The Slurm back end: sbatch, squeue and scancel, and sacct for what squeue has forgotten."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import structs
+
+from batchyard import runtime
+from batchyard.backends.abilities import Abilities
+from batchyard.backends.base import Context, Request, Submission
+from batchyard.backends.remote.backend import RemoteBackend
+from batchyard.backends.remote.provider import (
+    Array,
+    Limits,
+    Provider,
+    Sent,
+    Sighting,
+    Trouble,
+    Unanswered,
+    Unavailable,
+)
+from batchyard.backends.remote.store import FolderStore
+from batchyard.core.errors import BatchyardError, InvalidInput, nearest
+
+from . import answers, commands, requests
+from .answers import SEPARATOR, Row
+from .settings import SlurmSettings
+
+_COMMANDS = ("sbatch", "squeue", "scancel", "scontrol")
+
+
+class SlurmProvider(Provider):
+    title = "Slurm"
+    limits = Limits(array_size=1001)
+    settings: SlurmSettings
+
+    def __init__(self, settings: SlurmSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.store = FolderStore(f"{context.layout.workdir}/slurm")
+        packages = os.path.dirname(os.path.dirname(runtime.__path__[0]))
+        self._site = requests.Site(context.layout.root, sys.executable, packages)
+        self._cluster = [f"--clusters={settings.cluster}"] if settings.cluster else []
+
+    def _ask(self, command: str, *arguments: str) -> str:
+        code, stdout, stderr = commands.run(command, *self._cluster, *arguments)
+        if code:
+            raise Unavailable(answers.gist(stderr) or f"{command} ended with exit code {code}")
+        return stdout
+
+    def shape(self, submission: Submission) -> requests.Shape:
+        return requests.shape_of(submission)
+
+    def requests(self, array: Array) -> list[Request]:
+        body = {
+            "arguments": requests.arguments(array),
+            "script": requests.script(array, self._site),
+        }
+        return [Request("sbatch", body)]
+
+    def verify(self) -> None:
+        if missing := [command for command in _COMMANDS if not shutil.which(command)]:
+            raise InvalidInput(
+                f"Slurm's commands are not on PATH ({', '.join(missing)}); "
+                "run this on a login node, or use --on local"
+            )
+
+    def learn_limits(self) -> Limits:
+        code, stdout, stderr = commands.run("scontrol", *self._cluster, "show", "config")
+        if code and isinstance(answers.trouble_of(stderr), Unavailable | Unanswered):
+            raise Unavailable(answers.gist(stderr))
+        size = answers.array_size(stdout) or self.limits.array_size
+        return structs.replace(self.limits, array_size=size)
+
+    def submit(self, array: Array) -> str:
+        [request] = self.requests(array)
+        arguments, script = request.body["arguments"], request.body["script"]
+        # When the whole cluster's queue is full, sbatch would go on trying for minutes.
+        code, stdout, stderr = commands.run("sbatch", *arguments, stdin=script, stop_at=b"retrying")
+        if code > 0:
+            raise answers.trouble_of(stderr or stdout)
+        if not (id := answers.job_id(stdout)):
+            raise Unanswered(f"sbatch printed no job id: {answers.gist(stdout + stderr)}")
+        return id
+
+    def _queue(self) -> list[Row]:
+        # Not by ids: squeue fails for one that it has forgotten, and fetches all jobs for several.
+        fields = ",".join(f"{field}:{SEPARATOR}" for field in answers.SQUEUE_FIELDS)
+        flags = ("--me", "--all", "--states=all", "--noheader", f"--Format={fields}")
+        return list(answers.rows(self._ask("squeue", *flags)))
+
+    def _accounts(self, ids: Collection[str]) -> list[Row]:
+        """Nothing, if the site keeps no accounts or cannot reach them."""
+        fields = f"--format={','.join(answers.SACCT_FIELDS)}"
+        flags = ("--noheader", "--parsable", f"--delimiter={SEPARATOR}", fields)
+        with contextlib.suppress(Trouble, BatchyardError):
+            return list(answers.rows(self._ask("sacct", *flags, f"--jobs={','.join(ids)}")))
+        return []
+
+    def find(self, names: Collection[str]) -> Mapping[str, str]:
+        return {row.name: row.id for row in self._queue() if row.name in names}
+
+    def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
+        names = {array.id: array.name for array in arrays}
+        seen: dict[str, dict[int, Sighting]] = {array.name: {} for array in arrays}
+        for row in self._queue():
+            if names.get(row.id) == row.name:
+                seen[row.name] |= dict.fromkeys(row.indexes, answers.sighting_of(row, self._site))
+        forgotten = [a.id for a in arrays if any(i not in seen[a.name] for i in a.indexes)]
+        for row in answers.with_steps(self._accounts(forgotten)) if forgotten else ():
+            sighting = answers.sighting_of(row, self._site)
+            # Accounts may lag. What the controller has forgotten is over, whatever they say.
+            if names.get(row.id) == row.name and sighting.phase == "ended":
+                for index in row.indexes:
+                    seen[row.name].setdefault(index, sighting)
+        return seen
+
+    def cancel(self, arrays: Sequence[Sent]) -> None:
+        ids = [a.id if a.is_all else f"{a.id}_[{answers.ranges_of(a.indexes)}]" for a in arrays]
+        code, _, stderr = commands.run("scancel", *self._cluster, "--quiet", *ids)
+        if code and isinstance(answers.trouble_of(stderr), Unavailable | Unanswered):
+            raise Unavailable(answers.gist(stderr))
+
+    def check(self) -> list[tuple[bool, str]]:
+        try:
+            self.verify()
+            version = self._ask("sbatch", "--version").strip()
+            partitions = self._ask("sinfo", "--all", "--noheader", "--format=%P").split()
+        except (Trouble, BatchyardError) as error:
+            return [(False, str(error))]
+        found = [
+            (True, f"{', '.join(_COMMANDS)} are there ({version}), and the controller answers")
+        ]
+        names = [name.rstrip("*") for name in partitions]
+        default = [name[:-1] for name in partitions if name.endswith("*")]
+        chosen = str(self.settings.partition or os.environ.get("SBATCH_PARTITION", ""))
+        for name in chosen.split(",") if chosen else default:
+            known = f"; there are {', '.join(names)}"
+            cause = "exists" if name in names else f"does not exist{nearest(name, names) or known}"
+            found.append((name in names, f'partition "{name}" {cause}'))
+        return found
+
+
+class SlurmBackend(RemoteBackend):
+    Settings = SlurmSettings
+    Provider = SlurmProvider
+    abilities = Abilities(
+        engines=("apptainer", "podman", "docker"),
+        secrets=("env", "file", "aws", "gcp"),
+        mounts=("folder", "gs", "s3", "nfs"),
+        shares_files=True,
+        confines=True,
+    )

@@ -1,0 +1,128 @@
+"""Builds the sbatch arguments and the script for an array. Pure functions."""
+
+import json
+import math
+import os
+import re
+from shlex import quote
+
+from msgspec import Struct
+
+from batchyard.backends.base import Submission
+from batchyard.backends.remote.provider import Array
+from batchyard.core.spec import group_of
+from batchyard.core.units import parse_duration
+from batchyard.runtime import node
+
+from .settings import SlurmSettings
+
+EXIT_NO_FOLDER, EXIT_SETUP, EXIT_NO_PYTHON = 82, 83, 84
+_BOOT = "import sys; sys.path.append(sys.argv.pop()); import batchyard.runtime.node as n; n.main()"
+_MEMORY_OPTIONS = ("--mem-per-cpu", "--mem-per-gpu")
+
+
+class Shape(Struct, frozen=True, cache_hash=True):
+    """All that sbatch is told of an attempt, in Slurm's units."""
+
+    cpus: int
+    mebibytes: int
+    gpus: int
+    minutes: int
+    disk_mebibytes: int
+    settings: SlurmSettings
+
+
+class Site(Struct, frozen=True):
+    """What a node must see of the driver's machine."""
+
+    root: str
+    python: str
+    packages: str
+    """The folder that holds batchyard."""
+
+
+def shape_of(submission: Submission) -> Shape:
+    attempt, options, settings = submission.attempt, submission.options, submission.settings
+    return Shape(
+        math.ceil(attempt["cpu"] / 1000),
+        math.ceil(attempt.get("memory", 0) / 2**20),
+        math.ceil(options.gpus / 1000),
+        math.ceil(options.time / 60),
+        # Scratch in the workdir takes none of the node's disk, of which many sites declare none.
+        math.ceil(options.disk / 2**20) if settings.scratch else 0,
+        settings,
+    )
+
+
+def _job_name(array: Array) -> str:
+    groups = dict.fromkeys(group_of(submission.attempt["job"]) for submission in array.submissions)
+    return re.sub(r"[^\w.+-]+", "_", "+".join(groups), flags=re.ASCII)[:60]
+
+
+def arguments(array: Array) -> list[str]:
+    shape: Shape = array.shape
+    settings, extra = shape.settings, shape.settings.extra_arguments
+    gpu = f"gpu:{settings.gpu_type}" if settings.gpu_type else "gpu"
+    sets_memory = any(argument.startswith(_MEMORY_OPTIONS) for argument in extra)
+    options = {
+        "job-name": _job_name(array),
+        "nodes": 1,
+        "ntasks": 1,
+        "cpus-per-task": shape.cpus,
+        "mem": shape.mebibytes and not sets_memory and f"{shape.mebibytes}M",
+        "gres": shape.gpus and f"{gpu}:{shape.gpus}",
+        "time": shape.minutes,
+        "tmp": shape.disk_mebibytes and f"{shape.disk_mebibytes}M",
+        "partition": settings.partition,
+        "account": settings.account,
+        "qos": settings.qos,
+        "constraint": settings.constraint,
+        "clusters": settings.cluster,
+        "export": "ALL",
+        # Slurm ends a job unexplained if its node cannot see the folder of this file.
+        "output": "/dev/null",
+    }
+    size = len(array.submissions)
+    return [
+        "--parsable",
+        *(f"--{name}={value}" for name, value in options.items() if value),
+        *extra,
+        *[f"--array=0-{size - 1}"] * (size > 1),
+        # The folder ends in the array's name. Unlike a job's name or comment, no user needs it.
+        f"--chdir={array.location}",
+    ]
+
+
+def script(array: Array, site: Site) -> str:
+    shape: Shape = array.shape
+    settings = shape.settings
+    file_wait = parse_duration(settings.file_wait)
+    orders = {"grace": parse_duration(settings.grace), "file_wait": file_wait}
+    given = {name: v for name, v in (("gpus", shape.gpus), ("scratch", settings.scratch)) if v}
+    lines = [
+        "#!/bin/bash",
+        f"batchyard_folder={quote(array.location)}",
+        "batchyard_index=${SLURM_ARRAY_TASK_ID:-0}",
+        'until [ -d "$batchyard_folder" ]; do',
+        f"    [ -d {quote(site.root)} ] && ((SECONDS < {math.ceil(file_wait)})) "
+        f"|| exit {EXIT_NO_FOLDER}",
+        '    sleep 1; ls "${batchyard_folder%/*/*}" "${batchyard_folder%/*}"',
+        "done",
+        f'exec >>"$batchyard_folder/{node.log_name("$batchyard_index")}" 2>&1',
+        # Slurm 22.05 to 23.02 do not hand this down to an srun in the job.
+        "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
+    ]
+    if settings.setup_lines:
+        lines += [
+            f"trap 'exit {EXIT_SETUP}' EXIT; set -e",
+            f"eval {quote(settings.setup_lines)}",
+            "set +e; trap - EXIT",
+        ]
+    python, runtime = quote(site.python), quote(os.path.join(site.packages, "batchyard"))
+    lines += [
+        f"[ -x {python} ] && [ -d {runtime} ] || exit {EXIT_NO_PYTHON}",
+        f"exec {python} -I -S -c {quote(_BOOT)} \\",
+        f'    "$batchyard_folder" "$batchyard_index" {quote(json.dumps(orders | given))} '
+        + quote(site.packages),
+    ]
+    return "\n".join([*lines, ""])

@@ -1,0 +1,68 @@
+"""The settings of a Slurm target."""
+
+import shlex
+from typing import ClassVar
+
+from batchyard.backends.remote.provider import RemoteSettings
+from batchyard.core.text import checked
+
+_OURS = {
+    ("--array", "-a"): "arrays are made automatically",
+    ("--chdir", "-D"): "use the option cwd",
+    ("--clusters", "-M"): "use the setting cluster",
+    ("--wait", "-W"): "the driver does the waiting",
+    ("--wrap", "--wrap"): "the script is the job's",
+    ("--test-only", "--test-only"): "use --dry-run --show-requests",
+    ("--quiet", "-Q"): "it hides the job's id",
+}
+
+
+class SlurmSettings(RemoteSettings, frozen=True):
+    partition: str | int = ""
+    account: str | int = ""
+    qos: str | int = ""
+    constraint: str | int = ""
+    gpu_type: str | int = ""
+    sbatch: str | tuple[str, ...] = ()
+    """More arguments for sbatch. Text is split as a shell would, and nothing in it is expanded."""
+    setup: str | tuple[str, ...] = ()
+    """Shell lines that run on the node before the job."""
+    scratch: str = ""
+    """A folder on the node's own disk, for scratch folders. Variables are expanded on the node."""
+    cluster: str = ""
+    """One of several clusters that share an accounting database."""
+
+    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (*RemoteSettings.OF_THE_TARGET, "cluster")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.__struct_fields__:
+            value = getattr(self, name)
+            try:
+                for text in value if isinstance(value, tuple) else (value,):
+                    checked(str(text))
+                if name == "sbatch":
+                    _vet(self.extra_arguments)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        if self.scratch and not self.scratch.startswith(("/", "$")):
+            raise ValueError('scratch: must be an absolute path, or a variable such as "$TMPDIR"')
+
+    @property
+    def extra_arguments(self) -> list[str]:
+        return shlex.split(self.sbatch) if isinstance(self.sbatch, str) else list(self.sbatch)
+
+    @property
+    def setup_lines(self) -> str:
+        return self.setup if isinstance(self.setup, str) else "\n".join(self.setup)
+
+
+def _vet(arguments: list[str]) -> None:
+    may_be_value = False
+    for argument in arguments:
+        if not argument.startswith("-") and not may_be_value:
+            raise ValueError(f'"{argument}" is no option; sbatch would take it for the script')
+        may_be_value = argument.startswith("-") and "=" not in argument
+        for (long, short), instead in _OURS.items():
+            if argument.partition("=")[0] == long or argument[:2] == short:
+                raise ValueError(f"{long} cannot be given: {instead}")

@@ -1,0 +1,209 @@
+"""Runs one element of an array, on a machine that a provider gave it and that sees the workdir.
+
+An array's folder holds, for the element with index N:
+
+    attempts-K       its attempt, as a line of JSON among those of its neighbours
+    news/N.claim     created once, by the only execution that may run it
+    news/N.outcome   written when nothing of the job is left running
+    log-N            what was printed around the job, not by it
+    work-N/          its outputs, until the driver has published them
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import json
+import os
+import sys
+import time
+
+from . import FORMAT, files
+from .runner import Runner
+from .staging import Folders
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .formats import Attempt, Outcome
+
+PER_FILE = 50
+NEWS = "news"
+EXIT_RECORDED = 80
+"""The job failed, and its outcome says how."""
+EXIT_CLAIMED = 81
+"""An earlier execution has claimed the attempt, so this one did nothing."""
+_SIGNAL_LAG = 0.3
+"""A provider signals a job's processes one by one, so the job may die before we hear of it."""
+
+
+def attempts_name(index: int) -> str:
+    return f"attempts-{index // PER_FILE}"
+
+
+def claim_name(index: int) -> str:
+    return f"{NEWS}/{index}.claim"
+
+
+def outcome_name(index: int) -> str:
+    return f"{NEWS}/{index}.outcome"
+
+
+def log_name(index: int | str) -> str:
+    return f"log-{index}"
+
+
+def claim(path: str) -> bool:
+    # Not `makedirs`: an array whose folder was discarded must not come back to life.
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(os.path.dirname(path))
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+    except FileExistsError:
+        return False
+    return True
+
+
+def shows(path: str) -> bool:
+    """Whether the file is there. Listing a folder makes NFS forget that it lacked a name."""
+    if os.path.lexists(path):
+        return True
+    folder = os.path.dirname(path)
+    try:
+        return shows(folder) and os.path.basename(path) in os.listdir(folder)
+    except OSError:
+        return False
+
+
+def _wait_for(paths: list[str], seconds: float) -> str | None:
+    """Returns a path that did not come."""
+    deadline = time.monotonic() + seconds
+    for path in paths:
+        while not shows(path):
+            if time.monotonic() > deadline:
+                return path
+            time.sleep(0.25)
+    return None
+
+
+def _needed(attempt: Attempt) -> list[str]:
+    paths = [file[0] for file in (*attempt.get("reads", ()), *attempt.get("files", ()))]
+    if call := attempt.get("call"):
+        results = [r["digest"] for r in call.get("results", ()) if r and "data" not in r]
+        paths += [files.blob_path(call["blobs"], key) for key in (call["function"], *results)]
+    return [path for path in paths if path.startswith("/")]
+
+
+def _memory_kills() -> int:
+    """How many processes the kernel has killed in our control group, for lack of memory."""
+    try:
+        with open("/proc/self/cgroup") as file:
+            groups = dict(line.rstrip("\n").split(":", 2)[1:] for line in file)
+        if "memory" in groups:
+            path = f"/sys/fs/cgroup/memory{groups['memory']}/memory.oom_control"
+        else:
+            path = f"/sys/fs/cgroup{groups['']}/memory.events"
+        with open(path) as file:
+            return int(dict(map(str.split, file))["oom_kill"])
+    except (OSError, KeyError, ValueError):
+        return 0
+
+
+class _Folders(Folders):
+    """Scratch may be on the node's own disk. Outputs are where the driver can reach them."""
+
+    def __init__(self, scratch: str, outputs: str) -> None:
+        super().__init__(scratch)
+        self._outputs = outputs
+
+    def take_private(self) -> str:
+        os.makedirs(self._outputs)
+        return self._outputs
+
+
+class Node:
+    """It must be made on the main thread of a process that has no other children."""
+
+    def __init__(self, work: str, orders: dict[str, Any]) -> None:
+        """`orders` has `grace` and `file_wait` in seconds, and may have `gpus` and `scratch`."""
+        self._work, self._orders = work, orders
+        self._terminated = False
+        _signal.signal(_signal.SIGTERM, self._terminate)
+        _signal.signal(_signal.SIGINT, self._terminate)
+
+    def _terminate(self, signal: int, frame: object) -> None:
+        self._terminated = True
+
+    def run(self, attempt: Attempt) -> Outcome:
+        scratch = f"{self._work}/job"
+        problem = None
+        if written := self._orders.get("scratch"):
+            base = os.path.expandvars(written)
+            scratch = f"{base}/batchyard-{attempt['key']}"
+            if "$" in base or not os.path.isabs(base):
+                problem = f'the setting scratch is "{base}", which is not an absolute path'
+        if missing := _wait_for(_needed(attempt), self._orders["file_wait"]):
+            problem = f'"{missing}" cannot be seen; it must be on a shared file system'
+        if problem:
+            message = f"on node {os.uname().nodename}, {problem}"
+            return {"format": FORMAT, "key": attempt["key"], "status": "setup", "message": message}
+        if gpus := self._orders.get("gpus"):
+            granted = os.environ.get("CUDA_VISIBLE_DEVICES")
+            attempt["devices"] = granted.split(",") if granted else list(map(str, range(gpus)))
+        # After an error here the runner meets the same, and makes an outcome of it.
+        with contextlib.suppress(OSError):
+            os.makedirs(scratch, mode=0o700)
+        try:
+            return self._execute(attempt, scratch)
+        finally:
+            os.chdir("/")
+            if os.path.isdir(scratch):
+                files.remove(scratch)
+
+    def _execute(self, attempt: Attempt, scratch: str) -> Outcome:
+        kills = _memory_kills()
+        runner = Runner(scratch, 0, 0, 1, self._orders["grace"], {})
+        runner.folders = _Folders(scratch, f"{self._work}/outputs")
+        runner.queue.append(attempt)
+        runner.start_what_fits()
+        while runner.running:
+            if self._terminated:
+                runner.cancel([attempt["key"]], force=False, status="lost")
+            runner.turn(60)
+        runner.launcher.close()
+        outcome: Outcome = runner.reports[-1]  # type: ignore[assignment]
+        if outcome["status"] == "exit":
+            if _memory_kills() > kills:
+                outcome["status"] = "memory"
+                outcome["message"] = "the kernel killed one of its processes for lack of memory"
+            elif not self._terminated:
+                runner.loop.turn(_SIGNAL_LAG)
+        # Even a success is not believed: a job may catch TERM, and exit 0 with half an output.
+        if self._terminated and outcome["status"] != "timeout":
+            outcome.pop("exit_code", None)
+            outcome["status"], outcome["message"] = "lost", "its node was told to stop it"
+        return outcome
+
+
+def _read_attempt(folder: str, index: int, seconds: float) -> Attempt:
+    path = f"{folder}/{attempts_name(index)}"
+    _wait_for([path], seconds)
+    with open(path, "rb") as file:
+        for _ in range(index % PER_FILE):
+            file.readline()
+        attempt: Attempt = json.loads(file.readline())
+    if attempt["format"] > FORMAT:
+        sys.exit(f'"{path}" was written by a newer batchyard than the one on this node')
+    return attempt
+
+
+def main() -> None:
+    """The arguments are the array's folder, the index, and the orders as JSON."""
+    folder, index, orders = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
+    attempt = _read_attempt(folder, index, orders["file_wait"])
+    if not claim(f"{folder}/{claim_name(index)}"):
+        os._exit(EXIT_CLAIMED)
+    outcome = Node(f"{folder}/work-{index}", orders).run(attempt)
+    files.write_whole(f"{folder}/{outcome_name(index)}", json.dumps(outcome).encode())
+    os._exit(0 if outcome["status"] == "ok" else EXIT_RECORDED)
