@@ -8,9 +8,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .api.batch import Batch
     from .api.executor import Executor
+    from .api.exits import without_traceback
     from .api.files import File, Temp
     from .api.job import Job, JobFailed, Output
-    from .api.run import BatchFailed, Run
+    from .api.run import BatchFailed, Room, Run
     from .core.errors import BatchBusy, BatchyardError, InvalidInput
     from .readers.sheets import read_sheet
 
@@ -26,9 +27,11 @@ __all__ = [
     "Job",
     "JobFailed",
     "Output",
+    "Room",
     "Run",
     "Temp",
     "read_sheet",
+    "without_traceback",
 ]
 
 _HOMES = {
@@ -42,9 +45,11 @@ _HOMES = {
     "Job": "api.job",
     "JobFailed": "api.job",
     "Output": "api.job",
+    "Room": "api.run",
     "Run": "api.run",
     "Temp": "api.files",
     "read_sheet": "readers.sheets",
+    "without_traceback": "api.exits",
 }
 
 if not TYPE_CHECKING:

@@ -134,6 +134,31 @@ def test_save_copies_files_groups_and_directories(project):
     assert [project.read(f"kept/{name}") for name in names] == ["1\n", "2\n", "3\n", "c"]
 
 
+def test_a_path_inside_a_directory_output_is_saved_as_whatever_it_turns_out_to_be(project):
+    def run():
+        batch = Batch("inside")
+        job = batch.shell('cd "$d"; mkdir s; echo 1 > s/f; echo 2 > f', outputs={"d": Temp("d/")})
+        batch.save(job["d"] / "s", "tree")
+        batch.save(job["d"] / "f", "file")
+        with pytest.raises(InvalidInput, match="not a path inside"):
+            job["d"] / "../x"
+        return batch.run()
+
+    run()
+    assert (project.read("tree/f"), project.read("file")) == ("1\n", "2\n")
+    assert run().counts == {"reused": 3}
+
+
+def test_a_jobs_log_is_there_even_when_it_is_reused():
+    for state in ("succeeded", "reused"):
+        batch = Batch("logs")
+        job, silent = batch.shell("echo out; echo err >&2"), batch.shell("true")
+        assert job.log() == ""
+        batch.run()
+        assert (job.state, job.log(), job.log("stderr")) == (state, "out\n", "err\n")
+        assert silent.log() == ""
+
+
 def test_a_link_as_output_survives_publishing(project):
     project.write("source", "s")
     batch = Batch("links")

@@ -21,7 +21,7 @@ from .files import File, PathLike, base_name
 from .job import Job, Output
 
 if TYPE_CHECKING:
-    from .run import Run
+    from .run import Room, Run
 
 _COPY_OPTIONS = Options(cpu=250, given=frozenset({"cpu"}))
 
@@ -88,17 +88,19 @@ class Batch:
         outputs: Mapping[str, Any] | None = None,
         params: Mapping[str, Any] | None = None,
         after: Iterable[Job] = (),
+        place: str | None = None,
         **options: Any,
     ) -> Job:
         """Add a script, which gets `inputs`, `outputs` and `params` as variables.
+
+        `place` is what messages name in place of the calling line, for code that generates jobs.
 
         >>> job = Batch("example").shell('echo "$word"', params={"word": "it's text"}, time="1m")
         """
         drafter = self._drafter
         parsed = drafter.options(options)
-        return Job(
-            self, drafter.shell(script, name, inputs, outputs, params, after, parsed, self._here())
-        )
+        place = place or self._here()
+        return Job(self, drafter.shell(script, name, inputs, outputs, params, after, parsed, place))
 
     def python(
         self,
@@ -110,6 +112,7 @@ class Batch:
         outputs: Mapping[str, Any] | None = None,
         params: Mapping[str, Any] | None = None,
         after: Iterable[Job] = (),
+        place: str | None = None,
         **options: Any,
     ) -> Job:
         """Add a call, which gets `inputs`, `outputs` (as paths) and `params` as keyword arguments.
@@ -121,12 +124,14 @@ class Batch:
         """
         drafter = self._drafter
         parsed = drafter.options(options)
-        place = self._here()
+        place = place or self._here()
         return Job(
             self, drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
         )
 
-    def save(self, file: Output | File | PathLike, destination: PathLike) -> Job:
+    def save(
+        self, file: Output | File | PathLike, destination: PathLike, *, place: str | None = None
+    ) -> Job:
         """Copy an output or an input to one more place. A destination that ends in / is its folder.
 
         >>> Batch("example").save("config.yml", "results/").name
@@ -137,19 +142,36 @@ class Batch:
         target = os.fspath(destination) if isinstance(destination, os.PathLike) else destination
         if isinstance(target, str) and target:
             if source.directory or (
-                source.path and os.path.isdir(self._layout.absolute(source.path))
+                source.path
+                and not source.either
+                and os.path.isdir(self._layout.absolute(source.path))
             ):
                 target = target.rstrip("/") + "/"
             elif target.endswith("/"):
                 target += base_name(source.path)
         copy = File(target, suffixes=source.suffixes, optional=source.optional)
+        copy._either = source.either
         name = f"save/{drafter.describe(copy).path}"
         params = {"suffixes": source.suffixes or [""]}
         inputs, outputs = {"source": file}, {"copy": copy}
+        place = place or self._here()
         return Job(
-            self,
-            drafter.shell(COPY, name, inputs, outputs, params, (), _COPY_OPTIONS, self._here()),
+            self, drafter.shell(COPY, name, inputs, outputs, params, (), _COPY_OPTIONS, place)
         )
+
+    def target(self, default: str | None = None) -> "Room":
+        """The target that `run()` would use. `default` replaces the one in the settings files.
+
+        >>> Batch("example").target(default="local").backend
+        'local'
+        """
+        from .targets import room_of
+
+        try:
+            return room_of(self._layout, default)
+        except BatchyardError as error:
+            without_traceback(error)
+            raise
 
     def _later(self, name: str, after: Iterable[Job], expand: Callable[[], None]) -> Job:
         """When the jobs in `after` have succeeded, `expand` adds more to the running batch.

@@ -258,6 +258,8 @@ class Drafter:
             return structs.replace(file, path=f"{_TEMP}/{file.path}")
         elif isinstance(value, File) and value.path:
             file = file_spec(value.path, self._root, value.suffixes, value.optional)
+            if value._either:
+                file = structs.replace(file, either=True)
         else:
             file = file_spec(None if isinstance(value, File) else value, self._root)
         if file.path[0] in "./":

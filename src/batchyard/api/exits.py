@@ -25,7 +25,10 @@ def _hook(kind: type[BaseException], error: BaseException, trace: TracebackType 
 
 
 def without_traceback(error: _Error, was_shown: bool = False) -> _Error:
-    """Arrange that `error`, if nobody catches it, shows as its message alone."""
+    """Arrange that `error`, if nobody catches it, shows as its message alone.
+
+    >>> raise without_traceback(InvalidInput("a.csv, row 7: it is empty"))  # doctest: +SKIP
+    """
     global _earlier_hook
     if _earlier_hook is None:
         _earlier_hook, sys.excepthook = sys.excepthook, _hook

@@ -18,11 +18,12 @@ class File:
     File('data/ref.fa', suffixes=['', '.fai'])
     """
 
-    __slots__ = ("optional", "path", "suffixes")
+    __slots__ = ("_either", "optional", "path", "suffixes")
 
     def __init__(
         self, path: PathLike | None, *, suffixes: Sequence[str] = (), optional: bool = False
     ) -> None:
+        self._either = False
         self.path = path
         self.suffixes = suffixes
         self.optional = optional

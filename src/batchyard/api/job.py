@@ -1,7 +1,7 @@
 """The handles that users hold: a job, and its outputs."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from batchyard.core.errors import BatchyardError, InvalidInput, nearest
 from batchyard.core.fingerprint import shown
@@ -165,6 +165,16 @@ class Job:
             raise NotRun(f'job "{self.name}" has not run, so its results are not there yet')
         raise error_of(report)
 
+    def log(self, stream: Literal["stdout", "stderr"] = "stdout") -> str:
+        """What its last attempt printed. For a reused job, that is the attempt that was reused."""
+        key = self._report.key
+        try:
+            path = f"{self._batch._layout.attempt(key)}/{stream}" if key else os.devnull
+            with open(path, errors="replace", newline="") as log:
+                return log.read()
+        except FileNotFoundError:
+            return ""
+
     def result(self) -> Any:
         """A Python job's return value, or None for a shell job.
 
@@ -195,6 +205,14 @@ class Output:
 
     def __repr__(self) -> str:
         return f'<output "{shown(self._file.path)}" of job "{self._job.name}">'
+
+    def __truediv__(self, name: str) -> "Output":
+        """A path inside a directory output, as in `job["dir"] / "summary.txt"`."""
+        parts = name.removesuffix("/").split("/")
+        if not (self._file.directory or self._file.either) or {"", ".", ".."} & set(parts):
+            raise without_traceback(InvalidInput(f'"{name}" is not a path inside {self!r}'))
+        path, is_directory = "/".join([self._file.path, *parts]), name.endswith("/")
+        return Output(self._job, FileSpec(path, is_directory, either=not is_directory))
 
     def files(self, glob: str = "*") -> "list[Path] | list[Url]":
         """After a run: a directory output's matching files, sorted, as inputs for more jobs.

@@ -1,8 +1,8 @@
-"""What `Batch.run` returns or raises."""
+"""What `Batch.run` and `Batch.target` return or raise."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from batchyard.core.errors import BatchyardError
 from batchyard.core.report import Report
@@ -12,6 +12,19 @@ from .job import Job
 
 if TYPE_CHECKING:
     from .batch import Batch
+
+
+class Room(NamedTuple):
+    """A target, with the most cores and bytes of memory that a job can ask of it, if known.
+
+    >>> batch.target()  # doctest: +SKIP
+    Room(name='local', backend='local', cpu=8.0, memory=17179869184)
+    """
+
+    name: str
+    backend: str
+    cpu: float | None
+    memory: int | None
 
 
 class Run:

@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchyard.backends import backend_class, backend_names, is_backend
+from batchyard.backends.base import Context
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.core.options import OPTIONS, parse_options
+from batchyard.core.pool import UNLIMITED
 from batchyard.core.targets import Target
+from batchyard.driver.destinations import Destination
+from batchyard.journal.layout import Layout
 from batchyard.readers import settings as reader
 from batchyard.readers.settings import Key, Setting, Settings
 from batchyard.readers.text import listed, quoted
+from batchyard.runtime.loop import Loop
 
 from . import session
+from .run import Room
 
 
 class Traced(NamedTuple):
@@ -24,6 +30,17 @@ class Traced(NamedTuple):
 
     target: Target
     origins: Mapping[Key, Setting]
+
+
+def room_of(layout: Layout, default: str | None) -> Room:
+    flags = session.current
+    on = flags.on or (None if os.environ.get(reader.TARGET_VARIABLE) else default)
+    target = target_finder(layout.root, on)("")
+    with contextlib.closing(Loop()) as loop:
+        context = Context(layout, loop, parallel=flags.parallel, read_only=True)
+        most = Destination(target.name, target, context).capacity
+    cpu = most.cpu / 1000 if most.cpu < UNLIMITED else None
+    return Room(target.name, target.backend, cpu, most.memory if most.memory < UNLIMITED else None)
 
 
 def target_finder(root: str, on: str | None) -> Callable[[str], Target]:

@@ -30,6 +30,8 @@ class FileSpec(Struct, frozen=True, gc=False):
     directory: bool = False
     optional: bool = False
     suffixes: tuple[str, ...] = ()
+    either: bool = False
+    """It may turn out a file or a directory: it lies in a directory output, or is a copy of that."""
 
     @property
     def members(self) -> Sequence[str]:

@@ -136,7 +136,7 @@ class AttemptWriter:
             v.name: _value(v, [private(file.path) for file in v.items]) for v in spec.outputs
         }
         attempt["makes"] = [
-            (private(path), file.directory, file.optional)
+            (private(path), None if file.either else file.directory, file.optional)
             for _, file, path in files_of(spec.outputs)
         ]
 

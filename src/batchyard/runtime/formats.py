@@ -106,8 +106,8 @@ class Attempt(TypedDict):
     """Each single input: location, stamp and digest."""
     files: NotRequired[list[tuple[str, str, str]]]
     """What to copy to the scratch folder: location, relative path and digest."""
-    makes: NotRequired[list[tuple[str, bool, bool]]]
-    """Each single output: relative path, whether a directory, whether optional."""
+    makes: NotRequired[list[tuple[str, bool | None, bool]]]
+    """Each single output: relative path, whether a directory (None: either), whether optional."""
     cpu: int
     """In thousandths."""
     memory: NotRequired[int]

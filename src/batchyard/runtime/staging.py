@@ -167,7 +167,7 @@ def _digest_outputs(
             outputs.append(None)
         elif not os.path.exists(path):
             raise Refusal("missing-output", _describe_missing(attempt, relative, slot))
-        elif os.path.isdir(path) != is_directory:
+        elif is_directory not in (None, os.path.isdir(path)):
             cause = "is not a directory" if is_directory else "is a directory; end its path in /"
             raise Refusal("missing-output", f'its output "{relative}" {cause}')
         else:
