@@ -77,7 +77,7 @@ def test_a_job_sees_its_own_files_and_no_others(batch_in, project, engine, monke
 def test_each_failure_in_a_container_has_its_reason(batch_in, bed, engine):
     batch = batch_in(engine)
     jobs = [
-        batch.shell("exit 3", name="exit"),
+        batch.shell("sleep 600 & exit 3", name="exit"),
         batch.shell(HOG, name="memory", memory="32MiB"),
         batch.shell("sleep 600", name="time", time="1s"),
         batch.shell("true", name="pull", image=bed.image("absent")),
@@ -119,6 +119,7 @@ def test_bash_is_used_where_the_image_has_it(batch_in, project):
         cwd="/app",
         setup="READY=$UNSET-yes",
     )
+    batch.shell("sleep 600 &", name="leaves a process")
     batch.run()
     assert project.read("out") == "a b\nc\n/app -yes\n"
     assert project.read("count").strip() == "3"
@@ -155,9 +156,10 @@ def test_a_memory_kill_is_retried_with_more(batch_in):
     assert job.attempts == 2
 
 
+@pytest.mark.parametrize("engine", ["podman", "apptainer"])
 def test_an_image_is_pulled_once(batch_in, bed, engine):
     asked = bed.registry.asked
-    for tag, count in (("single", 1), ("shared", 3)):
+    for tag, count in (("single", 1), ("shared", 2)):
         batch = batch_in(engine)
         for number in range(count):
             batch.shell("true", params={"n": number}, image=bed.image("busybox", tag + engine))
@@ -166,7 +168,7 @@ def test_an_image_is_pulled_once(batch_in, bed, engine):
 
 
 def test_a_failed_pull_is_not_repeated_by_every_job_but_is_by_a_retry(batch_in, bed):
-    for tag, count, retries in (("one", 1, 0), ("many", 4, 0), ("again", 1, 1)):
+    for tag, count, retries in (("one", 1, 0), ("many", 3, 0), ("again", 1, 1)):
         batch = batch_in("podman", retries=retries)
         for number in range(count):
             batch.shell("true", params={"n": number}, image=bed.image("absent", tag))

@@ -34,6 +34,7 @@ def remote(project, bed, monkeypatch):
     assert project.read("remote/sub/object") == "remote\n"
 
 
+@pytest.mark.parametrize("engine", ["docker", "apptainer"])
 def test_folders_are_mounted_by_path_or_by_name(batch_in, project, engine):
     project.write("ref/genome", "ACGT\n")
     project.write("shared/sub/note", "note\n")

@@ -33,6 +33,7 @@ def version_getter():
     return lambda: __import__("greeter").VERSION
 
 
+@pytest.mark.parametrize("engine", ["docker", "apptainer"])
 def test_a_python_job_needs_only_python(bed, project, engine):
     project.write("helpers.py", "class Tally:\n    def __init__(self, n):\n        self.n = n\n")
     project.write("words", "a b c")

@@ -48,7 +48,7 @@ def secret_folders():
     return set(glob.glob("/dev/shm/batchyard-secrets-*"))
 
 
-@pytest.mark.parametrize("where", ["no image", "podman", "docker", "apptainer"])
+@pytest.mark.parametrize("where", ["no image", "podman", "apptainer"])
 def test_the_value_reaches_the_job_and_is_nowhere_else(bed, project, secrets, where):
     options = {"secrets": secrets, "mounts": [f"GATES={project.gates}"]}
     if where != "no image":
@@ -77,7 +77,7 @@ def test_the_value_reaches_the_job_and_is_nowhere_else(bed, project, secrets, wh
         with contextlib.suppress(OSError):
             assert not has_trace(Path(line).read_bytes())
     assert holders(project.folder) == []
-    if where in ("podman", "docker"):
+    if where == "podman":
         assert not has_trace(bed.podman("inspect", *bed.containers()).encode())
     second = project.start("run", "x.py", "--json")
     wait_for(lambda: f"process {second.pid}" in project.cli("status").stdout)

@@ -110,9 +110,11 @@ class LocalBackend(Backend):
         cores = units.counted(room.cpu / 1000, "core")
         gpus = units.counted(len(room.gpus or ()), "GPU")
         bash = shutil.which("bash")
+        engines = ", ".join(filter(shutil.which, self.abilities.engines)) or "none"
         return [
             (True, f"{cores}, {units.format_size(room.memory)} of memory and {gpus}"),
             (bool(bash), f"bash is {bash}" if bash else "bash is not on PATH"),
+            (True, f"container engines on PATH: {engines}"),
         ]
 
     def warm_up(self) -> None:

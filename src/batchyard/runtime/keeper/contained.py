@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from tempfile import TemporaryFile
 
 from .. import files, script
 from ..staging import Refusal
@@ -10,7 +11,7 @@ from . import calls, diagnosis, entry, limits, mounts, requirements
 from .binds import Binds
 from .container import Container, over_memory
 from .engines import Engine, engine_for
-from .order import last_words
+from .order import last_words, text_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -89,13 +90,10 @@ class _Contained:
         command = ["python3", *requirements.pip_arguments(order, folder)]
         variables = self._variables | {"PWD": order.scratch}
         start = entry.python_entry(box, command, variables, {}, self._secrets)
-        # In memory or unnamed: pip may quote an index's address, and a secret with it.
-        from tempfile import TemporaryFile
-
+        # Unnamed, as pip may quote an index's address, and a secret with it.
         with TemporaryFile() as output:
             code = Container(order, self._engine, self._image, box).run(binds, start, output)
-            output.seek(0)
-            words = output.read().decode(errors="replace")
+            words = text_of(output)
         if code:
             image = f'its image "{order.provisions["image"]}"'
             cause = last_words(words)

@@ -54,15 +54,12 @@ class Container:
             signal.signal(number, lambda number, frame: None)
         order.tell(contained=True)
         self._stdin, theirs = socket.socketpair()
-        # Only the job's own processes bear the marker.
-        environment = {n: text for n, text in os.environ.items() if n != "BATCHYARD_ATTEMPT"}
         with theirs:
             client = subprocess.Popen(
                 command,
                 stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
-                env=environment,
                 cwd=order.slot,
                 process_group=0,
             )

@@ -214,7 +214,7 @@ class Apptainer(Engine):
     ) -> list[str]:
         words = [self.program, "--silent", "exec", "--containall", "--no-init", "--no-eval"]
         # Without a work folder, /tmp and the home folder would be a few megabytes of memory.
-        words += [f"--workdir={box}", f"--pwd={box}", "--no-mount=hostfs,bind-paths"]
+        words += [f"--workdir={box}", f"--pwd={box}"]
         words += ["--nv"] * bool(attempt.get("devices"))
         words += [_bind(*bind) for bind in binds]
         return [*words, *attempt["provisions"].get("engine_args", ()), image, *entry]

@@ -27,9 +27,9 @@ def _write(path: str, text: str) -> None:
 
 def _obey(everyone: int) -> None:
     """A line on stdin asks for TERM, and its end for KILL."""
-    for _ in sys.stdin.buffer:
-        os.kill(everyone, 15)
     try:
+        for _ in sys.stdin.buffer:
+            os.kill(everyone, 15)
         os.kill(everyone, 9)
     finally:
         os._exit(0)

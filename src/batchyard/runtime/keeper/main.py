@@ -51,6 +51,8 @@ def _keep(order: Order) -> int:
 
 def main() -> None:
     os.set_inheritable(CHANNEL, False)
+    # Daemons that an engine or a mount starts are not the job's, and must not be ended with it.
+    del os.environ["BATCHYARD_ATTEMPT"]
     with open(CHANNEL, "rb", closefd=False) as channel:
         order = Order(**json.loads(channel.readline()))
     code = 1

@@ -97,10 +97,7 @@ def _mount(order: Order, mount: Mount, engine: str) -> str:
     os.mkdir(point, 0o700)
     order.undo.note("run", *_unmount_command(point))
     command = mount_command(mount, point, for_daemon=engine == "docker" and os.geteuid() != 0)
-    # Its daemon is not one of the job's processes: it must outlast them.
-    environment = {name: text for name, text in os.environ.items() if name != "BATCHYARD_ATTEMPT"}
-    failing = f'cannot mount "{source}"'
-    output_of([program, *command[1:]], failing, _PATIENCE, env=environment, cwd="/")
+    output_of([program, *command[1:]], f'cannot mount "{source}"', _PATIENCE, cwd="/")
     return point
 
 

@@ -18,7 +18,7 @@ from .undo import Undo
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import IO, Any
 
     from ..formats import Attempt
 
@@ -91,15 +91,21 @@ def last_words(text: str, lines: int = 3) -> str:
 
 def output_of(command: list[str], failing: str, timeout: float | None = None, **how: Any) -> str:
     """Run a program. If it fails, so does the attempt, with `failing` and the program's words."""
-    import subprocess
+    from subprocess import TimeoutExpired, run
+    from tempfile import TemporaryFile
 
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=timeout, **how
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Refusal("setup", f"{failing}: {error}") from None
-    if done.returncode:
-        words = last_words(done.stderr or done.stdout) or f"exit code {done.returncode}"
-        raise Refusal("setup", f"{failing}: {words}")
-    return str(done.stdout)
+    # Not pipes, which a daemon that it starts would keep open.
+    with TemporaryFile() as out, TemporaryFile() as err:
+        try:
+            code = run(command, stdout=out, stderr=err, timeout=timeout, **how).returncode
+        except (OSError, TimeoutExpired) as error:
+            raise Refusal("setup", f"{failing}: {error}") from None
+        stdout, stderr = text_of(out), text_of(err)
+    if code:
+        raise Refusal("setup", f"{failing}: {last_words(stderr or stdout) or f'exit code {code}'}")
+    return stdout
+
+
+def text_of(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
