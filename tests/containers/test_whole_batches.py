@@ -1,4 +1,4 @@
-"""Containers together with buckets, and the examples in the docs."""
+"""Containers together with buckets and Slurm, and the examples in the docs."""
 
 import re
 
@@ -6,6 +6,7 @@ import pytest
 
 from batchyard import Batch, Temp
 from support import REPOSITORY, ran
+from testbeds.slurm import Slurm
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 
@@ -56,6 +57,28 @@ def test_a_secret_stays_out_of_a_bucket_workdir(batch_in, project, s3):
     stored = "".join(s3.contents().values())
     assert "said ***" in stored and "correct-horse" not in stored
     assert job.attempts == 2
+
+
+def test_on_slurm_an_image_runs_in_apptainer_within_the_clusters_limits(bed, project, monkeypatch):
+    project.write("token", "correct-horse")
+    project.write("refs/genome", "ACGT")
+    settings = {"image_cache": bed.settings("apptainer")["image_cache"]}
+    batch = Batch("cluster", image=bed.image("busybox"), settings=settings)
+    batch.shell(
+        'echo "$APPTAINER_COMMAND ${#T} $(cat /ref/genome)" > "$out"; echo "said $T"',
+        name="job",
+        outputs={"out": "out"},
+        mounts="refs:/ref:ro",
+        secrets={"T": "file:token"},
+    )
+    hog = batch.shell("dd if=/dev/zero of=/dev/null bs=600M count=9", memory="200MiB")
+    with Slurm(nodes=1, cgroups=True) as slurm:
+        monkeypatch.setenv("SLURM_CONF", str(slurm.conf))
+        batch.run(on="slurm", check=False)
+        stored = [*slurm.folder.rglob("*"), *(project / ".batchyard").rglob("*")]
+        assert not [path for path in stored if path.is_file() and b"-horse" in path.read_bytes()]
+    assert (project.read("out"), hog.reason) == ("exec 13 ACGT\n", "memory")
+    assert project.cli("logs", "job").stdout == "said ***\n"
 
 
 @pytest.mark.parametrize(
