@@ -1,11 +1,12 @@
 """Hail's two back ends, each of which comes down to a choice of target and some job options."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, Self
 
 from .exceptions import warn_of_unused
 
-IN_SETTINGS = "the target's settings in batchyard.toml say that"
+_IN_SETTINGS = "the target's settings in batchyard.toml say that"
 _KEY_FILE = "/gsa-key/key.json"
 
 
@@ -82,13 +83,23 @@ class ServiceBackend(Backend):
         gcs_requester_pays_configuration: str | tuple[str, list[str]] | None = None,
         gcs_bucket_allow_list: list[str] | None = None,
     ) -> None:
-        warn_of_unused(IN_SETTINGS, billing_project=billing_project, token=token, regions=regions)
+        warn_of_unused(_IN_SETTINGS, billing_project=billing_project, token=token)
+        warn_of_regions(regions=regions)
         warn_of_requester_pays(
             google_project=google_project,
             gcs_requester_pays_configuration=gcs_requester_pays_configuration,
         )
         warn_of_unused("no storage class is refused", gcs_bucket_allow_list=gcs_bucket_allow_list)
         self.remote_tmpdir = self._workdir = remote_tmpdir or (bucket and f"gs://{bucket}/batch")
+        if remote_tmpdir and "://" not in os.fspath(remote_tmpdir):
+            self._workdir = None
+            warn_of_unused("it is no bucket, so .batchyard/ is used", remote_tmpdir=remote_tmpdir)
+
+
+def warn_of_regions(**options: Sequence[str] | None) -> None:
+    anywhere = list(ServiceBackend.ANY_REGION)
+    limits = {name: given for name, given in options.items() if given and list(given) != anywhere}
+    warn_of_unused(_IN_SETTINGS, **limits)
 
 
 def warn_of_requester_pays(**options: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import batchyard
 
 from . import amounts
-from .backend import IN_SETTINGS, Backend, ServiceBackend, warn_of_requester_pays
+from .backend import Backend, ServiceBackend, warn_of_regions, warn_of_requester_pays
 from .exceptions import BatchException, JobsFailed, here, refusal, warn, warn_of_unused
 from .job import BashJob, Job, PythonJob
 from .resource import TOKEN, InputResourceFile, PythonResult, Resource, ResourceFile, ResourceGroup
@@ -49,7 +49,7 @@ class Batch:
         if not isinstance(backend, Backend | None):
             raise refusal(f"backend must be a LocalBackend or ServiceBackend, not {backend!r:.60}")
         warn_of_requester_pays(requester_pays_project=requester_pays_project, project=project)
-        warn_of_unused(IN_SETTINGS, default_regions=default_regions)
+        warn_of_regions(default_regions=default_regions)
         if cancel_after_n_failures not in (None, 1):
             warn("cancel_after_n_failures has no effect here unless it is 1")
         self.name = name

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from . import amounts
-from .backend import IN_SETTINGS
+from .backend import warn_of_regions
 from .exceptions import here, refusal, warn, warn_of_unused
 from .resource import TOKEN, JobResourceFile, PythonResult, Resource, ResourceGroup
 
@@ -141,7 +141,7 @@ class Job:
 
     def regions(self, regions: list[str] | None) -> Self:
         """Not honoured."""
-        warn_of_unused(IN_SETTINGS, regions=regions)
+        warn_of_regions(regions=regions)
         return self
 
     def n_max_attempts(self, n_max_attempts: int) -> Self:

@@ -33,7 +33,7 @@ def filled(script: str, paths: Iterable[str]) -> str:
     >>> print(filled("cat \0 \"\0.bai\" 'see \0'", ["${a}", "${b}", "${c}"]))
     cat "${a}" "${b}.bai" 'see '"${c}"''
     """
-    return _Filler(script, iter(paths)).read("bare", "") if HOLE in script else script
+    return _Filler(script, iter(paths)).read("bare", "", True) if HOLE in script else script
 
 
 class _Filler:
@@ -47,11 +47,13 @@ class _Filler:
     def _fill(self, text: str, context: str) -> str:
         return re.sub(HOLE, lambda _: _AROUND[context].format(next(self._paths)), text)
 
-    def read(self, context: str, end: str) -> str:
-        """Go on up to and including `end`, or to the end of the script."""
+    def read(self, context: str, end: str, is_command: bool = False) -> str:
+        """Go on up to and including `end`, or to the end of the script.
+
+        Only among commands, and not in arithmetic or `${...}`, do `#` and `<<` begin something.
+        """
         script, open_cases = self._script, 0
         out: list[str] = []
-        is_command = context == "bare" and end not in ("}", "))")
         while self._at < len(script):
             if end and script.startswith(end, self._at) and not (open_cases and end == ")"):
                 self._at += len(end)
@@ -65,20 +67,20 @@ class _Filler:
             if piece in ("case", "esac") and is_command:
                 if _COMMAND_START.search(script, max(match.start() - 200, 0), match.start()):
                     open_cases += 1 if piece == "case" else -1
-            out.append(self._continued(piece, context))
+            out.append(self._continued(piece, context, is_command))
         return "".join(out)
 
-    def _continued(self, piece: str, context: str) -> str:
+    def _continued(self, piece: str, context: str, is_command: bool) -> str:
         """`piece`, with all that it opens."""
         is_bare = context == "bare"
         if piece == HOLE:
             return self._fill(piece, context)
         if piece == "$(" or (piece == "(" and is_bare):
-            return piece + self.read("bare", ")")
+            return piece + self.read("bare", ")", is_command or piece == "$(")
         if piece == "$((" or (piece == "((" and is_bare):
             return piece + self.read("bare", "))")
         if piece == "`":
-            return piece + self.read("bare", "`")
+            return piece + self.read("bare", "`", True)
         if piece == "${":
             return piece + self.read(context, "}")
         if piece == '"' and context != "document":
