@@ -18,6 +18,7 @@ def noted(job, word):
     return job.command(f'echo {word} >> "$LEDGER"')
 
 
+@pytest.mark.slow
 def test_jobs_run_at_once(project):
     project.write(
         "x.py",
@@ -38,6 +39,7 @@ def logged(sample):
         print(sample, file=ledger)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [None, "same"])
 def test_a_new_sample_reruns_no_other_however_jobs_are_named(project, name):
     def run(samples):
@@ -54,6 +56,7 @@ def test_a_new_sample_reruns_no_other_however_jobs_are_named(project, name):
     assert [run("abc").count(sample) for sample in "abc"] == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_a_job_that_makes_the_same_file_again_reruns_only_what_depends_on_it(project):
     def run(edit):
         b = hb.Batch()
@@ -67,6 +70,7 @@ def test_a_job_that_makes_the_same_file_again_reruns_only_what_depends_on_it(pro
     assert project.counts() == {"reader": 1, "follower": 2}
 
 
+@pytest.mark.slow
 def test_an_edited_function_runs_again(project):
     script = "import batchyard.hail as hb\ndef f(): print('one')\n"
     project.write("x.py", script + "b = hb.Batch(); b.new_python_job('j').call(f); b.run()")
@@ -75,6 +79,7 @@ def test_an_edited_function_runs_again(project):
     assert project.python("x.py").stdout == "two\n"
 
 
+@pytest.mark.slow
 def test_a_job_cannot_harm_what_it_reads(project):
     project.write("data/in", "mine\n")
 
@@ -92,6 +97,7 @@ def test_a_job_cannot_harm_what_it_reads(project):
     assert project.ledger() == ["made"]
 
 
+@pytest.mark.slow
 def test_a_second_run_may_use_the_files_and_results_of_the_first(project):
     b = hb.Batch()
     first, broken = b.new_job("a"), noted(b.new_job(), "broken").command("false")
@@ -171,6 +177,7 @@ def test_an_error_that_nobody_catches_is_told_once_without_a_traceback(
     assert stderr.count(message) == 1 and "Traceback" not in stderr
 
 
+@pytest.mark.slow
 def test_local_means_local_unless_the_user_names_a_target(project, monkeypatch, capsys):
     far = '[targets.far]\nbackend = "local"\ndefaults.env.WHERE = "far"'
     project.write("batchyard.toml", f'default = "far"\n{far}')
@@ -242,6 +249,10 @@ def test_what_asks_for_nothing_is_not_warned_of():
         ("as memory", lambda b: b.new_job().memory("4 gigs")),
         ("inside text", lambda b: b.new_python_job().call(print, f"{b.read_input('a')}.bai")),
         ("cannot hold a resource", lambda b: b.new_job().env("A", b.read_input("a"))),
+        (
+            "must be an argument",
+            lambda b: (b.new_python_job().call(len, {b.read_input("a")}), b.run()),
+        ),
         ("same batch", lambda b: b.new_job().depends_on([b.new_job()])),
         ("branching_factor", lambda b: hb.concatenate(b, [b.read_input("a")], None, 1)),
         ('lacks "fam"', lambda b: hb.plink_merge(b, [b.read_input_group(bed="a", bim="b")])),

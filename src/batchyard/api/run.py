@@ -18,13 +18,15 @@ class Room(NamedTuple):
     """A target, with the most cores and bytes of memory that a job can ask of it, if known.
 
     >>> batch.target()  # doctest: +SKIP
-    Room(name='local', backend='local', cpu=8.0, memory=17179869184)
+    Room(name='local', backend='local', cpu=8.0, memory=17179869184, settings=(...))
     """
 
     name: str
     backend: str
     cpu: float | None
     memory: int | None
+    settings: tuple[str, ...]
+    """The names of those that its back end has."""
 
 
 class Run:

@@ -40,7 +40,9 @@ def room_of(layout: Layout, default: str | None) -> Room:
         context = Context(layout, loop, parallel=flags.parallel, read_only=True)
         most = Destination(target.name, target, context).capacity
     cpu = most.cpu / 1000 if most.cpu < UNLIMITED else None
-    return Room(target.name, target.backend, cpu, most.memory if most.memory < UNLIMITED else None)
+    memory = most.memory if most.memory < UNLIMITED else None
+    settings = backend_class(target.backend).Settings.__struct_fields__
+    return Room(target.name, target.backend, cpu, memory, settings)
 
 
 def target_finder(root: str, on: str | None) -> Callable[[str], Target]:

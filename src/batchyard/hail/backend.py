@@ -7,6 +7,8 @@ from typing import Any, Self
 from .exceptions import warn_of_unused
 
 _IN_SETTINGS = "the target's settings in batchyard.toml say that"
+HAIL_NAMES = {"workdir": "remote_tmpdir", "engine_args": "extra_docker_run_flags"}
+"""What Hail calls the settings that its back ends give."""
 _KEY_FILE = "/gsa-key/key.json"
 
 

@@ -157,8 +157,8 @@ class Batch:
         quiet = _quietness(backend_kwargs)
         if delete_scratch_on_exit:
             warn(
-                "delete_scratch_on_exit leaves the files between jobs, which reuse needs; "
-                "`batchyard clean` deletes them"
+                "delete_scratch_on_exit deletes each job's scratch folder, but the files between "
+                "jobs stay in the workdir, as reuse needs them"
             )
         news = Round([job for job in self._jobs if not job._is_submitted], list(self._writes))
         failure = None
@@ -206,13 +206,22 @@ class Finished:
 
     def __init__(self, name: str, jobs: Sequence[batchyard.Job]) -> None:
         self.id = name
-        self._count = sum(not job.name.startswith("save/") for job in jobs)
+        self._states = [job.state for job in jobs if not job.name.startswith("save/")]
 
     def status(self) -> dict[str, object]:
-        """A failure would have been raised, so this tells of success."""
-        counts = dict.fromkeys(("n_jobs", "n_completed", "n_succeeded"), self._count)
-        counts |= {"n_failed": 0, "n_cancelled": 0}
-        return {"id": self.id, "state": "success", "complete": True, **counts}
+        """A failure would have been raised. Under `--dry-run` or `--only`, jobs may be left."""
+        done = sum(state in ("succeeded", "reused") for state in self._states)
+        is_complete = done == len(self._states)
+        return {
+            "id": self.id,
+            "state": "success" if is_complete else "open",
+            "complete": is_complete,
+            "n_jobs": len(self._states),
+            "n_completed": done,
+            "n_succeeded": done,
+            "n_failed": 0,
+            "n_cancelled": 0,
+        }
 
     wait = status
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from .exceptions import refusal
 
@@ -46,6 +46,12 @@ class Resource:
 
     def __str__(self) -> str:
         return self._token
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError("a resource must be an argument, alone or in a list, tuple or dict")
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def source(self) -> "Job | None":
         """The job that makes it, or None for an input."""

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import batchyard
 
 from . import amounts
-from .backend import Backend
+from .backend import HAIL_NAMES, Backend
 from .calls import PERFORM, Arguments, sketch
-from .exceptions import BatchException
+from .exceptions import BatchException, warn
 from .job import BashJob, Job, PythonJob
 from .placing import STAMP, Placed, Placing
 from .resource import InputResourceFile, Resource, ResourceFile
@@ -155,6 +155,8 @@ def options_of(
     options["cpu"], options["memory"] = amounts.fitted(
         asked.get("cpu"), asked.get("memory"), target
     )
+    for setting in options.get("settings", {}).keys() - set(target.settings):
+        warn(f'{HAIL_NAMES[setting]} has no effect here: target "{target.name}" has no {setting}')
     if options.get("disk"):
         options["disk"] = f"{options['disk']}B"
     return {name: value for name, value in options.items() if value is not None}
