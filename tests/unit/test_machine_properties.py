@@ -25,14 +25,16 @@ PICK = st.integers(0, 1000)
 @st.composite
 def specs(draw):
     jobs = []
-    for job in range(draw(st.integers(1, 8))):
+    for job in range(draw(st.integers(4, 9))):
         earlier = st.lists(st.integers(0, job - 1), max_size=2, unique=True) if job else st.just([])
+        if draw(st.booleans()):
+            earlier = st.just([])
         inputs = tuple(
             Variable(f"v{p}", (FileSpec(f"out{p}"),), draw(st.sampled_from(["one", "list"])))
             for p in draw(earlier)
         )
         options = Options(
-            cpu=draw(st.sampled_from([500, 1000, 3000, 4000])),
+            cpu=draw(st.sampled_from([500, 1000, 1000, 3000, 4000])),
             memory=draw(st.sampled_from([0, 1, 5])),
             gpus=draw(st.sampled_from([0, 0, 500, 1000, 2000])),
             limit=draw(st.sampled_from([(), (("site", 1),)])),
@@ -161,6 +163,13 @@ class World(RuleBasedStateMachine):
         self.machine.judged(job, verdict)
         self.obey()
 
+    @rule()
+    def judge_all(self):
+        if self.late:
+            self.add_jobs()
+        while self.judging:
+            self.judge(0)
+
     @precondition(lambda self: self.running())
     @rule(pick=PICK, status=st.sampled_from(ENDINGS), is_heard=st.booleans())
     def end(self, pick, status, is_heard):
@@ -220,14 +229,13 @@ class World(RuleBasedStateMachine):
         """Every run ends, even if all that is left fails."""
         if not hasattr(self, "machine"):
             return
-        if self.late:
-            self.add_jobs()
+        self.judge_all()
         for turn in range(500):
             if not self.machine.unsettled:
                 break
             self.let_time_pass()
-            while self.judging:
-                self.judge(0)
+            self.judge_all()
+            self.capacity_is_never_exceeded()
             if self.running():
                 self.end(1, ENDINGS[(turn + self.runs) % len(ENDINGS)], is_heard=False)
             for key in [key for key, real in self.open.items() if real.status]:
