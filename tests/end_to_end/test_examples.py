@@ -51,6 +51,7 @@ PAGES = {
         "joint/chr1.txt": "chr1 b 1",
         "best.txt": "100",
     },
+    "docs/hail.md": {"greetings.txt": "Hello, Ada\nHello, Grace\n", "told": "4 reused"},
     "docs/sheets.md": {"notes/b.txt": "2\n"},
     "docs/map.md": {"printed": "0\n1\n4\n9\n02134 Boston\n"},
     "docs/settings.md": {"printed": "batchyard.toml, line 5"},

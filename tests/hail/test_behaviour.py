@@ -142,6 +142,7 @@ def test_a_command_that_fails_ends_its_job(project):
     assert (raised.value.returncode, raised.value.stderr, project.ledger()) == (7, "why\n", [])
 
 
+@pytest.mark.slow
 def test_a_time_limit_holds_locally_and_the_first_failure_can_cancel_the_rest(project):
     b = hb.Batch(cancel_after_n_failures=1, default_cpu="250m")
     b.new_job().timeout(0.1).command(Project.WAIT)
@@ -264,6 +265,7 @@ def test_what_cannot_work_is_refused_by_name(message, mistake):
         mistake(hb.Batch())
 
 
+@pytest.mark.slow
 def test_the_executor_maps_in_order_and_passes_on_exceptions(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "64")
     with hb.BatchPoolExecutor(

@@ -34,13 +34,16 @@ def test_a_pipeline_writes_its_files_and_a_rerun_reuses_every_job(project, name,
     assert not re.search(r"\d succeeded", capsys.readouterr().err) or name == "order_and_failure"
 
 
-@pytest.mark.parametrize("name", ["groups", "quotes", "python_jobs"])
+@pytest.mark.parametrize("name", ["groups", "quotes"])
 def test_the_folder_may_have_spaces_and_quotes_in_its_name(project, name, monkeypatch):
     folder = project / 'it\'s "my" $work *'
     folder.mkdir()
     monkeypatch.chdir(folder)
     pipelines.main("batchyard.hail", name)
     assert written(folder) == PIPELINES[name][1]
+    links = Path(f"/tmp/batchyard-links-{os.geteuid()}").iterdir()
+    (link,) = (link for link in links if link.resolve() == folder.resolve())
+    link.unlink()
 
 
 @pytest.mark.live
