@@ -1,6 +1,7 @@
 """A batch on powered-down nodes finishes and leaves no instance running, whatever goes wrong."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ import threading
 from fleet.elastic import Elastic
 from fleet.fake_ec2 import LAUNCHES
 from fleet.scenarios import side_by_side
+from support import BATCHYARD
 from testbeds.slurm import wait_for
 
 scenario = side_by_side(at_once=6)
@@ -16,13 +18,12 @@ scenario = side_by_side(at_once=6)
 
 def run_batch(cluster, scripts):
     """Run each script as a job of two CPUs in the partition "q", and wait until all succeed."""
-    slurm = cluster.slurm
-    jobs = [
-        slurm.run("sbatch", "--parsable", "-pq", "-c2", "--wrap", script, cwd=slurm.folder)
-        for script in scripts
-    ]
-    wait_for(lambda: not slurm.run("squeue", "-h"), "the batch", timeout=240, every=1)
-    assert [cluster.job_state(job) for job in jobs] == ["COMPLETED"] * len(jobs)
+    folder = cluster.slurm.folder
+    jobs = {f"job-{number}": {"run": script, "cpu": 2} for number, script in enumerate(scripts)}
+    (folder / "batch.yaml").write_text(json.dumps({"name": "elastic", "jobs": jobs}))
+    command = [*BATCHYARD, "run", "batch.yaml", "--on", "slurm", "--set", "partition=q", "--json"]
+    document = json.loads(cluster.slurm.run(*command, cwd=folder, timeout=240))
+    assert [job["state"] for job in document["jobs"]] == ["succeeded"] * len(scripts)
 
 
 def finish_batch(cluster, jobs, first=""):

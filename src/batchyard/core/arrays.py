@@ -17,6 +17,8 @@ class _Line(Generic[_T]):
     def __init__(self, now: float) -> None:
         self.items: dict[str, _T] = {}
         self.first = self.last = now
+        self.is_rest = False
+        """Whether it is what a full array left over."""
 
 
 class Gathering(Generic[_T]):
@@ -25,8 +27,8 @@ class Gathering(Generic[_T]):
     >>> gathering = Gathering(wait=1.0)
     >>> for key in "abc":
     ...     gathering.add("small", key, key.upper(), now=0.0)
-    >>> gathering.take(0.0, most=2, queued={}), gathering.take(0.0, most=2, queued={})
-    (('small', ['A', 'B']), None)
+    >>> gathering.take(0.0, most=9, queued={}), gathering.take(1.0, most=2, queued={})
+    (None, ('small', ['A', 'B']))
     """
 
     def __init__(self, wait: float) -> None:
@@ -53,22 +55,25 @@ class Gathering(Generic[_T]):
         return True
 
     def take(
-        self, now: float, most: int, queued: Mapping[Hashable, int]
+        self, now: float, most: int, queued: Mapping[Hashable, int], room: int = UNLIMITED
     ) -> tuple[Hashable, list[_T]] | None:
-        """The next array that is due, of at most `most`.
+        """The next array that is due, of at most `most`, and of at most `room` for now.
 
         `queued` has each shape that is at the provider, with how many of it have yet to start.
         """
         for shape, line in self._lines.items():
-            size = min(len(line.items), most)
-            if queued.get(shape, 0) > size:
+            size = min(len(line.items), most, room)
+            if size == most or line.is_rest:
+                due = now
+            elif queued.get(shape, 0) > size:
                 # These could not start before the others anyway, so one later call loses nothing.
                 due = line.first + _LONGEST_HOLD
-            elif size == most:
-                due = now
+            elif queued:
+                due = line.first + self._wait
             else:
-                due = min(line.first + self._wait, now + 1 if queued else line.last + _QUIET)
+                due = min(line.first + self._wait, line.last + _QUIET)
             if size and due <= now:
+                line.first, line.is_rest = now, size == most
                 taken = list(islice(line.items.items(), size))
                 for key, _ in taken:
                     self.remove(key)

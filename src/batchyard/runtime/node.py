@@ -148,9 +148,11 @@ class Node:
         if problem:
             message = f"on node {os.uname().nodename}, {problem}"
             return {"format": FORMAT, "key": attempt["key"], "status": "setup", "message": message}
-        if gpus := self._orders.get("gpus"):
-            granted = os.environ.get("CUDA_VISIBLE_DEVICES")
-            attempt["devices"] = granted.split(",") if granted else list(map(str, range(gpus)))
+        # The provider has chosen the GPUs: it names them, or it hides all others.
+        if granted := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            attempt["devices"] = granted.split(",")
+        elif gpus := self._orders.get("gpus"):
+            attempt["devices"] = list(map(str, range(gpus)))
         # After an error here the runner meets the same, and makes an outcome of it.
         with contextlib.suppress(OSError):
             os.makedirs(scratch, mode=0o700)

@@ -40,7 +40,7 @@ class RemoteBackend(Backend):
         super().__init__(settings, context)
         self._provider = provider = self.Provider(settings, context)
         self._longest_gap = units.parse_duration(settings.poll_interval)
-        self._records = Records(provider.store, context.layout.blobs)
+        self._records = Records(provider.workdir, context.layout.blobs)
         file_wait = 0.0 if context.read_only else units.parse_duration(settings.file_wait)
         self._tracker = Tracker(provider.title, file_wait)
         self._reading = self._lane("the workdir cannot be read")
@@ -56,7 +56,8 @@ class RemoteBackend(Backend):
 
     def _lane(self, cause: str) -> Lane:
         def complain(detail: str) -> None:
-            self._tell(f"{cause} ({detail}); no job fails for that, and we keep trying", cause)
+            rest = "" if self.context.read_only else "; no job fails for that, and we keep trying"
+            self._tell(f"{cause} ({detail}){rest}", cause)
 
         return Lane(self.context.loop, max(self._longest_gap, 0.1), complain)
 
@@ -92,8 +93,6 @@ class RemoteBackend(Backend):
 
     def submit(self, submissions: Sequence[Submission]) -> None:
         now = time.monotonic()
-        if not self._tracker.arrays:
-            self._curious_since = now
         self._sender.add(submissions, now)
         self._sender.step(now)
 
@@ -139,7 +138,7 @@ class RemoteBackend(Backend):
         if self._asking.is_free(now, grown(now - self._curious_since, least, self._longest_gap)):
             self._ask(now)
         quiet = now - max(self._news_since, self._sender.sent)
-        gap = grown(quiet / 2, self._provider.store.look_gap, _LONGEST_LOOK_GAP)
+        gap = grown(quiet / 2, self._provider.workdir.look_gap, _LONGEST_LOOK_GAP)
         # On a slow file system, looking must not become all that it does.
         if self._reading.is_free(now, 0 if self._must_read else max(gap, 3 * self._reading.took)):
             self._read()

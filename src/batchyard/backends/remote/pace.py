@@ -7,7 +7,7 @@ from typing import Any
 from batchyard.core.errors import explained
 from batchyard.runtime.loop import Loop
 
-from .provider import Trouble
+from .provider import Full, Trouble
 
 _FIRST_PAUSE = 0.5
 
@@ -23,7 +23,7 @@ def grown(age: float, least: float, most: float) -> float:
 
 class Lane:
     def __init__(self, loop: Loop, longest_pause: float, complain: Callable[[str], None]) -> None:
-        """`complain` is told of the first failure in a row."""
+        """`complain` is told of the first failure in a row. A full queue is none."""
         self.is_busy = False
         self.calls = 0
         self.ended = float("-inf")
@@ -61,7 +61,7 @@ class Lane:
                 self._pause = 0.0
                 done(value, began)
             elif not failed(value):
-                if not self._pause:
+                if not self._pause and not isinstance(value, Full):
                     self._complain(explained(value) if isinstance(value, OSError) else str(value))
                 self._pause = min(max(2 * self._pause, _FIRST_PAUSE), self._longest_pause)
 

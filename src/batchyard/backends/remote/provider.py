@@ -12,7 +12,7 @@ from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.runtime.formats import Status
 
-from .store import Store
+from .workdir import Workdir
 
 
 class RemoteSettings(ContainerSettings, frozen=True):
@@ -57,10 +57,11 @@ class Limits(Struct, frozen=True):
     array_size: int
     submit_gap: float = 0.1
     """The least time between two submissions, in seconds."""
-    poll_gap: float = 0.5
+    poll_gap: float = 1.0
     """The least time between two status calls."""
     lag: float = 0.0
-    """How long after a submission the provider may still deny all knowledge of it."""
+    """How long after a submission the provider may still deny all knowledge of it, and
+    after a start still call it queued."""
 
 
 class Array(Struct, frozen=True):
@@ -131,7 +132,7 @@ class Provider(ABC):
     """Its name in messages."""
     limits: Limits
     """As far as they are known without asking."""
-    store: Store
+    workdir: Workdir
     """The folder in the workdir that is this provider's."""
 
     def __init__(self, settings: Any, context: Context) -> None:

@@ -10,7 +10,7 @@ from batchyard.runtime import FORMAT, node
 from batchyard.runtime.files import blob_path
 from batchyard.runtime.formats import Attempt, Outcome
 
-from .store import Store
+from .workdir import Workdir
 
 _LOG_TAIL = 4096
 
@@ -47,67 +47,67 @@ def folder_of(name: str) -> str:
 
 
 class Records:
-    def __init__(self, store: Store, blobs: str) -> None:
-        self._store = store
+    def __init__(self, workdir: Workdir, blobs: str) -> None:
+        self._workdir = workdir
         self._blobs = blobs
 
     def write(self, name: str, attempts: Sequence[Attempt]) -> None:
         folder, encode = folder_of(name), json.Encoder().encode_lines
         for first in range(0, len(attempts), node.PER_FILE):
             lines = encode(attempts[first : first + node.PER_FILE])
-            self._store.write(f"{folder}/{node.attempts_name(first)}", lines)
+            self._workdir.write(f"{folder}/{node.attempts_name(first)}", lines)
         keys = [attempt["key"] for attempt in attempts]
-        self._store.write(f"{folder}/keys", json.encode({"format": FORMAT, "keys": keys}))
+        self._workdir.write(f"{folder}/keys", json.encode({"format": FORMAT, "keys": keys}))
 
     def write_id(self, name: str, id: str) -> None:
-        self._store.write(f"{folder_of(name)}/id", id.encode())
+        self._workdir.write(f"{folder_of(name)}/id", id.encode())
 
     def discard(self, name: str) -> None:
-        self._store.remove(folder_of(name))
+        self._workdir.remove(folder_of(name))
 
     def sweep(self, keep: Collection[str]) -> None:
         """Remove the arrays of all runs but those with these tokens."""
-        for token in set(self._store.names("")).difference(keep):
-            self._store.remove(token)
+        for token in set(self._workdir.names("")).difference(keep):
+            self._workdir.remove(token)
 
     def _parse(self, name: str) -> Any:
         try:
-            record = json.decode(self._store.read(name) or b"", type=dict)
+            record = json.decode(self._workdir.read(name) or b"", type=dict)
         except ValueError:
             return None  # Absent, or torn by a power loss. Silence is never success.
         if record.get("format", FORMAT) > FORMAT:
-            place = f"{self._store.location}/{name}"
+            place = f"{self._workdir.location}/{name}"
             raise InvalidInput(f'"{place}" was written by a newer batchyard; upgrade this one')
         return record
 
     def stored(self, tokens: Collection[str]) -> Iterator[Stored]:
         for token in tokens:
-            for name in self._store.names(token):
+            for name in self._workdir.names(token):
                 if record := self._parse(f"{token}/{name}/keys"):
-                    id = self._store.read(f"{token}/{name}/id") or b""
+                    id = self._workdir.read(f"{token}/{name}/id") or b""
                     yield Stored(name, record["keys"], id.decode())
 
     def withdraw(self, name: str, keys: dict[int, str]) -> None:
         """Claim the elements that nobody has, so that they do nothing if they turn up after all."""
         folder = folder_of(name)
         for index, key in keys.items():
-            if self._store.claim(f"{folder}/{node.claim_name(index)}"):
+            if self._workdir.claim(f"{folder}/{node.claim_name(index)}"):
                 outcome = {"format": FORMAT, "key": key, "status": "unstarted"}
-                self._store.write(f"{folder}/{node.outcome_name(index)}", json.encode(outcome))
+                self._workdir.write(f"{folder}/{node.outcome_name(index)}", json.encode(outcome))
 
     def read(self, wanted: Wanted) -> Found:
         folder, found = folder_of(wanted.name), Found()
-        there = {f"{node.NEWS}/{name}" for name in self._store.names(f"{folder}/{node.NEWS}")}
+        there = {f"{node.NEWS}/{name}" for name in self._workdir.names(f"{folder}/{node.NEWS}")}
         for index in wanted.indexes if there else ():
             name = node.outcome_name(index)
             if name in there and (outcome := self._parse(f"{folder}/{name}")):
                 found.outcomes[index] = outcome
-                if not all(map(self._store.shows, self._files_of(outcome))):
+                if not all(map(self._workdir.shows, self._files_of(outcome))):
                     found.hidden.add(index)
             elif node.claim_name(index) in there:
                 found.started.append(index)
         for index in set(wanted.silent).difference(found.outcomes):
-            log = self._store.read(f"{folder}/{node.log_name(index)}") or b""
+            log = self._workdir.read(f"{folder}/{node.log_name(index)}") or b""
             found.logs[index] = log[-_LOG_TAIL:].decode(errors="replace")
         return found
 

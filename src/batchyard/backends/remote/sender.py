@@ -43,7 +43,9 @@ class Sender:
 
     def _array(self, suffix: str, shape: object, submissions: Sequence[Submission]) -> Array:
         name = f"{submissions[0].attempt['key'].rpartition('-')[0]}-{suffix}"
-        return Array(name, f"{self._provider.store.location}/{folder_of(name)}", shape, submissions)
+        return Array(
+            name, f"{self._provider.workdir.location}/{folder_of(name)}", shape, submissions
+        )
 
     def foresee(self, submissions: Sequence[Submission], most: int) -> Iterator[Array]:
         """The arrays that these would make, if they were ready at once."""
@@ -59,8 +61,8 @@ class Sender:
         if not self._has_limits:
             self._lane.call(provider.learn_limits, self._learnt)
             return
-        most = min(provider.limits.array_size, self._ceiling.room(len(tracker.places), now))
-        if due := self.gathering.take(now, most, tracker.queued):
+        room = self._ceiling.room(len(tracker.places), now)
+        if due := self.gathering.take(now, provider.limits.array_size, tracker.queued, room):
             array = self._array(os.urandom(4).hex(), *due)
             keys = [submission.attempt["key"] for submission in array.submissions]
             elements = {index: Element(key, is_ours=True) for index, key in enumerate(keys)}

@@ -3,6 +3,7 @@
 The attempt's own outcome decides; the provider only explains a missing one. It does no I/O.
 """
 
+import time
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 
@@ -167,7 +168,7 @@ class Tracker:
                 continue
             sighting = sightings.get(index) or Sighting("ended")
             if sighting.phase == "queued":
-                self._sighted_queued(element, sighting, began)
+                self._sighted_queued(element, sighting, lag, began)
             if sighting != element.sighting:
                 element.sighting, element.sighted = sighting, now
             any_ended |= element.has_ended
@@ -181,8 +182,10 @@ class Tracker:
             self.may_have_doomed |= bool(element.verdict and element.cancelled is None)
         return any_ended
 
-    def _sighted_queued(self, element: Element, sighting: Sighting, began: float) -> None:
-        if element.started < began:
+    def _sighted_queued(
+        self, element: Element, sighting: Sighting, lag: float, began: float
+    ) -> None:
+        if element.started + lag < began:
             # Its key is spent, so it would wait in the queue only to do nothing.
             status: Status = "preempted" if element.record else "lost"
             self.doom(element.key, status, f"{self._title} stopped it and requeued it")
@@ -219,7 +222,7 @@ class Tracker:
     def _note_start(self, element: Element, now: float) -> None:
         if element.started == _NEVER:
             element.started = now
-            self.reports.append({"key": element.key, "started": 0.0})
+            self.reports.append({"key": element.key, "started": time.time()})
 
     def settle(self, key: str, outcome: Outcome) -> None:
         array, index = self.places.pop(key)

@@ -45,7 +45,7 @@ _FAILURES = {
     provider.Unanswered: r"timed out|Zero Bytes|(send|receive|shutdown) failure|Connection reset"
     r"|Unexpected message|Transport endpoint|Message (send|receive)",
     provider.Unavailable: r"Unable to contact|Connection refused|standby mode|try again"
-    r"|RPC rate limit|backoff",
+    r"|RPC rate limit|backoff|authentication",
 }
 
 
@@ -187,4 +187,4 @@ def _ended_by_itself(code: int, signal: int, state: str, where: str, site: Site)
         return Sighting("ended", f"{causes[code]} ({where})", "setup")
     if signal or not code:
         return Sighting("ended", f"{where} died{f' of signal {signal}' * bool(signal)}", "lost")
-    return Sighting("ended", f"{where} ended with exit code {code}, and left no outcome", "setup")
+    return Sighting("ended", f"{where} ended with exit code {code}, and left no outcome", "lost")

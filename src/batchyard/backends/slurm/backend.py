@@ -22,13 +22,14 @@ from batchyard.backends.remote.provider import (
     Unanswered,
     Unavailable,
 )
-from batchyard.backends.remote.store import FolderStore
+from batchyard.backends.remote.workdir import Folder
 from batchyard.core.errors import BatchyardError, InvalidInput, nearest
 
 from . import answers, commands, requests
 from .answers import SEPARATOR, Row
 from .settings import SlurmSettings
 
+_RETRYING = b"sleeping and retrying"
 _COMMANDS = ("sbatch", "squeue", "scancel", "scontrol")
 
 
@@ -39,7 +40,7 @@ class SlurmProvider(Provider):
 
     def __init__(self, settings: SlurmSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.store = FolderStore(f"{context.layout.workdir}/slurm")
+        self.workdir = Folder(f"{context.layout.workdir}/slurm")
         packages = os.path.dirname(os.path.dirname(runtime.__path__[0]))
         self._site = requests.Site(context.layout.root, sys.executable, packages)
         self._cluster = [f"--clusters={settings.cluster}"] if settings.cluster else []
@@ -78,7 +79,7 @@ class SlurmProvider(Provider):
         [request] = self.requests(array)
         arguments, script = request.body["arguments"], request.body["script"]
         # When the whole cluster's queue is full, sbatch would go on trying for minutes.
-        code, stdout, stderr = commands.run("sbatch", *arguments, stdin=script, stop_at=b"retrying")
+        code, stdout, stderr = commands.run("sbatch", *arguments, stdin=script, stop_at=_RETRYING)
         if code > 0:
             raise answers.trouble_of(stderr or stdout)
         if not (id := answers.job_id(stdout)):

@@ -15,7 +15,7 @@ _KEPT = frozenset({
     "SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_CONSTRAINT", "SBATCH_RESERVATION",
     "SBATCH_WCKEY", "SBATCH_TIMELIMIT",
 })  # fmt: skip
-_OF_AN_ALLOCATION = ("TMPDIR", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_OF_THIS_MACHINE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _TIMEOUT = 300.0
 
 
@@ -25,7 +25,7 @@ def environment(inherited: Mapping[str, str]) -> dict[str, str]:
     >>> environment({"SLURM_JOB_ID": "7", "SLURM_MEM_PER_CPU": "9", "SBATCH_ACCOUNT": "lab"})
     {'SBATCH_ACCOUNT': 'lab', 'SLURM_BITSTR_LEN': '0'}
     """
-    dropped = _OF_AN_ALLOCATION if "SLURM_JOB_ID" in inherited else ()
+    dropped = (*_OF_THIS_MACHINE, "TMPDIR") if "SLURM_JOB_ID" in inherited else _OF_THIS_MACHINE
     kept = {
         name: text
         for name, text in inherited.items()

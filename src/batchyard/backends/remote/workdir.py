@@ -7,7 +7,7 @@ from typing import Protocol
 from batchyard.runtime import files, node
 
 
-class Store(Protocol):
+class Workdir(Protocol):
     """A folder or a bucket prefix. Names are relative to it. Calls block, and raise OSError."""
 
     location: str
@@ -31,7 +31,7 @@ class Store(Protocol):
         """Whether an output that another machine has written can be seen from here yet."""
 
 
-class FolderStore:
+class Folder:
     look_gap = 0.1
 
     def __init__(self, location: str) -> None:

@@ -1,0 +1,180 @@
+"""Batches on a real Slurm where something goes wrong."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from batchyard import Batch
+from support import Project, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-mishaps")]
+
+NOTE = 'echo "$index" >> "$LEDGER"'
+STALL_ONCE = f'{NOTE}; if mkdir "$GATES/once"; then sleep 600; fi'
+TIMED_OUT = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv' >&2"
+
+
+def only_job(project, driver, status=0):
+    errors = project.finish(driver, status).stderr
+    [job] = project.jobs("status").values()
+    return job, errors
+
+
+def test_the_id_is_found_among_a_sites_notices(site, project):
+    site.wrap("sbatch", 'printf "Down for\\n12\\nhours\\n"; echo "$("$real" "$@");test"; echo Bye')
+    script = 'scancel "$SLURM_JOB_ID"; sleep 600'
+    job, _ = only_job(project, project.start("map", script, "--count", "1"), status=1)
+    assert "cancelled from outside" in job["message"]
+
+
+def test_a_submission_whose_answer_is_lost_is_not_repeated(site, project):
+    site.wrap("sbatch", f'"$real" "$@" > /dev/null; {TIMED_OUT}; exit 1')
+    driver = project.start("map", f"{NOTE}; {Project.WAIT}", "--count", "2")
+    wait_for(lambda: list(project.folder.glob(".batchyard/*/work/slurm/*/*/id")))
+    project.open_gate()
+    project.finish(driver)
+    assert (project.counts(), len(site.calls("sbatch"))) == ({"0": 1, "1": 1}, 1)
+
+
+def test_a_submission_that_arrives_after_it_was_given_up_does_nothing(site, project):
+    script = f"""
+        [ "$call" = 1 ] && {{ cat > script; printf '%s\\0' "$@" > arguments; {TIMED_OUT}; exit 1; }}
+        xargs -0 -a arguments sh -c '"$0" --wait "$@" script' "$real" >&2
+        exec "$real" "$@"
+    """
+    site.wrap("sbatch", script)
+    jobs = project.jobs("map", NOTE, "--count", "2")
+    assert project.counts() == {"0": 1, "1": 1}
+    assert [(job["state"], job["attempts"]) for job in jobs.values()] == [("succeeded", 1)] * 2
+
+
+def test_a_controller_that_is_down_fails_nothing(doomed, project):
+    project.write(
+        "b.yaml",
+        f"""
+        name: b
+        jobs:
+          first: {{run: 'echo first >> "$LEDGER"; {Project.WAIT}'}}
+          second: {{run: 'echo second >> "$LEDGER"', after: [first]}}
+        """,
+    )
+    driver = project.start("run", "b.yaml")
+    project.wait_for_ledger(1)
+    doomed.slurm.stop_daemon("slurmctld", signal.SIGTERM)
+    project.open_gate()
+    wait_for(lambda: len(doomed.calls("sbatch")) >= 3)
+    assert project.states("status") == {"first": "succeeded", "second": "queued"}
+    doomed.slurm.start_daemon("slurmctld")
+    assert "Slurm cannot be reached" in project.finish(driver).stderr
+    assert project.ledger() == ["first", "second"]
+
+
+def test_a_requeued_job_is_a_new_attempt(site, project):
+    driver = project.start("map", STALL_ONCE, "--count", "1")
+    project.wait_for_ledger(1)
+    site.slurm.run("scontrol", "requeue", *site.queue("%A"))
+    job, errors = only_job(project, driver)
+    assert (job["attempts"], "requeued" in errors) == (2, True)
+    wait_for(lambda: not site.queue())
+
+
+def test_a_job_that_slurm_starts_again_without_a_driver_does_not_run_again(site, project):
+    driver = project.start("map", STALL_ONCE, "--count", "1")
+    project.wait_for_ledger(1)
+    driver.kill()
+    driver.wait()
+    [id] = site.queue("%A")
+    site.slurm.run("scontrol", "requeue", id)
+    wait_for(lambda: site.queue("%T") == ["PENDING"])
+    site.slurm.run("scontrol", "update", f"job={id}", "starttime=now")
+    wait_for(lambda: not site.queue())
+    assert len(project.ledger()) == 1
+    job, errors = only_job(project, project.start("map", STALL_ONCE, "--count", "1"))
+    assert (job["attempts"], "requeued" in errors, len(project.ledger())) == (2, True, 2)
+
+
+def test_a_preempted_job_is_not_believed_and_is_tried_again(site, project):
+    site.configure('partition = "spare"')
+    script = f'trap "exit 0" TERM; echo half > "$out"; {STALL_ONCE}; echo whole > "$out"'
+    driver = project.start("map", script, "--count", "1", "--output", "out=o")
+    project.wait_for_ledger(1)
+    site.slurm.run("sbatch", "-purgent", "-c16", "-o/dev/null", "--wrap", "true")
+    job, errors = only_job(project, driver)
+    assert (job["attempts"], "preempted" in errors, project.read("o")) == (2, True, "whole\n")
+
+
+def test_the_job_of_a_failed_node_is_tried_on_another(doomed, project):
+    doomed.configure('sbatch = "--no-requeue"')
+    driver = project.start("map", STALL_ONCE, "--count", "1")
+    project.wait_for_ledger(1)
+    [node] = doomed.queue("%N")
+    doomed.slurm.stop_daemon(node)
+    doomed.slurm.run("scontrol", "update", f"node={node}", "state=down", "reason=power")
+    job, errors = only_job(project, driver)
+    assert (job["attempts"], "its node failed" in errors) == (2, True)
+
+
+def test_a_job_that_slurm_has_forgotten_is_lost_in_bounded_time(site, project):
+    site.configure('file_wait = "1s"')
+    site.wrap("squeue", '"$real" "$@" | grep -v FAILED; exit 0')
+    script = f'{NOTE}; if mkdir "$GATES/once"; then kill -9 $PPID; fi'
+    job, errors = only_job(project, project.start("map", script, "--count", "1"))
+    assert (job["attempts"], "Slurm no longer knows it" in errors) == (2, True)
+
+
+def test_a_workdir_that_the_nodes_cannot_see_is_named(site, project):
+    site.wrap("sbatch", f'sed "s|{project.folder}|/nonexistent|g" | "$real" "$@"')
+    job, _ = only_job(project, project.start("map", "true", "--count", "1"), status=1)
+    assert job["reason"] == "setup"
+    assert f'cannot see the workdir in "{project.folder}"' in job["message"]
+    assert "cannot see the workdir" in project.cli("doctor", status=1).stdout
+
+
+def test_without_slurm_nothing_starts(project):
+    arguments = ["map", "true", "--count", "1", "--on", "slurm"]
+    errors = project.cli(*arguments, env={"PATH": "/nonexistent"}, status=2).stderr
+    assert "not on PATH (sbatch" in errors
+
+
+def test_a_job_killed_for_memory_succeeds_on_its_larger_retry(accounted):
+    batch = Batch("hungry", memory="100MiB", retries=1)
+    hog = "head -c 130M /dev/zero | tail > /dev/null"
+    jobs = [
+        batch.shell(hog),
+        batch.shell(f"{hog} || exit 1"),
+        batch.python(lambda: len(b"x" * 130_000_000)),
+    ]
+    starved = batch.shell(hog, retries=0)
+    batch.run(check=False)
+    assert [(job.state, job.attempts) for job in jobs] == [("succeeded", 2)] * 3
+    assert starved.reason == "memory"
+    assert all("--mem=200M" in call for call in accounted.calls("sbatch")[1:])
+
+
+def test_accounts_explain_what_the_controller_has_forgotten(accounted, project):
+    accounted.wrap("squeue", "until sacct -nXo state | grep -q CANCELLED; do sleep 0.2; done")
+    script = 'scancel "${SLURM_ARRAY_JOB_ID}_1"; sleep 600'
+    jobs = project.jobs("map", f'[ "$index" = 1 ] || exit 0; {script}', "--count", "2", status=1)
+    assert [job["state"] for job in jobs.values()] == ["succeeded", "failed"]
+    assert f"from outside, by user {os.getuid()}" in list(jobs.values())[1]["message"]
+
+
+def test_a_sites_submit_limit_makes_us_wait(accounted, project):
+    def limit(jobs):
+        accounted.slurm.run(
+            "sacctmgr", "-i", "modify", "qos", "normal", "set", f"MaxSubmitJobsPerUser={jobs}"
+        )
+
+    def is_enforced():
+        return subprocess.run(["sbatch", "--test-only", "--array=0-4", "--wrap=:"]).returncode
+
+    limit(4)
+    try:
+        wait_for(is_enforced)
+        done = project.cli("map", NOTE, "--count", "9")
+    finally:
+        limit(-1)
+    assert "takes no more jobs for now" in done.stderr
+    assert project.counts() == dict.fromkeys(map(str, range(9)), 1)
