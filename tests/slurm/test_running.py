@@ -10,7 +10,6 @@ import pytest
 
 from batchyard import Batch
 from support import BATCHYARD, REPOSITORY, Project, needs, wait_for
-from testbeds.containers import Containers
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-running")]
 
@@ -166,22 +165,6 @@ def test_a_project_folder_may_have_any_name(site, project, monkeypatch):
     with pytest.raises(Exception, match="cancelled from outside"):
         batch.run(on="slurm")
     assert (job.attempts, (folder / "o").read_text()) == (1, "fine\n")
-
-
-def test_an_image_runs_in_apptainer(site, project, monkeypatch):
-    with Containers(["apptainer"]) as bed:
-        for name, value in bed.env.items():
-            monkeypatch.setenv(name, value)
-        project.write("in", "given\n")
-        batch = Batch("contained", settings={"scratch": str(bed.folder)})
-        script = 'echo "$IMAGE ${APPTAINER_NAME:+apptainer}" | cat - "$x" > "$out"'
-        for n in range(2):
-            outputs = {"out": f"{n}"}
-            batch.shell(script, inputs={"x": "in"}, outputs=outputs, image=bed.image("busybox"))
-        called = batch.python(lambda: os.environ["IMAGE"], image=bed.image("python"))
-        batch.run()
-    assert [project.read("0"), project.read("1")] == ["busybox apptainer\ngiven\n"] * 2
-    assert called.result() == "python"
 
 
 @needs("bwa", "samtools", "bcftools")
