@@ -51,6 +51,9 @@ class Ledger:
         self.tally = Tally()
         self.ids: dict[int, int] = {}
         """Each job's id in the journal."""
+        self.plans: dict[int, tuple[Plan, float]] = {}
+        """For each job that waits for room, with the time when it was judged."""
+        self.live: dict[str, Live] = {}
         self._journal = journal
         self._planning = planning
         self._specs = planning.graph.jobs

@@ -23,7 +23,7 @@ from .observer import RunSettings
 class Planning:
     def __init__(self, journal: JournalReader, settings: RunSettings, context: Context) -> None:
         layout = journal.layout
-        self.reports = settings.reports
+        self.reports, self.earlier = settings.reports, settings.earlier
         self.stored = journal.jobs()
         self.contents = Contents(layout.absolute, journal.files(boot_id()))
         self.destinations = Destinations(settings.find_target, context)

@@ -1,0 +1,152 @@
+"""Sends attempts to their back ends, in bulk and after the journal has them, and hears back."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from batchyard.backends.base import Submission
+from batchyard.core import instructions as orders
+from batchyard.core.machine import Attempt, Node, Phase
+from batchyard.core.states import State
+from batchyard.journal.rows import OpenAttempt, Request
+from batchyard.runtime import FORMAT
+
+from .attempts import AttemptWriter
+from .destinations import Destination
+from .judge import Plan
+from .ledger import Live, failure_of
+from .stage import Stage
+
+if TYPE_CHECKING:
+    from batchyard.runtime.formats import Outcome, Start, Status, Wait
+
+_SHUTDOWN_CODES = (129, 137, 143)
+"""HUP, KILL and TERM. With no driver to see it, that was the machine going down, not the job."""
+
+
+class Dispatch(Stage):
+    def __init__(self, *shared: Any) -> None:
+        super().__init__(*shared)
+        self._writer = AttemptWriter(self._layout, self._reports)
+        self._submissions: dict[Destination, list[Submission]] = {}
+        self._cancellations: dict[Destination, list[str]] = {}
+
+    def flush(self, force: bool) -> None:
+        """Hand the back ends all that `submit` and `cancel` have gathered."""
+        if self._submissions:
+            self._ledger.commit()
+            while self._submissions:
+                destination, submissions = self._submissions.popitem()
+                destination.backend.submit(submissions)
+        while self._cancellations:
+            destination, keys = self._cancellations.popitem()
+            destination.backend.cancel(keys, force)
+
+    def inherit(self, job: int, node: Node, left: OpenAttempt) -> Destination:
+        destination = self._planning.destinations.of(self._journal.target_of(left))
+        request = left.request
+        node.attempt = Attempt(left.key, destination.name, request.demand, request.devices)
+        self._live[left.key] = Live(job, left.id, destination, request, inherited=True)
+        return destination
+
+    def submit(self, order: orders.Submit) -> None:
+        job, key = order.job, order.key
+        spec, report = self._specs[job], self._reports[job]
+        plan, judged = self._plans.pop(job)
+        destination = self._planning.destinations[self._machine.nodes[job].target]
+        request = Request(plan.digest, destination.name, order.demand, order.devices, report.why)
+        number = self._journal.open_attempt(self._ledger.ids[job], key, request)
+        self._live[key] = Live(job, number, destination, request, plan)
+        report.attempts += 1
+        # Not written: the open attempt says as much.
+        self._ledger.move(job, State.QUEUED, write=False)
+        buckets = self._admission.buckets
+        if not self._observer.may_submit(job):
+            self._end(key, "withdrawn")
+        elif plan.seen and time.monotonic() > judged + 1 and self._is_out_of_date(plan):
+            self._end(key, "unstarted")
+        elif buckets and (copied := buckets.copied(spec, plan, key)):
+            self._ledger.commit()
+            self.hear(copied)
+        else:
+            try:
+                attempt = self._writer.write(order, spec, plan)
+            except ValueError as error:
+                self._end(key, "setup", str(error))
+                return
+            if destination.provisioners and spec.options in destination.provisioners:
+                destination.provisioners[spec.options].provide(attempt, spec)
+            if spec.options.checkpoint:
+                self._drop_checkpoints(spec, keep=request.fingerprint)
+            if buckets:
+                buckets.stage(attempt, spec, destination)
+            submission = Submission(attempt, destination.settings_for(spec.options), spec.options)
+            self._submissions.setdefault(destination, []).append(submission)
+
+    def _is_out_of_date(self, plan: Plan) -> bool:
+        """Whether an input has changed while the job waited for room."""
+        contents = self._planning.contents
+        stale = [path for path, seen in plan.seen.items() if contents.has_changed(path, seen)]
+        for path in stale:
+            contents.forget(path)
+        return bool(stale)
+
+    def _end(self, key: str, status: "Status", message: str = "") -> None:
+        self.hear({"format": FORMAT, "key": key, "status": status, "message": message})
+
+    def cancel(self, order: orders.Cancel) -> None:
+        if live := self._live.get(order.key):
+            self._cancellations.setdefault(live.destination, []).append(order.key)
+
+    def hear(self, news: "Start | Wait | Outcome") -> None:
+        live = self._live.get(news["key"])
+        if live is None or live.outcome:
+            return
+        report = self._reports[live.job]
+        report.waits = ""
+        if "status" not in news:
+            if "moved" in news and self._admission.buckets:
+                self._admission.buckets.heard(news)  # type: ignore[arg-type]
+            if "reason" in news:
+                report.waits = news["reason"]  # type: ignore[typeddict-item]
+                self._ledger.move(live.job, State.QUEUED)
+                return
+            report.key = news["key"]
+            self._ledger.move(live.job, State.RUNNING)
+            return
+        outcome: Outcome = news  # type: ignore[assignment]
+        live.outcome = outcome
+        if live.inherited and outcome["status"] == "exit":
+            if outcome.get("exit_code") in _SHUTDOWN_CODES:
+                outcome["status"] = "lost"
+        self._machine.ended(
+            live.job,
+            outcome["key"],
+            outcome["status"],
+            outcome.get("seconds", 1.0),
+            outcome.get("peak_memory", 0),
+        )
+
+    def close(self, order: orders.Close) -> None:
+        live = self._live.pop(order.key)
+        outcome, report = live.outcome, self._reports[order.job]
+        assert outcome
+        status: str = outcome["status"]
+        self._ledger.move(order.job, State.WAITING)
+        if status == "ok" and self._machine.cancelled:
+            return  # Finished work stays open, for the next run to collect.
+        self._journal.close_attempt(live.id, "cancelled" if status == "ok" else status, outcome)
+        if live.plan is None:
+            return
+        if status in ("unstarted", "withdrawn"):
+            report.attempts -= 1
+            return
+        if status == "void":
+            for path in live.plan.seen:
+                self._planning.contents.forget(path)
+        report.key, report.exit_code = order.key, outcome.get("exit_code")
+        report.logged = "logged" in outcome
+        report.failure = failure_of(outcome, live.request.fingerprint)
+        if self._machine.nodes[order.job].phase is not Phase.SETTLED:
+            self._observer.tell(
+                f'trying "{report.name}" again: {report.failure.message}', "retried"
+            )

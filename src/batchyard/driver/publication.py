@@ -1,0 +1,82 @@
+"""Answers `Publish`: puts an attempt's outputs in place, and books its success."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from batchyard.core import instructions as orders
+from batchyard.core.errors import explained
+from batchyard.core.report import Failure
+from batchyard.core.spec import files_of
+from batchyard.runtime.staging import Slow
+from batchyard.storage.publishing import NotWhole, Publisher
+
+from .stage import Stage
+
+
+class Publication(Stage):
+    def __init__(self, *shared: Any) -> None:
+        super().__init__(*shared)
+        contents = self._planning.contents
+        self._publisher = Publisher(self._layout.absolute, contents, self._tell_of_move)
+
+    def publish(self, order: orders.Publish) -> None:
+        live = self._live[order.key]
+        assert live.outcome
+        if buckets := self._admission.buckets:
+            spec = self._specs[order.job]
+            if steps := buckets.publication(spec, live, self._publisher, self._tell_of_move):
+                self._journal.lock.check()
+                self._loop.offload(steps[0], partial(self._delivered, order, steps[1]))
+                return
+        if "outputs" in live.outcome:
+            paths = [path for _, _, path in files_of(self._specs[order.job].outputs)]
+            moves = list(zip(paths, live.outcome["outputs"], strict=True))
+            self._journal.lock.check()
+            try:
+                if live.inherited:
+                    raise Slow
+                self._publisher.publish_quickly(moves)
+            except Slow:
+                work = partial(self._publisher.publish, moves, verify=live.inherited)
+                self._loop.offload(work, partial(self._published, order))
+                return
+        self._published(order, None)
+
+    def _delivered(
+        self, order: orders.Publish, clear: Callable[[], None], error: OSError | None
+    ) -> None:
+        if error is None:
+            self._ledger.commit()
+            self._loop.offload(clear, lambda _: self._published(order, None))
+        elif self._machine.cancelled:
+            # Its outcome still says "ok", so the attempt stays open for the next run.
+            self._machine.published(order.job, order.key, "lost")
+        else:
+            self._published(order, error)
+
+    def _published(self, order: orders.Publish, error: OSError | None) -> None:
+        job, key = order.job, order.key
+        live, spec, report = self._live[key], self._specs[job], self._reports[job]
+        assert live.outcome
+        if isinstance(error, NotWhole):
+            live.outcome["status"], live.outcome["message"] = "lost", str(error)
+            self._machine.published(job, key, "lost")
+            return
+        del self._live[key]
+        report.key, report.logged = key, "logged" in live.outcome
+        if error:
+            # The attempt stays open, so that the next run publishes it without running it again.
+            message = (
+                f"it ran well, but its outputs could not be published: {explained(error)}; "
+                "they are kept, and the next run tries again"
+            )
+            report.failure = Failure("setup", message, fingerprint=live.request.fingerprint)
+        else:
+            self._ledger.succeed(live, spec)
+            if spec.options.checkpoint:
+                self._drop_checkpoints(spec)
+        self._machine.published(job, key, "failed" if error else "ok")
+
+    def _tell_of_move(self, message: str) -> None:
+        self._loop.post(partial(self._observer.tell, message, "moved aside"))
