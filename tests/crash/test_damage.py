@@ -297,3 +297,38 @@ def test_a_driver_that_lost_its_lease_publishes_nothing(project, foreign_lease):
     with pytest.raises(BatchyardError, match="taken over by another driver"):
         batch.run()
     assert not (project / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_running_project_leaves_the_original_alone(project):
+    project.write("x.py", GATED)
+    original = project.start("run", "x.py")
+    project.wait_for_ledger(1)
+    wait_for(lambda: project.states("status") == {"out": "running"})
+    here, project.folder = project.folder, shutil.copytree(project.folder, project.gates / "copy")
+    copy = project.start("run", "x.py")
+    project.wait_for_ledger(2)
+    project.open_gate()
+    project.finish(original)
+    project.finish(copy)
+    assert (here / "out").read_text() == project.read("out") == "whole\n"
+    assert len(project.ledger()) == 2
+
+
+@pytest.mark.slow
+def test_work_that_finished_without_a_driver_is_collected_in_a_copy_and_after_a_move(project):
+    project.write("x.py", GATED)
+    driver = project.start("run", "x.py")
+    project.wait_for_ledger(1)
+    driver.kill()
+    project.open_gate()
+    wait_for(lambda: not project.processes())
+    original, project.folder = (
+        project.folder,
+        shutil.copytree(project.folder, project.gates / "copy"),
+    )
+    project.cli("run", "x.py")
+    assert project.read("out") == "whole\n"
+    project.folder = original.rename(original.with_name("moved"))
+    project.cli("run", "x.py")
+    assert (project.read("out"), len(project.ledger())) == ("whole\n", 1)

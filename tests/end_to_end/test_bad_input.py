@@ -70,6 +70,8 @@ CASES = [
     (lambda b: b.shell("true", after=[Batch("other").shell("true")]), "this batch's jobs"),
     (lambda b: b.shell("true", name="two\nlines"), "one short line"),
     (lambda b: b.shell(print), "call batch.python"),
+    (lambda b: b.shell('cat "$xs_file"', params={"xs": ["a\nb"]}), "has a line break"),
+    (lambda b: b.shell("true", inputs={"x": File("f", suffixes=3)}), "suffixes must be a list"),
     (lambda b: b.python("f"), "is not a function"),
     (lambda b: b.python(lambda x: x, params={"y": 1}), "cannot be called so"),
     (lambda b: b.python(id, threading.Lock()), "lock"),

@@ -342,3 +342,39 @@ def test_the_schema_refuses_what_the_reader_refuses(entry):
     validator = jsonschema.Draft7Validator(schema())
     assert validator.is_valid({"jobs": {"a": {"run": "x", "cpu": 2, "cache": False}}})
     assert not validator.is_valid({"jobs": {"a": {"run": "x", **entry}}})
+
+
+SAMPLE_SPLITS = """
+    jobs:
+      split:
+        each: s.csv
+        allow_failure: ALLOWED
+        outputs: {dir: {temp: d/}}
+        run: test $s != bad; echo $s > $dir/part
+      work:
+        each: [s.csv, {files: {from: split.dir}}]
+        outputs: {out: "out/{s}/{stem}"}
+        run: cat $file > $out
+      join:
+        inputs: {parts: {all: work.out}}
+        outputs: {out: joined}
+        run: cat "${parts[@]}" > $out
+"""
+
+
+def test_a_failed_split_holds_up_only_what_needs_it(project, run):
+    project.write("s.csv", "s\ngood\nbad\n")
+    with pytest.raises(BatchFailed):
+        run(SAMPLE_SPLITS.replace("ALLOWED", "false"))
+    assert project.read("out/good/part") == "good\n"
+    assert not (project / "joined").exists()
+    assert run(SAMPLE_SPLITS.replace("ALLOWED", "true")).ok
+    assert project.read("joined") == "good\n"
+
+
+def test_reading_the_folder_of_jobs_behind_a_split_is_a_fault(project, run):
+    project.write("s.csv", "s\ngood\n")
+    project.write("out/older", "")
+    text = SAMPLE_SPLITS.replace("ALLOWED", "false").replace("{all: work.out}", "[out/older, out/]")
+    with pytest.raises(InvalidInput, match='it reads "out", where "work/good/part" writes'):
+        run(text.replace('cat "', 'ls "'))

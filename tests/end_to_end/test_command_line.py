@@ -213,3 +213,20 @@ def test_the_state_folder_is_private_and_out_of_git(project):
     assert (project / ".batchyard").stat().st_mode & 0o777 == 0o700
     project.cli("init", "-q", command=["git"])
     assert "batchyard" not in project.cli("status", "--short", command=["git"]).stdout
+
+
+def test_unlike_failures_are_told_apart_and_stdout_stands_in_for_an_empty_stderr(project):
+    stderr = failing(
+        project,
+        """b.shell("echo only on stdout; false", name="quiet")""",
+        """b.shell("echo no licence >&2; false", name="loud")""",
+        """[b.shell(f"echo lacks {c * 3} >&2; false", name=f"each/{c}") for c in "abcdefgh"]""",
+    )
+    for words in ("| only on stdout", "| no licence", "8 jobs failed like this"):
+        assert words in stderr
+
+
+def test_a_reader_that_leaves_early_does_not_change_the_exit_status(project):
+    failing(project, """[b.shell("false") for _ in range(600)]""")
+    pipe = 'set -o pipefail; "$@" run x.py --json | true'
+    project.cli("-c", pipe, "bash", *BATCHYARD, command=["bash"], status=1)

@@ -233,7 +233,7 @@ def test_always_run_never_gets_the_older_output_of_a_failed_parent(project):
         batch = Batch("always")
         parent = batch.shell('echo old > "$o"; exit "$c"', params={"c": code}, outputs={"o": "p"})
         batch.shell(
-            'echo "[${x:+there}]" > "$o"',
+            'if [ -e "${x:?}" ]; then echo "[there]"; else echo "[]"; fi > "$o"',
             inputs={"x": parent["o"]},
             outputs={"o": "o"},
             always_run=True,

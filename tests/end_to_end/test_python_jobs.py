@@ -262,3 +262,27 @@ def test_an_executors_calls_end_with_the_program_that_was_killed(project):
     project.wait_for_ledger(1)
     program.kill()
     wait_for(lambda: not project.processes())
+
+
+@pytest.mark.slow
+def test_a_job_can_give_its_scripts_helpers_to_forked_processes(project):
+    project.write(
+        "x.py",
+        """
+        import multiprocessing
+        from batchyard import Batch
+
+        def double(x):
+            return 2 * x
+
+        def spread():
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                return pool.map(double, [1, 2])
+
+        batch = Batch("forks")
+        job = batch.python(spread)
+        batch.run()
+        print(job.result())
+    """,
+    )
+    assert project.python("x.py").stdout == "[2, 4]\n"

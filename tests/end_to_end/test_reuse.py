@@ -272,3 +272,23 @@ def test_a_directory_output_is_replaced_whole(project):
         batch.run()
     assert sorted(os.listdir()) == [".batchyard", "d"]
     assert os.listdir("d") == ["second"]
+
+
+def test_an_output_that_links_to_a_changed_input_is_not_taken_for_edited(project):
+    for text in ("first", "second"):
+        project.write("in", text)
+        batch = Batch("link")
+        batch.shell(
+            'ln -s "$x" "$o"; ln -s "$x" "$d/l"', inputs={"x": "in"}, outputs={"o": "o", "d": "d/"}
+        )
+        batch.run()
+    assert sorted(os.listdir()) == [".batchyard", "d", "in", "o"]
+
+
+def test_a_job_that_moves_its_input_says_where_it_is(project, capsys):
+    project.write("in", "the only copy")
+    batch = Batch("moves")
+    batch.shell('mv "$x" "$o"', inputs={"x": "in"}, outputs={"o": "out"})
+    batch.run(check=False)
+    folder = capsys.readouterr().err.partition("logs and files: ")[2].splitlines()[0]
+    assert project.read(f"{folder}/outputs/out") == "the only copy"

@@ -57,6 +57,7 @@ class Batch:
         self._reports: dict[int, Report] = {}
         self._running: dict[int, Report] = {}
         """The reports of the run that is under way."""
+        self._last_collection: tuple[object, list[Output] | dict[str | int, Output]] | None = None
         self._place: str | None = None
         """Where the next jobs were written, if not at the line of Python that adds them."""
         self._places: dict[tuple[int, int], tuple[str, CodeType]] = {}
@@ -173,12 +174,16 @@ class Batch:
             without_traceback(error)
             raise
 
-    def _later(self, name: str, after: Iterable[Job], expand: Callable[[], None]) -> Job:
+    def _later(
+        self, name: str, after: Iterable[Job], expand: Callable[[], None], always: bool = False
+    ) -> Job:
         """When the jobs in `after` have succeeded, `expand` adds more to the running batch.
 
-        It may call `files()` and `result()` of finished jobs, and `_later` again.
+        It may call `files()` and `result()` of finished jobs, and `_later` again. With `always`
+        it is called also when some of `after` failed.
         """
-        return Job(self, self._drafter.placeholder(name, after, expand, self._here()))
+        options = Options(always_run=always, given=frozenset({"always_run"}))
+        return Job(self, self._drafter.placeholder(name, after, expand, options, self._here()))
 
     def run(
         self,

@@ -28,7 +28,7 @@ from batchyard.journal.layout import Layout
 
 from .files import File, Temp, Url, file_spec, normal_path
 from .job import Job, Output
-from .variables import function_faults, script_faults
+from .variables import function_faults, line_break_faults, script_faults
 
 if TYPE_CHECKING:
     from batchyard.snapshot.freezer import Freezer
@@ -131,6 +131,8 @@ class Drafter:
         values = self._variables("param", params, self._param) if params else ()
         signature = tuple(map(_NAME_AND_SHAPE, ins + outs + values))
         self._causes += script_faults(script, signature, options.env, options.shell)
+        if "_file" in script:
+            self._causes += line_break_faults(script, ins + outs + values)
         return self._add(name, options, script, None, ins, outs, values, after, place)
 
     def python(
@@ -162,7 +164,9 @@ class Drafter:
         label = "" if call else str(getattr(function, "__name__", "python"))
         return self._add(name, options, label, call, ins, outs, (), after, place)
 
-    def placeholder(self, name: str, after: object, expand: Callable[[], None], place: str) -> int:
+    def placeholder(
+        self, name: str, after: object, expand: Callable[[], None], options: Options, place: str
+    ) -> int:
         def new_specs() -> list[JobSpec]:
             first = len(self.specs)
             expand()
@@ -171,7 +175,7 @@ class Drafter:
             return self.specs[first:]
 
         # Another name than the jobs that it stands for, one of which may take `name` itself.
-        job = self._add(f"{name}/...", Options(), "", None, (), (), (), after, place)
+        job = self._add(f"{name}/...", options, "", None, (), (), (), after, place)
         self.specs[job] = structs.replace(self.specs[job], expand=new_specs)
         return job
 

@@ -149,7 +149,7 @@ def file_spec(
         raise ValueError(f"{text!r} is not a path; other values go in params")
     is_directory = text[-1] == "/"
     if suffixes:
-        if isinstance(suffixes, str) or not all(
+        if not isinstance(suffixes, list | tuple) or not all(
             isinstance(s, str) and "/" not in s for s in suffixes
         ):
             raise ValueError(f'suffixes must be a list such as ["", ".bai"], not {suffixes!r}')

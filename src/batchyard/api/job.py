@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from batchyard.core.errors import BatchyardError, InvalidInput, nearest
 from batchyard.core.fingerprint import shown
 from batchyard.core.report import Failure, Report
-from batchyard.core.spec import FileSpec, JobSpec
+from batchyard.core.spec import FileSpec, JobSpec, Variable
 from batchyard.core.states import DONE, State
 
 from .exits import without_traceback
@@ -149,13 +149,19 @@ class Job:
             if variable.name == name:
                 if variable.shape == "one":
                     return Output(self, variable.items[0])
-                files = [Output(self, file) for file in variable.items]
-                if variable.shape == "dict":
-                    return dict(zip(variable.keys, files, strict=True))
-                return files
+                return self._collection(variable).copy()
         hint = nearest(str(name), [variable.name for variable in outputs])
         fault = self._spec.fault(f'it has no output "{name}"{hint}')
         raise without_traceback(NoSuchOutput(*self._batch._drafter.faults, fault))
+
+    def _collection(self, variable: Variable) -> "list[Output] | dict[str | int, Output]":
+        """The last one is kept, as `job["parts"][n]` is often asked for in a loop."""
+        batch = self._batch
+        if batch._last_collection is None or batch._last_collection[0] is not variable:
+            files = [Output(self, file) for file in variable.items]
+            named = dict(zip(variable.keys, files, strict=False))
+            batch._last_collection = (variable, named if variable.shape == "dict" else files)
+        return batch._last_collection[1]
 
     def _require_done(self) -> Report:
         report = self._report

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from batchyard.backends.base import Context
-from batchyard.core.errors import BatchyardError, Interrupted, explained, nearest
+from batchyard.core.errors import BatchyardError, Interrupted, InvalidInput, explained, nearest
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec, matcher
 from batchyard.core.states import DONE, State
@@ -70,7 +70,16 @@ def _unmatched(
     return faults, is_for_later and not has_matched
 
 
+def _check_types(session: Session) -> None:
+    if not isinstance(session.on, str | None):
+        raise InvalidInput(f"on must be a target's name, not {session.on!r}")
+    for name, patterns in (("force", session.force), ("only", session.only)):
+        if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+            raise InvalidInput(f"{name} must be a pattern or a list of them, not {patterns!r}")
+
+
 def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
+    _check_types(session)
     specs, faults = list(batch._drafter.specs), list(batch._drafter.finish())
     parallel, only = session.parallel, session.only
     if parallel is not None and (not isinstance(parallel, int) or parallel < 1):

@@ -1,11 +1,11 @@
 """Checks the names of a job's variables, and how its script or function takes them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from types import FunctionType
 
-from batchyard.core.spec import Shape
+from batchyard.core.spec import Shape, Variable
 from batchyard.core.text import is_variable
 from batchyard.runtime.script import ARRAY_SHELLS, PLAIN_SHELLS
 
@@ -64,6 +64,17 @@ def _list_faults(script: str, signature: Signature, shell: str) -> Iterator[str]
                 f'"{name}" is a list, and "${name}" would be its first entry alone; '
                 f'write "${{{name}[@]}}", or read "${name}_file"'
             )
+
+
+def line_break_faults(script: str, variables: Sequence[Variable]) -> Iterator[str]:
+    for variable in variables:
+        if variable.shape != "one" and f"{variable.name}_file" in script:
+            texts = (getattr(item, "path", item) for item in variable.items)
+            if any(isinstance(text, str) and "\n" in text for text in texts):
+                yield (
+                    f'an entry of "{variable.name}" has a line break, so "${variable.name}_file" '
+                    "would show it as two; use the array"
+                )
 
 
 def _expanded_parts(script: str) -> str:

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import click
@@ -19,6 +21,16 @@ _COMMANDS = {
     "schema": "Print the JSON Schema of batch files.",
     "fleet": "Run an elastic Slurm cluster on EC2.",
 }
+
+
+@contextmanager
+def reader_may_leave() -> Iterator[None]:
+    """A reader such as `head` may close our output when it has enough. That is no failure."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class _Commands(click.Group):
@@ -39,16 +51,14 @@ class _Commands(click.Group):
         from batchyard.core.errors import BatchyardError, Interrupted, last_words
 
         try:
-            return super().invoke(ctx)
+            with reader_may_leave():
+                return super().invoke(ctx)
         except (BatchyardError, Interrupted) as error:
             sys.stderr.write(last_words(error))
             sys.exit(error.exit_status)
         except KeyboardInterrupt:
             sys.exit(Interrupted.exit_status)
-        except BrokenPipeError:
-            # The reader, such as `head`, has all that it wants.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(0)
+        return None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -15,6 +15,8 @@ from batchyard.journal.layout import Layout, folder_name, make_state_folder
 from batchyard.journal.lock import Lock, live_owner
 from batchyard.runtime.files import remove, write_whole
 
+from . import reader_may_leave
+
 _PATIENCE = 3.0
 """Seconds to wait for the batch to be accepted, so that bad input is seen at once."""
 
@@ -129,9 +131,9 @@ class Detached:
                             display.tell(summaries.of_progress(run.batch, run.tally))
                         is_first = False
                 time.sleep(0.25 * is_running)
-        (sys.stderr if as_json else sys.stdout).buffer.write(self._read("stdout"))
+        with reader_may_leave():
+            (sys.stderr if as_json else sys.stdout).buffer.write(self._read("stdout"))
+            sys.stdout.buffer.write(self._read("json") if as_json else b"")
         if not (status := self._read("status")):
             raise BatchyardError("the detached driver has died; run the same command to go on")
-        if as_json:
-            sys.stdout.buffer.write(self._read("json"))
         return int(status)

@@ -10,6 +10,8 @@ import click
 
 from batchyard.core.errors import BatchyardError, Interrupted, InvalidInput, last_words
 
+from . import reader_may_leave
+
 if TYPE_CHECKING:
     from batchyard.api.run import Run
     from batchyard.api.session import Session
@@ -109,7 +111,8 @@ def launch(
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
         status, document = _carry_out(work, current, title)
     if as_json:
-        sys.stdout.buffer.write(document())
+        with reader_may_leave():
+            sys.stdout.buffer.write(document())
     elif current.requests:
         from batchyard.ui.requests import describe_requests
 

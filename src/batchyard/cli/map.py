@@ -102,6 +102,7 @@ def _one_or_all(values: list[Any]) -> Any:
 
 
 def _entry(script: str, given: dict[str, Any]) -> "Entry":
+    from batchyard.api.batch_file.scripts import named_variables
     from batchyard.readers import batch_file as written
     from batchyard.readers.nodes import Node
     from batchyard.readers.typed import Text
@@ -115,7 +116,7 @@ def _entry(script: str, given: dict[str, Any]) -> "Entry":
         each.append(written.EachIndex(Text(given["count"])))
     if not each:
         raise InvalidInput("say what to run it for: --each SHEET, --count N or --files GLOB")
-    if "$" not in script and not given["uses"]:
+    if "$" not in script and not given["uses"] and not named_variables(script):
         _check_habits(script, "COLUMN" if given["each"] else "file" if given["files"] else "index")
 
     def files(flag: str) -> dict[str, Any]:
@@ -157,8 +158,10 @@ def _check_habits(script: str, variable: str) -> None:
 
 
 def _print_output(batch: "Batch") -> None:
+    from . import reader_may_leave
     from .logs import print_log
 
-    for _, report in sorted(batch._reports.items()):
-        if report.key:
-            print_log(f"{batch._layout.attempt(report.key)}/stdout")
+    with reader_may_leave():
+        for _, report in sorted(batch._reports.items()):
+            if report.key:
+                print_log(f"{batch._layout.attempt(report.key)}/stdout")

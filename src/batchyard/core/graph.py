@@ -41,6 +41,7 @@ class Graph:
                 self._claim_outputs(job, spec, faults)
         self._makers_below.clear()
         faults += self._nested_outputs(first)
+        faults += self._outputs_already_read()
         backward = True
         for job, spec in enumerate(specs, first):
             parents = self._find_parents(job, spec, faults)
@@ -95,9 +96,6 @@ class Graph:
             if other is None:
                 self._makers[where] = self._makers[path] = job
                 self._output_folders.setdefault(where[: where.rfind("/")], []).append(job)
-                if path in self.sources:
-                    reader = self.jobs[self.sources[path][0]].name
-                    faults.append(spec.fault(f'output "{path}" is already read by "{reader}"'))
             elif other == job:
                 faults.append(spec.fault(f'"{path}" is named twice among its outputs'))
             else:
@@ -111,6 +109,15 @@ class Graph:
                 yield self.jobs[jobs[-1]].fault(
                     f'it has an output in "{folder}", which is or lies in an output of job '
                     f'"{self.jobs[owner].name}"; give each output a place of its own'
+                )
+
+    def _outputs_already_read(self) -> Iterator[str]:
+        """An earlier job took the path for one that no job makes, so it has not waited."""
+        for path, (reader, _) in self.sources.items():
+            if makers := self._makers_at(self._locate(path)):
+                yield self.jobs[reader].fault(
+                    f'it reads "{path}", where "{self.jobs[makers[0]].name}" writes, which came up '
+                    "only during the run; name that output with from or all, not by its path"
                 )
 
     def _owner(self, where: str) -> int | None:

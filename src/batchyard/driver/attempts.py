@@ -20,6 +20,8 @@ from .results import load_result
 if TYPE_CHECKING:
     from batchyard.runtime.formats import Attempt, Value
 
+_NOWHERE = "/dev/null/absent"
+"""For the output of a failed parent. It can never exist, and `rm -r "$x"/*` does no harm with it."""
 _VERSION = "{}.{}".format(*sys.version_info)
 
 
@@ -76,7 +78,8 @@ class AttemptWriter:
         else:
             attempt["script"] = spec.script
         if spec.inputs:
-            attempt["inputs"] = {v.name: self._input(v, plan) for v in spec.inputs}
+            absent = None if spec.call else _NOWHERE
+            attempt["inputs"] = {v.name: self._input(v, plan, absent) for v in spec.inputs}
             attempt["reads"] = [
                 (layout.absolute(path), *seen)
                 for _, _, path in files_of(spec.inputs)
@@ -94,7 +97,7 @@ class AttemptWriter:
             self._add_options(attempt, spec.options, plan)
         return attempt
 
-    def _input(self, variable: Variable, plan: Plan) -> "Value":
+    def _input(self, variable: Variable, plan: Plan, absent: str | None) -> "Value":
         items: list[str | None] = []
         left_out = []
         file: FileSpec
@@ -102,7 +105,7 @@ class AttemptWriter:
             if file.path and all(map(plan.seen.get, file.members)):
                 items.append(self._layout.absolute(file.path))
             else:
-                items.append(None)
+                items.append(None if file.optional else absent)
                 if any(path in plan.dropped for path in file.members):
                     left_out.append(index)
         return _value(variable, items, left_out)

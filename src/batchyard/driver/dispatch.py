@@ -115,6 +115,11 @@ class Dispatch(Stage):
             return
         outcome: Outcome = news  # type: ignore[assignment]
         live.outcome = outcome
+        if live.inherited and "outputs" in outcome:
+            rebased = self._layout.rebased
+            outcome["outputs"] = [
+                made and (rebased(made[0]), made[1]) for made in outcome["outputs"]
+            ]
         if live.inherited and outcome["status"] == "exit":
             if outcome.get("exit_code") in _SHUTDOWN_CODES:
                 outcome["status"] = "lost"

@@ -105,9 +105,10 @@ class Driver:
         open_keys = None
         try:
             self._observer.began(self.ledger.tally)
-            if others := len(self.planning.left):
+            left = self.planning.left.values()
+            if others := sum(attempt.run == self._journal.run - 1 for attempt in left):
                 self._observer.tell(
-                    f"an earlier run left {counted(others, 'attempt')} of jobs that are not in "
+                    f"the last run left {counted(others, 'attempt')} of jobs that are not in "
                     "this one; `batchyard cancel` ends any that still run"
                 )
             while self._step():

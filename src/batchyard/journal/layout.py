@@ -98,6 +98,11 @@ class Layout:
         elif self.elsewhere:
             self.elsewhere.pop(self.temp(job), None)
 
+    def rebased(self, location: str) -> str:
+        """A place in the workdir as it is now, though the project was moved or copied since."""
+        _, found, inside = location.rpartition(f"/{self._relative_work}/")
+        return f"{self.workdir}/{inside}" if found and location[0] == "/" else location
+
     def temp(self, job: str) -> str:
         """The folder of a job's `Temp` outputs, relative to the project."""
         digest = sha256(job.encode()).hexdigest()

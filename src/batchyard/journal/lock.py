@@ -55,6 +55,8 @@ class Owner(Struct, frozen=True):
     """Whether it got a file lock at all."""
     spans: bool
     """Whether every machine that can reach the file sees that lock."""
+    inode: int = 0
+    """Of the file. A copy of it has no owner."""
 
     @property
     def shares_our_process_ids(self) -> bool:
@@ -72,7 +74,8 @@ def read_owner(path: str) -> Owner | None:
     """Who last took the lock and has not given it back, alive or not."""
     try:
         with open(path, "rb") as file:
-            return msgspec.json.decode(file.read(), type=Owner)
+            owner = msgspec.json.decode(file.read(), type=Owner)
+            return owner if owner.inode in (0, os.fstat(file.fileno()).st_ino) else None
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 
@@ -148,8 +151,10 @@ class Lock:
         if earlier and not (locked and earlier.is_shown_by_lock(self.sharing)):
             self._wait_out_lease()
         spans = self.sharing is not Sharing.LOCKS_DO_NOT_SPAN
-        host = os.uname().nodename
-        owner = Owner(host, boot_id(), _process_space(), os.getpid(), token, bool(locked), spans)
+        where = (os.uname().nodename, boot_id(), _process_space(), os.getpid())
+        # Not every shared file system gives a file the same number on each machine.
+        inode = os.fstat(self.descriptor).st_ino if spans else 0
+        owner = Owner(*where, token, bool(locked), spans, inode)
         if spans and locked:
             self._write(owner)
         else:

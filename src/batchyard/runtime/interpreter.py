@@ -42,6 +42,13 @@ def _paths(value: Value) -> object:
     return Path(value) if value else None
 
 
+def _global_of(function: Any, name: str) -> object:
+    namespace = getattr(function, "__globals__", {})
+    if name.startswith("__") or name not in namespace:
+        raise AttributeError(f"module '__main__' has no attribute '{name}'")
+    return namespace[name]
+
+
 def _c_flusher() -> Callable[[None], object]:
     try:
         import ctypes
@@ -89,11 +96,17 @@ class _Caller:
         )
         for name, value in paths.items():
             keywords[name] = _paths(value)
-        returned = function(*args, **keywords)
-        if hasattr(type(returned), "__await__"):
-            import asyncio
+        # A script's functions are pickled by name in `__main__`, as by multiprocessing.
+        main = vars(sys.modules["__main__"])
+        main["__getattr__"] = lambda name: _global_of(function, name)
+        try:
+            returned = function(*args, **keywords)
+            if hasattr(type(returned), "__await__"):
+                import asyncio
 
-            returned = asyncio.run(_awaited(returned))
+                returned = asyncio.run(_awaited(returned))
+        finally:
+            del main["__getattr__"]
         return self._store_result(returned)
 
     def _failure(self, error: BaseException) -> dict[str, Any]:

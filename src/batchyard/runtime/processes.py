@@ -88,6 +88,12 @@ class Table:
         return found
 
 
+def own_start() -> float:
+    """When this process began, on the wall clock."""
+    age = ticks() - Table().began.get(os.getpid(), 0)
+    return time.time() - age / (_TICKS_PER_SECOND if sys.platform == "linux" else 1)
+
+
 class Tree:
     """Processes that end together. It remembers those seen, as they may lose their parent."""
 

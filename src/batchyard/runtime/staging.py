@@ -110,7 +110,11 @@ def _check_inputs(attempt: Attempt, patient: bool) -> None:
             if files.digest_path(path) == digest:
                 continue
         except FileNotFoundError:
-            pass
+            message = (
+                f'its input "{path}" was moved or deleted while it ran; '
+                "if the job moved it, it is among the attempt's files"
+            )
+            raise Refusal("setup", message) from None
         raise Refusal(
             "void", f'its input "{path}" changed while it ran; a job must not write to its inputs'
         )

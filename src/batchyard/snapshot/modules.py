@@ -12,6 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from batchyard.runtime.pickling import is_loading
+from batchyard.runtime.processes import own_start
 from batchyard.runtime.sources import is_user_file
 from batchyard.snapshot.bytecode import Import, uses_of
 from batchyard.snapshot.syntax import compiled, is_inert, nested_code, parse, syntax_digest
@@ -165,10 +166,8 @@ class Module:
         ):
             return True
         # The cache may be an old one that could not be replaced, and import hooks rewrite code.
-        import psutil
-
         status = os.stat(self.path)
-        if status.st_mtime > psutil.Process().create_time() - _CLOCK_SLACK:
+        if status.st_mtime > own_start() - _CLOCK_SLACK:
             return False
         # Python itself trusts the cache after an edit of the same size within one second.
         stamp = struct.pack("<II", int(status.st_mtime) & 0xFFFFFFFF, status.st_size)

@@ -86,9 +86,10 @@ class Publisher:
         if made and made[1].startswith(files.DIRECTORY) and os.path.isdir(where):
             # A link to a folder on another disk says where the user wants the output.
             where = os.path.realpath(where)
+            is_ours |= there == made[1] and bool(self._contents.made(path))
             is_ours = (is_ours and not _holds_strangers(where)) or not os.listdir(where)
-        elif made and there == made[1] and not os.path.islink(where):
-            is_ours = True
+        elif made and there == made[1] and _link_text(where) in (None, _link_text(made[0])):
+            is_ours = True  # Nothing would be lost.
         if not is_ours and os.path.lexists(where):
             self._move_aside(path, where)
         if made is None:
@@ -111,6 +112,10 @@ class Publisher:
         cause = "was edited since it was made" if self._contents.made(path) else "was not made here"
         shown = f"{path}.kept-{number}" if where == self._absolute(path) else aside
         self._tell(f'"{path}" {cause}, so it was moved aside to "{shown}"')
+
+
+def _link_text(path: str) -> str | None:
+    return os.readlink(path) if os.path.islink(path) else None
 
 
 def _holds_strangers(directory: str) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec
@@ -35,10 +35,18 @@ def cause_of(report: Report) -> str:
     return text if message.startswith("exit code") else f"{message}, with {text}"
 
 
-def _last_lines(report: Report) -> list[str]:
-    assert report.failure
+def _end_of_stdout(report: Report, layout: Layout) -> str:
+    try:
+        with open(f"{layout.attempt(report.key)}/stdout", "rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - 4096, 0))
+            return log.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _last_lines(text: str) -> list[str]:
     # Of a line that was redrawn, such as a progress bar, a terminal would show the last form.
-    lines = [line.rstrip().rpartition("\r")[2] for line in report.failure.stderr.split("\n")]
+    lines = [line.rstrip().rpartition("\r")[2] for line in text.split("\n")]
     lines = [line for line in lines if line.strip()][-_STDERR_LINES:]
     return [line if len(line) <= _WIDTH else f"{line[:150]} ... {line[-80:]}" for line in lines]
 
@@ -97,24 +105,17 @@ def _gist(report: Report) -> str:
 
 
 def _alike(failed: Sequence[Failed]) -> list[list[Failed]]:
-    """Failures by kind, told apart as finely as a few kinds allow."""
-
-    def cause(report: Report) -> tuple[object, ...]:
-        return (report.failure and report.failure.reason, report.exit_code, report.tolerated)
-
-    keys: list[Callable[[JobSpec, Report], object]] = [
-        lambda spec, report: (spec.group, cause(report), _gist(report)),
-        lambda spec, report: (cause(report), _gist(report)),
-        lambda spec, report: (spec.group, cause(report)),
-        lambda spec, report: cause(report),
-    ]
+    """Failures by kind: by cause and last words or, where those name each job's own data, group."""
+    groups: dict[object, dict[object, list[Failed]]] = {}
+    for spec, report in failed:
+        cause = (report.failure and report.failure.reason, report.exit_code, report.tolerated)
+        by_gist = groups.setdefault((spec.group, cause), {})
+        by_gist.setdefault((cause, _gist(report)), []).append((spec, report))
     kinds: dict[object, list[Failed]] = {}
-    for key in keys:
-        kinds = {}
-        for spec, report in failed:
-            kinds.setdefault(key(spec, report), []).append((spec, report))
-        if len(kinds) <= _MOST_KINDS:
-            break
+    for group, by_gist in groups.items():
+        is_varied = sum(len(kind) == 1 for kind in by_gist.values()) > _MOST_KINDS
+        for gist, kind in by_gist.items():
+            kinds.setdefault(group if is_varied and len(kind) == 1 else gist, []).extend(kind)
     return sorted(kinds.values(), key=lambda kind: kind[0][1].tolerated)
 
 
@@ -135,7 +136,11 @@ def _entry(kind: Sequence[Failed], layout: Layout) -> list[str]:
     if len(kind) > 1:
         others = ", ".join(f'"{other.name}"' for _, other in kind[1:3]) + ", ..." * (len(kind) > 3)
         lines.append(f"  {len(kind):,} jobs failed like this; the others: {others}")
-    lines += [f"  | {line}" for line in _last_lines(report)]
+    assert report.failure
+    text = report.failure.stderr
+    if report.key and not text.strip() and (text := _end_of_stdout(report, layout)):
+        lines.append("  its stderr is empty; its stdout ends:")
+    lines += [f"  | {line}" for line in _last_lines(text)]
     if hint := _hint(spec, report, layout):
         lines.append(f"  hint: {hint}")
     if report.key and os.path.isdir(folder := layout.attempt(report.key)):

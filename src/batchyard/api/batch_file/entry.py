@@ -68,6 +68,12 @@ class Prepared:
             [*linked, *self._passed, *resolver.used],
         )
 
+    @property
+    def reads_its_splits(self) -> bool:
+        """Whether its jobs take the files that they are made for, and not only their names."""
+        spans = self.scope.spans()
+        return all(span[0] in self._passed for source, span in spans if source.split)
+
     def add_job(self, batch: Batch, name: str, values: Values) -> Job:
         """Raises RowFault when the row cannot be one."""
         params = {key: make(values) for key, make in self._params.items()}

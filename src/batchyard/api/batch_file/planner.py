@@ -12,7 +12,9 @@ from batchyard.api.batch_file.naming import default_names
 from batchyard.api.batch_file.patterns import RowFault, Values
 from batchyard.api.batch_file.sources import MOST_JOBS, Source, file_row
 from batchyard.core.errors import InvalidInput
+from batchyard.core.fingerprint import digest
 from batchyard.core.spec import fault_at
+from batchyard.core.states import DONE
 from batchyard.readers.nodes import Faults
 from batchyard.readers.text import quoted
 
@@ -31,6 +33,8 @@ class Planner:
         """For each entry, the splits that its placeholders wait for."""
         self._entries = entries
         self._jobs = self._listed = 0
+        self._is_lenient = all(entry.reads_its_splits for entry in self._pending.values())
+        """Whether a failed split can have a stand-in row, whose job is then skipped."""
         self._own_outputs = _outputs_of_globs(self._pending.values(), batch._layout.root)
 
     def advance(self, finished: frozenset[str] = frozenset()) -> None:
@@ -62,7 +66,7 @@ class Planner:
         earlier.append(splits)
         jobs = [job for split in sorted(splits) for job in self._entries[split].made.jobs]
         self._batch._place = self._place(entry, "")
-        self._batch._later(name, jobs, partial(self.advance, frozenset(splits)))
+        self._batch._later(name, jobs, partial(self.advance, frozenset(splits)), self._is_lenient)
 
     def _place(self, entry: Prepared, rows: str) -> str:
         if not entry.entry.line:
@@ -147,6 +151,10 @@ class Planner:
     def _split_files(self, link: Link, source: Source, values: Values) -> list[tuple[str, ...]]:
         assert source.split
         directory, glob = link.fetch(values), str(source.split.glob)
+        if directory._job.state not in DONE:
+            # So that the other splits' jobs go on, and those that need all of them do not.
+            name = f"unknown-{digest(directory._job.name)[:8]}"
+            return [file_row(self._batch._layout.relative(os.fspath(directory / name)), name)]
         try:
             paths = [os.fspath(path) for path in directory.files(glob)]
         except (InvalidInput, ValueError) as error:

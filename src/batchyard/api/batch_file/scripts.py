@@ -5,7 +5,10 @@ import re
 _NAME = r"[A-Za-z_]\w*"
 _EXPANDED = re.compile(rf"\$\{{?[#!]?({_NAME})", re.ASCII)
 # Where a name needs no $: arithmetic, subscripts and slices.
-_BARE = re.compile(r"\(\((?:(?!\)\)).){0,500}|\$\{\w+(?:\[|:(?![-=?+]))[^}\n]{0,500}")
+_BARE = re.compile(
+    r"\blet [^;\n]{0,500}|\w+ -(?:eq|ne|[lg][te]) \w*|\(\((?:(?!\)\)).){0,500}|"
+    r"\$\{\w+(?:\[|:(?![-=?+]))[^}\n]{0,500}"
+)
 _LOOKED_UP = re.compile(rf"(?i:environ(?:\.get)?|getenv|\$ENV)[\[({{]\\?[\"']?({_NAME})", re.ASCII)
 
 _PIECE = re.compile(r"""\\.|(?<!\S)\#[^\n]*|'[^']*'|"((?:\\.|[^"\\])*+)"|\$\{?\w+\}?""", re.DOTALL)

@@ -70,6 +70,8 @@ class _Worker:
         table = Table()
         if self._leftovers is None:
             owner = read_owner(f"{self.folder}/alive")
+            if owner is None and os.path.exists(f"{self.folder}/alive"):
+                return True  # The project was copied, and the processes are the original's.
             groups = set()
             if owner and owner.shares_our_process_ids:
                 groups = {
