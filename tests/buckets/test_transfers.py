@@ -99,6 +99,12 @@ def test_a_service_that_stays_down_is_given_up(source, tmp_path):
     source.relay.fail("any")
     with pytest.raises(Transient, match="in 3 tries"):
         copy(source / "a", tmp_path / "a", retries=2)
+    source.relay.reset()
+    source.relay.on("any", lambda _: None)
+    with pytest.raises(
+        Transient, match=rf"the connection to {source.relay.url} failed \(Remote end"
+    ):
+        copy(source / "a", tmp_path / "a", retries=0)
 
 
 def test_an_object_that_changes_is_not_mixed_with_its_old_self(source, tmp_path):
@@ -191,6 +197,13 @@ def test_a_survey_agrees_with_asking_one_by_one(bucket, tmp_path, monkeypatch):
         is_directory = name.endswith("/")
         expected = {n[len(name) :] for n in names if n == name or is_directory * n.startswith(name)}
         assert found[bucket / f"d/{name}"].keys() == expected
+
+
+def test_a_bucket_that_refuses_everything_is_not_asked_about_every_url(s3):
+    s3.relay.on("any", s3.denial)
+    found = mover().survey([s3 / f"{n}" for n in range(1000)])
+    assert {type(error) for error in found.values()} == {Denied}
+    assert s3.relay.count("stat") < 100
 
 
 def test_an_object_name_cannot_lead_out_of_the_folder(gcs, tmp_path):

@@ -1,15 +1,23 @@
 """A workdir in a bucket: stage in, run, stage out."""
 
+import hashlib
+import json
 import os
+import shutil
 import signal
 
 import pytest
 
 from batchyard import Batch, InvalidInput, Temp
+from batchyard.runtime import FORMAT
 from batchyard.runtime.checkpoints import Checkpoint
 from batchyard.runtime.stores import Stores
 from batchyard.runtime.stores.base import StoreError
 from batchyard.runtime.transfers import Transfers
+from batchyard.storage.contents import Contents
+from batchyard.storage.publishing import NotWhole, Publisher
+from batchyard.storage.remote import Remote
+from batchyard.storage.remote_publishing import Delivery, RemotePublisher
 from support import Project, ran, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("buckets")]
@@ -144,3 +152,55 @@ def test_a_sync_that_is_cut_short_leaves_the_one_before(s3, tmp_path):
     checkpoint.sync(transfers)
     assert restored("c")[1] == {"weights": "weights two", "step": "step two"}
     assert len(s3.keys()) == 3
+
+
+ALONE = """
+import json, sys
+from batchyard.runtime.runner import Runner
+runner = Runner(sys.argv[1], 1000, 0, 1, 1, {})
+runner.queue.append(json.loads(sys.argv[2]))
+runner.start_what_fits()
+while runner.running:
+    runner.turn(1)
+print(json.dumps(runner.reports[-1]))
+"""
+
+
+def test_an_attempt_needs_no_disk_in_common_with_its_driver(project, s3, tmp_path):
+    def digest(text):
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    s3.put("by-content/1/in.txt", "input\n")
+    s3.put("by-content/2/say.sh", "echo said")
+    attempt = {
+        "format": FORMAT,
+        "key": "run-1",
+        "job": "far",
+        "cpu": 1000,
+        "folder": str(tmp_path / "node/attempt"),
+        "script": 'sh scripts/say.sh; cp "$a" "$out/copy"',
+        "inputs": {"a": s3 / "by-content/1/in.txt"},
+        "reads": [(s3 / "by-content/1/in.txt", "", digest("input\n"))],
+        "files": [(s3 / "by-content/2/say.sh", "scripts/say.sh", digest("echo said"))],
+        "outputs": {"out": "result"},
+        "makes": [("result", True, False)],
+        "staging": {"outputs": [s3 / "private/result"], "logs": s3 / "logs"},
+    }
+    outcome = json.loads(project.python("-c", ALONE, tmp_path / "node", json.dumps(attempt)).stdout)
+    shutil.rmtree(tmp_path / "node")
+    assert s3.read("logs/stdout") == "said\n"
+
+    def absolute(path):
+        return str(project / path)
+
+    contents, transfers = Contents(absolute, {}), Transfers(Stores({}))
+    remote = Remote(transfers, *contents.records, {})
+    publisher = RemotePublisher(remote, transfers, Publisher(absolute, contents, print), print)
+    delivery = Delivery("result", absolute("result") + "/", outcome["outputs"][0])
+    for _ in range(2):
+        publisher.publish([delivery], outcome["stamps"], verify=True)
+    assert (os.listdir(project.folder), project.read("result/copy")) == (["result"], "input\n")
+    shutil.rmtree(project / "result")
+    s3.put("private/result/copy", "other")
+    with pytest.raises(NotWhole):
+        publisher.publish([delivery], outcome["stamps"], verify=True)

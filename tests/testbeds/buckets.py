@@ -199,6 +199,11 @@ def minio():
     )
 
 
+def gcs_emulator():
+    start = [sys.executable, "-m", "gcp_storage_emulator", "start", "-qM", "-H", "127.0.0.1"]
+    return _running(lambda port, _: [*start, "--port", str(port)], "/")
+
+
 def s3_client(endpoint):
     import boto3
 
@@ -391,11 +396,7 @@ def gcs_server():
     from google.auth.credentials import AnonymousCredentials
     from google.cloud.storage import Client
 
-    start = [sys.executable, "-m", "gcp_storage_emulator", "start", "-qM", "-H", "127.0.0.1"]
-    with (
-        _running(lambda port, _: [*start, "--port", str(port)], "/") as port,
-        Relay(_Gcs(port)) as relay,
-    ):
+    with gcs_emulator() as port, Relay(_Gcs(port)) as relay:
         options = {"api_endpoint": f"http://127.0.0.1:{port}"}
         yield relay, Client("none", AnonymousCredentials(), client_options=options)
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from batchyard.core.spec import FileSpec
 from batchyard.core.text import checked
+from batchyard.storage.paths import is_url, normal_url
 
 PathLike = str | os.PathLike[str]
-
-_LONGEST_KEY = 1024
 
 
 class File:
@@ -64,9 +63,9 @@ def normal_path(text: str, root: str) -> str:
         checked(text)
     if text[0] not in "/.~" and "/." not in text and "//" not in text:
         return text.rstrip("/")
-    if "://" in text and "/" not in text.partition("://")[0]:
+    if "://" in text and is_url(text):
         if not text.startswith("file:///"):
-            return _normal_url(text)
+            return normal_url(text)
         text = text.removeprefix("file://")
     text = os.path.expanduser(text)
     where = os.path.join(root, text)
@@ -78,31 +77,6 @@ def normal_path(text: str, root: str) -> str:
     if os.path.isabs(text) and not (where + "/").startswith(root.rstrip("/") + "/"):
         return where
     return os.path.relpath(where, root)
-
-
-def _normal_url(text: str) -> str:
-    """An object's name is free text, so only the slash that marks a directory is dropped."""
-    scheme, _, rest = text.partition("://")
-    scheme, (place, _, name) = scheme.lower(), rest.partition("/")
-    if scheme in ("https", "http"):
-        if "@" in place:
-            raise ValueError("a URL must not hold a user or a password, as it is recorded")
-        if not place or not name or text[-1] == "/":
-            raise ValueError(f'"{text}" names no file, and a web server cannot list a directory')
-    elif scheme not in ("s3", "gs"):
-        hint = {"gcs": "; write gs://", "s3a": "; write s3://", "file": "; write file:///"}
-        raise ValueError(f'"{text}" is not an s3://, gs:// or https:// URL{hint.get(scheme, "")}')
-    elif not (
-        place.isascii() and place.replace("-", "").replace(".", "").replace("_", "").isalnum()
-    ):
-        raise ValueError(f'"{text}" does not begin with the name of a bucket')
-    elif not {".", ".."}.isdisjoint(name.split("/")):
-        raise ValueError(f'"{text}" has . or .. in it, which mean nothing in a bucket')
-    elif len(name.encode()) > _LONGEST_KEY:
-        raise ValueError(
-            f'"{text:.80}..." is longer than the {_LONGEST_KEY:,} bytes of an object\'s name'
-        )
-    return f"{scheme}://{rest}".rstrip("/")
 
 
 def base_name(path: str) -> str:

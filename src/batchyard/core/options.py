@@ -119,7 +119,7 @@ def _texts(value: object) -> tuple[str, ...]:
 
 
 def _files(value: object) -> tuple[str, ...]:
-    paths = {os.path.normpath(_word(path)) for path in _texts(value)}
+    paths = {path if "://" in path else os.path.normpath(_word(path)) for path in _texts(value)}
     return tuple(sorted(paths))
 
 

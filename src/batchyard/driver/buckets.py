@@ -25,6 +25,7 @@ from batchyard.storage.remote import Remote
 from batchyard.storage.remote_publishing import Delivery, RemotePublisher
 
 from .destinations import Destination
+from .movers import Movers
 
 if TYPE_CHECKING:
     from batchyard.runtime.formats import Attempt, Outcome, Staging, Start
@@ -41,6 +42,7 @@ class Buckets:
         self._stores = Stores(read_buckets(layout.root, os.environ))
         self._remote = Remote(Transfers(self._stores), *contents.records, layout.listings)
         contents.remote = self._remote
+        self.movers = Movers()
         self._moving: set[Transfers] = set()
         self._libraries = [path for path in sys.path if path.endswith("-packages")]
         self._readers: dict[str, list[int]] = {}
@@ -68,7 +70,7 @@ class Buckets:
         ]
         remote.want(path + "/" * file.directory for _, file, path in inputs + outputs)
         remote.study()
-        errors: set[int] = set()
+        errors: set[tuple[str, str]] = set()
         missing = 0
         for index, (spec, file, path) in enumerate(inputs + outputs):
             what = "input" if index < len(inputs) else "output"
@@ -76,8 +78,9 @@ class Buckets:
                 seen = remote.look(path, path)
             except StoreError as error:
                 # What is wrong with a whole bucket is said once.
-                if id(error) not in errors:
-                    errors.add(id(error))
+                kind = (split(path)[0], str(error).partition('": ')[2] or str(error))
+                if kind not in errors:
+                    errors.add(kind)
                     yield spec.fault(f"{what} {error}")
                 continue
             if what == "input" and not seen and not file.optional:
@@ -85,7 +88,9 @@ class Buckets:
                 hint = self._hint(path, file) if missing <= _MOST_SUGGESTIONS else ""
                 yield spec.fault(f'input "{path}" does not exist, and no job makes it{hint}')
             elif what == "output" and file.directory and spec.name not in unfinished:
-                if any(remote.listings.get(path, ())) and not remote.was_ours(path + "/"):
+                names = [f"{path}/{name}" for name in remote.listings.get(path, ())]
+                is_full = any(url[-1] != "/" and not remote.was_ours(url) for url in names)
+                if is_full and not remote.was_ours(path + "/"):
                     yield spec.fault(
                         f'directory output "{path}/" would replace objects that this batch did '
                         "not make; move them away, or choose another place"

@@ -27,7 +27,8 @@ class Publication(Stage):
             spec = self._specs[order.job]
             if steps := buckets.publication(spec, live, self._publisher, self._tell_of_move):
                 self._journal.lock.check()
-                self._loop.offload(steps[0], partial(self._delivered, order, steps[1]))
+                done = partial(self._delivered, order, steps[1])
+                buckets.movers.offload(self._loop, steps[0], done)
                 return
         if "outputs" in live.outcome:
             paths = [path for _, _, path in files_of(self._specs[order.job].outputs)]
@@ -48,7 +49,8 @@ class Publication(Stage):
     ) -> None:
         if error is None:
             self._ledger.commit()
-            self._loop.offload(clear, lambda _: self._published(order, None))
+            movers = self._admission.use_buckets().movers
+            movers.offload(self._loop, clear, lambda _: self._published(order, None))
         elif self._machine.cancelled:
             # Its outcome still says "ok", so the attempt stays open for the next run.
             self._machine.published(order.job, order.key, "lost")

@@ -105,14 +105,11 @@ class StagedExecution(Execution):
 
     def stop(self, status: Status, message: str, force: bool = False) -> None:
         self._stopped_as = (status, message)
-        if self._is_away:
-            # What is on its way out is worth a wait. A checkpoint gets all the time it needs.
-            if force or not self._finishing:
-                self._give_up_at = 0
-            elif self._outcome["status"] == "ok":
-                self._give_up_at = min(self._give_up_at, time.monotonic() + self._grace)
-        elif force:
+        # Outputs on their way out are worth a short wait. A checkpoint gets all the time it needs.
+        if force or (self._is_away and not self._finishing):
             self._give_up_at = 0
+        elif self._finishing and self._outcome["status"] == "ok":
+            self._give_up_at = min(self._give_up_at, time.monotonic() + self._grace)
         self._sync_now.set()
         super().stop(status, message, force)
 

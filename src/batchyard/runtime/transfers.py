@@ -21,6 +21,7 @@ _PART = 32 << 20
 _PARTS_AT_ONCE = 8
 _FEW = 8
 """So many locations are asked about one by one: a page of a listing costs as much."""
+_MOST_REFUSALS = 40
 _DOWNLOADS = 3
 """How often a file that arrives damaged is fetched."""
 
@@ -74,13 +75,15 @@ class Transfers:
     def _survey_bucket(self, urls: list[str]) -> dict[str, Listing | StoreError]:
         found: dict[str, Listing | StoreError] = {}
         common: list[StoreError] = []
+        refused: list[str] = []
 
         def ask(url: str) -> None:
             try:
                 found[url] = common[0] if common else self.listing(url)
             except StoreError as error:
                 found[url] = error
-                if isinstance(error, Transient):
+                refused.append(url)
+                if isinstance(error, Transient) or _MOST_REFUSALS < len(refused) >= len(found):
                     common.append(error)  # The others are spared the wait for the same answer.
 
         try:

@@ -4,6 +4,48 @@ import os
 import stat
 from collections.abc import Callable
 
+_LONGEST_KEY = 1024
+
+
+def is_url(text: str) -> bool:
+    """
+    >>> is_url("gs://bucket/a"), is_url("odd/gs://a")
+    (True, False)
+    """
+    scheme, found, _ = text.partition("://")
+    return bool(found) and "/" not in scheme
+
+
+def normal_url(text: str) -> str:
+    """An object's name is free text, so only the slash that marks a directory is dropped.
+
+    >>> normal_url("S3://bucket/a//b/")
+    's3://bucket/a//b'
+    """
+    scheme, _, rest = text.partition("://")
+    scheme, (place, _, name) = scheme.lower(), rest.partition("/")
+    if scheme in ("https", "http"):
+        if "@" in place:
+            raise ValueError("a URL must not hold a user or a password, as it is recorded")
+        if not place or not name or text[-1] == "/":
+            raise ValueError(f'"{text}" names no file, and a web server cannot list a directory')
+    elif scheme not in ("s3", "gs"):
+        hint = {"gcs": "; write gs://", "s3a": "; write s3://", "file": "; write file:///"}
+        raise ValueError(f'"{text}" is not an s3://, gs:// or https:// URL{hint.get(scheme, "")}')
+    elif not (
+        place.isascii() and place.replace("-", "").replace(".", "").replace("_", "").isalnum()
+    ):
+        raise ValueError(f'"{text}" does not begin with the name of a bucket')
+    elif rest == place:
+        raise ValueError(f'"{text}" is a whole bucket; add a name, or a / for all that it holds')
+    elif not {".", ".."}.isdisjoint(name.split("/")):
+        raise ValueError(f'"{text}" has . or .. in it, which mean nothing in a bucket')
+    elif len(name.encode()) > _LONGEST_KEY:
+        raise ValueError(
+            f'"{text:.80}..." is longer than the {_LONGEST_KEY:,} bytes of an object\'s name'
+        )
+    return f"{scheme}://{rest}".rstrip("/")
+
 
 class Locator:
     def __init__(self, absolute: Callable[[str], str], relative: Callable[[str], str]) -> None:

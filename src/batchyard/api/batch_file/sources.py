@@ -12,6 +12,7 @@ from batchyard.readers.sheets import load_sheet
 from batchyard.readers.sheets.table import Sheet, find_column, missing_column
 from batchyard.readers.text import quoted
 from batchyard.readers.typed import Text
+from batchyard.storage.paths import is_url
 
 MOST_JOBS = 2_000_000
 MOST_FACTORS = 100
@@ -84,16 +85,20 @@ class Sources:
 
     def _rows(self, name: Text, distinct: list[Text]) -> Source:
         label = self._one(name)
-        path = os.path.normpath(os.path.join(self._root, os.path.expanduser(label)))
+        path = label
+        if not is_url(label):
+            path = os.path.normpath(os.path.join(self._root, os.path.expanduser(label)))
         if path not in self._sheets:
             try:
                 self._sheets[path] = load_sheet(
-                    path, quoted(label, 200)[1:-1], self._expected(name)
+                    path, quoted(label, 200)[1:-1], self._expected(name), self._root
                 )
             except InvalidInput as error:
                 self._sheets[path] = error
         sheet = self._sheets[path]
         if isinstance(sheet, InvalidInput):
+            if is_url(label) and "*" not in label:
+                raise sheet
             if glob.has_magic(label) and not os.path.exists(path):
                 raise SourceFault(f"a glob is written {{files: {quoted(label)}}}")
             if "." not in label and not os.path.exists(path):
@@ -153,7 +158,11 @@ class Sources:
     def _glob(self, pattern: str) -> Sequence[tuple[str, ...]]:
         if pattern not in self._globs:
             full = os.path.expanduser(pattern)
-            if os.path.isfile(os.path.join(self._root, full)):
+            if is_url(pattern):
+                from batchyard.readers.urls import glob_url
+
+                folder, paths = glob_url(pattern, self._root)
+            elif os.path.isfile(os.path.join(self._root, full)):
                 paths, folder = [full], os.path.dirname(full)
             else:
                 found = glob.iglob(full, root_dir=self._root, recursive=True)
@@ -166,7 +175,6 @@ class Sources:
             self._globs[pattern] = [file_row(p, p[len(folder) :].lstrip("/")) for p in paths]
         if not self._globs[pattern]:
             hint = "a glob for directories ends in a slash"
-            if "://" in pattern:
-                hint = "a glob looks only at local files, so list URLs in a sheet"
-            raise SourceFault(f"no file matches {quoted(pattern)} in {self._root}; {hint}")
+            place = "" if is_url(pattern) else f" in {self._root}"
+            raise SourceFault(f"no file matches {quoted(pattern)}{place}; {hint}")
         return self._globs[pattern]

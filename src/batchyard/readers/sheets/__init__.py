@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from batchyard.core.errors import InvalidInput
 from batchyard.readers.sheets.table import Sheet, find_column, missing_column
 from batchyard.readers.text import MIB, decode, read_bytes
+from batchyard.storage.paths import is_url
 
 MOST_BYTES = 256 * MIB
 
@@ -44,15 +45,21 @@ def read_sheet(
     return [{name: row[place] for name, place in places.items()} for row in sheet.rows]
 
 
-def load_sheet(path: str, label: str, expected: Collection[str] = ()) -> Sheet:
+def load_sheet(path: str, label: str, expected: Collection[str] = (), root: str = "") -> Sheet:
     """Read a sheet, telling its format by its contents.
 
     `expected` are names that may be columns. They tell a header from a title that looks like one.
+    `root` is the project whose settings apply to a URL, by default the current folder.
     """
     tab = None
     if "#" in os.path.basename(path) and not os.path.exists(path):
         path, _, tab = path.rpartition("#")
-    data = read_bytes(path, label, MOST_BYTES)
+    if is_url(path):
+        from batchyard.readers.urls import read_url
+
+        data = read_url(path, label, MOST_BYTES, root or os.getcwd())
+    else:
+        data = read_bytes(path, label, MOST_BYTES)
     if data.startswith(b"PK\x03\x04"):
         from batchyard.readers.sheets.workbook import read_workbook
 

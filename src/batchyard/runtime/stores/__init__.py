@@ -21,8 +21,9 @@ class Stores:
     def __init__(self, settings: Mapping[str, Mapping[str, Any]]) -> None:
         """`settings` are by bucket, as in "s3://name", or for all of a kind, as in "s3://"."""
         self.settings = settings
-        self._local = LocalStore("", {})
+        self._local = LocalStore("", {}, {})
         self._made: dict[str, Store] = {}
+        self._clients: dict[Any, Any] = {}
         self._making = threading.Lock()
 
     def of(self, location: str) -> Store:
@@ -35,5 +36,5 @@ class Stores:
                 module, name = _KINDS[scheme]
                 kind = getattr(import_module(f".{module}", __name__), name)
                 settings = {**self.settings.get(f"{scheme}://", {}), **self.settings.get(root, {})}
-                self._made[root] = kind(root, settings)
+                self._made[root] = kind(root, settings, self._clients)
             return self._made[root]

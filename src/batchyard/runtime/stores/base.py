@@ -92,6 +92,14 @@ def missing_extra(url: str, extra: str) -> StoreError:
     )
 
 
+def broken(url: str, endpoint: str, error: BaseException) -> Transient:
+    """The libraries wrap a cause in layers, of which only the innermost says anything."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    words = getattr(error, "strerror", None) or error
+    return Transient(f'"{url}": the connection to {endpoint} failed ({words})')
+
+
 def damaged(url: str) -> Transient:
     return Transient(f'"{url}" does not match its checksum after the transfer')
 
@@ -119,9 +127,16 @@ class Store(ABC):
     `over` is what a write replaces. If anything else is there by then, it raises `Changed`.
     """
 
-    def __init__(self, root: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
+        """`clients` is shared with other stores, as a client is slow to make."""
         self.root = root
         self.settings = settings
+        self._clients = clients
+
+    def _shared(self, connect: Callable[..., Any], *arguments: object) -> Any:
+        if (connect, arguments) not in self._clients:
+            self._clients[connect, arguments] = connect(*arguments)
+        return self._clients[connect, arguments]
 
     @abstractmethod
     def stat(self, location: str) -> Entry | None:

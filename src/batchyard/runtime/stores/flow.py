@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from .base import Stopped, Store, Transient
@@ -26,6 +27,8 @@ class Flow:
         self.stopped = threading.Event()
         self.moved = self.expected = 0
         """In bytes."""
+        self.most = float("inf")
+        """It stops by itself when it has moved more."""
         self._counting = threading.Lock()
 
     def expect(self, size: int) -> None:
@@ -38,25 +41,31 @@ class Flow:
         self.check()
 
     def check(self) -> None:
-        if self.stopped.is_set():
+        if self.stopped.is_set() or self.moved > self.most:
             raise Stopped("the transfer was stopped")
+
+    @contextlib.contextmanager
+    def holding(self, room: threading.BoundedSemaphore) -> Iterator[None]:
+        while not room.acquire(timeout=0.2):
+            self.check()
+        try:
+            self.check()
+            yield
+        finally:
+            room.release()
 
     def tried(self, store: Store, request: Callable[[], _R]) -> _R:
         """Make a request when there is room for it, and again after a failure that may pass."""
         retries: int = store.settings.get("retries", _RETRIES)
         failures = 0
         while True:
-            while not _room.acquire(timeout=0.2):
-                self.check()
             try:
-                self.check()
-                return request()
+                with self.holding(_room):
+                    return request()
             except Transient as error:
                 if failures >= retries:
                     tries = f", in {failures + 1} tries" if failures else ""
                     raise type(error)(f"{error}{tries}") from None
-            finally:
-                _room.release()
             pause = min(_FIRST_PAUSE * 2.0**failures, _LONGEST_PAUSE)
             self.stopped.wait(pause * random.SystemRandom().uniform(0.5, 1.5))
             failures += 1

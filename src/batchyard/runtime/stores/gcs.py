@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,15 +15,17 @@ from . import base
 from .base import Changed, Entry, Store, StoreError, Transient
 from .flow import REQUESTS, Flow
 
-_CHUNK = 8 << 20
-"""What an upload holds in memory. The SDK's own default is 100 MiB."""
+_MOST_AT_ONCE = 8 << 20
+"""Up to this size the SDK sends an object in one request."""
+_CHUNK = 32 << 20
+"""What a longer upload holds in memory, which is why only a few are under way."""
+_long_uploads = threading.BoundedSemaphore(4)
 _FIELDS = "items(name,size,generation,md5Hash,crc32c,metadata),nextPageToken"
 _LOGIN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 
 
-@cache
 def _connect(
-    endpoint: str | None, credentials_file: str | None, anonymous: bool, emulator: str | None
+    endpoint: str | None, credentials_file: str | None, anonymous: bool
 ) -> tuple[Any, str | None, bool]:
     """A client, the credentials' project, and whether there are no credentials."""
     import google.auth
@@ -37,7 +40,7 @@ def _connect(
         credentials, project = google.auth.load_credentials_from_file(
             credentials_file, Client.SCOPE
         )
-    elif not anonymous and not emulator:
+    elif not anonymous and not os.environ.get("STORAGE_EMULATOR_HOST"):
         try:
             credentials, project = google.auth.default(Client.SCOPE)
         except DefaultCredentialsError:
@@ -62,20 +65,20 @@ def _crc32c(path: str) -> str:
 
 
 class GcsStore(Store):
-    def __init__(self, root: str, settings: Mapping[str, Any]) -> None:
-        super().__init__(root, settings)
+    def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
+        super().__init__(root, settings, clients)
         try:
             import google.cloud.storage  # noqa: F401
         except ImportError:
             raise base.missing_extra(root, "google") from None
         self._is_lacking = False
         with self._explaining(root, "reach"):
-            self._client, project, self._is_lacking = _connect(
+            self._client, project, self._is_lacking = self._shared(
+                _connect,
                 settings.get("endpoint"),
                 settings.get("credentials_file")
                 or base.staging_variable("GOOGLE_APPLICATION_CREDENTIALS"),
                 settings.get("anonymous", False),
-                os.environ.get("STORAGE_EMULATOR_HOST"),
             )
         payer = None
         if settings.get("requester_pays"):
@@ -104,10 +107,10 @@ class GcsStore(Store):
             raise self._refusal(url, action, error.response.status_code, str(error)) from None
         except DataCorruption:
             raise base.damaged(url) from None
-        except (RequestException, HTTPError, HTTPException, TransportError, RetryError) as error:
-            raise Transient(f'"{url}": the connection failed ({error})') from None
-        except ConnectionError as error:
-            raise Transient(f'"{url}": the connection failed ({error})') from None
+        except TransportError as error:
+            raise base.broken(url, "the source of its credentials", error) from None
+        except (RequestException, HTTPError, HTTPException, RetryError, ConnectionError) as error:
+            raise base.broken(url, self._client.api_endpoint, error) from None
         except GoogleAuthError as error:
             raise StoreError(
                 f'"{url}": the credentials are of no use ({error}); {_LOGIN}'
@@ -147,13 +150,13 @@ class GcsStore(Store):
             found = self._client.list_blobs(
                 self._bucket,
                 prefix=base.split(prefix)[1],
-                start_offset=base.split(start)[1] if start > prefix else None,
+                start_offset=base.split(start)[1].rstrip("\x01") if start > prefix else None,
                 page_size=base.PAGE,
                 fields=_FIELDS,
                 retry=None,
             )
             for page in found.pages:
-                if entries := sorted(map(self._entry, page)):
+                if entries := sorted(e for e in map(self._entry, page) if e.location >= start):
                     return entries, bool(found.next_page_token)
         return [], False
 
@@ -178,7 +181,7 @@ class GcsStore(Store):
         from google.cloud.storage.retry import DEFAULT_RETRY
 
         path = os.devnull if url.endswith("/") else source.location
-        checksum, counted = _crc32c(path), 0
+        checksum, counted, is_long = _crc32c(path), 0, source.size > _MOST_AT_ONCE
 
         def count(upto: int) -> None:
             nonlocal counted
@@ -202,11 +205,12 @@ class GcsStore(Store):
                     if_generation_match=int(over.version) if over else 0,
                     checksum=None,
                     # The SDK takes up a long upload where it broke off.
-                    retry=DEFAULT_RETRY if source.size > _CHUNK else None,
+                    retry=DEFAULT_RETRY if is_long else None,
                 )
             return self._entry(blob)
 
-        entry = flow.tried(self, upload)
+        with flow.holding(_long_uploads) if is_long else contextlib.nullcontext():
+            entry = flow.tried(self, upload)
         count(source.size)
         return entry
 

@@ -8,7 +8,7 @@ import os
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from hashlib import md5
 from typing import Any
 
@@ -29,16 +29,14 @@ _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken
 _KEPT_BY_A_COPY = ("Metadata", "ContentType", "ContentEncoding", "CacheControl")
 
 
-@cache
 def _connect(
     endpoint: str | None,
     region: str | None,
     profile: str | None,
     credentials_file: str | None,
     anonymous: bool,
-    variables: tuple[tuple[str, str], ...],
 ) -> tuple[Any, bool]:
-    """A client, and whether it lacks credentials. `variables` only tells clients apart."""
+    """A client, and whether it lacks credentials."""
     import boto3
     import botocore.session
     from botocore.config import Config
@@ -98,19 +96,25 @@ class _Slice(io.RawIOBase):
 
 
 class S3Store(Store):
-    def __init__(self, root: str, settings: Mapping[str, Any]) -> None:
-        super().__init__(root, settings)
+    def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
+        super().__init__(root, settings, clients)
         try:
             import boto3  # noqa: F401
         except ImportError:
             raise base.missing_extra(root, "aws") from None
-        self._is_lacking, self._has_conditions = False, True
+        if root.endswith("--x-s3"):
+            raise StoreError(
+                f'"{root}" is a directory bucket, which cannot list in order; use another'
+            )
+        self._is_lacking, self._endpoint = False, "the source of its credentials"
+        self._unconditional: set[str] = set()
         with self._explaining(root, "reach"):
-            self._client, self._is_lacking = _connect(
+            self._client, self._is_lacking = self._shared(
+                _connect,
                 *map(settings.get, ("endpoint", "region", "profile", "credentials_file")),
                 settings.get("anonymous", False),
-                tuple(item for item in os.environ.items() if "AWS_" in item[0]),
             )
+        self._endpoint = self._client.meta.endpoint_url
         self._common = {"Bucket": root.removeprefix("s3://")}
         if settings.get("requester_pays"):
             self._common["RequestPayer"] = "requester"
@@ -130,7 +134,7 @@ class S3Store(Store):
         except sdk.FlexibleChecksumError:
             raise base.damaged(url) from None
         except (sdk.ConnectionError, sdk.HTTPClientError, sdk.IncompleteReadError, HTTPError) as e:
-            raise Transient(f'"{url}": the connection failed ({e})') from None
+            raise base.broken(url, self._endpoint, e) from None
         except (sdk.BotoCoreError, ValueError) as error:
             raise StoreError(f'"{url}": {" ".join(str(error).split())}') from None
 
@@ -163,11 +167,11 @@ class S3Store(Store):
         meta = self._client.meta
         model = meta.service_model.operation_model(meta.method_to_api_mapping[operation])
         action = "delete" if operation == "delete_object" else "write"
-        if self._has_conditions and name in model.input_shape.members:
+        if operation not in self._unconditional and name in model.input_shape.members:
             try:
                 return self._call(operation, url, action, **arguments, **{name: value})
             except _Unsupported:
-                self._has_conditions = False
+                self._unconditional.add(operation)
                 if "Body" in arguments:
                     arguments["Body"].seek(0)
         return self._call(operation, url, action, **arguments)
@@ -217,7 +221,7 @@ class S3Store(Store):
             while chunk := body.read(base.CHUNK):
                 write(chunk)
         # Under these kinds of encryption an ETag looks like an MD5, and is none.
-        is_opaque = "kms" in answer.get("ServerSideEncryption", "") or self.root.endswith("--x-s3")
+        is_opaque = "kms" in answer.get("ServerSideEncryption", "")
         return entry._replace(
             checksum="" if is_opaque else entry.version,
             executable=base.EXECUTABLE in map(str.lower, answer.get("Metadata", ())),

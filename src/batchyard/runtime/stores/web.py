@@ -28,8 +28,8 @@ class _Redirects(request.HTTPRedirectHandler):
 
 
 class WebStore(Store):
-    def __init__(self, root: str, settings: Mapping[str, Any]) -> None:
-        super().__init__(root, settings)
+    def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
+        super().__init__(root, settings, clients)
         secure = request.HTTPSHandler(context=ssl.create_default_context())
         self._opener = request.build_opener(_Redirects, secure)
 
@@ -59,7 +59,7 @@ class WebStore(Store):
                     f'"{url}": its certificate is not trusted ({cause.verify_message}); '
                     "SSL_CERT_FILE names the authorities to trust"
                 ) from None
-            raise Transient(f'"{url}": the connection failed ({cause})') from None
+            raise base.broken(url, self.root, error) from None
 
     @staticmethod
     def _entry(url: str, answer: HTTPResponse) -> Entry:
@@ -69,7 +69,7 @@ class WebStore(Store):
         size = int(length) if length.isdecimal() else -1
         mark = headers.get("ETag") or headers.get("Last-Modified")
         if not mark:
-            return Entry(url, size, base.UNVERSIONED)
+            return Entry(url, -1, base.UNVERSIONED)
         has_ranges = size > 0 and (answer.status == 206 or headers.get("Accept-Ranges") == "bytes")
         return Entry(url, size, f"{size}:{mark}", mark if has_ranges else "")
 
@@ -93,7 +93,8 @@ class WebStore(Store):
         part = {} if is_whole else {"Range": f"bytes={start}-{end - 1}"}
         with self._open(entry.location, "GET", **part) as answer:
             now = self._entry(entry.location, answer)
-            if now.stamp.partition(":")[2] not in ("", entry.stamp.partition(":")[2]):
+            marks = {each.stamp.partition(":")[2] for each in (entry, now)}
+            if len(marks - {""}) > 1:
                 raise Changed(f'"{entry.location}" was changed meanwhile')
             # A server may ignore a range, and send all.
             skip = start if answer.status != 206 else 0
