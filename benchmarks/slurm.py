@@ -7,12 +7,17 @@ It needs Slurm's daemons, slurmdbd and MariaDB, and batchyard's `dev` extra.
 
 import argparse
 import os
+import shutil
 import sys
 from pathlib import Path
 
 from harness import BATCHYARD, HERE, Entrant, peer_program, race
 
 JOBS = 200
+WATCHED = f"""
+sbatch --array=0-{JOBS - 1} --wrap "$0"
+while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
+"""
 SNAKEFILE = f"""
 rule all:
     input: expand("out/{{n}}", n=range({JOBS}))
@@ -37,6 +42,8 @@ def entrants(seconds: int) -> list[Entrant]:
             ["sbatch", "--wait", f"--array=0-{JOBS - 1}", "--wrap", by_hand],
             is_right,
         ),
+        # `--wait` looks after 2, 10, 42, 74... seconds, which would flatter everything else.
+        Entrant("sbatch --array, watched", ["sh", "-ec", WATCHED, by_hand], is_right),
         Entrant("batchyard", [BATCHYARD, *ours, "--count", JOBS, "--on", "slurm"], is_right),
         Entrant(
             "Snakemake's Slurm plugin",
@@ -60,6 +67,12 @@ def main() -> None:
     # Snakemake's plugin asks sacct.
     with Slurm(accounting=True) as slurm:
         os.environ["SLURM_CONF"] = str(slurm.conf)
+        # The plugin drops SLURM_CONF, without which srun would look for another cluster.
+        srun = slurm.folder / "bin/srun"
+        srun.parent.mkdir()
+        srun.write_text(f'#!/bin/sh\nSLURM_CONF={slurm.conf} exec {shutil.which("srun")} "$@"\n')
+        srun.chmod(0o755)
+        os.environ["PATH"] = f"{srun.parent}:{os.environ['PATH']}"
         title = f"{JOBS} jobs of {given.seconds} s on 2 nodes of 8 slots"
         race(title, entrants(given.seconds), given.rounds, not given.no_peers)
 

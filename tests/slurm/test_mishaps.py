@@ -71,6 +71,23 @@ def test_a_controller_that_is_down_fails_nothing(doomed, project):
     assert project.ledger() == ["first", "second"]
 
 
+def test_a_driver_that_is_killed_again_and_again_repeats_nothing(site, project):
+    site.configure("max_queued = 4")
+    arguments = ["map", f'{NOTE}; echo "$index" > "$out"', "--output", "out=o/{index}"]
+    arguments += ["--count", "16"]
+    # The first dies while sbatch runs, and the others when a job has started.
+    site.wrap("sbatch", '[ "$call" != 1 ] || kill -9 $PPID; exec "$real" "$@"')
+    project.cli(*arguments, status=-9)
+    for count in (5, 9, 13):
+        driver = project.start(*arguments)
+        project.wait_for_ledger(count)
+        driver.kill()
+        driver.wait()
+    project.cli(*arguments)
+    assert project.counts() == dict.fromkeys(map(str, range(16)), 1)
+    assert [project.read(f"o/{n}") for n in range(16)] == [f"{n}\n" for n in range(16)]
+
+
 def test_a_requeued_job_is_a_new_attempt(site, project):
     driver = project.start("map", STALL_ONCE, "--count", "1")
     project.wait_for_ledger(1)

@@ -167,6 +167,14 @@ def test_a_project_folder_may_have_any_name(site, project, monkeypatch):
     assert (job.attempts, (folder / "o").read_text()) == (1, "fine\n")
 
 
+def test_inputs_and_outputs_may_be_in_a_bucket(site, s3):
+    s3.put("in.txt", "b\na\n")
+    batch = Batch("staged")
+    batch.shell('sort "$x" > "$out"', inputs={"x": s3 / "in.txt"}, outputs={"out": s3 / "out/o"})
+    batch.run()
+    assert s3.contents("out/") == {"out/o": "a\nb\n"}
+
+
 @needs("bwa", "samtools", "bcftools")
 def test_the_variants_example_makes_the_same_calls_as_locally(site, project):
     calls = []

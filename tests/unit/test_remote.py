@@ -1,12 +1,14 @@
 """The layer that all providers share, on a clock of the test's own."""
 
 import json
+import threading
 import time
 
 import pytest
 
 from batchyard.backends.base import Context, Submission
 from batchyard.backends.remote.backend import RemoteBackend
+from batchyard.backends.remote.pace import Lane
 from batchyard.backends.remote.provider import (
     Full,
     Limits,
@@ -21,6 +23,8 @@ from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.options import Options
 from batchyard.journal.layout import Layout
 from batchyard.runtime import node
+from batchyard.runtime.loop import Loop
+from support import wait_for
 
 
 class Scripted(Provider):
@@ -91,7 +95,7 @@ class World:
         if trouble := self.troubles.get(verb):
             raise trouble
 
-    def offload(self, work, done):
+    def offload(self, work, done, urgent):
         self._work.append((work, done))
 
     def post(self, callback):
@@ -293,6 +297,18 @@ def test_the_wait_for_a_hopeless_reason_has_an_end(world):
     world.say(key, Sighting("ended", "cancelled", "killed"))
     world.run(10)
     assert world.outcomes[key]["message"] == "it can never start: no machine is that large"
+
+
+def test_a_call_does_not_wait_behind_other_slow_work():
+    loop, released, answers = Loop(threads=1), threading.Event(), []
+    others = set(threading.enumerate())
+    for _ in range(2):
+        loop.offload(released.wait, lambda _: None)
+    Lane(loop, 1, print).call(lambda: "answer", lambda value, began: answers.append(value))
+    wait_for(lambda: loop.turn(0.01) or answers, seconds=10)
+    released.set()
+    wait_for(lambda: loop.turn(0.01) or (not loop.busy and others >= set(threading.enumerate())))
+    loop.close()
 
 
 def test_an_outcome_of_a_newer_format_is_refused(world, running):

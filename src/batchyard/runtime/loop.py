@@ -47,10 +47,13 @@ class Loop:
         except BlockingIOError:
             return
 
-    def offload(self, work: Callable[[], Any], done: Callable[[Any], object]) -> None:
+    def offload(
+        self, work: Callable[[], Any], done: Callable[[Any], object], urgent: bool = False
+    ) -> None:
         """Do `work` on a thread, then call `done` on the loop with its value.
 
         An OSError is handed to `done` as the value. Any other exception is raised in the loop.
+        Urgent work does not wait for a free thread.
         """
 
         def task() -> None:
@@ -63,8 +66,8 @@ class Loop:
             self.post(lambda: self._finish(done, value, failure))
 
         self.busy += 1
-        self._work.append(task)
-        self._staff()
+        (self._work.appendleft if urgent else self._work.append)(task)
+        self._staff(urgent)
 
     def _finish(
         self, done: Callable[[Any], object], value: Any, error: BaseException | None
@@ -76,11 +79,12 @@ class Loop:
             raise error
         done(value)
 
-    def _staff(self) -> None:
+    def _staff(self, urgent: bool = False) -> None:
         # Daemon threads, as hashing a terabyte must not hold up Ctrl-C.
         from threading import Thread
 
-        while self._work and self._threads < self._most_threads:
+        while self._work and (urgent or self._threads < self._most_threads):
+            urgent = False
             self._threads += 1
             task = self._work.popleft()
             try:

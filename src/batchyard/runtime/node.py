@@ -174,7 +174,7 @@ class Node:
                 runner.cancel([attempt["key"]], force=False, status="lost")
             runner.turn(60)
         runner.launcher.close()
-        outcome: Outcome = runner.reports[-1]  # type: ignore[assignment]
+        outcome: Outcome = next(r for r in runner.reports if "status" in r)  # type: ignore[assignment]
         if outcome["status"] == "exit":
             if _memory_kills() > kills:
                 outcome["status"] = "memory"

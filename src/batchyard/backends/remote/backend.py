@@ -189,9 +189,8 @@ class RemoteBackend(Backend):
                 self._records.write_id(name, id)
             for name in overdue.keys() - ids.keys():
                 self._records.withdraw(name, overdue[name])
-            return dict.fromkeys(overdue, "") | dict(ids), self._provider.poll(
-                known
-            ) if known else {}
+            sightings = self._provider.poll(known) if known else {}
+            return dict.fromkeys(overdue, "") | dict(ids), sightings
 
         if known or unsure:
             self._asking.call(work, partial(self._answered, known))

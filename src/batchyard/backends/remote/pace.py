@@ -67,4 +67,5 @@ class Lane:
 
         self.is_busy = True
         self.calls += 1
-        self._loop.offload(guarded, finish)
+        # A cancellation must not queue behind the hashing of a thousand inputs.
+        self._loop.offload(guarded, finish, urgent=True)

@@ -62,4 +62,4 @@ class Folder:
             files.remove(f"{self.location}/{folder}")
 
     def shows(self, location: str) -> bool:
-        return node.shows(location)
+        return not location.startswith("/") or node.shows(location)
