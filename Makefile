@@ -31,6 +31,7 @@ peers:  ## Install the Python peers, each in an environment of its own. GNU para
 	    folder=benchmarks/.peers/$${peer%%[*}; \
 	    $(PYTHON) -m venv $$folder && $$folder/bin/pip install --quiet "$$peer" || exit; \
 	done
+	benchmarks/.peers/snakemake/bin/pip install --quiet snakemake-executor-plugin-slurm
 
 kills: $(VENV)/installed  ## Kill real processes 1,000 times, and count what was lost or repeated.
 	$(BIN)/python tests/crash/storm.py --kills 1000

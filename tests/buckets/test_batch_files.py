@@ -65,6 +65,7 @@ def test_a_sheet_is_read_from_the_web_within_its_limit(project, web, monkeypatch
         ({"inputs": {"a": "ftp://127.0.0.1/a"}}, "is not an s3://, gs:// or https:// URL"),
         ({"inputs": {"a": "gcs://b/a"}}, "write gs://"),
         ({"inputs": {"a": "s3:///a"}}, "does not begin with the name of a bucket"),
+        ({"inputs": {"a": "http://[::1/x"}}, "is not a valid URL"),
         ({"inputs": {"a": "s3://b"}}, "is a whole bucket"),
         ({"inputs": {"a": "s3://b/../a"}}, "has . or .. in it"),
         ({"inputs": {"a": "s3://b/" + "a" * 1025}}, "longer than the 1,024 bytes"),

@@ -346,3 +346,12 @@ def test_a_batch_without_urls_imports_nothing_for_them(project):
         print([m for m in sys.modules if m.endswith(("stores", "buckets", "remote", "boto3"))])
     """
     assert project.cli(project.write("x.py", program), command=[sys.executable]).stdout == "[]\n"
+
+
+def test_a_name_that_no_object_can_have_fails_its_job_alone(project, s3, capsys):
+    batch = Batch("names")
+    odd = batch.shell("touch $out/$'a\\xff'", outputs={"out": s3.url("d/")})
+    other = batch.shell('touch "$out"', outputs={"out": "other"})
+    batch.run(check=False)
+    assert (odd.reason, other.state) == ("setup", "succeeded")
+    assert "UTF-8" in capsys.readouterr().err

@@ -71,6 +71,7 @@ def test_what_is_not_asked_for_is_left_to_the_site():
     ("settings", "cause"),
     [
         ({"sbatch": "--array=1-9"}, "--array cannot be given"),
+        ({"sbatch": "--test"}, "--test-only cannot be given"),
         ({"sbatch": ["-W"]}, "--wait cannot be given"),
         ({"sbatch": "--qos=a job.sh"}, '"job.sh" is no option'),
         ({"sbatch": "--comment 'open"}, "sbatch: No closing quotation"),
@@ -159,3 +160,11 @@ def test_a_memory_kill_may_show_only_on_a_step():
     )
     seen = [answers.sighting_of(row, SITE) for row in answers.with_steps([*answers.rows(text)])]
     assert [(each.status, each.memory) for each in seen] == [("memory", 3 << 29), ("lost", 0)]
+
+
+def test_a_sites_advice_to_try_again_is_a_refusal():
+    stderr = (
+        "sbatch: error: You must give a time limit. Add --time and try again.\n"
+        "sbatch: error: Batch job submission failed: Time limit specification required\n"
+    )
+    assert type(answers.trouble_of(stderr)) is Refused

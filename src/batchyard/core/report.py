@@ -23,6 +23,10 @@ class Failure(Struct, gc=False):
     fingerprint: str = ""
     """Of the job that failed, so that a later `run()` can tell whether it is still the same."""
 
+    def __post_init__(self) -> None:
+        # It may name a file whose name is not UTF-8, which neither SQLite nor JSON can hold.
+        self.message = self.message.encode(errors="backslashreplace").decode()
+
 
 class Report(Struct, gc=False):
     name: str

@@ -127,7 +127,7 @@ class Journal(JournalReader):
                 outcome.get("cpu_seconds"),
                 outcome.get("peak_memory"),
                 outcome.get("exit_code"),
-                outcome.get("message"),
+                outcome.get("message", "").encode(errors="backslashreplace").decode() or None,
             )
             self._closed.append((status, _encode(ending), attempt))
 

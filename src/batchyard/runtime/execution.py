@@ -214,7 +214,10 @@ class Execution:
         self._outcome.pop("result", None)
         self._outcome["stderr"] = self.logs.tail.decode(errors="replace")
         if self.slot:
-            staging.keep(self.attempt, self.slot, self.private)
+            self._keep()
+
+    def _keep(self) -> None:
+        staging.keep(self.attempt, self.slot, self.private)
 
     def _report(self, _: OSError | None) -> None:
         # If its files could not be kept, the failure that came first is still the one to report.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+from _thread import RLock
 from collections import deque
 
 TYPE_CHECKING = False
@@ -18,6 +19,8 @@ class Loop:
         self._handlers: dict[int, Callable[[], object]] = {}
         self._woken, self.waker = os.pipe()
         os.set_blocking(self.waker, False)
+        self._closing = RLock()
+        """Keeps a late thread from writing to the waker's number when another file has it."""
         self.watch(self._woken, self._run_posted)
         self._posted: deque[Callable[[], object]] = deque()
         self._work: deque[Callable[[], None]] = deque()
@@ -42,8 +45,9 @@ class Loop:
         if callback:
             self._posted.append(callback)
         try:
-            if self.waker >= 0:
-                os.write(self.waker, b"\0")
+            with self._closing:
+                if self.waker >= 0:
+                    os.write(self.waker, b"\0")
         except BlockingIOError:
             return
 
@@ -107,7 +111,8 @@ class Loop:
                 handler()
 
     def close(self) -> None:
-        waker, self.waker = self.waker, -1
+        with self._closing:
+            waker, self.waker = self.waker, -1
         os.close(waker)
         os.close(self._woken)
 

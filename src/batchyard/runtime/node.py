@@ -36,6 +36,8 @@ EXIT_CLAIMED = 81
 """An earlier execution has claimed the attempt, so this one did nothing."""
 _SIGNAL_LAG = 0.3
 """A provider signals a job's processes one by one, so the job may die before we hear of it."""
+_BRIEF_LAG = 0.03
+"""For a success that shows no sign of catching signals, as every job pays for the wait."""
 
 
 def attempts_name(index: int) -> str:
@@ -163,6 +165,11 @@ class Node:
             if os.path.isdir(scratch):
                 files.remove(scratch)
 
+    def _await_signal(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._terminated and time.monotonic() < deadline:
+            time.sleep(0.01)
+
     def _execute(self, attempt: Attempt, scratch: str) -> Outcome:
         kills = _memory_kills()
         runner = Runner(scratch, 0, 0, 1, self._orders["grace"], {})
@@ -179,8 +186,10 @@ class Node:
             if _memory_kills() > kills:
                 outcome["status"] = "memory"
                 outcome["message"] = "the kernel killed one of its processes for lack of memory"
-            elif not self._terminated:
-                runner.loop.turn(_SIGNAL_LAG)
+            else:
+                self._await_signal(_SIGNAL_LAG)
+        elif outcome["status"] == "ok":
+            self._await_signal(_SIGNAL_LAG if "trap" in attempt.get("script", "") else _BRIEF_LAG)
         # Even a success is not believed: a job may catch TERM, and exit 0 with half an output.
         if self._terminated and outcome["status"] != "timeout":
             outcome.pop("exit_code", None)

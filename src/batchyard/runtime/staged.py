@@ -14,7 +14,7 @@ from functools import cache, partial
 from json import dumps, loads
 from typing import TYPE_CHECKING
 
-from . import files, staging
+from . import files
 from .checkpoints import Checkpoint
 from .downloads import Downloads, Wanted, folder_and_name
 from .execution import Execution
@@ -209,8 +209,8 @@ class StagedExecution(Execution):
             elif self._checkpoint and not has_run_well:
                 self._save_checkpoint(self._checkpoint, transfers)
         except OSError as error:
-            staging.keep(self.attempt, self.slot, self.private)
-            raise staging.Refusal("setup", f"its outputs could not be uploaded: {error}") from None
+            self._fail("setup", f"its outputs could not be uploaded: {error}")
+            self._keep()
         finally:
             if "logs" in self._orders:
                 self._upload_logs(transfers)

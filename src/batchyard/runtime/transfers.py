@@ -149,6 +149,10 @@ class Transfers:
         if target[0] == "/":
             for name, entry in listing.items():
                 require_safe_name(name, entry.location)
+        elif odd := [
+            name for name in listing if name.encode(errors="replace") != os.fsencode(name)
+        ]:
+            raise StoreError(f"{odd[0]!a} is not UTF-8, which an object's name must be")
         self.flow.expect(sum(entry.size for entry in listing.values()))
         copies = self.flow.each(lambda name: self.copy(listing[name], target + name), listing)
         return dict(zip(listing, copies, strict=True))

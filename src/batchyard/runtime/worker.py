@@ -45,7 +45,9 @@ class Worker:
         self._driver = Channel(self._runner.loop, socket, self._receive, self._orphan)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         self._log = os.open(f"{self._folder}/reports", flags, 0o666)
-        self._encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+        self._encode = json.JSONEncoder(
+            separators=(",", ":"), check_circular=False, ensure_ascii=False
+        ).encode
         self._unlogged = b""
         self._unsent: list[bytes] = []
         self._sent = self._beat = 0.0
@@ -88,7 +90,10 @@ class Worker:
 
     def _report(self, last: bytes = b"") -> None:
         reports = self._runner.reports
-        lines = "".join([self._encode(report) + "\n" for report in reports]).encode()
+        # A file name that is not UTF-8 has no form in JSON.
+        lines = "".join([self._encode(report) + "\n" for report in reports]).encode(
+            errors="replace"
+        )
         reports.clear()
         self._unlogged += lines + last
         try:

@@ -27,6 +27,12 @@ def normal_url(text: str) -> str:
     if scheme in ("https", "http"):
         if "@" in place:
             raise ValueError("a URL must not hold a user or a password, as it is recorded")
+        from urllib.parse import urlsplit
+
+        try:
+            _ = urlsplit(text).port
+        except ValueError as error:
+            raise ValueError(f'"{text}" is not a valid URL: {error}') from None
         if not place or not name or text[-1] == "/":
             raise ValueError(f'"{text}" names no file, and a web server cannot list a directory')
     elif scheme not in ("s3", "gs"):

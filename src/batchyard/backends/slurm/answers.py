@@ -80,8 +80,10 @@ def gist(printed: str) -> str:
 def trouble_of(stderr: str) -> provider.Trouble:
     """Why sbatch failed. A site's notice may hold any words, so errors are read first."""
     errors = "\n".join(re.findall(r".*\berror: .*", stderr)) or stderr
+    # So may a site's plugin, in errors of its own. Slurm's verdict says if the controller answered.
+    verdict = "\n".join(re.findall(r"Batch job submission failed:.*", stderr)) or errors
     for kind, pattern in _FAILURES.items():
-        if re.search(pattern, errors, re.I):
+        if re.search(pattern, errors if kind is provider.Full else verdict, re.I):
             return kind(gist(errors))
     return provider.Refused(gist(stderr))
 

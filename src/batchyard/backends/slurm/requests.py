@@ -87,6 +87,8 @@ def arguments(array: Array) -> list[str]:
         "--parsable",
         *(f"--{name}={value}" for name, value in options.items() if value),
         *extra,
+        # If the last of those lacks its value, it takes this and nothing that matters.
+        *["--parsable"] * (bool(extra) and extra[-1].startswith("-") and "=" not in extra[-1]),
         *[f"--array=0-{size - 1}"] * (size > 1),
         # The folder ends in the array's name. Unlike a job's name or comment, no user needs it.
         f"--chdir={array.location}",

@@ -14,6 +14,9 @@ _OURS = {
     ("--wrap", "--wrap"): "the script is the job's",
     ("--test-only", "--test-only"): "use --dry-run --show-requests",
     ("--quiet", "-Q"): "it hides the job's id",
+    ("--help", "-h"): "nothing would be submitted",
+    ("--usage", "--usage"): "nothing would be submitted",
+    ("--version", "-V"): "nothing would be submitted",
 }
 
 
@@ -64,5 +67,7 @@ def _vet(arguments: list[str]) -> None:
             raise ValueError(f'"{argument}" is no option; sbatch would take it for the script')
         may_be_value = argument.startswith("-") and "=" not in argument
         for (long, short), instead in _OURS.items():
-            if argument.partition("=")[0] == long or argument[:2] == short:
+            # sbatch takes the beginning of an option for the whole.
+            name = argument.partition("=")[0]
+            if (len(name) > 2 and long.startswith(name)) or argument[:2] == short:
                 raise ValueError(f"{long} cannot be given: {instead}")

@@ -153,6 +153,12 @@ class KeptExecution(Execution):
             raise Slow
         super()._collect(patient)
 
+    def _keep(self) -> None:
+        try:
+            super()._keep()
+        finally:
+            self.logs.redact_attempt(self.attempt, self._outcome)
+
     def _finish_slowly(self) -> None:
         self._outcome.update(self._news.get("usage", {}))
         # First, so that no container can still write to what is about to be digested.
