@@ -350,7 +350,7 @@ def test_a_batch_without_urls_imports_nothing_for_them(project):
 
 def test_a_name_that_no_object_can_have_fails_its_job_alone(project, s3, capsys):
     batch = Batch("names")
-    odd = batch.shell("touch $out/$'a\\xff'", outputs={"out": s3.url("d/")})
+    odd = batch.shell("touch $out/$'a\\xff'", outputs={"out": f"{s3.url}/d/"})
     other = batch.shell('touch "$out"', outputs={"out": "other"})
     batch.run(check=False)
     assert (odd.reason, other.state) == ("setup", "succeeded")
