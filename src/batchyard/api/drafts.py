@@ -1,10 +1,8 @@
 """Turns the arguments of `Batch.shell` and `Batch.python` into a spec, noting each fault."""
 
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from hashlib import sha256
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +10,6 @@ from msgspec import structs
 
 from batchyard.core.call import Call
 from batchyard.core.errors import InvalidInput
-from batchyard.core.fingerprint import digest, option_parts
 from batchyard.core.options import Options, parse_options
 from batchyard.core.spec import (
     STATE_FOLDER,
@@ -28,6 +25,7 @@ from batchyard.journal.layout import Layout
 
 from .files import File, Temp, Url, file_spec, normal_path
 from .job import Job, Output
+from .naming import TEMP, Namer
 from .variables import function_faults, line_break_faults, script_faults
 
 if TYPE_CHECKING:
@@ -35,8 +33,6 @@ if TYPE_CHECKING:
 
     from .batch import Batch
 
-_TEMP = "\0"
-"""Stands for a job's folder of Temps until the job has its name."""
 _LONGEST_NAME = 1000
 _NAME_AND_SHAPE = attrgetter("name", "shape")
 _SINGLE = frozenset({str, int, float, bool, Output, Temp, File})
@@ -51,11 +47,12 @@ class Drafter:
         self._root = layout.root
         self._causes: list[str] = []
         self._options: dict[object, Options] = {}
-        self._default_names: dict[str, int] = {}
+        self._namer = Namer(self.specs)
         self._groups: dict[str, str] = {}
         self._freezer: Freezer | None = None
         self._has_temp = False
         self._last_script = "true"
+        self._last_sound: list[object] = []
         self._defaults = Options()
         self._defaults, causes = self.standalone_options(defaults)
         self.faults += [f'batch "{batch.name}": {cause}' for cause in causes]
@@ -129,8 +126,15 @@ class Drafter:
         ins = self._variables("input", inputs, self._input) if inputs else ()
         outs = self._variables("output", outputs, self._output) if outputs else ()
         values = self._variables("param", params, self._param) if params else ()
-        signature = tuple(map(_NAME_AND_SHAPE, ins + outs + values))
-        self._causes += script_faults(script, signature, options.env, options.shell)
+        checks: list[object] = [script, options]
+        for variable in ins + outs + values:
+            checks += (variable.name, variable.shape)
+        # Most jobs are like the one before them, and then there is nothing new to check.
+        if checks != self._last_sound:
+            signature = tuple(map(_NAME_AND_SHAPE, ins + outs + values))
+            faults = script_faults(script, signature, options.env, options.shell)
+            self._causes += faults
+            self._last_sound = [] if faults else checks
         if "_file" in script:
             self._causes += line_break_faults(script, ins + outs + values)
         return self._add(name, options, script, None, ins, outs, values, after, place)
@@ -259,7 +263,7 @@ class Drafter:
             if is_outside or file.path == ".":
                 raise ValueError(f"a Temp takes a plain name, not {value.name!r}")
             self._has_temp = True
-            return structs.replace(file, path=f"{_TEMP}/{file.path}")
+            return structs.replace(file, path=f"{TEMP}/{file.path}")
         elif isinstance(value, File) and value.path:
             file = file_spec(value.path, self._root, value.suffixes, value.optional)
             if value._either:
@@ -330,7 +334,7 @@ class Drafter:
             self._causes.append(f"name must be one short line of text, not {name!r:.60}")
             name = None
         if name is None:
-            name, group = self._default_name(options, script, call, inputs, outputs, params)
+            name, group = self._namer.name(options, script, call, inputs, outputs, params)
         else:
             group = group_of(name)
         if self._has_temp:
@@ -345,39 +349,6 @@ class Drafter:
             self.faults += [fault_at(place, name, cause) for cause in self._causes]
             self._causes.clear()
         return len(self.specs) - 1
-
-    def _default_name(
-        self,
-        options: Options,
-        script: str,
-        call: Call | None,
-        inputs: tuple[Variable, ...],
-        outputs: tuple[Variable, ...],
-        params: tuple[Variable, ...],
-    ) -> tuple[str, str]:
-        """From its published outputs, or else from what it is; never from its position."""
-        group = call.function.label if call else _first_command(script)
-        published = outputs and [f.path for v in outputs for f in v.items if f.path[0] != _TEMP]
-        if published:
-            name = min(published)
-        else:
-            what = call.function.identity + call.digest if call else script
-            if inputs or outputs or params or options.given or (call and call.needs):
-                results = [self.specs[need.job].name for need in call.needs] if call else []
-                values = [
-                    (
-                        v.name,
-                        v.keys,
-                        [self.specs[i.job].name if type(i) is ResultOf else i for i in v.items],
-                    )
-                    for v in params
-                ]
-                files = [(v.name, [file.path for file in v.items]) for v in inputs + outputs]
-                rest = (results, values, files, option_parts(options), options.files)
-                what += digest(rest) if any(rest) else ""
-            name = f"{group}/{sha256(what.encode()).hexdigest()[:12]}"
-        count = self._default_names[name] = self._default_names.get(name, 0) + 1
-        return (name if count == 1 else f"{name}#{count}"), group
 
 
 def _is_name(name: object) -> bool:
@@ -394,18 +365,8 @@ def _key(key: object) -> str:
     return str(key)
 
 
-_COMMAND = re.compile(
-    r"^\s*(?!set |cd |export |mkdir )(?:[\w./-]*/)?([A-Za-z][\w.+-]{0,30})(?:\s|$)", re.M
-)
-
-
-def _first_command(script: str) -> str:
-    match = _COMMAND.search(script, 0, 2000)
-    return match[1] if match else "shell"
-
-
 def _placed(outputs: tuple[Variable, ...], folder: str) -> tuple[Variable, ...]:
     def place(file: FileSpec) -> FileSpec:
-        return structs.replace(file, path=folder + file.path[1:]) if file.path[0] == _TEMP else file
+        return structs.replace(file, path=folder + file.path[1:]) if file.path[0] == TEMP else file
 
     return tuple([structs.replace(v, items=tuple(map(place, v.items))) for v in outputs])

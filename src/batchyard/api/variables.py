@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from types import FunctionType
 
-from batchyard.core.spec import Shape, Variable
+from batchyard.core.spec import FileSpec, Shape, Variable
 from batchyard.core.text import is_variable
 from batchyard.runtime.script import ARRAY_SHELLS, PLAIN_SHELLS
 
@@ -69,8 +69,8 @@ def _list_faults(script: str, signature: Signature, shell: str) -> Iterator[str]
 def line_break_faults(script: str, variables: Sequence[Variable]) -> Iterator[str]:
     for variable in variables:
         if variable.shape != "one" and f"{variable.name}_file" in script:
-            texts = (getattr(item, "path", item) for item in variable.items)
-            if any(isinstance(text, str) and "\n" in text for text in texts):
+            texts = [item.path if type(item) is FileSpec else str(item) for item in variable.items]
+            if "\n" in "".join(texts):
                 yield (
                     f'an entry of "{variable.name}" has a line break, so "${variable.name}_file" '
                     "would show it as two; use the array"

@@ -1,6 +1,6 @@
 """Works out which job needs which, from their files, and finds what is wrong with the whole."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from .spec import FileSpec, JobSpec, files_of
 
@@ -54,6 +54,11 @@ class Graph:
             faults += self._sort(first)
         return faults
 
+    @property
+    def output_folders(self) -> Mapping[str, Sequence[int]]:
+        """Each folder that holds outputs, by its absolute spelling, with their makers."""
+        return self._output_folders
+
     def makers_of(self, path: str) -> Sequence[int]:
         """The job that makes `path` or a directory around it, or those that write into it."""
         if (maker := self._makers.get(path)) is not None:
@@ -90,12 +95,17 @@ class Graph:
         return f" ({place})" if place else ""
 
     def _claim_outputs(self, job: int, spec: JobSpec, faults: list[str]) -> None:
+        makers, folders = self._makers, self._output_folders
         for _, _, path in files_of(spec.outputs):
             where = self._locate(path)
-            other = self._makers.get(where)
+            other = makers.get(where)
             if other is None:
-                self._makers[where] = self._makers[path] = job
-                self._output_folders.setdefault(where[: where.rfind("/")], []).append(job)
+                makers[where] = makers[path] = job
+                folder = where.rpartition("/")[0]
+                if folder in folders:
+                    folders[folder].append(job)
+                else:
+                    folders[folder] = [job]
             elif other == job:
                 faults.append(spec.fault(f'"{path}" is named twice among its outputs'))
             else:
@@ -147,7 +157,8 @@ class Graph:
             found += [need.job for need in spec.call.needs]
         if spec.inputs:
             for _, file, path in files_of(spec.inputs):
-                found += self._read(job, file, path, faults)
+                maker = self._makers.get(path, job)
+                found += (maker,) if maker != job else self._read(job, file, path, faults)
         for path in spec.options.files:
             found += self._read(job, FileSpec(path), path, faults)
         return tuple(sorted(set(found)) if len(found) > 1 else found)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -73,14 +72,21 @@ class Admission:
             if not first:
                 found += buckets.faults(self._workdirs, unfinished)
         made, absolute = self._contents.made, self._layout.absolute
-        exists = lru_cache(maxsize=64)(lambda folder: os.access(absolute(folder), os.F_OK))
-        for spec in specs:
-            if self._refusals and spec.options in self._refusals and not spec.expand:
+        for spec in specs if self._refusals else ():
+            if spec.options in self._refusals and not spec.expand:
                 found.append(spec.fault(self._refusals[spec.options]))
+        # Nothing can be in the way in a folder that does not exist yet.
+        writers = {
+            job
+            for folder, jobs in graph.output_folders.items()
+            if jobs[-1] >= first and os.access(folder + "/", os.F_OK)
+            for job in jobs
+            if job >= first
+        }
+        for spec in map(graph.jobs.__getitem__, sorted(writers)):
             for _, file, path in files_of(spec.outputs):
-                if made(path) or not exists(path.rpartition("/")[0] or "."):
-                    continue
-                if os.access(absolute(path) + "/", os.F_OK) and spec.name not in unfinished:
+                is_folder = not made(path) and os.access(absolute(path) + "/", os.F_OK)
+                if is_folder and spec.name not in unfinished:
                     found += self._occupied(spec, file, path)
         if found:
             raise InvalidInput(*found)

@@ -7,6 +7,7 @@ and touches; and `cancel`, where a later driver appends its requests.
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import gc
 import json
 import os
 import sys
@@ -140,5 +141,6 @@ class Worker:
 
 def main() -> None:
     orders = json.loads(sys.argv[1])
+    gc.freeze()
     Worker(orders).run()
     os._exit(0)

@@ -63,14 +63,13 @@ class Locator:
     def locate(self, path: str) -> str:
         """The path with the links among its folders resolved."""
         where = self._absolute(path)
-        cut = where.rfind("/")
-        folder = where[:cut]
+        folder, _, name = where.rpartition("/")
         real = self._folders.get(folder)
         if real is None:
             if where[0] != "/":
                 return self._locate_url(where)
             real = self._resolve(folder)
-        return where if real == folder else real + where[cut:]
+        return where if real == folder else f"{real}/{name}"
 
     def _locate_url(self, url: str) -> str:
         """A `Temp` keeps one spelling, wherever it is kept."""

@@ -1,0 +1,64 @@
+"""Names the jobs that have no name: by their published outputs or what they are, not by position."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import sha256
+
+from batchyard.core.call import Call
+from batchyard.core.fingerprint import digest, option_parts
+from batchyard.core.options import Options
+from batchyard.core.spec import JobSpec, ResultOf, Variable
+
+TEMP = "\0"
+"""Stands for a job's folder of Temps until the job has its name."""
+_COMMAND = re.compile(
+    r"^\s*(?!set |cd |export |mkdir )(?:[\w./-]*/)?([A-Za-z][\w.+-]{0,30})(?:\s|$)", re.M
+)
+
+
+@lru_cache(maxsize=64)
+def _first_command(script: str) -> str:
+    match = _COMMAND.search(script, 0, 2000)
+    return match[1] if match else "shell"
+
+
+class Namer:
+    def __init__(self, specs: Sequence[JobSpec]) -> None:
+        self._specs = specs
+        self._counts: dict[str, int] = {}
+
+    def name(
+        self,
+        options: Options,
+        script: str,
+        call: Call | None,
+        inputs: tuple[Variable, ...],
+        outputs: tuple[Variable, ...],
+        params: tuple[Variable, ...],
+    ) -> tuple[str, str]:
+        """A name, with a count among identical jobs, and a group."""
+        group = call.function.label if call else _first_command(script)
+        name = ""
+        for variable in outputs:
+            for file in variable.items:
+                if file.path[0] != TEMP and (not name or file.path < name):
+                    name = file.path
+        if not name:
+            what = call.function.identity + call.digest if call else script
+            if inputs or outputs or params or options.given or (call and call.needs):
+                results = [self._specs[need.job].name for need in call.needs] if call else []
+                values = [
+                    (
+                        v.name,
+                        v.keys,
+                        [self._specs[i.job].name if type(i) is ResultOf else i for i in v.items],
+                    )
+                    for v in params
+                ]
+                files = [(v.name, [file.path for file in v.items]) for v in inputs + outputs]
+                rest = (results, values, files, option_parts(options), options.files)
+                what += digest(rest) if any(rest) else ""
+            name = f"{group}/{sha256(what.encode()).hexdigest()[:12]}"
+        count = self._counts[name] = self._counts.get(name, 0) + 1
+        return (name if count == 1 else f"{name}#{count}"), group
