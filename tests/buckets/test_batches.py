@@ -354,4 +354,4 @@ def test_a_name_that_no_object_can_have_fails_its_job_alone(project, s3, capsys)
     other = batch.shell('touch "$out"', outputs={"out": "other"})
     batch.run(check=False)
     assert (odd.reason, other.state) == ("setup", "succeeded")
-    assert "could not be published" in capsys.readouterr().err
+    assert "is not UTF-8" in capsys.readouterr().err

@@ -387,23 +387,48 @@ def test_a_job_with_100_000_inputs_starts(project):
     )
 
 
+def after_quick_jobs(batch, script, **options):
+    """Add a job that follows quick ones, after which bash is forked for what cannot tell."""
+    last = []
+    for _ in range(4):
+        last = [batch.shell("true", after=last)]
+    return batch.shell(script, after=last, **options)
+
+
 @pytest.mark.parametrize(
     "script",
     [
-        'echo "$0 $# $- $SHLVL $BASH_SUBSHELL $v $LINENO"; [ "$PWD" = "$BATCHYARD_SCRATCH" ]; ls -A',
-        'sh -c \'echo "$v"\'; [ "$$" = "$(ps -o pgid= $$ | tr -d " ")" ]; cat; [ ! -e /dev/fd/93 ]',
-        "trap 'echo left' EXIT\ncat <<END\n$v\nEND\nnonesuch",
-        "echo $undefined",
+        'echo "$0 $# $- $v $LINENO ${REPLY:-}"; [ "$PWD" = "$(pwd)" ]; ls -A; sh -c \'echo "$v"\'',
+        'echo "$SHLVL $BASH_SUBSHELL"; [ "$$" = "$BASHPID" ]',
+        "cat; ls /dev/fd/ | wc -l; echo warned >&2",
+        "trap 'echo left' EXIT; exit 3",
+        "cat <<END\n$v\nEND\nnonesuch",
+        "echo ${leak:-none}; leak=1; export leak; umask; umask 077; cd /",
         "false; echo went on",
     ],
 )
-def test_a_script_cannot_tell_a_bash_that_was_started_ahead(script):
-    batch, jobs = Batch("ahead"), []
-    for _ in range(3):
-        jobs.append(batch.shell(script, params={"v": "it's $x"}, after=jobs, always_run=True))
-    batch.run(parallel=2, check=False)
+def test_a_script_cannot_tell_a_forked_bash_from_a_new_one(script):
+    batch = Batch("forked", allow_failure=True)
+    jobs = [batch.shell(script, params={"v": "it's $x"}, shell="bash", env={"FRESH": "1"})]
+    jobs += [after_quick_jobs(batch, script, params={"v": "it's $x"}) for _ in range(3)]
+    batch.run(parallel=1)
     seen = set()
     for job in jobs:
         logs = sorted(Path(batch._layout.attempt(job._report.key)).glob("std*"))
         seen.add((job.exit_code, *(log.read_text() for log in logs)))
     assert len(seen) == 1
+
+
+@pytest.mark.slow
+@needs("setsid")
+def test_a_forked_job_is_limited_and_cleared_up_like_any_other(project):
+    daemon = 'setsid sleep 600 >/dev/null 2>&1 & echo $! >> "$LEDGER"'
+    for script, options, reason in [
+        (daemon, {}, None),
+        (daemon + "; wait", {"time": 0.5}, "timeout"),
+    ]:
+        batch = Batch("forked", cache=False)
+        job = after_quick_jobs(batch, script, **options)
+        batch.run(check=False)
+        assert job.reason == reason
+        assert not is_alive(int(project.ledger()[-1]))

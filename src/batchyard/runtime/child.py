@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from .loop import Loop
 
-_LIFELINE = 97
+LIFELINE = 97
 """Every descendant inherits this end of a pipe, so the other end tells when all are gone."""
 _DEFAULT_SIGNALS = (SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGXFSZ)
 _TAIL = 4096
@@ -30,7 +30,7 @@ def reserve_descriptors(jobs: int, *numbers: int) -> None:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
         )
-    for number in (_LIFELINE, *numbers):
+    for number in (LIFELINE, *numbers):
         os.dup2(0, number, inheritable=False)
 
 
@@ -75,6 +75,7 @@ class Child:
         """`inherits` maps descriptors of the child to ours."""
         self.logs: Logs | None = None
         self.exited = False
+        self._lent: int | None = None
         self.before_copy: Callable[[], None] | None = None
         """Called while output waits in a pipe, to bring `logs` up to date."""
         self._loop = loop
@@ -82,7 +83,7 @@ class Child:
         os.chdir(cwd)
         (stdout, out), (stderr, err), (self._lifeline, life) = os.pipe(), os.pipe(), os.pipe()
         actions = [(os.POSIX_SPAWN_DUP2, out, 1), (os.POSIX_SPAWN_DUP2, err, 2)]
-        actions.append((os.POSIX_SPAWN_DUP2, life, _LIFELINE))
+        actions.append((os.POSIX_SPAWN_DUP2, life, LIFELINE))
         if inherits:
             actions += [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in inherits.items()]
         try:
@@ -128,18 +129,39 @@ class Child:
                 if not self._copy(descriptor):
                     break
 
+    def renew_lifeline(self) -> int:
+        """For a process that forks for each job: a new pipe, whose other end the fork opens."""
+        os.close(self._lifeline)
+        self._lifeline, self._lent = os.pipe()
+        os.set_blocking(self._lifeline, False)
+        return self._lent
+
+    def _take_back(self) -> None:
+        if self._lent is not None:
+            os.close(self._lent)
+            self._lent = None
+
+    def is_lifeline_held(self) -> bool:
+        self._take_back()
+        try:
+            os.read(self._lifeline, 1)
+        except BlockingIOError:
+            return True
+        return False
+
     def may_have_survivors(self) -> bool:
         """A quick test after its exit, which spares most jobs a search of the process table."""
         try:
-            os.read(self._lifeline, 1)
-            os.killpg(self.pid, 0)
+            if not self.is_lifeline_held():
+                os.killpg(self.pid, 0)
         except ProcessLookupError:
             return bool(self._streams)
-        except (BlockingIOError, PermissionError):
+        except PermissionError:
             pass
         return True
 
     def close(self) -> None:
+        self._take_back()
         os.close(self._lifeline)
         while self._streams:
             self._loop.forget(self._streams.popitem()[0])

@@ -126,7 +126,7 @@ class Execution:
         self._runner.handed_on(self, outcome)
 
     def replied(self, reply: dict[str, Any]) -> bool:
-        """A Python call is over. Returns whether its interpreter is free for another."""
+        """A warm process has done the job. Returns whether it is free for another."""
         assert self.child
         self._replied = True
         leaving = reply.pop("leaving", False)

@@ -1,9 +1,10 @@
-"""Gives each attempt its process: a new shell, or an interpreter that may be warm."""
+"""Gives each attempt its process: a shell or an interpreter, either of which may be warm."""
 
 from __future__ import annotations
 
 import marshal
 import os
+import time
 from _socket import socketpair
 from collections import deque
 
@@ -12,7 +13,7 @@ from .child import Child, reserve_descriptors
 from .convoy import LONGEST, REPLIES, TICKETS, Convoy, board, frame
 from .interpreter import CHANNEL
 from .loop import Channel
-from .standby import ORDERS, Standby
+from .nursery import ORDERS, QUICK, Nursery, can_serve, is_possible
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from .loop import Loop
 
 _Likeness = tuple[object, ...]
-_HAS_DEV_FD = os.path.exists("/dev/fd/0")
 
 
 def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
@@ -90,8 +90,10 @@ class Launcher:
         self._programs: dict[tuple[str, str], str] = {}
         self._shells: dict[int, Execution] = {}
         self._interpreters: dict[int, _Interpreter] = {}
-        self._standby: Standby | None = None
-        self._last_bash: tuple[list[str], dict[bytes, bytes]] | None = None
+        self._nurseries: dict[int, Nursery] = {}
+        self._idle_nurseries: list[Nursery] = []
+        self._may_fork = is_possible(inherited)
+        self._last_was_quick = False
 
     def launch(self, execution: Execution) -> Child:
         attempt, slot = execution.attempt, execution.slot
@@ -105,31 +107,32 @@ class Launcher:
             return self._call(execution, likeness, variables)
         command, exported = script.shell_command(attempt, execution.private, slot)
         command[0] = self._find(command[0], attempt)
-        environment, standby = self._surroundings[likeness], self._standby
+        environment = self._surroundings[likeness]
         variables |= exported
-        if "shell" not in attempt:
-            self._last_bash = (command, environment)
-        if standby and standby.suits(command, environment) and standby.begin(command, variables):
-            child, self._standby = standby.child, None
+        is_plain = "shell" not in attempt and "env" not in attempt
+        if self._last_was_quick and is_plain and can_serve(command[-2], variables):
+            nursery = self._take_nursery(command, environment)
+            nursery.begin(execution, command[-2], variables)
+            child = nursery.child
         else:
             child = Child(self.loop, command, environment | _encoded(variables), variables["PWD"])
         self._shells[child.pid] = execution
         return child
 
-    def stand_by(self) -> None:
-        """A core is idle: start the bash that the next job will probably need."""
-        last, self._last_bash = self._last_bash, None
-        if last and not (self._standby and self._standby.suits(*last)) and _HAS_DEV_FD:
-            self._dismiss_standby()
-            try:
-                self._standby = Standby(self.loop, *last)
-            except OSError:
-                return  # The next job will meet the same error, and report it.
+    def _take_nursery(self, command: list[str], environment: dict[bytes, bytes]) -> Nursery:
+        for nursery in self._idle_nurseries:
+            if nursery.environment is environment:
+                self._idle_nurseries.remove(nursery)
+                return nursery
+        if len(self._idle_nurseries) > 2:
+            self._idle_nurseries.pop(0).dismiss()
+        nursery = Nursery(self.loop, command, environment, self._rest)
+        self._nurseries[nursery.child.pid] = nursery
+        return nursery
 
-    def _dismiss_standby(self) -> None:
-        if self._standby:
-            self._standby.dismiss()
-            self._standby = None
+    def _rest(self, nursery: Nursery) -> None:
+        del self._shells[nursery.child.pid]
+        self._idle_nurseries.append(nursery)
 
     def spawn(self, execution: Execution, command: list[str], inherits: dict[int, int]) -> Child:
         """Start a process that sees to the attempt's surroundings itself."""
@@ -210,13 +213,22 @@ class Launcher:
 
     def reap(self) -> None:
         """Tell each execution whose process has ended."""
-        while self._shells or self._interpreters or self._standby:
+        while self._shells or self._interpreters or self._nurseries:
             pid, status, usage = os.wait4(-1, os.WNOHANG)
             if not pid:
                 return
-            if self._standby and self._standby.child.pid == pid:
-                self._dismiss_standby()
             execution = self._shells.pop(pid, None)
+            if execution:
+                is_quick = not status and time.monotonic() - execution.began < QUICK
+                self._last_was_quick = self._may_fork and is_quick
+            if nursery := self._nurseries.pop(pid, None):
+                nursery.close()
+                if nursery.owes_an_answer and not status:
+                    status = 1 << 8  # It left without running the job, which is no success.
+                if nursery in self._idle_nurseries:
+                    self._idle_nurseries.remove(nursery)
+                if not execution:
+                    nursery.child.close()
             if interpreter := self._interpreters.pop(pid, None):
                 interpreter.child.exited = True
                 while interpreter.channel.is_open and interpreter.channel.pump():
@@ -236,13 +248,11 @@ class Launcher:
                 execution.exited(status, usage)
 
     def close(self) -> None:
-        """Dismiss the idle interpreters, and wait until they are gone."""
+        """End the processes that wait for more work, and wait until they are gone."""
         from _signal import SIGKILL  # type: ignore[import-not-found]
 
-        if standby := self._standby:
-            self._dismiss_standby()
-            os.waitpid(standby.child.pid, 0)
-        for pid in self._interpreters:
+        idle = [*self._interpreters, *self._nurseries]
+        for pid in idle:
             os.killpg(pid, SIGKILL)
-        while self._interpreters:
-            os.waitpid(self._interpreters.popitem()[0], 0)
+        for pid in idle:
+            os.waitpid(pid, 0)

@@ -130,8 +130,6 @@ class Runner:
             if execution.deadline:
                 self._timed.add(execution)
             execution.start()
-        if self._cpu >= 1000:
-            self.launcher.stand_by()
 
     def turn(self, timeout: float) -> None:
         """Wait at most `timeout` seconds for something to happen, and deal with it."""

@@ -149,10 +149,6 @@ class Transfers:
         if target[0] == "/":
             for name, entry in listing.items():
                 require_safe_name(name, entry.location)
-        elif odd := [
-            name for name in listing if name.encode(errors="replace") != os.fsencode(name)
-        ]:
-            raise StoreError(f"{odd[0]!a} is not UTF-8, which an object's name must be")
         self.flow.expect(sum(entry.size for entry in listing.values()))
         copies = self.flow.each(lambda name: self.copy(listing[name], target + name), listing)
         return dict(zip(listing, copies, strict=True))
@@ -161,6 +157,8 @@ class Transfers:
         """Copy one file, in the place of `over`. The caller tells the flow what to expect."""
         if target[0] == "/":
             return self._download(source, target)
+        if target.encode(errors="replace") != target.encode(errors="surrogateescape"):
+            raise StoreError(f"{target!a} is not UTF-8, which an object's name must be")
         try:
             return self._put(source, target, over)
         except Changed:
