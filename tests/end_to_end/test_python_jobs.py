@@ -189,8 +189,10 @@ def test_functions_of_a_notebook_run_and_rerun_when_their_cell_is_edited(project
     assert printed == "succeeded 3\nreused 3\nsucceeded 4\n"
 
 
-def test_a_large_shared_value_is_stored_once(project):
-    table = list(range(200_000))
+@pytest.mark.parametrize(
+    "table", [list(range(200_000)), bytes(range(200)) * 5000], ids=["list", "bytes"]
+)
+def test_a_large_shared_value_is_stored_once(project, table):
     batch = Batch("shared")
     jobs = [batch.python(lambda t, n: t[n], table, n) for n in range(6)]
     batch.run()

@@ -3,9 +3,10 @@
 from batchyard.backends.local import resources
 from batchyard.core.graph import Graph
 from batchyard.core.instructions import Judge, Publish, Settled, Submit
-from batchyard.core.machine import Machine, Node, Verdict, priorities
+from batchyard.core.machine import Machine, Node, Verdict
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity, Demand
+from batchyard.core.priorities import priorities
 from batchyard.core.spec import FileSpec, JobSpec, Variable
 from batchyard.core.states import State
 
@@ -18,7 +19,9 @@ def simulate(specs, capacity, ending=lambda order: "ok", seconds=None):
     """Attempts end in the order in which they began. Returns them, and the jobs' last states."""
     graph = Graph(lambda path: "/" + path)
     assert graph.extend(specs) == []
-    ranks = priorities(graph, graph.order, seconds or dict.fromkeys(graph.order, 1.0))
+    ranks = priorities(
+        graph, graph.order, seconds or dict.fromkeys(graph.order, 1.0), capacity.jobs
+    )
     machine = Machine(graph, "t")
     machine.set_target("t", capacity)
     demands = {
@@ -54,6 +57,12 @@ def test_the_longest_path_starts_first():
     assert order_of(simulate(specs, Capacity(jobs=1))[0])[0] == 1
     seconds = {0: 1, 1: 1, 2: 1, 3: 50}
     assert order_of(simulate(specs, Capacity(jobs=1), seconds=seconds)[0])[0] == 3
+
+
+def test_tiny_jobs_go_ahead_of_long_ones_that_have_time_to_spare():
+    seconds = {0: 30, 1: 5, 2: 5, 3: 5, 4: 0.01}
+    submitted, _ = simulate([job(n) for n in seconds], Capacity(jobs=2), seconds=seconds)
+    assert order_of(submitted) == [0, 4, 1, 2, 3]
 
 
 def test_a_large_job_is_not_starved_by_more_urgent_small_ones():

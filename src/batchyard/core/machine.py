@@ -3,7 +3,7 @@
 It does no I/O and reads no clock. The driver carries the instructions out, and reports back.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from enum import Enum, auto
 from heapq import heappop, heappush
 
@@ -342,14 +342,3 @@ class Machine:
                 self._conclude(job, node, State.CANCELLED)
             elif node.phase is Phase.BLOCKED and attempt:
                 self._give_up(job, attempt)
-
-
-def priorities(graph: Graph, jobs: Sequence[int], seconds: Mapping[int, float]) -> dict[int, float]:
-    """For each of `jobs` (parents first), the length of the longest path that starts with it."""
-    longest = dict.fromkeys(jobs, 0.0)
-    for job in reversed(jobs):
-        length = longest[job] = longest[job] + seconds[job]
-        for parent in graph.parents[job]:
-            if longest.get(parent, length) < length:
-                longest[parent] = length
-    return longest

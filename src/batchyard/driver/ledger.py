@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
 
-from batchyard.core.machine import Node, priorities
+from batchyard.core.machine import Node
+from batchyard.core.priorities import priorities
 from batchyard.core.report import Failure, Tally
 from batchyard.core.spec import JobSpec
 from batchyard.core.states import REASONS, State
@@ -80,7 +81,9 @@ class Ledger:
             if job not in seconds:
                 group = tally.group(self._specs[job].group)
                 seconds[job] = group.seconds / group.timed if group.timed else usual
-        for job, priority in priorities(planning.graph, jobs, seconds).items():
+        rooms = (destination.capacity for destination in planning.destinations)
+        slots = sum(min(room.jobs, room.cpu // 1000) for room in rooms)
+        for job, priority in priorities(planning.graph, jobs, seconds, slots).items():
             nodes[job].priority = priority
         return nodes
 

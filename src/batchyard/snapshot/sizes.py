@@ -107,6 +107,8 @@ class Scale:
     def _weigh_anew(self, value: Any, depth: int) -> int:
         kind: Any = type(value)
         parts: Collection[object]
+        if isinstance(value, str | bytes) and len(value) > LARGE:
+            return LARGE + 1
         if isinstance(value, (dict, *_SEQUENCES)):
             if len(value) * _ITEM > LARGE:
                 return LARGE + 1

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 from batchyard.runtime.pickling import Pickler, singleton_name
 from batchyard.runtime.results import SCALARS
-from batchyard.snapshot.sizes import CODE
+from batchyard.snapshot.sizes import CODE, LARGE
 
 _LONGEST_TOKEN = 64
+_FEW = 64
 _BEHIND_A_NAME = ("__wrapped__", "__supertype__", "__value__")
 MARSHAL_VERSION = 2
 """The last that writes the same bytes however strings are interned and objects shared."""
@@ -83,7 +84,11 @@ class Hasher:
 
     def _items(self, items: Iterable[Any]) -> bytes:
         items = list(items)
-        if SCALARS.issuperset(map(type, items)):
+        # A large text among a few arguments may be shared, and then has its digest already.
+        may_share = len(items) <= _FEW and any(
+            type(item) in (str, bytes) and len(item) > LARGE for item in items
+        )
+        if SCALARS.issuperset(map(type, items)) and not may_share:
             data = marshal.dumps(items, MARSHAL_VERSION)
             if self._mark not in data:
                 return token("scalars", data)
