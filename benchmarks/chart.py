@@ -2,7 +2,7 @@
 
 import math
 
-_LEFT, _WIDTH, _ROW, _DECADE = 170, 640, 20, 190
+_LEFT, _WIDTH, _ROW, _DECADE = 170, 720, 20, 190
 
 
 def chart(races: dict[str, dict[str, float]]) -> str:
