@@ -207,7 +207,6 @@ OPTIONS = {
     "on": Option(_word, str, "This job's target."),
     "settings": Option(lambda v: _pairs(v, _setting), dict, "Overrides of the target's settings."),
 }
-OPTION_NAMES = tuple(OPTIONS)
 
 
 def parse_options(written: Mapping[str, object]) -> tuple[Options, list[str]]:
