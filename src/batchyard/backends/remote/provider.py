@@ -10,6 +10,7 @@ from batchyard.backends.abilities import ContainerSettings
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.core import units
 from batchyard.core.options import Options
+from batchyard.queues.base import Queue
 from batchyard.runtime.formats import Status
 
 from .workdir import Workdir
@@ -174,6 +175,12 @@ class Provider(ABC):
     @abstractmethod
     def cancel(self, arrays: Sequence[Sent]) -> None:
         """Ask for their end. `poll` confirms it."""
+
+    def queue(self, name: str) -> Queue:
+        """What workers pull from. This one suits a workdir that is a folder."""
+        from batchyard.queues.folder import FolderQueue
+
+        return FolderQueue(f"{self.workdir.location}/pools/{name}/queue")
 
     def check(self) -> list[tuple[bool, str]]:
         """For `doctor`. If all is in order, a probe job follows."""

@@ -1,0 +1,43 @@
+"""A worker's side of a queue. Each kind is a module here, with a function `connect(address)`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+MOST_AT_ONCE = 10
+
+
+class Consumer(ABC):
+    """Calls block, come from several threads at once, and raise OSError, which the worker retries.
+
+    Each is about at most `MOST_AT_ONCE` messages. A message is held only until its attempts are
+    claimed, so no lease is renewed here, and no service's ceiling limits how long a job may run.
+    """
+
+    @abstractmethod
+    def take(self, most: int, wait: float) -> list[tuple[str, str]]:
+        """Messages, each with its receipt. They are hidden from others for the queue's lease.
+
+        It waits about `wait` seconds, 20 at most, for the first. None does not mean that the
+        queue is empty. A queue that is gone, or is not ours to read, is an error.
+        """
+
+    @abstractmethod
+    def done(self, receipts: Sequence[str]) -> None:
+        """They need not be delivered again. A receipt whose lease is over is no error."""
+
+    @abstractmethod
+    def release(self, receipts: Sequence[str]) -> None:
+        """End their leases now, so that others get them. One that is over is no error."""
+
+
+def connect(address: dict[str, Any]) -> Consumer:
+    """`address` is what the driver's `Queue.create` returned. Its `kind` names the module."""
+    consumer: Consumer = import_module(f"{__name__}.{address['kind']}").connect(address)
+    return consumer

@@ -1,0 +1,28 @@
+"""Every queue runs the same suite. It joins by a line in `QUEUES` and a fixture of that name.
+
+The fixture gives a function from a name to the driver's `Queue`, and starts what that needs. A
+consumer is made in this process, so the fixture also sets the variables that a worker would have.
+"""
+
+import os
+
+import pytest
+
+from batchyard.queues.folder import FolderQueue
+
+QUEUES = [
+    pytest.param("folder_queues", id="folder"),
+]
+
+
+@pytest.fixture
+def folder_queues(tmp_path):
+    return lambda name: FolderQueue(f"{tmp_path}/{name}")
+
+
+@pytest.fixture(params=QUEUES)
+def named(request):
+    """Makes the driver's side of one and the same queue, anew at each call."""
+    make, name = request.getfixturevalue(request.param), f"batchyard-{os.urandom(6).hex()}"
+    yield lambda: make(name)
+    make(name).remove()
