@@ -18,6 +18,8 @@ from .abilities import Abilities
 if TYPE_CHECKING:
     from batchyard.runtime.formats import Attempt, Outcome, Start, Wait
 
+    from .logs import Printed
+
 
 class Context(Struct, frozen=True):
     """What a back end is made with. Making one starts nothing and writes nothing."""
@@ -109,6 +111,15 @@ class Backend(ABC):
 
     def close(self, open_keys: Collection[str] | None) -> None:  # noqa: B027
         """Let go. Only the attempts in `open_keys` can still matter; None if that is not known."""
+
+    def read_log(self, key: str, position: Any) -> "Printed":
+        """For `logs`: what an open attempt has printed since `position`, at first None.
+
+        This one blocks, and may raise OSError or `BatchyardError`.
+        """
+        from .logs import read_files
+
+        return read_files(self.context.layout, self.settings, key, position)
 
     def check(self) -> list[tuple[bool, str]]:
         """For `doctor`: what was examined, and whether it is in order."""

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from batchyard.backends.base import Backend, Context, Request, Submission
+from batchyard.backends.logs import Printed
 from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.core.pool import UNLIMITED, Capacity
@@ -50,6 +51,8 @@ class RemoteBackend(Backend):
         self._sender = Sender(provider, self._records, self._tracker, sending, self._tell)
         self._sought: dict[str, bool] = {}
         """The inherited keys whose arrays are not yet known, and whether to cancel each."""
+        self._elements: dict[str, Sent] = {}
+        """Of the attempts whose logs are being read."""
         self._told: dict[str, float] = {}
         self._curious_since = self._news_since = time.monotonic()
         self._must_read = self._is_verified = False
@@ -225,6 +228,20 @@ class RemoteBackend(Backend):
                 self._provider.cancel(unended)
         if open_keys is not None:
             self._records.sweep(keep={key.rpartition("-")[0] for key in open_keys})
+
+    def read_log(self, key: str, position: Any) -> Printed:
+        if key not in self._elements:
+            for array in self._records.stored([key.rpartition("-")[0]]):
+                if array.id and key in array.keys:
+                    size, indexes = len(array.keys), [array.keys.index(key)]
+                    self._elements[key] = Sent(array.name, array.id, size, indexes, size == 1)
+                    break
+            else:
+                return Printed([], position)
+        try:
+            return self._provider.read_log(key, self._elements[key], position)
+        except Trouble as error:
+            raise OSError(f"{self._provider.title} cannot be reached ({error})") from None
 
     def check(self) -> list[tuple[bool, str]]:
         from .probe import probe

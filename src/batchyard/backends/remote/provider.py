@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from batchyard.backends.abilities import ContainerSettings
 from batchyard.backends.base import Context, Request, Submission
+from batchyard.backends.logs import Printed, read_files
 from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.queues.base import Queue
@@ -181,6 +182,13 @@ class Provider(ABC):
         from batchyard.queues.folder import FolderQueue
 
         return FolderQueue(f"{self.workdir.location}/pools/{name}/queue")
+
+    def read_log(self, key: str, element: Sent, position: Any) -> Printed:
+        """What an attempt has printed since `position`, which is None at first.
+
+        `element` has its one index. It may not have started yet, or may just have ended.
+        """
+        return read_files(self.context.layout, self.settings, key, position)
 
     def check(self) -> list[tuple[bool, str]]:
         """For `doctor`. If all is in order, a probe job follows."""
