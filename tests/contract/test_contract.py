@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from batchyard import Batch, Executor, File, Temp
@@ -28,6 +29,11 @@ batch.shell(
 )
 batch.run(parallel=2)
 """
+
+
+def sleepers(site):
+    listing = psutil.process_iter(["cmdline"])
+    return {p.pid for p in listing if p.info["cmdline"] == ["sleep", "600"]} & site.processes()
 
 
 def test_a_graph_runs_and_is_then_reused(site):
@@ -203,6 +209,9 @@ def test_cancelled_means_gone(site, how):
     site.write("x.py", GATED.replace('echo "start $n" >>', "sleep 600 & echo $! >>"))
     driver = site.start("run", "x.py")
     site.wait_for_ledger(2)
+    # The ids in the ledger may be a container's own.
+    wait_for(lambda: len(sleepers(site)) == 2)
+    children = sleepers(site)
     if how == "cancel without a driver":
         driver.kill()
         driver.wait()
@@ -211,6 +220,6 @@ def test_cancelled_means_gone(site, how):
     else:
         driver.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGTERM)
     site.finish(driver, status=-9 if how == "cancel without a driver" else 130)
-    assert not any(is_alive(int(pid)) for pid in site.ledger())
+    assert not any(map(is_alive, children))
     assert set(site.states("status").values()) == {"cancelled"}
     assert site.read("all") == "the earlier file"

@@ -7,6 +7,10 @@
 The images are made from this machine's own files: "busybox" has only that, "bash" adds bash,
 "python" has Debian's Python and no shell, and "full" has all of them and pip. Docker's client
 talks to podman's service.
+
+Each has an entrypoint and a user that must have no effect. With `stock=True`, for a fake cloud,
+they are like the official ones instead: root, no entrypoint, and "python" has shells and ssl. The
+tags in `_ODD_TAGS` then make exceptions.
 """
 
 import contextlib
@@ -42,6 +46,14 @@ _LAYERS = {
     "python": ["base", "python"],
     "full": ["base", "busybox", "bash", "python", "pip"],
 }
+_STOCK_PYTHON = ["base", "busybox", "bash", "python", "ssl"]
+_ODD_TAGS = {
+    "user": {"User": "4242"},
+    "wrapped": {"Entrypoint": ["sh", "-c", 'export WRAPPED=yes; exec "$@"', "entrypoint"]},
+    "tool": {"Entrypoint": ["sh", "-c", "echo usage: tool COMMAND >&2; exit 2", "tool"]},
+    "deaf": {"Entrypoint": ["sh", "-c", "exec sleep 600", "server"]},
+}
+_MIRRORED = ["docker.io/library", "public.ecr.aws/docker/library", "mirror.gcr.io/library"]
 _OCI = "application/vnd.oci.image."
 _UNUSED = re.compile(
     r"/(tests?|idlelib|tkinter|lib2to3|distutils|pydoc_data|config-3.*|site-packages"
@@ -89,6 +101,12 @@ def _layer(name):
             _add_program(tar, program, *(path for path in modules if not _UNUSED.search(path)))
             _add_entry(tar, "usr/bin/python3", tarfile.SYMTYPE, link=program)
             tar.add(library, filter=lambda entry: None if _UNUSED.search(entry.name) else entry)
+        elif name == "ssl":
+            # The first needs all the libraries that the second does.
+            for path in Path(library).glob("lib-dynload/_ssl.*.so"):
+                _add_program(tar, str(path))
+            for path in Path(library).glob("lib-dynload/_hashlib.*.so"):
+                tar.add(path)
         else:
             (wheel,) = Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl")
             with zipfile.ZipFile(wheel) as pip:
@@ -106,8 +124,9 @@ def _digest(data):
 class _Registry(ThreadingHTTPServer):
     """Serves each image under any tag, and counts the requests for its manifest."""
 
-    def __init__(self):
+    def __init__(self, stock):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.stock = stock
         self.blobs, self.asked, self.held = {}, Counter(), {}
 
     def _describe(self, kind, data):
@@ -115,16 +134,16 @@ class _Registry(ThreadingHTTPServer):
         return {"mediaType": _OCI + kind, "digest": _digest(data), "size": len(data)}
 
     def manifest(self, name, tag):
-        layers = [_layer(layer) for layer in _LAYERS[name]]
+        names = _STOCK_PYTHON if self.stock and name == "python" else _LAYERS[name]
+        layers = [_layer(layer) for layer in names]
+        oddities = {"Entrypoint": ["/no/such/entrypoint"], "User": "4242"}
         config = {
             "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine],
             "os": "linux",
             "config": {
                 "Env": ["PATH=/usr/bin:/bin", f"IMAGE={name}"],
-                # Neither may have any effect on a job.
-                "Entrypoint": ["/no/such/entrypoint"],
-                "User": "4242",
                 "Labels": {"tag": tag},
+                **(_ODD_TAGS.get(tag, {}) if self.stock else oddities),
             },
             "rootfs": {"type": "layers", "diff_ids": [digest for _, digest in layers]},
         }
@@ -173,7 +192,7 @@ class _Handler(BaseHTTPRequestHandler):
 class Containers:
     """Other processes reach the engines through the variables in `env`."""
 
-    def __init__(self, engines=ENGINES):
+    def __init__(self, engines=ENGINES, stock=False):
         programs = {"busybox", *engines} | (
             {"podman", "runc"} if engines != ["apptainer"] else set()
         )
@@ -183,7 +202,7 @@ class Containers:
         self._service = None
         # Not under pytest's folder: a socket's path holds only about 100 bytes.
         self.folder = folder = Path(tempfile.mkdtemp(prefix="boxes-"))
-        self.registry = _Registry()
+        self.registry = _Registry(stock)
         self.host = f"127.0.0.1:{self.registry.server_port}"
         self.env = {
             "PATH": _PATH,
@@ -202,6 +221,10 @@ class Containers:
 
     def image(self, name, tag="latest"):
         return f"{self.host}/{name}:{tag}"
+
+    def serves(self, image):
+        """Whether a pull of it stays on loopback. A bare name needs "docker.io/library/"."""
+        return image.rpartition("/")[0] in (self.host, *_MIRRORED)
 
     def settings(self, engine):
         """A target's settings for an engine, which keep its containers off the network."""
@@ -238,9 +261,10 @@ class Containers:
             f'runroot = "{folder}/run"\n'
         )
         (folder / "registries.conf").write_text(
-            f'[[registry]]\nlocation = "{self.host}"\ninsecure = true\n'
-            f'[[registry]]\nprefix = "docker.io/library"\nlocation = "{self.host}"\n'
-            "insecure = true\n"
+            "".join(
+                f'[[registry]]\nprefix = "{prefix}"\nlocation = "{self.host}"\ninsecure = true\n'
+                for prefix in (self.host, *_MIRRORED)
+            )
         )
         if "docker" in self._engines:
             self._service = subprocess.Popen(
