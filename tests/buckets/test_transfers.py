@@ -26,7 +26,7 @@ def small_parts(monkeypatch):
     monkeypatch.setattr(s3_store, "_PART", 5 << 20)
     monkeypatch.setattr(s3_store, "_COPIED_PART", 5 << 20)
     monkeypatch.setattr(s3_store, "_MOST_COPIED_WHOLE", 5 << 20)
-    monkeypatch.setattr(gcs_store, "_CHUNK", 4 << 20)
+    monkeypatch.setattr(gcs_store, "CHUNK", 4 << 20)
 
 
 def mover(**settings):

@@ -1,10 +1,13 @@
 """What a back end can give a job beside cores and memory, and the settings for containers."""
 
+import sys
 from typing import Literal
 
 from msgspec import Struct
 
 from batchyard.core import units
+
+DEFAULT_IMAGE = "python:{}.{}-slim".format(*sys.version_info)
 
 
 class Abilities(Struct, frozen=True):
@@ -13,7 +16,9 @@ class Abilities(Struct, frozen=True):
     engines: tuple[str, ...] = ()
     """The container engines that our runtime may use there, in the order to try them."""
     images: bool = False
-    """Whether the provider runs images itself. Then every job has one."""
+    """Whether the provider runs images itself. Then every job has one, unless `bare`."""
+    bare: bool = False
+    """Whether such a provider can also run a script on the machine itself."""
     secrets: tuple[str, ...] = ()
     """Of "env", "file", "aws" and "gcp"."""
     mounts: tuple[str, ...] = ()

@@ -86,6 +86,10 @@ class Backend(ABC):
         """Why a job with these options, and the settings that they give, cannot run here."""
         return None
 
+    def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
+        """Defaults for the `[buckets]` tables that follow from its settings, such as a profile."""
+        return {}
+
     def requests(self, submissions: Sequence[Submission]) -> list[Request]:
         """What `submit` would send to a provider. It needs no credentials and no network."""
         return []

@@ -42,7 +42,7 @@ class Admission:
         if self.buckets is None:
             from .buckets import Buckets
 
-            self.buckets = Buckets(self._layout, self.graph, self._contents)
+            self.buckets = Buckets(self._layout, self.graph, self._contents, self._destinations)
         return self.buckets
 
     def placement(self, options: Options) -> tuple[Destination, Demand]:

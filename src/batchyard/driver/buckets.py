@@ -13,7 +13,7 @@ from batchyard.core.report import UNSETTLED, Report
 from batchyard.core.spec import COPY, FileSpec, JobSpec, files_of
 from batchyard.core.units import format_size, parse_duration
 from batchyard.journal.layout import Layout
-from batchyard.readers.buckets import read_buckets
+from batchyard.readers.buckets import read_buckets, with_defaults
 from batchyard.runtime import FORMAT, files
 from batchyard.runtime.downloads import folder_of
 from batchyard.runtime.stores import Stores
@@ -37,9 +37,14 @@ _MOST_SUGGESTIONS = 5
 
 
 class Buckets:
-    def __init__(self, layout: Layout, graph: Graph, contents: Contents) -> None:
+    def __init__(
+        self, layout: Layout, graph: Graph, contents: Contents, destinations: Iterable[Destination]
+    ) -> None:
         self._layout, self._graph, self._contents = layout, graph, contents
-        self._stores = Stores(read_buckets(layout.root, os.environ))
+        settings = read_buckets(layout.root, os.environ)
+        for destination in destinations:
+            settings = with_defaults(settings, destination.backend.bucket_settings())
+        self._stores = Stores(settings)
         self._remote = Remote(Transfers(self._stores), *contents.records, layout.listings)
         contents.remote = self._remote
         self.movers = Movers()

@@ -74,6 +74,8 @@ def requests_of(planning: Planning, journal: JournalReader) -> list[Request]:
             bare = structs.replace(spec, inputs=(), params=())
             order = Submit(job, f"run-{len(depths)}", demand, ())
             attempt = writer.write(order, bare, Plan(Verdict.RUN))
+            if provisioner := destination.provisioners.get(spec.options):
+                provisioner.provide(attempt, spec)
             submission = Submission(attempt, destination.settings_for(spec.options), spec.options)
             waves.setdefault(depths[job], {}).setdefault(destination, []).append(submission)
     return [

@@ -1,12 +1,11 @@
 """Settles how a target gives a job its image, requirements, mounts and secrets, if it can."""
 
 import os
-import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from batchyard.backends.abilities import Abilities, ContainerSettings
+from batchyard.backends.abilities import DEFAULT_IMAGE, Abilities, ContainerSettings
 from batchyard.core.options import Options
 from batchyard.core.provisions import Mount, is_secret_file
 from batchyard.core.spec import JobSpec
@@ -16,7 +15,6 @@ from batchyard.runtime.keeper import engines, mounts
 if TYPE_CHECKING:
     from batchyard.runtime import formats
 
-DEFAULT_IMAGE = "python:{}.{}-slim".format(*sys.version_info)
 _NAMED_MOUNTS = "/mnt/disks"
 """Where a container finds a mount that has only a name. Google Batch allows no other place."""
 _SDKS = {"aws": ("boto3", "aws"), "gcp": ("google.auth", "google")}
@@ -35,7 +33,9 @@ class Provisioner:
         self._cwd_is_ours = False
         self._image = options.image
         if can.images or settings.containers_only:
-            self._image = options.image or DEFAULT_IMAGE
+            self._image = options.image or getattr(settings, "image", "") or DEFAULT_IMAGE
+        needs_image = options.image or options.requirements or getattr(settings, "image", "")
+        self._is_bare = can.bare and not (needs_image or settings.containers_only)
         if self._image:
             self._add_image()
         if options.requirements:
@@ -53,6 +53,8 @@ class Provisioner:
     def provide(self, attempt: "formats.Attempt", spec: JobSpec) -> None:
         if self._provisions:
             attempt["provisions"] = self._provisions
+        if self._is_bare and not spec.call:
+            attempt["provisions"] = self._provisions | {"image": ""}
         if self._cwd_is_ours:
             del attempt["cwd"]
         if self._image and (call := spec.call):
@@ -172,6 +174,11 @@ class Provisioner:
             raise ValueError(f'its cwd "{cwd}" lies in none of its mounts; add it to those')
         if self._image and os.path.isabs(cwd):
             self._provisions["cwd"], self._cwd_is_ours = cwd, True
+        elif self._can.images:
+            raise ValueError(
+                f'its cwd "{cwd}" is a folder of this machine, which the job cannot see; '
+                "list what it needs under files"
+            )
 
 
 def _check_mountable(mount: Mount) -> None:

@@ -74,9 +74,12 @@ class Layout:
                     return folder + path[found.end() :]
         return path.removeprefix(self._prefix)
 
-    def prefix_in(self, workdir: str) -> str:
+    def prefix_in(self, workdir: str, create: bool = True) -> str:
         """This batch's own part of a bucket workdir, which other projects may share."""
+        if not (self._own_prefix or create or os.path.exists(f"{self.folder}/id")):
+            return f"{workdir.rstrip('/')}/{self._name}-new"
         if not self._own_prefix:
+            os.makedirs(self.folder, exist_ok=True)
             with open(f"{self.folder}/id", "a+") as file:
                 file.seek(0)
                 if not (mark := file.read().strip()):

@@ -47,6 +47,15 @@ def read_buckets(root: str, environ: Mapping[str, str]) -> dict[str, dict[str, A
     return buckets
 
 
+def with_defaults(
+    written: Mapping[str, Mapping[str, Any]], defaults: Mapping[str, Mapping[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """`defaults` are a target's, such as its profile."""
+    return {
+        name: {**defaults.get(name, {}), **written.get(name, {})} for name in {*written, *defaults}
+    }
+
+
 def _checked(scheme: str, name: str, setting: Setting, root: str) -> object:
     known, value = _SETTINGS[scheme], setting.value
     if name not in known:

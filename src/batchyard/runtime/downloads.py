@@ -22,6 +22,8 @@ class Wanted(NamedTuple):
     stamp: str
     """Empty if only the digest is known."""
     digest: str
+    name: str = ""
+    """Of the copy, if not that of the URL."""
 
     @property
     def location(self) -> str:
@@ -52,7 +54,7 @@ def folder_and_name(url: str) -> tuple[str, str]:
     return folder, name if name.strip(".") else split(url)[0].partition("://")[2]
 
 
-def _local_stamp(path: str) -> str:
+def local_stamp(path: str) -> str:
     return files.stamp_tree(path)[0] if os.path.isdir(path) else files.stamp_of(os.stat(path))
 
 
@@ -74,9 +76,9 @@ class Downloads:
 
     def _place(self, wanted: Wanted) -> tuple[str, str]:
         """The copy, and the note that vouches for it."""
-        version = sha256(wanted.digest.encode()).hexdigest()[:16]
+        version = sha256(os.fsencode(wanted.digest + wanted.name)).hexdigest()[:16]
         folder = f"{folder_of(self._cache, wanted.url)}/{version}"
-        return f"{folder}/{folder_and_name(wanted.url)[1]}", f"{folder}.note"
+        return f"{folder}/{wanted.name or folder_and_name(wanted.url)[1]}", f"{folder}.note"
 
     def _cached(self, wanted: Wanted) -> Fetched | None:
         path, note = self._place(wanted)
@@ -84,7 +86,7 @@ class Downloads:
             with open(note) as file:
                 stamp, _, digest = file.read().partition(" ")
             # A job may have written to it.
-            return (path, stamp, digest) if digest and stamp == _local_stamp(path) else None
+            return (path, stamp, digest) if digest and stamp == local_stamp(path) else None
         except FileNotFoundError:
             return None
 
@@ -127,6 +129,6 @@ class Downloads:
                 os.rename(partial, path)
             finally:
                 files.remove(partial)
-            stamp = _local_stamp(path)
+            stamp = local_stamp(path)
             files.write_whole(note, f"{stamp} {digest}".encode())
         return path, stamp, digest

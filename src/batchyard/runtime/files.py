@@ -13,6 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
+    from .formats import Attempt
+
 SMALL = 256 * 1024
 """Bytes that an event loop may read without handing the work to a thread."""
 IGNORED = frozenset({"__pycache__", ".batchyard"})
@@ -117,3 +119,11 @@ def write_whole(path: str, data: bytes) -> None:
 
 def blob_path(blobs: str, key: str) -> str:
     return f"{blobs}/{key[:2]}/{key}"
+
+
+def blobs_read(attempt: Attempt) -> set[str]:
+    """The keys of those that its call reads. Without an image, shared values are not among them."""
+    if not (call := attempt.get("call")):
+        return set()
+    results = [r["digest"] for r in call.get("results", ()) if r and "data" not in r]
+    return {call["function"], *attempt.get("provisions", {}).get("blobs", ()), *results}

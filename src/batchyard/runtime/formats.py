@@ -71,6 +71,9 @@ class Provisions(TypedDict, total=False):
     mounts: list[Mount]
     secrets: dict[str, str]
     """For each variable or path, a reference. A value is never in an attempt."""
+    placed: str
+    """Where a provider has started the image and made the mounts: "" if this is its container,
+    else the folder in which to meet that."""
 
 
 class Staging(TypedDict):
@@ -88,6 +91,31 @@ class Staging(TypedDict):
     """The URL to copy its logs to."""
     interval: NotRequired[float]
     """Seconds between syncs of its checkpoint."""
+    sources: NotRequired[dict[str, str]]
+    """Only on a machine that cannot see the driver's files: the URL of a copy of each."""
+    blobs: NotRequired[str]
+    """On such a machine, the URL of the blobs that its call reads and makes."""
+
+
+class Orders(TypedDict):
+    """What the elements of an array are told, where its folder is in a bucket."""
+
+    array: str
+    runtime: str
+    """The URL of the archive that holds it."""
+    bucket: dict[str, object]
+    """The settings of the workdir's."""
+    index: str
+    """The variable in which the provider gives the index."""
+    volume: str
+    """The folder to work in, which a stager shares with its job."""
+    grace: float
+    start_wait: float
+    gpus: NotRequired[int]
+    cancel_gap: NotRequired[float]
+    """Seconds between looks for a marker, where the provider cannot cancel one element."""
+    exit_zero: NotRequired[bool]
+    """Hide a job's failure from the provider, which would hold it against the others."""
 
 
 class Attempt(TypedDict):
@@ -166,6 +194,10 @@ class Outcome(TypedDict):
     exception: NotRequired[str]
     """A pickle, in base64."""
     traceback: NotRequired[str]
+    provisional: NotRequired[bool]
+    """Whether the provider may know better why it failed."""
+    traces: NotRequired[list[str]]
+    """The names of what was copied to its `staging`'s `logs`."""
 
 
 class Wait(TypedDict):

@@ -90,10 +90,10 @@ def _wait_for(paths: list[str], seconds: float) -> str | None:
 
 
 def _needed(attempt: Attempt) -> list[str]:
+    if "sources" in attempt.get("staging", ()):
+        return []
     paths = [file[0] for file in (*attempt.get("reads", ()), *attempt.get("files", ()))]
-    if call := attempt.get("call"):
-        results = [r["digest"] for r in call.get("results", ()) if r and "data" not in r]
-        paths += [files.blob_path(call["blobs"], key) for key in (call["function"], *results)]
+    paths += [files.blob_path(attempt["call"]["blobs"], key) for key in files.blobs_read(attempt)]
     return [path for path in paths if path.startswith("/")]
 
 
@@ -157,7 +157,7 @@ class Node:
             attempt["devices"] = list(map(str, range(gpus)))
         # After an error here the runner meets the same, and makes an outcome of it.
         with contextlib.suppress(OSError):
-            os.makedirs(scratch, mode=0o700)
+            os.makedirs(scratch, mode=0o700 if written else 0o777)
         try:
             return self._execute(attempt, scratch)
         finally:
@@ -197,16 +197,18 @@ class Node:
         return outcome
 
 
+def attempt_in(lines: bytes, index: int, location: str) -> Attempt:
+    attempt: Attempt = json.loads(lines.split(b"\n")[index % PER_FILE])
+    if attempt["format"] > FORMAT:
+        sys.exit(f'"{location}" was written by a newer batchyard than the one on this node')
+    return attempt
+
+
 def _read_attempt(folder: str, index: int, seconds: float) -> Attempt:
     path = f"{folder}/{attempts_name(index)}"
     _wait_for([path], seconds)
     with open(path, "rb") as file:
-        for _ in range(index % PER_FILE):
-            file.readline()
-        attempt: Attempt = json.loads(file.readline())
-    if attempt["format"] > FORMAT:
-        sys.exit(f'"{path}" was written by a newer batchyard than the one on this node')
-    return attempt
+        return attempt_in(file.read(), index, path)
 
 
 def main() -> None:

@@ -19,8 +19,10 @@ from .checkpoints import Checkpoint
 from .downloads import Downloads, Wanted, folder_and_name
 from .execution import Execution
 from .keeper.execution import KeptExecution
+from .objects import Objects
 from .stores import Stores
 from .stores.base import Changed, stamp_of
+from .traces import Traces
 from .transfers import Transfers
 
 if TYPE_CHECKING:
@@ -29,7 +31,6 @@ if TYPE_CHECKING:
 
 _INTERVAL = 60.0
 _PROGRESS_EVERY = 1.0
-_LOGS = ("stdout", "stderr", "script")
 
 
 @cache
@@ -55,6 +56,9 @@ class StagedExecution(Execution):
         self._sync_now, self._syncs = threading.Event(), Transfers(self._stores)
         self._syncer: threading.Thread | None = None
         self._is_away = self._has_told = False
+        self._is_shipped = "sources" in self._orders
+        self._traces = Traces(attempt["folder"], self._orders.get("logs", ""))
+        self._tracer: threading.Thread | None = None
         self._give_up_at = float("inf")
 
     def _away(self, work: Callable[[Transfers], object], then: Callable[[], None]) -> None:
@@ -122,13 +126,14 @@ class StagedExecution(Execution):
     def _stage_in(self, transfers: Transfers) -> None:
         attempt = self.attempt.copy()
         downloads = Downloads(transfers, self._orders.setdefault("cache", f"{self._area}/cache"))
-        if reads := [Wanted(*read) for read in attempt.get("reads", ()) if _is_url(read[0])]:
+        if reads := [read for read in attempt.get("reads", ()) if self._is_far(read[0])]:
             folders: dict[str, str] = {}
-            local = [read for read in attempt["reads"] if not _is_url(read[0])]
-            for wanted, (path, stamp, digest) in zip(reads, downloads.fetch(reads), strict=True):
-                link = self._link_for(wanted.url, folders)
+            local = [read for read in attempt["reads"] if not self._is_far(read[0])]
+            fetched = downloads.fetch([self._wanted(*read) for read in reads])
+            for (location, _, _), (path, stamp, digest) in zip(reads, fetched, strict=True):
+                link = self._link_for(location, folders)
                 if link not in self._urls:
-                    self._urls[link] = wanted.url
+                    self._urls[link] = location
                     os.makedirs(os.path.dirname(link), exist_ok=True)
                     os.symlink(path, link)
                 local.append((link, stamp, digest))
@@ -136,17 +141,32 @@ class StagedExecution(Execution):
             attempt["inputs"] = {
                 name: self._localised(value, folders) for name, value in attempt["inputs"].items()
             }
-        if remote := [file for file in attempt.get("files", ()) if _is_url(file[0])]:
-            copies = downloads.fetch([Wanted(url, "", digest) for url, _, digest in remote])
-            attempt["files"] = [file for file in attempt["files"] if not _is_url(file[0])] + [
+        if remote := [file for file in attempt.get("files", ()) if self._is_far(file[0])]:
+            copies = downloads.fetch([self._wanted(url, "", digest) for url, _, digest in remote])
+            attempt["files"] = [file for file in attempt["files"] if not self._is_far(file[0])] + [
                 (copy[0], *file[1:]) for copy, file in zip(copies, remote, strict=True)
             ]
+        if "blobs" in self._orders:
+            transfers.flow.each(partial(self._fetch_blob, transfers), files.blobs_read(attempt))
         if _is_url(url := attempt.get("checkpoint", "/")):
             attempt["checkpoint"] = f"{self._area}/checkpoint"
             checkpoint = Checkpoint(url, attempt["checkpoint"])
             checkpoint.restore(transfers)
             self._checkpoint = checkpoint
         self.attempt = attempt
+
+    def _is_far(self, location: str) -> bool:
+        return _is_url(location) or (self._is_shipped and not location.startswith("/dev/null/"))
+
+    def _wanted(self, location: str, stamp: str, digest: str) -> Wanted:
+        if _is_url(location):
+            return Wanted(location, stamp, digest)
+        return Wanted(self._orders["sources"][location], "", digest, os.path.basename(location))
+
+    def _fetch_blob(self, transfers: Transfers, key: str) -> None:
+        path = files.blob_path(self.attempt["call"]["blobs"], key)
+        if not os.path.exists(path):
+            transfers.download_whole(files.blob_path(self._orders["blobs"], key), path)
 
     def _link_for(self, url: str, folders: dict[str, str]) -> str:
         """Neighbours in a bucket are neighbours here, so that a file finds its index."""
@@ -157,7 +177,7 @@ class StagedExecution(Execution):
 
     def _localised(self, value: Value, folders: dict[str, str]) -> Value:
         def local(item: str | None) -> str | None:
-            return self._link_for(item, folders) if item and _is_url(item) else item
+            return self._link_for(item, folders) if item and self._is_far(item) else item
 
         if isinstance(value, dict):
             return {"keys": value["keys"], "items": list(map(local, value["items"]))}
@@ -172,8 +192,16 @@ class StagedExecution(Execution):
         if self._checkpoint:
             self._syncer = threading.Thread(target=self._keep_syncing, daemon=True)
             self._syncer.start()
+        if self._is_shipped:
+            self._tracer = threading.Thread(target=self._keep_tracing, daemon=True)
+            self._tracer.start()
         super().start()
         self._runner.announce(self)
+
+    def _keep_tracing(self) -> None:
+        """Its machine may vanish, and until then nobody else can read its logs."""
+        while not self._syncs.flow.stopped.wait(self._traces.gap):
+            self._traces.copy(self._syncs)
 
     def _keep_syncing(self) -> None:
         assert self._checkpoint
@@ -201,19 +229,25 @@ class StagedExecution(Execution):
 
     def _stage_out(self, transfers: Transfers) -> None:
         has_run_well = self._outcome["status"] == "ok"
-        if self._syncer:
-            self._syncer.join()
+        for thread in filter(None, [self._syncer, self._tracer]):
+            thread.join()
         try:
-            if has_run_well and "outputs" in self._orders:
+            if has_run_well:
                 self._upload_outputs(transfers)
-            elif self._checkpoint and not has_run_well:
+                self._upload_result(transfers)
+            elif self._checkpoint:
                 self._save_checkpoint(self._checkpoint, transfers)
         except OSError as error:
             self._fail("setup", f"its outputs could not be uploaded: {error}")
             self._keep()
         finally:
             if "logs" in self._orders:
-                self._upload_logs(transfers)
+                self._traces.copy(transfers)
+            if self._is_shipped:
+                if self._outcome["status"] not in ("ok", "lost", "cancelled"):
+                    self._traces.keep(transfers)
+                self._outcome["traces"] = list(self._traces.copies)
+                files.remove(self.attempt["folder"])
             files.remove(self._area)
 
     def _save_checkpoint(self, checkpoint: Checkpoint, transfers: Transfers) -> None:
@@ -224,6 +258,8 @@ class StagedExecution(Execution):
             self._outcome["stderr"] = self._outcome.get("stderr", "") + note
 
     def _upload_outputs(self, transfers: Transfers) -> None:
+        if "outputs" not in self._orders:
+            return
         outputs, stamps = self._outcome["outputs"], {}
 
         def upload(index: int) -> None:
@@ -239,13 +275,14 @@ class StagedExecution(Execution):
                 outputs[index] = (url, made[1])
         self._outcome["stamps"] = stamps
 
-    def _upload_logs(self, transfers: Transfers) -> None:
-        try:
-            for name in _LOGS:
-                listing = transfers.listing(f"{self.attempt['folder']}/{name}")
-                transfers.copy_all(listing, f"{self._orders['logs']}/{name}")
-        except OSError:
-            return  # That costs the copy of a log, not the job.
+    def _upload_result(self, transfers: Transfers) -> None:
+        result = self._outcome.get("result")
+        if result and "data" not in result and "blobs" in self._orders:
+            blob = transfers.stat(files.blob_path(self.attempt["call"]["blobs"], result["digest"]))
+            assert blob
+            Objects(transfers).replace(
+                blob, files.blob_path(self._orders["blobs"], result["digest"])
+            )
 
     def _conclude(self) -> None:
         outcome = self._outcome

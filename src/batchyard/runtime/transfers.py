@@ -168,6 +168,19 @@ class Transfers:
                 return there
             raise
 
+    def download_whole(self, url: str, path: str) -> None:
+        """Others see the file whole or not at all."""
+        if not (entry := self.stat(url)):
+            raise Changed(f'"{url}" was deleted meanwhile')
+        self.flow.expect(entry.size)
+        partial = f"{path}.{os.urandom(4).hex()}"
+        try:
+            self._download(entry, partial)
+            os.replace(partial, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(partial)
+
     def _put(self, source: Entry, url: str, over: Entry | None) -> Entry:
         origin, store = self.stores.of(source.location), self.stores.of(url)
         if source.location[0] == "/" or (url.endswith("/") and not source.size):

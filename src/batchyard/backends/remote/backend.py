@@ -17,6 +17,7 @@ from batchyard.core.options import Options
 from batchyard.core.pool import UNLIMITED, Capacity
 from batchyard.runtime.formats import Outcome, Start, Wait
 
+from .loading import Loading
 from .pace import Lane, grown
 from .provider import Provider, Sent, Sighting, Trouble
 from .records import Found, Records, Stored, Wanted
@@ -49,6 +50,13 @@ class RemoteBackend(Backend):
             self._lane(f"{provider.title} cannot be reached") for _ in range(3)
         )
         self._sender = Sender(provider, self._records, self._tracker, sending, self._tell)
+        uploading = (self._lane("the workdir cannot be written to") for _ in range(2))
+        self._loading = Loading(
+            provider.workdir,
+            (next(uploading), next(uploading)),
+            self._gather,
+            self._sender.give_back,
+        )
         self._sought: dict[str, bool] = {}
         """The inherited keys whose arrays are not yet known, and whether to cancel each."""
         self._elements: dict[str, Sent] = {}
@@ -85,6 +93,9 @@ class RemoteBackend(Backend):
                 return f'the setting "{name}" holds for all jobs, so one job cannot override it'
         return self._provider.refusal(options, settings)
 
+    def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
+        return self._provider.bucket_settings()
+
     def requests(self, submissions: Sequence[Submission]) -> list[Request]:
         arrays = self._sender.foresee(submissions, self._most_at_once())
         return [request for array in arrays for request in self._provider.requests(array)]
@@ -95,13 +106,17 @@ class RemoteBackend(Backend):
             self._is_verified = True
 
     def submit(self, submissions: Sequence[Submission]) -> None:
+        self._loading.add(submissions)
+        self._loading.step(time.monotonic())
+
+    def _gather(self, submissions: Sequence[Submission]) -> None:
         now = time.monotonic()
         self._sender.add(submissions, now)
         self._sender.step(now)
 
     def cancel(self, keys: Collection[str], force: bool = False) -> None:
         for key in keys:
-            if self._sender.gathering.remove(key):
+            if self._loading.remove(key) or self._sender.gathering.remove(key):
                 self._sender.give_back(key, "unstarted")
             elif key in self._sought:
                 self._sought[key] = True
@@ -129,6 +144,7 @@ class RemoteBackend(Backend):
         if self.context.read_only:
             self._glance(now)
             return
+        self._loading.step(now)
         self._sender.step(now)
         if not tracker.arrays:
             return
@@ -227,7 +243,13 @@ class RemoteBackend(Backend):
             with contextlib.suppress(Trouble):
                 self._provider.cancel(unended)
         if open_keys is not None:
-            self._records.sweep(keep={key.rpartition("-")[0] for key in open_keys})
+            with contextlib.suppress(OSError):  # The next run removes what is left.
+                self._records.sweep(keep={key.rpartition("-")[0] for key in open_keys})
+        self._provider.workdir.stop()
+
+    def _apart(self, context: Context) -> tuple[Backend, Any]:
+        other = type(self)(self.settings, context)
+        return other, other._provider
 
     def read_log(self, key: str, position: Any) -> Printed:
         if key not in self._elements:
@@ -248,5 +270,5 @@ class RemoteBackend(Backend):
 
         found = self._provider.check()
         if all(ok for ok, _ in found):
-            found += probe(partial(type(self), self.settings), self.context)
+            found += probe(self._apart, self.context)
         return found

@@ -16,19 +16,23 @@ from batchyard.journal.layout import Layout, make_state_folder
 from batchyard.runtime import FORMAT, files
 from batchyard.runtime.formats import Attempt
 
-_PATIENCE = 120.0
+from .provider import Provider
+
 _PATIENCE_TO_CANCEL = 30.0
 
 
-def probe(make: Callable[[Context], Backend], context: Context) -> list[tuple[bool, str]]:
+def probe(
+    make: Callable[[Context], tuple[Backend, Provider]], context: Context
+) -> list[tuple[bool, str]]:
     """It works in a folder of its own in `.batchyard/`, and removes that."""
     make_state_folder(context.layout.state)
     folder = tempfile.mkdtemp(prefix="doctor-", dir=context.layout.state)
     layout = Layout(context.layout.root, "probe", state=folder)
     notes: list[str] = []
-    backend = make(
+    backend, provider = make(
         structs.replace(context, layout=layout, durable=False, read_only=False, tell=notes.append)
     )
+    patience, workdir = provider.probe_patience, provider.workdir
     key = f"{os.urandom(4).hex()}-1"
     attempt: Attempt = {
         "format": FORMAT,
@@ -52,21 +56,23 @@ def probe(make: Callable[[Context], Backend], context: Context) -> list[tuple[bo
 
     began = time.monotonic()
     try:
-        backend.submit([Submission(attempt, backend.settings, Options(time=_PATIENCE))])
-        if not (outcome := wait(_PATIENCE)):
+        backend.submit([Submission(attempt, backend.settings, Options(time=patience))])
+        if not (outcome := wait(patience)):
             cause = f": {notes[-1]}" if notes else ""
             backend.cancel([key])
             wait(_PATIENCE_TO_CANCEL)
-            return [(False, f"a probe job did not end within {format_duration(_PATIENCE)}{cause}")]
+            return [(False, f"a probe job did not end within {format_duration(patience)}{cause}")]
     finally:
         backend.close([])
+        workdir.erase()
         with contextlib.suppress(OSError):
             files.remove(folder)
     if outcome["status"] != "ok":
         words = outcome.get("stderr", "").strip().rpartition("\n")[2]
         cause = outcome.get("message") or f"exit code {outcome.get('exit_code')}"
         return [(False, f"a probe job failed: {cause}{words and ': ' + words}")]
+    place = getattr(backend.settings, "workdir", "") or context.layout.state
     return [
         (True, f"a probe job ran, and was back after {format_duration(time.monotonic() - began)}"),
-        (True, f'its machine could read and write the workdir in "{context.layout.state}"'),
+        (True, f'its machine could read and write the workdir in "{place}"'),
     ]

@@ -132,6 +132,8 @@ class Provider(ABC):
 
     title: ClassVar[str]
     """Its name in messages."""
+    probe_patience: ClassVar[float] = 120.0
+    """How many seconds `doctor` waits for a job."""
     limits: Limits
     """As far as they are known without asking."""
     workdir: Workdir
@@ -145,6 +147,10 @@ class Provider(ABC):
     def refusal(self, options: Options, settings: Any) -> str | None:
         """Why a job with these options cannot run here, if so."""
         return None
+
+    def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
+        """Defaults for the `[buckets]` tables, by their names: `{"s3://": {"profile": ...}}`."""
+        return {}
 
     @abstractmethod
     def shape(self, submission: Submission) -> Hashable:

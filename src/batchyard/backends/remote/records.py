@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, json
 
 from batchyard.core.errors import InvalidInput
-from batchyard.runtime import FORMAT, node
+from batchyard.runtime import FORMAT, cloud, node
 from batchyard.runtime.files import blob_path
 from batchyard.runtime.formats import Attempt, Outcome
 
@@ -29,8 +29,8 @@ class Wanted(Struct):
 
     name: str
     indexes: list[int]
-    silent: list[int]
-    """Those that have ended, so that their log is of interest if there is no outcome."""
+    silent: dict[int, str]
+    """The keys of those that have ended, so that their log is of interest if there is no outcome."""
 
 
 class Found(Struct):
@@ -53,9 +53,12 @@ class Records:
 
     def write(self, name: str, attempts: Sequence[Attempt]) -> None:
         folder, encode = folder_of(name), json.Encoder().encode_lines
-        for first in range(0, len(attempts), node.PER_FILE):
+
+        def write(first: int) -> None:
             lines = encode(attempts[first : first + node.PER_FILE])
             self._workdir.write(f"{folder}/{node.attempts_name(first)}", lines)
+
+        self._workdir.each(write, range(0, len(attempts), node.PER_FILE))
         keys = [attempt["key"] for attempt in attempts]
         self._workdir.write(f"{folder}/keys", json.encode({"format": FORMAT, "keys": keys}))
 
@@ -90,25 +93,46 @@ class Records:
     def withdraw(self, name: str, keys: dict[int, str]) -> None:
         """Claim the elements that nobody has, so that they do nothing if they turn up after all."""
         folder = folder_of(name)
-        for index, key in keys.items():
+
+        def withdraw(index: int) -> None:
             if self._workdir.claim(f"{folder}/{node.claim_name(index)}"):
-                outcome = {"format": FORMAT, "key": key, "status": "unstarted"}
+                outcome = {"format": FORMAT, "key": keys[index], "status": "unstarted"}
                 self._workdir.write(f"{folder}/{node.outcome_name(index)}", json.encode(outcome))
 
+        self._workdir.each(withdraw, keys)
+
+    def mark_cancelled(self, name: str, indexes: Collection[int]) -> None:
+        marker = f"{folder_of(name)}/{cloud.CANCELLED}"
+        before = json.decode(self._workdir.read(marker) or b"[]", type=set[int])
+        self._workdir.write(marker, json.encode(sorted(before.union(indexes))))
+        if record := self._parse(f"{folder_of(name)}/keys"):
+            self.withdraw(name, {index: record["keys"][index] for index in indexes})
+
     def read(self, wanted: Wanted) -> Found:
-        folder, found = folder_of(wanted.name), Found()
-        there = {f"{node.NEWS}/{name}" for name in self._workdir.names(f"{folder}/{node.NEWS}")}
-        for index in wanted.indexes if there else ():
-            name = node.outcome_name(index)
-            if name in there and (outcome := self._parse(f"{folder}/{name}")):
+        workdir, folder, found = self._workdir, folder_of(wanted.name), Found()
+        there = {f"{node.NEWS}/{name}" for name in workdir.names(f"{folder}/{node.NEWS}")}
+        indexes = wanted.indexes if there else []
+
+        def collect(index: int) -> None:
+            if outcome := self._parse(f"{folder}/{node.outcome_name(index)}"):
+                workdir.receive(outcome)
                 found.outcomes[index] = outcome
-                if not all(map(self._workdir.shows, self._files_of(outcome))):
+                if not all(map(workdir.shows, self._files_of(outcome))):
                     found.hidden.add(index)
-            elif node.claim_name(index) in there:
-                found.started.append(index)
-        for index in set(wanted.silent).difference(found.outcomes):
-            log = self._workdir.read(f"{folder}/{node.log_name(index)}") or b""
+
+        def salvage(index: int) -> None:
+            log = workdir.read(f"{folder}/{node.log_name(index)}") or b""
             found.logs[index] = log[-_LOG_TAIL:].decode(errors="replace")
+            if node.claim_name(index) in there:
+                workdir.receive({"format": FORMAT, "key": wanted.silent[index], "status": "lost"})
+
+        workdir.each(collect, [index for index in indexes if node.outcome_name(index) in there])
+        found.started += [
+            index
+            for index in indexes
+            if index not in found.outcomes and node.claim_name(index) in there
+        ]
+        workdir.each(salvage, wanted.silent.keys() - found.outcomes.keys())
         return found
 
     def _files_of(self, outcome: Outcome) -> Iterator[str]:

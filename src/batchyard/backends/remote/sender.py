@@ -12,6 +12,7 @@ from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.units import parse_duration
 from batchyard.runtime import FORMAT
 from batchyard.runtime.formats import Status
+from batchyard.runtime.stores.base import Transient
 
 from .pace import Lane
 from .provider import Array, Full, Limits, Provider, Refused, Unanswered
@@ -101,7 +102,7 @@ class Sender:
 
     def _failed(self, array: Array, tracked: Tracked, error: Exception) -> bool:
         title, tracker = self._provider.title, self._tracker
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and not isinstance(error, Transient):
             raise BatchyardError(f"cannot submit to {title}: {explained(error)}")
         tracker.drop(tracked)
         for element, submission in zip(tracked.elements.values(), array.submissions, strict=True):

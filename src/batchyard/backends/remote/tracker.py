@@ -19,6 +19,11 @@ _CANCEL_AGAIN_AFTER = 10.0
 _NEVER = float("inf")
 
 
+def _is_provisional(record: Outcome) -> bool:
+    """A node that is told to stop cannot know why. It says "lost", and the provider says more."""
+    return record["status"] == "lost" or "provisional" in record
+
+
 class Element(Struct, gc=False):
     key: str
     is_ours: bool
@@ -131,7 +136,9 @@ class Tracker:
 
     def to_read(self) -> list[Wanted]:
         return [
-            Wanted(a.name, list(a.elements), [i for i, e in a.elements.items() if e.has_ended])
+            Wanted(
+                a.name, list(a.elements), {i: e.key for i, e in a.elements.items() if e.has_ended}
+            )
             for a in self.arrays.values()
             if not a.is_sending
         ]
@@ -206,7 +213,7 @@ class Tracker:
             for index, element in self._open(wanted.name, wanted.indexes):
                 array = self.arrays[wanted.name]
                 if record := found.outcomes.get(index):
-                    if element.record is None and record["status"] == "lost":
+                    if element.record is None and _is_provisional(record):
                         self._note_start(element, now)
                         self.is_curious = True
                     element.record, element.recorded = record, min(element.recorded, now)
@@ -233,8 +240,7 @@ class Tracker:
 
     def _conclude(self, element: Element, is_hidden: bool, began: float) -> Outcome | None:
         record, sighting = element.record, element.sighting
-        # A node that is told to stop cannot know why. It says "lost", and the provider says more.
-        if record and record["status"] != "lost":
+        if record and not _is_provisional(record):
             return None if is_hidden and began < element.recorded + self._file_wait else record
         if not (sighting and element.has_ended and element.sighted <= began):
             return None

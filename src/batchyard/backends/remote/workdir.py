@@ -2,17 +2,27 @@
 
 import contextlib
 import os
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
 
 from batchyard.runtime import files, node
+from batchyard.runtime.formats import Attempt, Outcome
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 class Workdir(Protocol):
     """A folder or a bucket prefix. Names are relative to it. Calls block, and raise OSError."""
 
-    location: str
     look_gap: float
     """The least time between two looks for news, in seconds."""
+
+    @property
+    def location(self) -> str: ...
+
+    def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        """`map`, side by side where a call takes long."""
 
     def read(self, name: str) -> bytes | None: ...
 
@@ -20,7 +30,7 @@ class Workdir(Protocol):
         """Others see it whole or not at all."""
 
     def claim(self, name: str) -> bool:
-        """Create it, empty. False if it was there."""
+        """Create it. False if it was there."""
 
     def names(self, folder: str) -> list[str]:
         """What lies directly in `folder`, which need not exist."""
@@ -30,12 +40,30 @@ class Workdir(Protocol):
     def shows(self, location: str) -> bool:
         """Whether an output that another machine has written can be seen from here yet."""
 
+    def weight(self, attempt: Attempt) -> float | None:
+        """About how many bytes `ship` would move. None if it is not needed. This does not block."""
+
+    def ship(self, attempt: Attempt) -> Attempt:
+        """Put what it needs where its machine can get it, and say where. May raise `Refusal`."""
+
+    def receive(self, outcome: Outcome) -> None:
+        """Bring its logs and its result to where they would be, had it run here."""
+
+    def stop(self) -> None:
+        """Give up what is being moved, for good."""
+
+    def erase(self) -> None:
+        """Remove all that the batch has outside its own folder."""
+
 
 class Folder:
     look_gap = 0.1
 
     def __init__(self, location: str) -> None:
         self.location = location
+
+    def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        return list(map(work, items))
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -63,3 +91,18 @@ class Folder:
 
     def shows(self, location: str) -> bool:
         return not location.startswith("/") or node.shows(location)
+
+    def weight(self, attempt: Attempt) -> float | None:
+        return None
+
+    def ship(self, attempt: Attempt) -> Attempt:
+        return attempt
+
+    def receive(self, outcome: Outcome) -> None:
+        return
+
+    def stop(self) -> None:
+        return
+
+    def erase(self) -> None:
+        return

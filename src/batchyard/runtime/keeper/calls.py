@@ -59,8 +59,7 @@ def pack(order: Order, binds: Binds) -> str:
     order.once("library", copy)
     binds.add(library)
     call = order.attempt["call"]
-    results = [r["digest"] for r in call.get("results", ()) if r and "data" not in r]
-    for key in {*order.provisions["blobs"], *results}:
+    for key in files.blobs_read(order.attempt):
         link_or_copy(
             files.blob_path(call["blobs"], key), files.blob_path(f"{order.box}/blobs", key)
         )

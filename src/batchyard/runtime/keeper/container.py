@@ -15,6 +15,7 @@ from ..interpreter import CHANNEL
 from ..processes import Table, Tree, has_open
 from ..staging import Refusal
 from . import limits
+from .entry import read_status
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Container:
         with woken, waker, self._stdin:
             self._attend(client, woken, entry.greeting)
             signal.set_wakeup_fd(-1)
-        code = self._status()
+        code = read_status(self._box)
         if note is not None and code is not None and client.returncode == code:
             order.undo.forget(note)
         if self._is_orphaned:
@@ -108,17 +109,10 @@ class Container:
                 with suppress(ProcessLookupError):
                     os.killpg(client.pid, signal.SIGKILL)
 
-    def _status(self) -> int | None:
-        try:
-            with open(f"{self._box}/status") as file:
-                return int(file.read())
-        except (FileNotFoundError, ValueError):
-            return None
-
     def _inspect(self, now: float) -> None:
         if self.memory and limits.exceeds(self._tree.members(Table()), self.memory):
             self._failure, self._kill_at = over_memory(self.memory), now
-        elif (code := self._status()) is not None:
+        elif (code := read_status(self._box)) is not None:
             # The job is over, and has left processes: as outside a container, they get a moment.
             self._ended_at = min(self._ended_at, now)
             private = self._order.private

@@ -28,13 +28,14 @@ _USAGE = (
 )
 """The container's own counters, in both versions of cgroups."""
 
-# Only the shell's built-ins. `kill -1` is safe only where we are the first process.
+# Only the shell's built-ins. `kill -1` is safe only where we are the first process, or that
+# says so.
 _SHELL = """\
 box={box}
 : > "$box/started"
 IFS= read -r batchyard_secrets || exit
 trap : TERM
-everyone=0; [ $$ != 1 ] || everyone=-1
+everyone=${{1:-0}}; [ $$ != 1 ] || everyone=-1
 exec 8<&0 </dev/null
 (trap '' TERM; while read -r _; do kill -TERM $everyone; done; kill -KILL $everyone) <&8 >/dev/null 2>&1 &
 exec 8<&-
@@ -52,6 +53,7 @@ for name in {usage}; do
     [ ! -r /sys/fs/cgroup/$name ] || while read -r line; do echo "$name $line"; done < /sys/fs/cgroup/$name
 done > "$box/usage"
 echo $code > "$box/status"
+exec >/dev/null 2>&1
 set -- /proc/[0-9]*
 [ $# -le 2 ] || wait
 exit $code
@@ -112,6 +114,14 @@ def python_entry(
     files.write_whole(f"{box}/entry", json.dumps(entry).encode())
     program = ["python3", "-S", calls.place_program(box), "init", box]
     return Entry(program, json.dumps(secrets).encode() + b"\n")
+
+
+def read_status(box: str) -> int | None:
+    try:
+        with open(f"{box}/status") as file:
+            return int(file.read())
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def read_usage(box: str) -> tuple[dict[str, float], bool]:

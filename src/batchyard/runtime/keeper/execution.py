@@ -36,7 +36,7 @@ class KeptExecution(Execution):
 
     def __init__(self, runner: Runner, attempt: Attempt) -> None:
         super().__init__(runner, attempt)
-        self.logs = RedactedLogs(attempt["folder"])
+        self.logs = RedactedLogs(attempt["folder"], echo="placed" in attempt["provisions"])
         self._channel: Channel | None = None
         self._news: dict[str, Any] = {}
         self._patient_until = 0.0
@@ -59,7 +59,7 @@ class KeptExecution(Execution):
         runner, attempt = self._runner, self.attempt
         references = attempt["provisions"].get("secrets", {}).values()
         needs_sdk = any(reference.startswith(("aws:", "gcp:")) for reference in references)
-        flags = ["-P"] if needs_sdk else ["-I", "-S"]
+        flags = ["-P"] if needs_sdk and "placed" not in attempt["provisions"] else ["-I", "-S"]
         command = [sys.executable, *flags, "-c", _BOOT, script.package_home()]
         ours, theirs = socketpair()
         try:
@@ -114,6 +114,8 @@ class KeptExecution(Execution):
         news, outcome = self._news, self._outcome
         if "granted" in news:
             outcome["granted"] = news["granted"]
+        if news.get("provisional") and outcome["status"] == "ok":
+            outcome["provisional"] = True
         if "failure" in news:
             status, message = news["failure"]
             self._fail(status, message)
@@ -137,7 +139,7 @@ class KeptExecution(Execution):
             self._outcome.update(reply)
 
     def _explain_exit(self, code: int) -> None:
-        if "contained" in self._news:
+        if self.attempt["provisions"].get("image"):
             from .diagnosis import explain
 
             self.logs.flush()

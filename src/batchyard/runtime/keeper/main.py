@@ -5,11 +5,13 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import json
 import os
+from contextlib import suppress
+from shutil import which
 
 from .. import files, script
 from ..interpreter import CHANNEL
 from ..staging import Refusal
-from . import calls, mounts, requirements, secrets
+from . import calls, entry, mounts, requirements, secrets
 from .order import Order
 
 
@@ -18,16 +20,24 @@ def _become_job(order: Order, hidden: dict[str, str], places: list[mounts.Place]
     environment = script.surroundings(attempt, dict(os.environ)) | hidden
     environment |= mounts.variables(places)
     packages = requirements.install_here(order, environment)
-    if cwd := mounts.cwd_of(order, places):
+    if cwd := mounts.cwd_of(order, places) or order.provisions.get("cwd"):
         attempt["cwd"] = cwd
     if "call" in attempt:
         command = calls.command(order, attempt["call"]["python"], packages)
+        if "placed" in order.provisions and not which("bash"):
+            command = entry.under_sh(command)
+    elif "placed" in order.provisions:
+        lines = entry.script_lines(attempt, order.private, order.box)
+        files.write_whole(f"{order.box}/entry", os.fsencode(lines))
+        command = ["sh", f"{order.box}/entry"]
     else:
         command, exported = script.shell_command(attempt, order.private, order.box)
         environment |= exported
     environment |= script.own_variables(attempt, order.scratch)
     for name, folder in requirements.search_paths(packages).items():
         environment[name] = ":".join(filter(None, [folder, environment.get(name)]))
+    if "cwd" in order.provisions and not os.path.isdir(attempt["cwd"]):
+        raise Refusal("setup", f'its cwd "{attempt["cwd"]}" is not a folder in its image')
     os.chdir(environment["PWD"])
     for signal in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(signal, _signal.SIG_DFL)
@@ -42,7 +52,18 @@ def _keep(order: Order) -> int:
     files.remove(order.box)
     os.makedirs(order.box)
     hidden, secret_files = secrets.deliver(order)
-    if "image" not in order.provisions:
+    if order.provisions.get("placed"):
+        from .beside import run_beside
+
+        return run_beside(order, hidden, secret_files)
+    if "placed" in order.provisions:
+        files.write_whole(f"{order.box}/started", b"")
+        for path, file in secret_files.items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            os.symlink(file, path)
+    if "placed" in order.provisions or "image" not in order.provisions:
         _become_job(order, hidden, mounts.attach(order, engine=""))
     from .contained import run_contained
 

@@ -82,6 +82,8 @@ def _unmount_command(point: str) -> list[str]:
 
 
 def _mount(order: Order, mount: Mount, engine: str) -> str:
+    if "placed" in order.provisions:
+        return mount["path"]
     source = mount["source"]
     kind = kind_of(source)
     folder = source if kind == "folder" else mounted_export(source) if kind == "nfs" else None
@@ -114,7 +116,8 @@ def cwd_of(order: Order, places: list[Place]) -> str:
     """The folder to start in as the job sees it, if that lies in a mount."""
     for place in places:
         if (inner := place.mount.get("cwd")) is not None:
-            if not os.path.isdir(f"{place.folder}/{inner}"):
+            # A stager does not see its job's mounts.
+            if not order.provisions.get("placed") and not os.path.isdir(f"{place.folder}/{inner}"):
                 source = place.mount["source"]
                 raise Refusal("setup", f'its cwd "{inner}" is not a folder in "{source}"')
             return os.path.normpath(f"{place.path}/{inner}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from binascii import a2b_base64
+from contextlib import suppress
 from hashlib import sha256
 
 from .. import files
@@ -87,8 +88,10 @@ class Redactor:
 
 
 class RedactedLogs(Logs):
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, echo: bool = False) -> None:
+        """With `echo` they go to our own streams too, which a provider keeps."""
         super().__init__(folder)
+        self._echo = echo
         self._values: list[bytes] = []
         self._redactors: dict[str, Redactor] = {}
 
@@ -99,12 +102,18 @@ class RedactedLogs(Logs):
 
     def write(self, stream: str, data: bytes) -> None:
         if data := self._redactors[stream].feed(data) if self._redactors else data:
-            super().write(stream, data)
+            self._emit(stream, data)
+
+    def _emit(self, stream: str, data: bytes) -> None:
+        super().write(stream, data)
+        with suppress(OSError):
+            while self._echo and data:
+                data = data[os.write(1 if stream == "stdout" else 2, data) :]
 
     def flush(self) -> None:
         for stream, redactor in self._redactors.items():
             if data := redactor.rest():
-                super().write(stream, data)
+                self._emit(stream, data)
 
     def close(self) -> None:
         self.flush()

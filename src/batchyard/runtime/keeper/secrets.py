@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ..staging import Refusal
+from .order import digest_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +20,11 @@ _IN_CONTAINER = "/run/batchyard-secrets"
 def is_file(name: str) -> bool:
     """Whether a secret of this name is delivered as a file, and not as a variable."""
     return "/" in name or "." in name
+
+
+def secret_variable(reference: str) -> str:
+    """Where a provider that reads secrets itself is to put one, for us to hand on."""
+    return f"BATCHYARD_SECRET_{digest_of(reference)[:12].upper()}"
 
 
 def _from_environment(variable: str) -> bytes:
@@ -89,8 +95,10 @@ def _from_gcp(name: str) -> bytes:
 _READERS = {"env": _from_environment, "file": _from_file, "aws": _from_aws, "gcp": _from_gcp}
 
 
-def _read(name: str, reference: str) -> bytes:
+def _read(name: str, reference: str, is_placed: bool) -> bytes:
     kind, _, source = reference.partition(":")
+    if is_placed:
+        kind, source = "env", secret_variable(reference)
     try:
         value = _READERS[kind](source)
         if len(value) > (most := _LARGEST if is_file(name) else _LARGEST_VARIABLE):
@@ -105,6 +113,9 @@ def _read(name: str, reference: str) -> bytes:
 
 def _private_folder(order: Order) -> str:
     """In memory where the machine allows it, and never in the workdir."""
+    if meeting := order.provisions.get("placed"):
+        os.mkdir(folder := f"{meeting}/secrets")  # All else is out of the job's sight.
+        return folder
     places = ("/dev/shm", os.environ.get("TMPDIR", ""), "/tmp")
     parent = next(place for place in places if os.access(place, os.W_OK | os.X_OK))
     folder = f"{os.path.realpath(parent)}/batchyard-secrets-{os.urandom(8).hex()}"
@@ -115,23 +126,27 @@ def _private_folder(order: Order) -> str:
 
 def deliver(order: Order) -> tuple[dict[str, str], dict[str, str]]:
     """The secret variables; and for each path at which a container needs a secret, its file."""
-    values = {name: _read(name, ref) for name, ref in order.provisions.get("secrets", {}).items()}
+    wanted, is_placed = order.provisions.get("secrets", {}), "placed" in order.provisions
+    values = {name: _read(name, reference, is_placed) for name, reference in wanted.items()}
     order.secrets = list(values.values())
     order.tell(secrets=[os.fsdecode(value) for value in values.values()])
     variables, places, folder = {}, {}, ""
+    is_bound = "image" in order.provisions and not is_placed
+    mode = 0o444 if order.provisions.get("placed") else 0o400
     for number, (name, value) in enumerate(values.items()):
         if not is_file(name):
             variables[name] = os.fsdecode(value)
             continue
         folder = folder or _private_folder(order)
         path = f"{folder}/{number}"
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400), "wb") as file:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(value)
         # A link, so that a scratch folder that is kept holds no copy.
         seen_at = name if os.path.isabs(name) else f"{_IN_CONTAINER}/{number}"
-        places[seen_at] = path
+        if is_bound or os.path.isabs(name):
+            places[seen_at] = path
         if not os.path.isabs(name):
             link = f"{order.scratch}/{name}"
             os.makedirs(os.path.dirname(link), exist_ok=True)
-            os.symlink(seen_at if "image" in order.provisions else path, link)
+            os.symlink(seen_at if is_bound else path, link)
     return variables, places

@@ -15,6 +15,7 @@ _KINDS = {
     "https": ("web", "WebStore"),
     "http": ("web", "WebStore"),
 }
+_WITHOUT_SDK = ("gcs_rest", "GcsRestStore")
 
 
 class Stores:
@@ -26,6 +27,10 @@ class Stores:
         self._clients: dict[Any, Any] = {}
         self._making = threading.Lock()
 
+    def settings_of(self, root: str) -> dict[str, Any]:
+        scheme = root.partition(":")[0]
+        return {**self.settings.get(f"{scheme}://", {}), **self.settings.get(root, {})}
+
     def of(self, location: str) -> Store:
         if location[0] == "/":
             return self._local
@@ -33,8 +38,8 @@ class Stores:
         with self._making:
             if root not in self._made:
                 scheme = root.partition(":")[0]
-                module, name = _KINDS[scheme]
+                settings = self.settings_of(root)
+                module, name = _WITHOUT_SDK if settings.get("rest") else _KINDS[scheme]
                 kind = getattr(import_module(f".{module}", __name__), name)
-                settings = {**self.settings.get(f"{scheme}://", {}), **self.settings.get(root, {})}
                 self._made[root] = kind(root, settings, self._clients)
             return self._made[root]

@@ -15,12 +15,12 @@ from . import base
 from .base import Changed, Entry, Store, StoreError, Transient
 from .flow import REQUESTS, Flow
 
-_MOST_AT_ONCE = 8 << 20
+MOST_AT_ONCE = 8 << 20
 """Up to this size the SDK sends an object in one request."""
-_CHUNK = 32 << 20
+CHUNK = 32 << 20
 """What a longer upload holds in memory, which is why only a few are under way."""
-_long_uploads = threading.BoundedSemaphore(4)
-_FIELDS = "items(name,size,generation,md5Hash,crc32c,metadata),nextPageToken"
+long_uploads = threading.BoundedSemaphore(4)
+FIELDS = "items(name,size,generation,md5Hash,crc32c,metadata),nextPageToken"
 _LOGIN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 
 
@@ -64,14 +64,46 @@ def _crc32c(path: str) -> str:
     return b64encode(checksum.digest()).decode()
 
 
-class GcsStore(Store):
+class Gcs(Store):
+    """What the service's answers mean, with the SDK or without."""
+
+    _is_lacking = False
+
+    def _payer(self, otherwise: str | None) -> str:
+        payer = self.settings.get("project") or os.environ.get("GOOGLE_CLOUD_PROJECT") or otherwise
+        if not payer:
+            table = f'[buckets."{self.root}"]'
+            raise StoreError(f'"{self.root}": set the project that pays, under {table}')
+        return payer
+
+    def _refusal(self, url: str, action: str, status: int, words: str) -> StoreError:
+        if status == 404 and action == "list":
+            return StoreError(f'"{url}": there is no bucket "{self.root}"')
+        if status in (404, 412):
+            return Changed(f'"{url}" was changed or deleted meanwhile')
+        if status == 401 and not (self._is_lacking or self.settings.get("anonymous")):
+            return StoreError(f'"{url}": the credentials were not accepted ({words}); {_LOGIN}')
+        if status in (401, 403) or "requester pays" in words.lower():
+            return self._denied(url, action, words, self._is_lacking, _LOGIN)
+        is_passing = status in (408, 429) or status >= 500 or "match calculated" in words
+        return (Transient if is_passing else StoreError)(f'"{url}": cannot {action} it ({words})')
+
+    def _entry_of(
+        self, name: str, size: int, md5: Any, checksum: Any, generation: object, metadata: Any
+    ) -> Entry:
+        url, version = f"{self.root}/{name}", str(generation)
+        # A composite object has no MD5, and 32 bits of CRC are too few to vouch for contents.
+        stamp = base.object_stamp(url, size, b64decode(md5).hex() if md5 else version)
+        return Entry(url, size, stamp, version, checksum or "", base.EXECUTABLE in (metadata or ()))
+
+
+class GcsStore(Gcs):
     def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
         super().__init__(root, settings, clients)
         try:
             import google.cloud.storage  # noqa: F401
         except ImportError:
             raise base.missing_extra(root, "google") from None
-        self._is_lacking = False
         with self._explaining(root, "reach"):
             self._client, project, self._is_lacking = self._shared(
                 _connect,
@@ -80,11 +112,7 @@ class GcsStore(Store):
                 or base.staging_variable("GOOGLE_APPLICATION_CREDENTIALS"),
                 settings.get("anonymous", False),
             )
-        payer = None
-        if settings.get("requester_pays"):
-            payer = settings.get("project") or os.environ.get("GOOGLE_CLOUD_PROJECT") or project
-            if not payer:
-                raise StoreError(f'"{root}": set the project that pays, under [buckets."{root}"]')
+        payer = self._payer(project) if settings.get("requester_pays") else None
         with self._explaining(root, "reach"):
             self._bucket = self._client.bucket(root.removeprefix("gs://"), user_project=payer)
 
@@ -118,24 +146,9 @@ class GcsStore(Store):
         except ValueError as error:
             raise StoreError(f'"{url}": {error}') from None
 
-    def _refusal(self, url: str, action: str, status: int, words: str) -> StoreError:
-        if status == 404 and action == "list":
-            return StoreError(f'"{url}": there is no bucket "{self.root}"')
-        if status in (404, 412):
-            return Changed(f'"{url}" was changed or deleted meanwhile')
-        if status == 401 and not (self._is_lacking or self.settings.get("anonymous")):
-            return StoreError(f'"{url}": the credentials were not accepted ({words}); {_LOGIN}')
-        if status in (401, 403) or "requester pays" in words.lower():
-            return self._denied(url, action, words, self._is_lacking, _LOGIN)
-        is_passing = status in (408, 429) or status >= 500 or "match calculated" in words
-        return (Transient if is_passing else StoreError)(f'"{url}": cannot {action} it ({words})')
-
     def _entry(self, blob: Any) -> Entry:
-        url, version = f"{self.root}/{blob.name}", str(blob.generation)
-        # A composite object has no MD5, and 32 bits of CRC are too few to vouch for contents.
-        mark = b64decode(blob.md5_hash).hex() if blob.md5_hash else version
-        stamp, executable = base.object_stamp(url, blob.size, mark), blob.metadata or ()
-        return Entry(url, blob.size, stamp, version, blob.crc32c, base.EXECUTABLE in executable)
+        facts = (blob.md5_hash, blob.crc32c, blob.generation, blob.metadata)
+        return self._entry_of(blob.name, blob.size, *facts)
 
     def _blob(self, url: str) -> Any:
         return self._bucket.blob(base.split(url)[1])
@@ -152,7 +165,7 @@ class GcsStore(Store):
                 prefix=base.split(prefix)[1],
                 start_offset=base.split(start)[1].rstrip("\x01") if start > prefix else None,
                 page_size=base.PAGE,
-                fields=_FIELDS,
+                fields=FIELDS,
                 retry=None,
             )
             for page in found.pages:
@@ -181,7 +194,7 @@ class GcsStore(Store):
         from google.cloud.storage.retry import DEFAULT_RETRY
 
         path = os.devnull if url.endswith("/") else source.location
-        checksum, counted, is_long = _crc32c(path), 0, source.size > _MOST_AT_ONCE
+        checksum, counted, is_long = _crc32c(path), 0, source.size > MOST_AT_ONCE
 
         def count(upto: int) -> None:
             nonlocal counted
@@ -191,7 +204,7 @@ class GcsStore(Store):
         def upload() -> Entry:
             blob = self._blob(url)
             # Given the checksum beforehand, the service refuses a damaged upload.
-            blob.crc32c, blob.chunk_size = checksum, _CHUNK
+            blob.crc32c, blob.chunk_size = checksum, CHUNK
             blob.metadata = {base.EXECUTABLE: "yes"} if source.executable else None
             with open(path, "rb") as file, self._explaining(url, "write"):
 
@@ -209,7 +222,7 @@ class GcsStore(Store):
                 )
             return self._entry(blob)
 
-        with flow.holding(_long_uploads) if is_long else contextlib.nullcontext():
+        with flow.holding(long_uploads) if is_long else contextlib.nullcontext():
             entry = flow.tried(self, upload)
         count(source.size)
         return entry

@@ -1,4 +1,4 @@
-"""S3, and what speaks its protocol, through boto3."""
+"""S3, and what speaks its protocol, through botocore."""
 
 from __future__ import annotations
 
@@ -37,7 +37,6 @@ def _connect(
     anonymous: bool,
 ) -> tuple[Any, bool]:
     """A client, and whether it lacks credentials."""
-    import boto3
     import botocore.session
     from botocore.config import Config
 
@@ -49,8 +48,11 @@ def _connect(
     profile = profile or base.staging_variable("AWS_PROFILE")
     if credentials_file and not key:
         profile = profile or "default"  # Naming one puts it before the environment's keys.
-    session = boto3.Session(key, secret, token, region, core, profile)
-    is_lacking = not anonymous and session.get_credentials() is None
+    if profile:
+        core.set_config_variable("profile", profile)
+    if key and secret:
+        core.set_credentials(key, secret, token)
+    is_lacking = not anonymous and core.get_credentials() is None
     config = Config(
         signature_version=botocore.UNSIGNED if anonymous or is_lacking else None,
         max_pool_connections=REQUESTS,
@@ -59,7 +61,7 @@ def _connect(
         # Every upload carries an MD5, which more services understand than the SDK's own trailers.
         request_checksum_calculation="when_required",
     )
-    return session.client("s3", endpoint_url=endpoint, config=config), is_lacking
+    return core.create_client("s3", region, endpoint_url=endpoint, config=config), is_lacking
 
 
 class _Slice(io.RawIOBase):
@@ -99,7 +101,7 @@ class S3Store(Store):
     def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
         super().__init__(root, settings, clients)
         try:
-            import boto3  # noqa: F401
+            import botocore  # noqa: F401
         except ImportError:
             raise base.missing_extra(root, "aws") from None
         if root.endswith("--x-s3"):

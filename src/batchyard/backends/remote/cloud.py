@@ -1,0 +1,155 @@
+"""What providers share whose machines see none of the driver's files, only a bucket.
+
+A job runs in one of two ways. If its image has Python, our runtime starts in that container, stages
+in, runs it and stages out. Otherwise a stager on a stock Python image does the staging, and the
+job's own container starts at the same time, with `sh`; the two meet on a volume that they share.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from msgspec import Struct, json
+
+from batchyard.backends.abilities import DEFAULT_IMAGE
+from batchyard.backends.base import Context, Submission
+from batchyard.core import units
+from batchyard.core.options import Options
+from batchyard.core.provisions import parse_image
+from batchyard.runtime import cloud
+from batchyard.runtime.formats import Orders
+from batchyard.runtime.keeper.meeting import waiting_command
+from batchyard.runtime.keeper.secrets import secret_variable
+
+from . import bundle
+from .bucket import Bucket
+from .provider import Array, Provider, RemoteSettings, Sent
+from .records import Records
+
+_CANCEL_GAP = 10.0
+
+
+class CloudSettings(RemoteSettings, frozen=True):
+    workdir: str = ""
+    """A prefix in a bucket."""
+    image: str = ""
+    """For jobs that name none."""
+    stager_image: str = DEFAULT_IMAGE
+    self_staging: bool = False
+    """Whether the images of scripts have Python, so that they need no stager."""
+    start_wait: str | float = "20m"
+    """How long a stager waits to hear from its job's container."""
+    checkpoint_interval: str | float = "60s"
+    max_queued: int = 100_000
+    file_wait: str | float = "0s"
+
+    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (*RemoteSettings.OF_THE_TARGET, "workdir")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("image", "stager_image", "start_wait", "checkpoint_interval"):
+            parse = parse_image if name.endswith("image") else units.parse_duration
+            try:
+                parse(getattr(self, name))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+
+
+class Mounted(Struct, frozen=True):
+    source: str
+    path: str
+    """Where the job sees it."""
+    read_only: bool
+
+
+class Launch(Struct, frozen=True):
+    """What to start for an attempt. The commands are the same for all arrays."""
+
+    image: str
+    """The job's. Empty for a script on the machine itself, where `Abilities.bare` allows that."""
+    stager_image: str
+    """Where `stager` runs. That is `image`, if the job stages for itself."""
+    stager: tuple[str, ...]
+    job: tuple[str, ...]
+    """Runs in `image` at the same time as `stager`. Empty if the job stages for itself."""
+    secrets: tuple[tuple[str, str], ...]
+    """For `stager` alone: each variable to set, and the job's reference without its `aws:`."""
+    mounts: tuple[Mounted, ...]
+    """For the container that the job runs in."""
+
+
+class CloudProvider(Provider):
+    """Its settings derive from `CloudSettings`. All containers of a job get its `variables`."""
+
+    scheme: ClassVar[str]
+    """Of its workdir: "s3" or "gs"."""
+    index_variable: ClassVar[str]
+    """It may be absent in an array of one."""
+    volume: ClassVar[str]
+    """Where `stager` and `job` both see one folder on the machine's own disk. A job that stages
+    for itself works there too if it can, else in its container's temporary folder."""
+    fails_together: ClassVar[bool] = False
+    """Whether the provider can only cancel a whole array, and may end one for a failed element.
+    Then an element exits 0 once its outcome is stored, and watches for `cancel_by_marker`."""
+    probe_patience = 900.0
+    workdir: Bucket
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        super().__init__(settings, context)
+        self.workdir = Bucket(settings.workdir, self.bucket_settings(), context)
+
+    def refusal(self, options: Options, settings: Any) -> str | None:
+        scheme, _, rest = settings.workdir.partition("://")
+        if scheme != self.scheme or not rest.partition("/")[0]:
+            return f'the setting workdir must be like "{self.scheme}://my-bucket/work"'
+        defaults = CloudSettings()
+        for name in ("engine", "engine_args", "ports", "image_cache"):
+            if getattr(settings, name) != getattr(defaults, name):
+                return f'the setting "{name}" has no meaning, as {self.title} runs the containers'
+        return None
+
+    def launch(self, submission: Submission) -> Launch:
+        attempt, options, settings = submission.attempt, submission.options, submission.settings
+        provisions = attempt.get("provisions", {})
+        image = provisions.get("image", DEFAULT_IMAGE)
+        has_python = image in (DEFAULT_IMAGE, settings.stager_image) or settings.self_staging
+        is_alone = bool(image) and bool(
+            has_python or options.requirements or "script" not in attempt
+        )
+        waiter = waiting_command(self.volume, cloud.ARRAY, self.index_variable)
+        references = provisions.get("secrets", {}).values()
+        return Launch(
+            image,
+            image if is_alone else settings.stager_image,
+            ("python3", "-c", bundle.boot_program(self.scheme), "job" if is_alone else "stager"),
+            () if is_alone else tuple(waiter),
+            tuple((secret_variable(r), r.partition(":")[2]) for r in dict.fromkeys(references)),
+            tuple(
+                Mounted(mount["source"], mount["path"], "read_only" in mount)
+                for mount in provisions.get("mounts", ())
+            ),
+        )
+
+    def variables(self, array: Array) -> Mapping[str, str]:
+        """They take about 600 bytes. Elements must agree in `launch`, settings and GPUs."""
+        first = array.submissions[0]
+        orders: Orders = {
+            "array": array.location,
+            "runtime": self.workdir.runtime,
+            "bucket": self.workdir.settings_for_jobs,
+            "index": self.index_variable,
+            "volume": self.volume,
+            "grace": units.parse_duration(first.settings.grace),
+            "start_wait": units.parse_duration(first.settings.start_wait),
+        }
+        if first.options.gpus:
+            orders["gpus"] = first.options.gpus
+        if self.fails_together:
+            gap = min(_CANCEL_GAP, units.parse_duration(self.settings.poll_interval))
+            orders["exit_zero"], orders["cancel_gap"] = True, max(gap, 0.2)
+        return {cloud.ARRAY: array.name, cloud.ORDERS: json.encode(orders).decode()}
+
+    def cancel_by_marker(self, arrays: Sequence[Sent]) -> None:
+        """Those that run stop when they next look. The others are over at once."""
+        records = Records(self.workdir, self.context.layout.blobs)
+        for array in arrays:
+            records.mark_cancelled(array.name, array.indexes)

@@ -1,0 +1,172 @@
+"""Runs a script in a container that a provider has started beside ours, by way of a `Meeting`."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import time
+
+from .. import script
+from ..execution import LEFT_WRITING, LINGER, LINGER_WRITING
+from ..script import quote
+from ..staging import Refusal
+from . import entry, mounts
+from .container import over_memory
+from .meeting import SILENCE, Meeting
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .order import Order
+
+_INTERVAL = 0.05
+_ASK_EVERY = 2.0
+_ENTRYPOINT_PATIENCE = 90.0
+"""Seconds that an entrypoint gets to come to its arguments, once its container is running."""
+_PATIENCE_TO_GO = 10.0
+_NEVER = float("inf")
+_ENTRYPOINT = (
+    'the image needs sh and sleep, and an entrypoint, if any, that ends in exec "$@", '
+    "as the service cannot override it"
+)
+
+
+def _state_of_container() -> str:
+    """What ECS says of the container named "job". Elsewhere nobody says."""
+    if not (address := os.environ.get("ECS_CONTAINER_METADATA_URI_V4")):
+        return ""
+    from http.client import HTTPException
+    from urllib.request import ProxyHandler, build_opener
+
+    try:
+        with build_opener(ProxyHandler({})).open(f"{address}/task", timeout=5) as answer:
+            containers = json.load(answer)["Containers"]
+        return str(next(each["KnownStatus"] for each in containers if each["Name"] == "job"))
+    except (OSError, ValueError, KeyError, StopIteration, HTTPException):
+        return ""
+
+
+class _Beside:
+    def __init__(self, order: Order) -> None:
+        self._order, self._meeting = order, Meeting(order.provisions["placed"])
+        self._pipes: dict[int, int] = {}
+        """Each that has not ended, with the stream of ours that it goes to."""
+        self._stopped_at = _NEVER
+
+    def _await_container(self) -> None:
+        meeting, now = self._meeting, time.monotonic()
+        wait = float(meeting.read("start-wait"))
+        image = f'the container of its image "{self._order.provisions["image"]}"'
+        deadline, asked, state = now + wait, now, ""
+        cause = (
+            f"{image} was not heard from in {wait:g}s; its pull may have failed. Else {_ENTRYPOINT}"
+        )
+        while not meeting.has("here"):
+            if (now := time.monotonic()) > deadline:
+                # The provider may know of a better reason.
+                self._order.tell(provisional=True)
+                raise Refusal("setup", cause)
+            if now > asked + _ASK_EVERY:
+                asked, state = now, _state_of_container()
+            if state == "STOPPED":
+                deadline, cause = now, f"{image} ended without running the job; {_ENTRYPOINT}"
+            elif state == "RUNNING" and deadline > now + _ENTRYPOINT_PATIENCE:
+                deadline = now + _ENTRYPOINT_PATIENCE
+                cause = f"{image} started, but did not run the job; {_ENTRYPOINT}"
+            time.sleep(_INTERVAL)
+
+    def _start(self, secrets: dict[str, str], secret_files: dict[str, str]) -> None:
+        order, attempt = self._order, self._order.attempt
+        places = mounts.attach(order, engine="")
+        variables = script.surroundings(attempt, {}) | mounts.variables(places)
+        del variables["CUDA_VISIBLE_DEVICES"]  # The provider shows that container its GPUs.
+        if cwd := mounts.cwd_of(order, places) or order.provisions.get("cwd"):
+            attempt["cwd"] = cwd
+        variables |= attempt.get("env", {}) | script.own_variables(attempt, order.scratch)
+        links = "".join(
+            f"mkdir -p {quote(os.path.dirname(path))}; ln -sf {quote(file)} {quote(path)} || exit\n"
+            for path, file in secret_files.items()
+        )
+        os.makedirs(f"{order.box}/home")
+        lines = links + entry.script_lines(attempt, order.private, order.box)
+        start = entry.shell_entry(order.box, lines, variables, {}, secrets)
+        for ours, stream in enumerate(("stdout", "stderr"), 1):
+            path = f"{self._meeting.folder}/{stream}"
+            self._pipes[os.open(path, os.O_RDONLY | os.O_NONBLOCK)] = ours
+        outputs = order.private or f"{order.box}/none"
+        self._meeting.leave("places", f"box={quote(order.box)} outputs={quote(outputs)}\n")
+        self._meeting.leave("go", start.greeting)
+
+    def _relay(self, wait: float) -> bool:
+        readable = select.select(list(self._pipes), [], [], wait)[0]
+        for pipe in readable:
+            if not (data := os.read(pipe, 1 << 16)):
+                del self._pipes[pipe]
+            while data:
+                data = data[os.write(self._pipes[pipe], data) :]
+        return bool(readable)
+
+    def _note_stop(self, number: int, frame: object) -> None:
+        self._stopped_at = min(self._stopped_at, time.monotonic())
+        self._meeting.leave("term")
+
+    def _attend(self) -> int | None:
+        """Until the job is over. Returns its exit code, if it lived to tell one."""
+        meeting, ended_at = self._meeting, _NEVER
+        pulse, heard_at = "", time.monotonic()
+        while True:
+            # The pipes stay open until the status is written, so they are looked at first.
+            was_open = bool(self._pipes)
+            self._relay(_INTERVAL if ended_at < _NEVER or time.monotonic() < heard_at + 2 else 1)
+            now, code = time.monotonic(), entry.read_status(self._order.box)
+            if (latest := meeting.read("pulse")) != pulse:
+                pulse, heard_at = latest, now
+            if now > min(self._stopped_at + self._order.grace, heard_at + SILENCE):
+                return code
+            if code is None:
+                if not was_open:
+                    return None
+                continue
+            ended_at = min(ended_at, now)
+            if self._stopped_at < _NEVER:
+                if not self._pipes:
+                    return code
+            elif code or (meeting.has("quiet") and (not self._pipes or now > ended_at + LINGER)):
+                return code
+            elif now > ended_at + LINGER_WRITING:
+                if meeting.has("writing"):
+                    raise Refusal("exit", LEFT_WRITING)
+                return None
+
+    def _end_all(self) -> None:
+        self._meeting.leave("kill")
+        deadline = time.monotonic() + _PATIENCE_TO_GO
+        while time.monotonic() < deadline:
+            if not self._relay(_INTERVAL) and (not self._pipes or self._meeting.has("gone")):
+                return
+
+    def run(self, secrets: dict[str, str], secret_files: dict[str, str]) -> int:
+        order = self._order
+        self._await_container()
+        signal.signal(signal.SIGTERM, self._note_stop)
+        order.tell(contained=True)
+        self._start(secrets, secret_files)
+        order.tell(running=True)
+        try:
+            code = self._attend()
+        finally:
+            self._end_all()
+        # On the machine itself, the counters are the whole machine's.
+        usage, was_killed = (
+            entry.read_usage(order.box) if order.provisions["image"] else ({}, False)
+        )
+        order.tell(usage=usage, provisional=code is None)
+        if code != 0 and was_killed:
+            raise over_memory(order.attempt.get("memory", 0))
+        return 128 + signal.SIGKILL if code is None else code
+
+
+def run_beside(order: Order, secrets: dict[str, str], secret_files: dict[str, str]) -> int:
+    """Returns the job's exit code."""
+    return _Beside(order).run(secrets, secret_files)
