@@ -22,6 +22,7 @@ from .pace import Lane, grown
 from .provider import Provider, Sent, Sighting, Trouble
 from .records import Found, Records, Stored, Wanted
 from .sender import Sender
+from .spot import Fallback
 from .tracker import Element, Tracker
 
 _LONGEST_LOOK_GAP = 5.0
@@ -57,6 +58,7 @@ class RemoteBackend(Backend):
             self._gather,
             self._sender.give_back,
         )
+        self._fallback = Fallback(self._tell)
         self._sought: dict[str, bool] = {}
         """The inherited keys whose arrays are not yet known, and whether to cancel each."""
         self._elements: dict[str, Sent] = {}
@@ -106,7 +108,7 @@ class RemoteBackend(Backend):
             self._is_verified = True
 
     def submit(self, submissions: Sequence[Submission]) -> None:
-        self._loading.add(submissions)
+        self._loading.add([self._fallback.placed(submission) for submission in submissions])
         self._loading.step(time.monotonic())
 
     def _gather(self, submissions: Sequence[Submission]) -> None:
@@ -131,6 +133,7 @@ class RemoteBackend(Backend):
     def poll(self) -> list[Start | Wait | Outcome]:
         self._step()
         reports, self._tracker.reports = self._tracker.reports, []
+        self._fallback.hear(reports)
         return reports
 
     def _step(self) -> None:

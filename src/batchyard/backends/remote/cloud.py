@@ -39,6 +39,8 @@ class CloudSettings(RemoteSettings, frozen=True):
     start_wait: str | float = "20m"
     """How long a stager waits to hear from its job's container."""
     checkpoint_interval: str | float = "60s"
+    spot_attempts: int = 2
+    """After so many preemptions, a job with `spot` gets an ordinary machine."""
     max_queued: int = 100_000
     file_wait: str | float = "0s"
 
@@ -46,6 +48,8 @@ class CloudSettings(RemoteSettings, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.spot_attempts < 1:
+            raise ValueError("spot_attempts: must be above 0")
         for name in ("image", "stager_image", "start_wait", "checkpoint_interval"):
             parse = parse_image if name.endswith("image") else units.parse_duration
             try:

@@ -101,6 +101,8 @@ class Sighting(Struct, frozen=True, gc=False):
     """What it was granted."""
     patience: float | None = None
     """For how many seconds it may wait for this reason, before it counts as unable to start."""
+    unclaimed: str = ""
+    """Why it could not be set up, should it turn out to have ended without claiming its attempt."""
 
 
 class Trouble(Exception):

@@ -253,6 +253,8 @@ class Tracker:
                 status = "cancelled"  # Before this run began, so running it again is meant.
         elif record:
             return record
+        elif sighting.unclaimed and element.started == _NEVER:
+            status, message = "setup", sighting.unclaimed
         elif began >= element.sighted + self._file_wait:
             cause = sighting.message or f"{self._title} no longer knows it"
             status, message = "lost", f"{cause}, and it left no outcome"
