@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+NO_PARTS: dict[str, int] = {}
+"""For arguments that need no telling apart."""
+
 
 class Blob(Struct, frozen=True, gc=False):
     """Bytes that many jobs may share, stored once under the SHA-256 of `data`."""
@@ -44,3 +47,5 @@ class Call(Struct, frozen=True, gc=False):
     needs: tuple[Need, ...] = ()
     shared: tuple[Blob, ...] = ()
     unstable: str | None = None
+    parts: dict[str, int] | None = None
+    """A checksum for each argument, to say which one changed. Plain ones are left for later."""

@@ -79,7 +79,7 @@ def fingerprint(
     return parts
 
 
-def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
     """
     >>> differences({"script": "1", "option env": "2"}, {"script": "3"})
     ['script changed', 'option env was removed']

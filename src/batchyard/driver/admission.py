@@ -31,7 +31,7 @@ class Admission:
         self._layout = layout
         self._destinations = destinations
         self._contents = contents
-        self._placements: dict[Options, tuple[Destination, Demand]] = {}
+        self.placements: dict[Options, tuple[Destination, Demand]] = {}
         self._refusals: dict[Options, str] = {}
         self._defaulted: dict[Options, Options] = {}
         self._workdirs: set[str] = set()
@@ -46,7 +46,7 @@ class Admission:
         return self.buckets
 
     def placement(self, options: Options) -> tuple[Destination, Demand]:
-        return self._placements[options]
+        return self.placements[options]
 
     def admit(
         self,
@@ -113,7 +113,7 @@ class Admission:
         options = written.over(destination.defaults)
         demand = Demand(options.cpu, options.memory_bytes, options.gpus, options.limit)
         destination.needs_gpus |= bool(options.gpus)
-        self._placements[options] = (destination, demand)
+        self.placements[options] = (destination, demand)
         try:
             settings = destination.settings_for(options)
             if workdir := destination.bucket_workdir(options):
@@ -122,7 +122,7 @@ class Admission:
             self._refusals[options] = f"settings: {error}"
             return options
         try:
-            self._placements[options] = (destination, destination.grant(options, settings))
+            self.placements[options] = (destination, destination.grant(options, settings))
             refusal = destination.backend.refusal(options, settings)
             refusal = refusal or destination.capacity.refusal(demand)
         except ValueError as error:

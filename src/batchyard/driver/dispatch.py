@@ -53,7 +53,9 @@ class Dispatch(Stage):
         spec, report = self._specs[job], self._reports[job]
         plan, judged = self._plans.pop(job)
         destination = self._planning.destinations[self._machine.nodes[job].target]
-        request = Request(plan.digest, destination.name, order.demand, order.devices, report.why)
+        request = Request(
+            plan.digest, destination.name, order.demand, order.devices, report.why, plan.causes
+        )
         number = self._journal.open_attempt(self._ledger.ids[job], key, request)
         self._live[key] = Live(job, number, destination, request, plan)
         report.attempts += 1

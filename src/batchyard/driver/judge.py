@@ -1,19 +1,19 @@
 """Decides whether a job can be reused, and says why not."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from hashlib import sha256
 
 from msgspec import Struct, json
 
-from batchyard.core.fingerprint import ABSENT, Fingerprint, differences, fingerprint, shown
+from batchyard.core.fingerprint import ABSENT, Fingerprint, fingerprint, shown
 from batchyard.core.graph import Graph
 from batchyard.core.machine import Verdict
 from batchyard.core.report import Failure, Report
 from batchyard.core.spec import JobSpec, files_of
 from batchyard.core.states import DONE, State
 from batchyard.journal.reader import JournalReader
-from batchyard.journal.rows import Record
+from batchyard.journal.rows import Cause, Record
 from batchyard.runtime.files import blob_path
 from batchyard.runtime.staging import Slow
 from batchyard.storage.contents import Contents, Seen
@@ -34,6 +34,7 @@ class Plan(Struct, gc=False):
     """Inputs whose makers did not succeed. What an earlier run left there is not to be used."""
     record: Record | None = None
     failure: Failure | None = None
+    causes: Sequence[Cause] = ()
 
     @property
     def digest(self) -> str:
@@ -90,11 +91,11 @@ class Judge:
     ) -> None:
         if record := plan.record:
             if bytes(record.fingerprint) != plan.fingerprint:
-                plan.why = _summary(self._changes(spec, record, parts))
+                self._blame(spec, plan, self._changes(spec, record, parts))
             elif cause := self._never_reused(job, spec, troubled):
                 plan.verdict, plan.why = Verdict.REPEAT, cause
             elif causes := self._spoilt(spec, record):
-                plan.why = _summary(causes)
+                self._blame(spec, plan, causes)
             else:
                 plan.verdict, plan.why = Verdict.REUSE, ""
                 return
@@ -169,14 +170,14 @@ class Judge:
         return "it was forced" if self._is_forced(spec.name) else ""
 
     def _changes(self, spec: JobSpec, record: Record, parts: Fingerprint) -> list[str]:
-        old = json.decode(record.fingerprint)
-        changes = differences(old, parts)
-        if spec.call and "function changed" in changes:
-            before = self._journal.function_parts(old["function"])
-            changes.remove("function changed")
-            inner = differences(before, spec.call.function.parts) if before else []
-            changes[:0] = inner or ["function changed"]
-        return changes
+        from .causes import changes
+
+        return changes(self._graph, self._journal, spec, record, parts)
+
+    def _blame(self, spec: JobSpec, plan: Plan, found: list[str]) -> None:
+        from .causes import traced
+
+        plan.why, plan.causes = _summary(found), traced(self._graph, self._reports, spec, found)
 
     def _spoilt(self, spec: JobSpec, record: Record) -> list[str]:
         """How what the job left, or read unannounced, is no longer as it was."""

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
 
+from batchyard.core.call import NO_PARTS
 from batchyard.core.machine import Node
 from batchyard.core.priorities import priorities
 from batchyard.core.report import Failure, Tally
 from batchyard.core.spec import JobSpec
 from batchyard.core.states import REASONS, State
-from batchyard.journal.rows import Record, Request
+from batchyard.journal.rows import GraphPart, Record, Request
 from batchyard.journal.writer import Journal
 
 from .destinations import Destination
@@ -85,7 +86,23 @@ class Ledger:
         slots = sum(min(room.jobs, room.cpu // 1000) for room in rooms)
         for job, priority in priorities(planning.graph, jobs, seconds, slots).items():
             nodes[job].priority = priority
+        if journal.durable and jobs:
+            journal.put_graph(self._graph_part(jobs))
         return nodes
+
+    def _graph_part(self, jobs: Sequence[int]) -> GraphPart:
+        placements, specs = self._planning.admission.placements, self._specs
+        placed = []
+        if len(placements) > 1:
+            numbers = {options: number for number, options in enumerate(placements)}
+            placed = [numbers[specs[job].options] for job in jobs]
+        return GraphPart(
+            jobs,
+            list(map(self.ids.__getitem__, jobs)),
+            list(map(self._planning.graph.parents.__getitem__, jobs)),
+            [(destination.name, demand) for destination, demand in placements.values()],
+            placed,
+        )
 
     def move(self, job: int, state: State, write: bool = True) -> None:
         report, group = self._reports[job], self._specs[job].group
@@ -109,6 +126,10 @@ class Ledger:
             record.outputs = [made[1] if made else None for made in outcome["outputs"]]
             if (layout := self._journal.layout).elsewhere:
                 record.temps = layout.elsewhere.get(layout.temp(spec.name), "")
+        if spec.call and spec.call.parts is not NO_PARTS and self._journal.durable:
+            from batchyard.snapshot.arguments import parts_of
+
+            record.arguments = parts_of(spec.call, self._journal.layout.root)
         if "strays" in outcome:
             relative = self._journal.layout.relative
             record.strays = {relative(path): digest for path, digest in outcome["strays"].items()}

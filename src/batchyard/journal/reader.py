@@ -5,13 +5,14 @@ from typing import Any, Self
 
 from msgspec import json
 
+from batchyard.core.pool import Demand
 from batchyard.core.report import Failure, Report, Tally
 from batchyard.core.states import State
 from batchyard.core.targets import Target
 
 from .database import explaining, open_to_read
 from .layout import Layout
-from .rows import OpenAttempt, Record, Request, RunRow
+from .rows import GraphPart, OpenAttempt, Record, Request, RunRow
 
 _AT_RISK = 600.0
 """Seconds for which a file may be in memory only, after it was written."""
@@ -105,6 +106,33 @@ class JournalReader:
             report.waits = "" if reason else message or ""
             reports[number] = (group, report)
         return reports
+
+    def _graph(self, run: int) -> list[GraphPart]:
+        rows = self._rows("SELECT part FROM graphs WHERE run = ?", run)
+        with explaining(self.layout.journal):
+            return [json.decode(part, type=GraphPart) for (part,) in rows]
+
+    def parents(self, run: int) -> dict[int, list[int]]:
+        """By id, for the jobs that have any. Only the last run's are kept.
+
+        A placeholder among them has no report.
+        """
+        parts = self._graph(run)
+        ids = {i: id for part in parts for i, id in zip(part.indexes, part.ids, strict=True)}
+        return {
+            id: [ids[parent] for parent in parents]
+            for part in parts
+            for id, parents in zip(part.ids, part.parents, strict=True)
+            if parents
+        }
+
+    def places(self, run: int) -> dict[int, tuple[str, Demand]]:
+        """By id, each job's target and what it asks for. Only the last run's are kept."""
+        places: dict[int, tuple[str, Demand]] = {}
+        for part in self._graph(run):
+            placed = part.placed or [0] * len(part.ids)
+            places.update(zip(part.ids, map(part.places.__getitem__, placed), strict=True))
+        return places
 
     def last_attempt(self, job: int) -> str | None:
         """The key of the job's latest attempt that got as far as starting."""

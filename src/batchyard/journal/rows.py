@@ -1,5 +1,6 @@
 """What the journal stores, and its tables. A change here needs a new `VERSION` and a migration."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -31,6 +32,7 @@ CREATE TABLE files (
     path TEXT PRIMARY KEY, stamp TEXT NOT NULL, digest TEXT NOT NULL, made TEXT NOT NULL,
     seen REAL NOT NULL
 ) WITHOUT ROWID;
+CREATE TABLE graphs (run INTEGER NOT NULL, part BLOB NOT NULL);
 CREATE TABLE functions (digest TEXT PRIMARY KEY, parts BLOB NOT NULL) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 COMMIT;
@@ -49,11 +51,21 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     strays: dict[str, str] = {}
     memory: tuple[int, int] | None = None
     """What was asked for and what worked, if a memory kill made them differ."""
+    arguments: dict[str, int] | None = None
+    """A checksum for each of a call's, unless it has only one and that has no name."""
     temps: str = ""
     """The URL of its `Temp` outputs, if its workdir was in a bucket."""
 
 
-class Request(Struct, array_like=True, gc=False):
+class Cause(Struct, array_like=True, gc=False):
+    """One reason why a job was not reused."""
+
+    text: str
+    makers: list[str]
+    """The jobs that made what it names."""
+
+
+class Request(Struct, array_like=True, omit_defaults=True, gc=False):
     """What an attempt was submitted as."""
 
     fingerprint: str
@@ -61,6 +73,8 @@ class Request(Struct, array_like=True, gc=False):
     demand: Demand
     devices: tuple[str, ...]
     why: str
+    causes: Sequence[Cause] = ()
+    """If the job had changed: what `why` sums up."""
 
 
 class Ending(Struct, array_like=True, gc=False):
@@ -80,6 +94,18 @@ class OpenAttempt(Struct, gc=False):
     run: int
     key: str
     request: Request
+
+
+class GraphPart(Struct, array_like=True, gc=False):
+    """Jobs that joined the last run together. They name each other by their index in the batch."""
+
+    indexes: Sequence[int]
+    ids: Sequence[int]
+    parents: Sequence[Sequence[int]]
+    places: Sequence[tuple[str, Demand]]
+    """Each target and demand that occurs."""
+    placed: Sequence[int]
+    """Which of those each job has. Empty if there is only one."""
 
 
 class RunRow(Struct):

@@ -15,7 +15,7 @@ from .database import explaining, in_memory, open_to_write
 from .layout import Layout
 from .lock import Lock, boot_id
 from .reader import JournalReader
-from .rows import Ending, Record, Request
+from .rows import Ending, GraphPart, Record, Request
 
 if TYPE_CHECKING:
     from batchyard.runtime.formats import Outcome
@@ -78,6 +78,10 @@ class Journal(JournalReader):
         row = (self.run, self._batch, self.token, os.uname().nodename, boot_id(), os.getpid())
         insert = "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)"
         self._statements.append((insert, (*row, now, now, _encode(Tally()), b"{}")))
+        self._statements.append(("DELETE FROM graphs", ()))
+
+    def put_graph(self, part: GraphPart) -> None:
+        self._statements.append(("INSERT INTO graphs VALUES (?, ?)", (self.run, _encode(part))))
 
     def put_tally(self, tally: Tally, ended: bool = False, active: float | None = None) -> None:
         now = time.time()

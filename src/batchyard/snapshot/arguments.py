@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from zlib import crc32
 
-from batchyard.core.call import Blob, Call, Function, Need
+from batchyard.core.call import NO_PARTS, Blob, Call, Function, Need
 from batchyard.runtime.pickling import Pickler, home_of
 from batchyard.runtime.results import SCALARS
 from batchyard.runtime.thaw import LINKED
@@ -16,6 +17,23 @@ from batchyard.snapshot.values import Hasher, token
 
 Bound = dict[int, object]
 """The scalars of a closure, by the places that `runtime.thaw` fills."""
+_MOST_PARTS = 100
+
+
+def _parts(hasher: Hasher, args: tuple[object, ...], params: dict[str, object]) -> dict[str, int]:
+    if len(args) + len(params) > _MOST_PARTS or (len(args) < 2 and not params):
+        return NO_PARTS
+    named = {f"argument {number}": value for number, value in enumerate(args, 1)}
+    named |= {f'param "{name}"': value for name, value in params.items()}
+    return {name: crc32(hasher.value(value)) for name, value in named.items()}
+
+
+def parts_of(call: Call, root: str) -> dict[str, int]:
+    """Its `parts`. A job that is reused never pays for them."""
+    if call.parts is not None:
+        return call.parts
+    args, params, _ = pickle.loads(call.arguments)
+    return _parts(Hasher(root), args, params)
 
 
 class Refused(Exception):
@@ -68,12 +86,14 @@ class ArgumentWriter(Pickler):
         parcels = [parcel for _, parcel, _ in self._parcels.values()]
         shared: dict[str, Blob] = {b.key: b for p in parcels for b in (p.blob, *p.shared)}
         data = LINKED + pickle.dumps((tuple(parcel.blob.key for parcel in parcels), data), 5)
-        digest, unstable = "", None
+        digest, unstable, parts = "", None, NO_PARTS
         if hashing:
             hasher = Hasher(self._packer.library.root, self._special)
             digest = hasher.value((args, params))[1:].hex()
             unstable = hasher.failure or next((p.unstable for p in parcels if p.unstable), None)
-        return Call(function, data, digest, needs, tuple(shared.values()), unstable)
+            if not unstable:
+                parts = _parts(hasher, args, params)
+        return Call(function, data, digest, needs, tuple(shared.values()), unstable, parts)
 
     def persistent_id(self, value: Any) -> object:
         key = id(value)

@@ -11,7 +11,9 @@ from pathlib import PosixPath
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from batchyard.core.call import Call, Function
+from msgspec import structs
+
+from batchyard.core.call import NO_PARTS, Call, Function
 from batchyard.runtime.pickling import culprit
 from batchyard.snapshot.arguments import ArgumentWriter, Bound, Refused
 from batchyard.snapshot.bytecode import digest_of
@@ -107,14 +109,14 @@ class Freezer:
             # Partials of one function share its blob.
             call = self._freeze(fn.func, fn.args + args, fn.keywords | params)
             function = self._vary(call.function, (fn.args, fn.keywords))
-            return Call(
-                function, call.arguments, call.digest, call.needs, call.shared, call.unstable
-            )
+            return structs.replace(call, function=function)
         else:
             function = self._function(self._lookup(fn))
         if plain_weight(args) + (plain_weight(params) if params else 0) <= LARGE:
             data = pickle.dumps((args, params, bound), 5)
-            return Call(function, data, self._digest((args, params)) if self._hashing else "")
+            digest = self._digest((args, params)) if self._hashing else ""
+            parts = None if params or len(args) > 1 else NO_PARTS
+            return Call(function, data, digest, (), (), None, parts)
         writer = ArgumentWriter(self._packer, lambda code: self._lookup(code).parcel, self._job_of)
         return writer.call(function, args, params, bound, self._hashing)
 

@@ -1,0 +1,67 @@
+"""Puts names to what differs between a job's record and its fingerprint now."""
+
+from collections.abc import Mapping
+
+from msgspec import json
+
+from batchyard.core.fingerprint import Fingerprint, differences, shown
+from batchyard.core.graph import Graph
+from batchyard.core.report import Report
+from batchyard.core.spec import JobSpec, ResultOf, files_of
+from batchyard.core.states import State
+from batchyard.journal.reader import JournalReader
+from batchyard.journal.rows import Cause, Record
+
+_MOST_KEPT = 200
+_MOST_MAKERS = 5
+
+
+def changes(
+    graph: Graph, journal: JournalReader, spec: JobSpec, record: Record, parts: Fingerprint
+) -> list[str]:
+    old = json.decode(record.fingerprint)
+    found = differences(old, parts)
+    if not (call := spec.call):
+        return found
+    finer = {
+        f"result {number} changed": [_result_changed(graph, need.job)]
+        for number, need in enumerate(call.needs, 1)
+    }
+    if "function changed" in found and (before := journal.function_parts(old["function"])):
+        finer["function changed"] = differences(before, call.function.parts)
+    if "arguments changed" in found and record.arguments:
+        from batchyard.snapshot.arguments import parts_of
+
+        if now := parts_of(call, journal.layout.root):
+            finer["arguments changed"] = differences(record.arguments, now)
+    return [cause for change in found for cause in finer.get(change) or [change]]
+
+
+def _result_changed(graph: Graph, job: int) -> str:
+    return f'the result of "{graph.jobs[job].name}" changed'
+
+
+def traced(
+    graph: Graph, reports: Mapping[int, Report], spec: JobSpec, found: list[str]
+) -> list[Cause]:
+    """What `changes` found, each with the jobs that made the thing."""
+    kept = found[:_MOST_KEPT]
+    makers: dict[str, list[int]] = {cause: [] for cause in kept}
+    read = [("input", path) for _, _, path in files_of(spec.inputs)]
+    for kind, path in [*read, *(("file", path) for path in spec.options.files)]:
+        if (cause := f'{kind} "{shown(path)}" changed') in makers:
+            makers[cause] += graph.makers_of(path)
+    for need in spec.call.needs if spec.call else ():
+        makers.get(_result_changed(graph, need.job), []).append(need.job)
+    for param in spec.params:
+        jobs = [item.job for item in param.items if type(item) is ResultOf]
+        makers.get(f'param "{param.name}" changed', []).extend(jobs)
+    causes = []
+    for cause, jobs in makers.items():
+        # Temps of one name count as one input. Of their makers, those that ran are the likely ones.
+        ran = [job for job in jobs if job in reports and reports[job].state is State.SUCCEEDED]
+        named = list(dict.fromkeys(ran or jobs))[:_MOST_MAKERS]
+        causes.append(Cause(cause, [graph.jobs[job].name for job in named]))
+    if len(found) > len(kept):
+        causes.append(Cause(f"and {len(found) - len(kept):,} more", []))
+    return causes
