@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from batchyard.runtime import files, transfers
-from batchyard.runtime.stores import Stores, base, flow
+from batchyard.runtime.stores import Stores, base, flow, gcs_rest
 from batchyard.runtime.stores import gcs as gcs_store
 from batchyard.runtime.stores import s3 as s3_store
 from batchyard.runtime.stores.base import Changed, Denied, Stopped, StoreError, Transient
@@ -16,6 +16,7 @@ from testbeds.buckets import SECRET, Answer
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("buckets")]
 
 DATA = random.Random(1).randbytes(11 << 20)
+ALWAYS = {}
 ODD = ["a b+c%20.txt", "größe/ü?#&.txt", "q\"uo'te;$(id)"]
 
 
@@ -27,13 +28,29 @@ def small_parts(monkeypatch):
     monkeypatch.setattr(s3_store, "_COPIED_PART", 5 << 20)
     monkeypatch.setattr(s3_store, "_MOST_COPIED_WHOLE", 5 << 20)
     monkeypatch.setattr(gcs_store, "CHUNK", 4 << 20)
+    monkeypatch.setattr(gcs_rest, "CHUNK", 4 << 20)
+
+
+@pytest.fixture
+def gcs_without_sdk(gcs, monkeypatch):
+    """As on a job's machine."""
+    monkeypatch.setitem(ALWAYS, "rest", True)
+    return gcs
+
+
+@pytest.fixture(params=["s3", "gcs", "gcs_without_sdk"])
+def bucket(request):
+    return request.getfixturevalue(request.param)
 
 
 def mover(**settings):
-    return transfers.Transfers(Stores(dict.fromkeys(["s3://", "gs://", "https://"], settings)))
+    kinds = ["s3://", "gs://", "https://"]
+    return transfers.Transfers(Stores(dict.fromkeys(kinds, ALWAYS | settings)))
 
 
 def copy(source, target, **settings):
+    if "://" in str(source) and "://" in str(target):
+        settings["rest"] = False  # Only a driver has the service copy.
     moving = mover(**settings)
     return moving.copy_all(moving.listing(str(source)), str(target))
 
@@ -78,7 +95,7 @@ def test_a_copy_between_services_passes_through(s3, gcs):
     assert gcs.read("a") == "text"
 
 
-@pytest.fixture(params=["s3", "gcs", "web"])
+@pytest.fixture(params=["s3", "gcs", "gcs_without_sdk", "web"])
 def source(request):
     return request.getfixturevalue(request.param)
 
@@ -255,6 +272,18 @@ def test_without_google_credentials_only_a_public_bucket_is_read(gcs, tmp_path, 
         copy(gcs / "a", tmp_path / "a", endpoint=gcs.relay.url)
 
 
+def test_without_the_sdk_the_token_is_the_machine_s_and_is_kept(gcs, monkeypatch):
+    token = Answer(200, {}, b'{"access_token": "minted", "expires_in": 3600}')
+    gcs.put("a", "text")
+    gcs.relay.on("any", lambda r: token if "metadata-flavor" in r.headers else None, "/token")
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    monkeypatch.setenv("GCE_METADATA_HOST", gcs.relay.url.removeprefix("http://"))
+    moving = mover(rest=True, endpoint=gcs.relay.url)
+    assert moving.stat(gcs / "a") and not moving.stat(gcs / "b")
+    given = [request.headers.get("authorization") for request in gcs.relay.requests]
+    assert given == [None, "Bearer minted", "Bearer minted"]
+
+
 def test_wrong_keys_are_told_from_a_missing_permission(s3, tmp_path, monkeypatch):
     s3.put("a", "text")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
@@ -269,7 +298,7 @@ def test_wrong_keys_are_told_from_a_missing_permission(s3, tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("url", "module", "extra"),
-    [("s3://b/a", "boto3", "aws"), ("gs://b/a", "google.cloud.storage", "google")],
+    [("s3://b/a", "botocore", "aws"), ("gs://b/a", "google.cloud.storage", "google")],
 )
 def test_a_missing_extra_is_named(monkeypatch, url, module, extra):
     monkeypatch.setitem(sys.modules, module, None)

@@ -39,7 +39,8 @@ class Stores:
             if root not in self._made:
                 scheme = root.partition(":")[0]
                 settings = self.settings_of(root)
-                module, name = _WITHOUT_SDK if settings.get("rest") else _KINDS[scheme]
+                is_rest = scheme == "gs" and settings.get("rest")
+                module, name = _WITHOUT_SDK if is_rest else _KINDS[scheme]
                 kind = getattr(import_module(f".{module}", __name__), name)
                 self._made[root] = kind(root, settings, self._clients)
             return self._made[root]
