@@ -22,13 +22,16 @@ _PLAIN_TAGS = {None} | {
 }
 
 
-def read_yaml(path: str, faults: Faults) -> Node:
-    """The one document in a file. Repeated keys go to `faults`; broken syntax is raised."""
+def read_yaml(path: str, faults: Faults, replaced: Faults | None = None) -> Node:
+    """The one document in a file. Repeated keys go to `faults`; broken syntax is raised.
+
+    With `replaced`, a repeated key's last value counts, and is noted there if it may differ.
+    """
     text = decode(read_bytes(path, faults.label, MOST_BYTES), faults.label)
     if text.lstrip().startswith("{"):
         text = re.sub(r"(?m)^\t+", " ", text)  # JSON may be indented with tabs.
     try:
-        return _Builder(YAML(typ="safe", pure=True).parse(text), faults).document()
+        return _Builder(YAML(typ="safe", pure=True).parse(text), faults, replaced).document()
     except MarkedYAMLError as error:
         raise faults.fatal(*_explain(error, text.split("\n"))) from None
     except ReaderError as error:
@@ -62,9 +65,10 @@ def _explain(error: Any, lines: list[str]) -> tuple[int, str]:
 
 
 class _Builder:
-    def __init__(self, stream: Iterator[Any], faults: Faults) -> None:
+    def __init__(self, stream: Iterator[Any], faults: Faults, replaced: Faults | None) -> None:
         self._stream = stream
         self._faults = faults
+        self._replaced = replaced
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         """Each anchor's node, with how many values it holds and how deep they go."""
         self._values = 0
@@ -141,10 +145,14 @@ class _Builder:
                     else:
                         self._faults.add(key.line, "<< takes a mapping, as in <<: *name")
             elif key.value in own:
-                first = own[key.value].line
-                self._faults.add(
-                    key.line, f"{quoted(key.value)} is repeated from line {first}; keep one"
-                )
+                first = own[key.value]
+                cause = f"{quoted(key.value)} is repeated from line {first.line}"
+                if self._replaced is None:
+                    self._faults.add(key.line, f"{cause}; keep one")
+                    continue
+                if first.value != node.value:
+                    self._replaced.add(key.line, f"{cause}; this one counts")
+                own[key.value] = Node(node.value, key.line)
             else:
                 own[key.value] = Node(node.value, key.line)
         return merged | own
