@@ -105,6 +105,16 @@ class Client:
                 self._client = kind(transport=made)
             return self._client
 
+    def valid_credentials(self) -> Any:
+        """For Google's other services."""
+        self.connect()
+        if not self.is_secure:
+            raise InvalidInput(
+                "an http:// endpoint has no credentials; set PUBSUB_EMULATOR_HOST too"
+            )
+        self._refresh()
+        return self.credentials
+
     def _refresh(self) -> None:
         # Inside gRPC, a login that has expired would look like a service that is down.
         from google.auth.exceptions import GoogleAuthError, TransportError
