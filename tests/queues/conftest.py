@@ -9,15 +9,23 @@ import os
 import pytest
 
 from batchyard.queues.folder import FolderQueue
+from batchyard.queues.pubsub import PubSub, PubSubQueue
 
 QUEUES = [
     pytest.param("folder_queues", id="folder"),
+    pytest.param("pubsub_queues", id="pubsub"),
 ]
 
 
 @pytest.fixture
 def folder_queues(tmp_path):
     return lambda name: FolderQueue(f"{tmp_path}/{name}")
+
+
+@pytest.fixture
+def pubsub_queues(pubsub):
+    pubsub.empty_pulls, pubsub.most_pulled = 2, 7
+    return lambda name: PubSubQueue(PubSub("lab-project", credentials=None), name)
 
 
 @pytest.fixture(params=QUEUES)
