@@ -20,6 +20,7 @@ _COMMANDS = {
     "init": "Write a small working batch file.",
     "schema": "Print the JSON Schema of batch files.",
     "fleet": "Run an elastic Slurm cluster on EC2.",
+    "gbatch": "Print or create the Google Batch job of a python-batch config.",
 }
 
 

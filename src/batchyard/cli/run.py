@@ -13,6 +13,8 @@ from batchyard.core.errors import InvalidInput, explained
 
 from .launch import launch, run_flags
 
+_YAML_MARK = rb"(?m)^(jobs:\s*$|job_prefix:)"
+
 
 @click.command()
 @click.argument("file", type=click.Path())
@@ -22,7 +24,7 @@ from .launch import launch, run_flags
 )
 @run_flags
 def run(file: str, arguments: tuple[str, ...], params: tuple[str, ...], **flags: Any) -> None:
-    """Run FILE: a batch file, or a Python script as `python FILE` would.
+    """Run FILE: a batch file, a python-batch config, or a script as `python FILE` would.
 
     ARGUMENTS, after --, go to the script.
     """
@@ -33,10 +35,11 @@ def run(file: str, arguments: tuple[str, ...], params: tuple[str, ...], **flags:
             source = stream.read(1 << 23 if named_as_batch else -1)
     except OSError as error:
         raise InvalidInput(f"cannot read {explained(error)}") from None
-    if named_as_batch or (not file.endswith(".py") and re.search(rb"(?m)^jobs:\s*$", source)):
+    if named_as_batch or (not file.endswith(".py") and re.search(_YAML_MARK, source)):
         if arguments:
             raise InvalidInput(f'a batch file takes no "{arguments[0]}"; use -p NAME=VALUE')
-        work, root = partial(_run_batch_file, file, params), os.path.dirname(os.path.abspath(file))
+        work = partial(_run_config if _is_config(source) else _run_batch_file, file, params)
+        root = os.path.dirname(os.path.abspath(file))
     elif file.lower().endswith((".csv", ".tsv", ".xlsx", ".jsonl")):
         raise InvalidInput(f'"{file}" is a sheet; name it in a batch file, or use `map --each`')
     elif params:
@@ -44,6 +47,21 @@ def run(file: str, arguments: tuple[str, ...], params: tuple[str, ...], **flags:
     else:
         work, root = partial(_run_script, file, source, arguments), os.getcwd()
     launch(work, root, file, (source, arguments, params), **flags)
+
+
+def _is_config(source: bytes) -> bool:
+    """Whether a YAML or JSON file is one of python-batch's, which have no `jobs`."""
+    key = r"""(?m)(?:^'?|")({})['"]?\s*:"""
+    # The keys are ASCII, which this finds in any encoding. The reader judges the rest.
+    text = source.decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")
+    is_like_one = re.search(key.format("job_prefix|script_text|machine_type|template_link"), text)
+    return bool(is_like_one) and not re.search(key.format("jobs"), text)
+
+
+def _run_config(file: str, params: tuple[str, ...]) -> None:
+    from batchyard.gbatch.batch import load_batch
+
+    load_batch(file, params).run()
 
 
 def _run_batch_file(file: str, params: tuple[str, ...]) -> None:

@@ -1,0 +1,11 @@
+project_id: lab-project
+region: us-east1
+job_prefix: fit-
+template_link: projects/lab-project/global/instanceTemplates/fit
+machine_type: n2-standard-2
+install_gpu_drivers: false
+nfs_server: 10.0.0.2
+network: projects/host-project/global/networks/shared
+subnetwork: projects/host-project/regions/us-east1/subnetworks/east
+no_external_ip_address: yes
+script_text: /mnt/nfs/fit
