@@ -81,7 +81,7 @@ def test_files_and_values_go_out_and_come_back(any_cloud, project, tmp_path):
     assert measured.result() == (project.read("results/copy"), large * 2)
     assert project.cli("logs", first.name).stdout == "said\n"
     assert not ran(build()[0].run())
-    assert not [key for key in any_cloud.keys() if "/arrays/" in key]
+    assert not [key for key in any_cloud.keys("work") if "/arrays/" in key]
     wait_for(lambda: not os.listdir(tmp_path / "volume"))
 
 
@@ -123,7 +123,7 @@ def test_an_input_that_changes_during_its_upload_leaves_no_wrong_copy(cloud, pro
     batch.shell('cp "$x" "$out"', inputs={"x": "in.txt"}, outputs={"out": "out.txt"})
     batch.run()
     assert project.read("out.txt") == "after"
-    assert len([key for key in cloud.keys() if key.endswith("/whole")]) == 1
+    assert len([key for key in cloud.keys("work") if key.endswith("/whole")]) == 1
 
 
 @pytest.mark.parametrize("options", [{}, STAGED], ids=["alone", "beside"])

@@ -16,6 +16,7 @@ from batchyard.journal.layout import Layout
 from batchyard.readers.buckets import read_buckets, with_defaults
 from batchyard.runtime import FORMAT, files
 from batchyard.runtime.downloads import folder_of
+from batchyard.runtime.loop import Crew
 from batchyard.runtime.stores import Stores
 from batchyard.runtime.stores.base import StoreError, split
 from batchyard.runtime.transfers import Transfers
@@ -25,7 +26,6 @@ from batchyard.storage.remote import Remote
 from batchyard.storage.remote_publishing import Delivery, RemotePublisher
 
 from .destinations import Destination
-from .movers import Movers
 
 if TYPE_CHECKING:
     from batchyard.runtime.formats import Attempt, Outcome, Staging, Start
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .ledger import Live
 
 _MOST_SUGGESTIONS = 5
+_MOVERS = 16
 
 
 class Buckets:
@@ -47,7 +48,7 @@ class Buckets:
         self._stores = Stores(settings)
         self._remote = Remote(Transfers(self._stores), *contents.records, layout.listings)
         contents.remote = self._remote
-        self.movers = Movers()
+        self.movers = Crew(_MOVERS)
         self._moving: set[Transfers] = set()
         self._libraries = [path for path in sys.path if path.endswith("-packages")]
         self._readers: dict[str, list[int]] = {}

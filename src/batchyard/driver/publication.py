@@ -28,7 +28,7 @@ class Publication(Stage):
             if steps := buckets.publication(spec, live, self._publisher, self._tell_of_move):
                 self._journal.lock.check()
                 done = partial(self._delivered, order, steps[1])
-                buckets.movers.offload(self._loop, steps[0], done)
+                self._loop.offload(steps[0], done, crew=buckets.movers)
                 return
         if "outputs" in live.outcome:
             paths = [path for _, _, path in files_of(self._specs[order.job].outputs)]
@@ -50,7 +50,7 @@ class Publication(Stage):
         if error is None:
             self._ledger.commit()
             movers = self._admission.use_buckets().movers
-            movers.offload(self._loop, clear, lambda _: self._published(order, None))
+            self._loop.offload(clear, lambda _: self._published(order, None), crew=movers)
         elif self._machine.cancelled:
             # Its outcome still says "ok", so the attempt stays open for the next run.
             self._machine.published(order.job, order.key, "lost")

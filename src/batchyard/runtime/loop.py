@@ -13,6 +13,27 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+class Crew:
+    """A number of threads, and the work that waits for one."""
+
+    def __init__(self, threads: int) -> None:
+        self.idle = threads
+        self.work: deque[Callable[[], None]] = deque()
+
+    def staff(self, urgent: bool = False) -> None:
+        # Daemon threads, as hashing a terabyte must not hold up Ctrl-C.
+        from threading import Thread
+
+        while self.work and (urgent or self.idle > 0):
+            urgent = False
+            self.idle -= 1
+            task = self.work.popleft()
+            try:
+                Thread(target=task, daemon=True).start()
+            except RuntimeError:  # The interpreter is shutting down, or is out of threads.
+                task()
+
+
 class Loop:
     def __init__(self, threads: int = 8) -> None:
         self._poll = select.poll()
@@ -23,9 +44,7 @@ class Loop:
         """Keeps a late thread from writing to the waker's number when another file has it."""
         self.watch(self._woken, self._run_posted)
         self._posted: deque[Callable[[], object]] = deque()
-        self._work: deque[Callable[[], None]] = deque()
-        self._threads = 0
-        self._most_threads = threads
+        self._crew = Crew(threads)
         self.busy = 0
         """How much slow work has not yet been handed back."""
 
@@ -52,13 +71,18 @@ class Loop:
             return
 
     def offload(
-        self, work: Callable[[], Any], done: Callable[[Any], object], urgent: bool = False
+        self,
+        work: Callable[[], Any],
+        done: Callable[[Any], object],
+        urgent: bool = False,
+        crew: Crew | None = None,
     ) -> None:
         """Do `work` on a thread, then call `done` on the loop with its value.
 
         An OSError is handed to `done` as the value. Any other exception is raised in the loop.
-        Urgent work does not wait for a free thread.
+        Urgent work does not wait for a free thread. Work that may take hours brings its `crew`.
         """
+        hands = crew or self._crew
 
         def task() -> None:
             try:
@@ -67,34 +91,21 @@ class Loop:
                 value, failure = error, None
             except BaseException as error:  # noqa: BLE001 (raised again below)
                 value, failure = None, error
-            self.post(lambda: self._finish(done, value, failure))
+            self.post(lambda: self._finish(hands, done, value, failure))
 
         self.busy += 1
-        (self._work.appendleft if urgent else self._work.append)(task)
-        self._staff(urgent)
+        (hands.work.appendleft if urgent else hands.work.append)(task)
+        hands.staff(urgent)
 
     def _finish(
-        self, done: Callable[[Any], object], value: Any, error: BaseException | None
+        self, crew: Crew, done: Callable[[Any], object], value: Any, error: BaseException | None
     ) -> None:
         self.busy -= 1
-        self._threads -= 1
-        self._staff()
+        crew.idle += 1
+        crew.staff()
         if error:
             raise error
         done(value)
-
-    def _staff(self, urgent: bool = False) -> None:
-        # Daemon threads, as hashing a terabyte must not hold up Ctrl-C.
-        from threading import Thread
-
-        while self._work and (urgent or self._threads < self._most_threads):
-            urgent = False
-            self._threads += 1
-            task = self._work.popleft()
-            try:
-                Thread(target=task, daemon=True).start()
-            except RuntimeError:  # The interpreter is shutting down, or is out of threads.
-                task()
 
     def _run_posted(self) -> None:
         os.read(self._woken, 65536)
