@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .api.exits import without_traceback
     from .api.files import File, Temp
     from .api.job import Job, JobFailed, Output
-    from .api.run import BatchFailed, Room, Run
+    from .api.run import BatchFailed, Run, TargetInfo
     from .core.errors import BatchBusy, BatchyardError, InvalidInput
     from .readers.sheets import read_sheet
 
@@ -27,8 +27,8 @@ __all__ = [
     "Job",
     "JobFailed",
     "Output",
-    "Room",
     "Run",
+    "TargetInfo",
     "Temp",
     "read_sheet",
     "without_traceback",
@@ -45,8 +45,8 @@ _HOMES = {
     "Job": "api.job",
     "JobFailed": "api.job",
     "Output": "api.job",
-    "Room": "api.run",
     "Run": "api.run",
+    "TargetInfo": "api.run",
     "Temp": "api.files",
     "read_sheet": "readers.sheets",
     "without_traceback": "api.exits",

@@ -21,7 +21,7 @@ from .files import File, PathLike, base_name
 from .job import Job, Output
 
 if TYPE_CHECKING:
-    from .run import Room, Run
+    from .run import Run, TargetInfo
 
 _COPY_OPTIONS = Options(cpu=250, given=frozenset({"cpu"}))
 
@@ -160,16 +160,16 @@ class Batch:
             self, drafter.shell(COPY, name, inputs, outputs, params, (), _COPY_OPTIONS, place)
         )
 
-    def target(self, default: str | None = None) -> "Room":
+    def target(self, default: str | None = None) -> "TargetInfo":
         """The target that `run()` would use. `default` replaces the one in the settings files.
 
         >>> Batch("example").target(default="local").backend
         'local'
         """
-        from .targets import room_of
+        from .targets import target_info
 
         try:
-            return room_of(self._layout, default)
+            return target_info(self._layout, default)
         except BatchyardError as error:
             without_traceback(error)
             raise

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from batchyard.core.errors import BatchyardError
 from batchyard.core.report import Report
@@ -14,11 +16,11 @@ if TYPE_CHECKING:
     from .batch import Batch
 
 
-class Room(NamedTuple):
+class TargetInfo(Struct, frozen=True, kw_only=True):
     """A target, with the most cores and bytes of memory that a job can ask of it, if known.
 
     >>> batch.target()  # doctest: +SKIP
-    Room(name='local', backend='local', cpu=8.0, memory=17179869184, settings=(...))
+    TargetInfo(name='local', backend='local', cpu=8.0, memory=17179869184, settings=(...))
     """
 
     name: str

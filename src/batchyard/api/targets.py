@@ -22,7 +22,7 @@ from batchyard.readers.text import listed, quoted
 from batchyard.runtime.loop import Loop
 
 from . import session
-from .run import Room
+from .run import TargetInfo
 
 
 class Traced(NamedTuple):
@@ -32,7 +32,7 @@ class Traced(NamedTuple):
     origins: Mapping[Key, Setting]
 
 
-def room_of(layout: Layout, default: str | None) -> Room:
+def target_info(layout: Layout, default: str | None) -> TargetInfo:
     flags = session.current
     on = flags.on or (None if os.environ.get(reader.TARGET_VARIABLE) else default)
     target = target_finder(layout.root, on)("")
@@ -42,7 +42,9 @@ def room_of(layout: Layout, default: str | None) -> Room:
     cpu = most.cpu / 1000 if most.cpu < UNLIMITED else None
     memory = most.memory if most.memory < UNLIMITED else None
     settings = backend_class(target.backend).Settings.__struct_fields__
-    return Room(target.name, target.backend, cpu, memory, settings)
+    return TargetInfo(
+        name=target.name, backend=target.backend, cpu=cpu, memory=memory, settings=settings
+    )
 
 
 def target_finder(root: str, on: str | None) -> Callable[[str], Target]:

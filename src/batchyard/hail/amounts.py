@@ -46,7 +46,7 @@ def memory(value: object) -> int | str | None:
 
 
 def fitted(
-    cpu: float | None, memory: int | str | None, target: "batchyard.Room"
+    cpu: float | None, memory: int | str | None, target: "batchyard.TargetInfo"
 ) -> tuple[float | None, int | None]:
     """Hail's local back end runs a job whatever it asks for, so one that is too large shrinks."""
     if isinstance(memory, str):

@@ -148,7 +148,7 @@ def _wished_names(job: Job) -> list[str]:
 
 
 def options_of(
-    asked: Mapping[str, Any], backend: Backend, target: "batchyard.Room"
+    asked: Mapping[str, Any], backend: Backend, target: "batchyard.TargetInfo"
 ) -> dict[str, Any]:
     """A job's options for batchyard, cut down to what the target has."""
     options = {**asked, **backend._options(has_image=bool(asked.get("image")))}
