@@ -1,11 +1,13 @@
 """What every cloud back end gets from `backends.remote`, on both kinds of bucket."""
 
 import os
+import sys
 import threading
+from importlib import import_module
 
 import pytest
 
-from batchyard import Batch, BatchFailed, File, InvalidInput, Temp, backends
+from batchyard import Batch, BatchFailed, Executor, File, InvalidInput, Temp, backends
 from support import ran, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("buckets")]
@@ -186,3 +188,23 @@ def test_a_cwd_on_this_machine_is_refused(cloud):
     batch.shell("true")
     with pytest.raises(InvalidInput, match="is a folder of this machine, which the job cannot see"):
         batch.run()
+
+
+def test_a_save_takes_no_machine(uploads, project):
+    batch = Batch("b")
+    made = batch.shell('echo text > "$out"', outputs={"out": Temp("a.txt")})
+    batch.save(made["out"], "results/")
+    batch.run()
+    assert project.read("results/a.txt") == "text\n"
+    assert sum(b'.claim"' in body for body in uploads) == 1
+
+
+def test_a_module_that_imports_batchyard_loads_there_and_an_executor_leaves_nothing(
+    cloud, project, monkeypatch
+):
+    project.write("steps.py", "from batchyard import Batch\ndef double(x): return 2 * x\n")
+    monkeypatch.syspath_prepend(project.folder)
+    monkeypatch.delitem(sys.modules, "steps", raising=False)
+    with Executor() as executor:
+        assert executor.submit(import_module("steps").double, 21).result() == 42
+    assert not cloud.keys()

@@ -11,7 +11,7 @@ from batchyard.core.errors import InvalidInput, explained, nearest
 from batchyard.core.graph import Graph
 from batchyard.core.options import Options
 from batchyard.core.pool import Demand
-from batchyard.core.spec import STATE_FOLDER, FileSpec, JobSpec, files_of
+from batchyard.core.spec import COPY, STATE_FOLDER, FileSpec, JobSpec, files_of
 from batchyard.journal.layout import Layout
 from batchyard.storage.contents import Contents
 from batchyard.storage.paths import Locator
@@ -98,9 +98,20 @@ class Admission:
             if written not in defaulted:
                 defaulted[written] = self._place(written)
             changes |= defaulted[written] != written
+        if any(destination.backend.abilities.images for destination in self._destinations):
+            return list(map(self._with_copies_here, specs))
         if not changes:
             return specs
         return [structs.replace(spec, options=defaulted[spec.options]) for spec in specs]
+
+    def _with_copies_here(self, spec: JobSpec) -> JobSpec:
+        """A `save` is not worth a machine in a cloud, and the driver publishes it anyway."""
+        options = spec.options
+        if spec.script is COPY:
+            options = structs.replace(options, on="local")
+            if options not in self._defaulted:
+                self._defaulted[options] = self._place(options)
+        return structs.replace(spec, options=self._defaulted[options])
 
     def _place(self, written: Options) -> Options:
         try:

@@ -14,7 +14,7 @@ from functools import partial
 from hashlib import sha256
 
 from .stores import Stores
-from .stores.base import Changed, Denied, Entry, Listing, Store, StoreError, Transient, split
+from .stores.base import PAGE, Changed, Denied, Entry, Listing, Store, StoreError, Transient, split
 from .stores.flow import Flow, parts_of
 
 _PART = 32 << 20
@@ -254,6 +254,13 @@ class Transfers:
     def remove(self, location: str) -> None:
         """Delete a file, or all in a directory. It need not exist."""
         self.flow.each(self.delete, self.listing(location).values())
+
+    def discard(self, prefix: str) -> None:
+        """Like `remove`, in fewer requests, for a directory that holds nothing of the user's."""
+        store, entries = self.stores.of(prefix), list(self.entries(prefix))
+        for first in range(0, len(entries), PAGE):
+            rest = self.flow.tried(store, partial(store.discard, entries[first : first + PAGE]))
+            self.flow.each(self.delete, rest)
 
 
 def _same_service(one: Store, other: Store) -> bool:

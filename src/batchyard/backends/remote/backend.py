@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 from batchyard.backends.base import Backend, Context, Request, Submission
-from batchyard.backends.logs import Printed
 from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.core.pool import UNLIMITED, Capacity
@@ -249,29 +248,15 @@ class RemoteBackend(Backend):
             with contextlib.suppress(OSError):  # The next run removes what is left.
                 self._records.sweep(keep={key.rpartition("-")[0] for key in open_keys})
         self._provider.workdir.stop()
-
-    def _apart(self, context: Context) -> tuple[Backend, Any]:
-        other = type(self)(self.settings, context)
-        return other, other._provider
-
-    def read_log(self, key: str, position: Any) -> Printed:
-        if key not in self._elements:
-            for array in self._records.stored([key.rpartition("-")[0]]):
-                if array.id and key in array.keys:
-                    size, indexes = len(array.keys), [array.keys.index(key)]
-                    self._elements[key] = Sent(array.name, array.id, size, indexes, size == 1)
-                    break
-            else:
-                return Printed([], position)
-        try:
-            return self._provider.read_log(key, self._elements[key], position)
-        except Trouble as error:
-            raise OSError(f"{self._provider.title} cannot be reached ({error})") from None
+        if not self.context.durable:
+            self._provider.workdir.erase()
 
     def check(self) -> list[tuple[bool, str]]:
         from .probe import probe
 
         found = self._provider.check()
         if all(ok for ok, _ in found):
-            found += probe(self._apart, self.context)
+            found += probe(
+                partial(type(self), self.settings), self.context, self._provider.probe_patience
+            )
         return found

@@ -97,7 +97,7 @@ class Bucket:
 
     def remove(self, folder: str) -> None:
         with contextlib.suppress(OSError):  # The next run removes what is left.
-            self.objects.transfers.remove(self._url(folder) + "/")
+            self.objects.transfers.discard(self._url(folder) + "/")
 
     def shows(self, location: str) -> bool:
         return True
@@ -138,4 +138,4 @@ class Bucket:
 
     def erase(self) -> None:
         with contextlib.suppress(OSError):
-            Transfers(self._stores).remove(self.prefix + "/")
+            Transfers(self._stores).discard(self.prefix + "/")

@@ -57,6 +57,7 @@ def _files_of(package: str, place: str) -> Iterator[tuple[str, str]]:
 def _files(scheme: str) -> dict[str, str]:
     """Code in a folder called site-packages is not taken for the user's own."""
     found = dict(_files_of(runtime.__name__, "site-packages"))
+    found["site-packages/batchyard/__init__.py"] = f"{runtime.__path__[0]}/keeper/stand_in.py"
     found |= _files_of("cloudpickle", "site-packages")
     for package in _SDKS.get(scheme, ()):
         found |= _files_of(package, "sdk")
@@ -78,7 +79,6 @@ def packed(scheme: str) -> bytes:
     with zipfile.ZipFile(
         buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as archive:
-        archive.writestr("site-packages/batchyard/__init__.py", "")
         for name, path in _files(scheme).items():
             archive.write(path, name)
             folder, _, file = name.rpartition("/")

@@ -16,23 +16,20 @@ from batchyard.journal.layout import Layout, make_state_folder
 from batchyard.runtime import FORMAT, files
 from batchyard.runtime.formats import Attempt
 
-from .provider import Provider
-
 _PATIENCE_TO_CANCEL = 30.0
 
 
 def probe(
-    make: Callable[[Context], tuple[Backend, Provider]], context: Context
+    make: Callable[[Context], Backend], context: Context, patience: float
 ) -> list[tuple[bool, str]]:
     """It works in a folder of its own in `.batchyard/`, and removes that."""
     make_state_folder(context.layout.state)
     folder = tempfile.mkdtemp(prefix="doctor-", dir=context.layout.state)
     layout = Layout(context.layout.root, "probe", state=folder)
     notes: list[str] = []
-    backend, provider = make(
+    backend = make(
         structs.replace(context, layout=layout, durable=False, read_only=False, tell=notes.append)
     )
-    patience, workdir = provider.probe_patience, provider.workdir
     key = f"{os.urandom(4).hex()}-1"
     attempt: Attempt = {
         "format": FORMAT,
@@ -64,7 +61,6 @@ def probe(
             return [(False, f"a probe job did not end within {format_duration(patience)}{cause}")]
     finally:
         backend.close([])
-        workdir.erase()
         with contextlib.suppress(OSError):
             files.remove(folder)
     if outcome["status"] != "ok":

@@ -52,7 +52,7 @@ def pack(order: Order, binds: Binds) -> str:
         inner = os.path.relpath(runtime, script.package_home())
         shutil.copytree(runtime, f"{library}/{inner}", dirs_exist_ok=True)
         if parent := os.path.dirname(inner):
-            files.write_whole(f"{library}/{parent}/__init__.py", b"")
+            shutil.copyfile(f"{_HERE}/stand_in.py", f"{library}/{parent}/__init__.py")
         cloudpickle = order.provisions["cloudpickle"]
         shutil.copytree(cloudpickle, f"{library}/cloudpickle", dirs_exist_ok=True)
 

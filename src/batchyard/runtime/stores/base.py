@@ -167,6 +167,10 @@ class Store(ABC):
     def delete(self, entry: Entry) -> None:
         raise StoreError(f'"{entry.location}" cannot be deleted')
 
+    def discard(self, entries: list[Entry]) -> list[Entry]:
+        """Delete at most a page of objects in one request, whatever they hold. Returns the rest."""
+        return entries
+
     def _denied(self, url: str, action: str, words: str, anonymous: bool, login: str) -> Denied:
         if anonymous:
             return Denied(f'"{url}": no credentials were found, and it is not public; {login}')

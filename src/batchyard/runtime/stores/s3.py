@@ -341,6 +341,18 @@ class S3Store(Store):
             if self.stat(entry.location):
                 raise
 
+    def discard(self, entries: list[Entry]) -> list[Entry]:
+        keys = {base.split(entry.location)[1]: entry for entry in entries}
+        listed = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+        try:
+            with self._explaining(self.root, "delete in"):
+                answer = self._client.delete_objects(**self._common, Delete=listed)
+        except Transient:
+            raise
+        except StoreError:
+            return entries  # Some servers do not know the checksum that the SDK must send.
+        return [keys[error["Key"]] for error in answer.get("Errors", ())]
+
 
 class _Unsupported(Denied):
     pass
