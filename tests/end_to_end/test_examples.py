@@ -53,6 +53,9 @@ PAGES = {
     },
     "docs/hail.md": {"greetings.txt": "Hello, Ada\nHello, Grace\n", "told": "4 reused"},
     "docs/gbatch.md": {"job.json": '"taskCount": "4"', "printed": "task 1 of 2\n"},
+    "docs/clean.md": {
+        "told": 'would run numbers: its Temp "n.txt" was removed, and "sum" needs it'
+    },
     "docs/sheets.md": {"notes/b.txt": "2\n"},
     "docs/map.md": {"printed": "0\n1\n4\n9\n02134 Boston\n"},
     "docs/settings.md": {"printed": "batchyard.toml, line 5"},

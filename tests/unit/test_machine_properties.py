@@ -1,5 +1,7 @@
-"""Drives the pure core through random graphs, failures, repeated and late events, and restarts."""
+"""Drives the pure core through random graphs, failures, late events, restarts and cleaning."""
 
+import os
+import random
 from collections import Counter
 from dataclasses import dataclass
 
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from batchyard.core.graph import Graph
-from batchyard.core.machine import Attempt, Machine, Node, Verdict
+from batchyard.core.machine import Attempt, Machine, Node, Phase, Verdict
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity, Demand
 from batchyard.core.spec import FileSpec, JobSpec, Variable
@@ -19,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 CAPACITY = Capacity(cpu=4000, memory=8, jobs=3, gpus=("a", "b"))
 ENDINGS = ["ok"] * 6 + ["exit", "timeout", "memory", "lost", "preempted", "void"]
+REVIVALS = int(os.environ.get("BATCHYARD_TEST_SEEDS", "600"))
 PICK = st.integers(0, 1000)
 
 
@@ -55,7 +58,7 @@ class Real:
     job: int
     demand: Demand
     devices: tuple
-    version: int
+    version: tuple
     status: str | None = None
     is_cancelled: bool = False
 
@@ -66,8 +69,8 @@ class World(RuleBasedStateMachine):
         self.graph = Graph(lambda path: "/" + path)
         assert self.graph.extend(jobs) == []
         self.fail_fast = fail_fast
-        self.versions = Counter()
-        self.published = set()
+        self.edits, self.contents = Counter(), Counter()
+        self.published, self.removed = {}, set()
         self.open, self.history = {}, {}
         self.runs = self.now = 0
         self.restart(edit=None, split=0)
@@ -81,17 +84,38 @@ class World(RuleBasedStateMachine):
                 node.attempt = Attempt(key, "t", real.demand, real.devices)
         return node
 
+    def version(self, job):
+        """Its fingerprint: its own text, and what it reads."""
+        read = [p for p in sorted(self.graph.feeders(job)) if self.states.get(p) in DONE]
+        return self.edits[job], [(parent, self.contents[parent]) for parent in read]
+
+    @precondition(lambda self: not self.open)
+    @rule(spared=st.sets(st.integers(0, 8), max_size=2), edit=PICK, other=PICK)
+    def clean_and_edit(self, spared, edit, other):
+        self.removed |= self.published.keys() - spared
+        self.edits[other % len(self.graph.jobs)] += 1
+        self.restart(edit, split=0)
+
+    @rule()
+    def succeed_all(self):
+        for _ in self.graph.jobs:
+            self.judge_all()
+            for _ in self.running():
+                self.end(0, "ok", is_heard=True)
+            while self.publishing:
+                self.publish(0)
+
     @rule(edit=st.none() | PICK, split=PICK)
     def restart(self, edit, split):
         """The driver dies. Attempts go on, and a job may be edited before the next one starts."""
         count = len(self.graph.jobs)
         if edit is not None:
-            self.versions[edit % count] += 1
+            self.edits[edit % count] += 1
         self.runs += 1
         self.machine = Machine(self.graph, f"run{self.runs}", self.fail_fast)
         self.machine.set_target("t", CAPACITY)
         self.judging, self.publishing, self.states = [], [], {}
-        self.tries = Counter()
+        self.tries, self.wanted, self.succeeded = Counter(), set(), set()
         # Jobs may join while it runs, as long as they bring no attempt.
         first = max([count - split % count, *(real.job + 1 for real in self.open.values())])
         self.late = range(first, count)
@@ -115,10 +139,12 @@ class World(RuleBasedStateMachine):
         assert not self.machine.cancelled
         assert order.key not in self.history
         assert all(real.job != job for real in self.open.values()), "two attempts at once"
-        assert (job, self.versions[job]) not in self.published, "finished work is run again"
+        is_revived = job in self.wanted and job in self.removed
+        assert self.published.get(job) != self.version(job) or is_revived, "done work is run again"
+        assert not self.needed(job), "an input is not there"
         self.tries[job] += 1
-        assert self.tries[job] <= 1 + spec.options.retries + 5 + 1
-        real = Real(job, order.demand, order.devices, self.versions[job])
+        assert self.tries[job] <= 1 + spec.options.retries + 5 + 1 + len(self.wanted)
+        real = Real(job, order.demand, order.devices, self.version(job))
         self.open[order.key] = self.history[order.key] = real
 
     def on_cancel(self, order):
@@ -126,7 +152,7 @@ class World(RuleBasedStateMachine):
 
     def on_publish(self, order):
         real = self.open[order.key]
-        assert (real.status, real.version) == ("ok", self.versions[order.job])
+        assert (real.status, real.version) == ("ok", self.version(order.job))
         self.publishing.append(order)
 
     def on_close(self, order):
@@ -136,8 +162,15 @@ class World(RuleBasedStateMachine):
         assert order.job not in self.states, "settled twice"
         assert all(real.job != order.job for real in self.open.values())
         if order.state in DONE:
-            assert (order.job, self.versions[order.job]) in self.published
+            assert self.published[order.job] == self.version(order.job)
+            assert (order.state is State.SUCCEEDED) == (order.job in self.succeeded)
         self.states[order.job] = order.state
+
+    def on_reopened(self, order):
+        assert self.states.pop(order.job, State.SUCCEEDED) in DONE
+
+    def needed(self, job):
+        return [parent for parent, _ in self.version(job)[1] if parent in self.removed]
 
     def running(self):
         return [key for key, real in self.open.items() if real.status is None]
@@ -153,11 +186,22 @@ class World(RuleBasedStateMachine):
     @rule(pick=PICK)
     def judge(self, pick):
         job = self.judging.pop(pick % len(self.judging))
-        version = self.versions[job]
-        if (job, version) in self.published:
+        version = self.version(job)
+        if self.machine.nodes[job].phase is not Phase.JUDGING:
+            self.machine.judged(job, Verdict.RUN)  # Too late, so it must have no effect.
+            self.obey()
+            return
+        assert all(parent in self.states for parent in self.graph.parents[job])
+        attempt = self.machine.nodes[job].attempt
+        if self.published.get(job) == version and job not in self.wanted & self.removed:
             verdict = Verdict.REUSE
-        elif any((real.job, real.version) == (job, version) for real in self.open.values()):
+        elif attempt and not attempt.given_up and self.open[attempt.key].version == version:
             verdict = Verdict.ADOPT
+        elif makers := self.needed(job):
+            self.wanted.update(makers)
+            self.machine.revive(makers)
+            self.obey()
+            return
         else:
             verdict = Verdict.RUN
         self.machine.judged(job, verdict)
@@ -196,11 +240,23 @@ class World(RuleBasedStateMachine):
     @rule(pick=PICK)
     def publish(self, pick):
         order = self.publishing.pop(pick % len(self.publishing))
-        done = (order.job, self.open.pop(order.key).version)
-        assert done not in self.published, "succeeded twice"
-        self.published.add(done)
+        job, version = order.job, self.open.pop(order.key).version
+        assert self.published.get(job) != version or job in self.removed, "succeeded twice"
+        self.published[job] = version
+        self.removed.discard(job)
+        self.succeeded.add(job)
+        # Every other job makes different bytes each time.
+        self.contents[job] += job % 2
         for _ in range(2):
             self.machine.published(order.job, order.key)
+        self.obey()
+
+    @precondition(lambda self: self.publishing)
+    @rule(pick=PICK)
+    def lose_outputs(self, pick):
+        order = self.publishing.pop(pick % len(self.publishing))
+        self.open[order.key].status = "lost"
+        self.machine.published(order.job, order.key, "lost")
         self.obey()
 
     @rule()
@@ -245,6 +301,9 @@ class World(RuleBasedStateMachine):
             self.capacity_is_never_exceeded()
         assert len(self.states) == len(self.graph.jobs)
         assert not self.open
+        for job, state in self.states.items():
+            if state in DONE:
+                assert self.published[job] == self.version(job), "it stands on bytes that are gone"
         if not self.machine.cancelled and not self.fail_fast:
             assert State.CANCELLED not in self.states.values()
 
@@ -258,3 +317,59 @@ TestWorld.settings = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+def dense_specs(chance):
+    jobs = []
+    for job in range(9):
+        read = chance.sample(range(job), min(job, chance.randint(0, 2)))
+        inputs = tuple(Variable(f"v{p}", (FileSpec(f"out{p}"),), "list") for p in read)
+        rare = {name: chance.random() < 0.15 for name in ("allow_failure", "always_run")}
+        options = Options(cpu=chance.choice([1000, 3000]), retries=1, **rare)
+        outputs = (Variable("out", (FileSpec(f"out{job}"),)),)
+        jobs.append(JobSpec(f"j{job}", "g", options, "x", None, inputs, outputs))
+    return jobs
+
+
+def test_a_revival_may_come_whatever_the_jobs_below_it_are_doing(monkeypatch):
+    """Few of the histories above get that far, so these begin with a finished, cleaned batch."""
+    met, block = set(), Machine._block
+
+    def noting(machine, job, node):
+        met.add(node.phase)
+        block(machine, job, node)
+
+    monkeypatch.setattr(Machine, "_block", noting)
+    for seed in range(REVIVALS):
+        chance, world = random.Random(seed), World()
+        world.begin(dense_specs(chance), fail_fast=seed % 7 == 0)
+        world.succeed_all()
+        world.removed = set(chance.sample(range(9), 4))
+        world.edits.update(chance.sample(range(2, 9), 4))
+        if seed % 2:
+            # A driver leaves attempts, which edits then put out of date.
+            removed, world.removed = world.removed, set()
+            world.restart(None, 0)
+            world.judge_all()
+            world.removed = removed
+            world.edits.update(real.job for real in world.open.values())
+        world.restart(None, 0)
+        for _ in range(80):
+            pick, luck = chance.randrange(1000), chance.random()
+            if luck < 0.35 and world.judging:
+                # The earliest often stays behind, as one that must hash a large file does.
+                world.judge(-1 if pick % 4 else pick)
+            elif 0.35 < luck < 0.7 and world.running():
+                world.end(pick, chance.choice(ENDINGS), is_heard=True)
+            elif 0.7 < luck < 0.87 and world.publishing:
+                world.publish(pick) if pick % 5 else world.lose_outputs(pick)
+            elif 0.87 < luck < 0.9:
+                world.let_time_pass()
+            elif 0.94 < luck < 0.99:
+                running = [real.job for real in world.open.values()]
+                world.restart(chance.choice([None, pick, *running * 2]), 0)
+            elif luck > 0.997:
+                world.cancel()
+            world.capacity_is_never_exceeded()
+        world.teardown()
+    assert met == set(Phase)

@@ -11,7 +11,7 @@ from msgspec import structs
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.report import Report
-from batchyard.core.spec import COPY
+from batchyard.core.spec import COPY, FileSpec
 from batchyard.journal.layout import Layout, folder_name
 
 from . import session
@@ -58,6 +58,8 @@ class Batch:
         self._running: dict[int, Report] = {}
         """The reports of the run that is under way."""
         self._last_collection: tuple[object, list[Output] | dict[str | int, Output]] | None = None
+        self._globbed: dict[int, dict[tuple[FileSpec, str], int]] = {}
+        """By job: a hash of each answer that `files()` gave, from which jobs may be planned."""
         self._place: str | None = None
         """Where the next jobs were written, if not at the line of Python that adds them."""
         self._places: dict[tuple[int, int], tuple[str, CodeType]] = {}

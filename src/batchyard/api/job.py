@@ -232,15 +232,29 @@ class Output:
         if not glob or os.path.isabs(glob) or ".." in glob.split("/"):
             raise InvalidInput(f'"{glob}" is not a pattern for files inside {self!r}')
         self._job._require_done()
-        if "://" in os.fspath(self):
-            return self._objects(glob)
-        found = Path(self).glob(glob)
-        return sorted(path for path in found if glob.endswith("/") or path.is_file())
+        names, where = self._names(glob), os.fspath(self)
+        globbed = self._job._batch._globbed.setdefault(self._job._index, {})
+        globbed[self._file, glob] = hash(names)
+        if "://" in where:
+            return [Url(f"{where}/{name}") for name in names]
+        return [Path(where, name) for name in names]
 
-    def _objects(self, glob: str) -> list[Url]:
-        from batchyard.storage.globs import matching
+    def _names(self, glob: str) -> tuple[str, ...]:
+        from pathlib import Path
 
-        # The run has listed it, to publish it or to reuse it.
-        names = self._job._batch._layout.listings[url := os.fspath(self)]
-        found = matching(names, glob.removeprefix("./"), hidden=True)
-        return [Url(f"{url}/{name}") for name in sorted(found, key=lambda name: name.split("/"))]
+        where, listings = os.fspath(self), self._job._batch._layout.listings
+        if where in listings or "://" in where:
+            from batchyard.storage.globs import matching
+
+            # The run has listed it, to publish it or to reuse it.
+            names = matching(listings.get(where, ()), glob.removeprefix("./"), hidden=True)
+        else:
+            found = (p for p in Path(where).glob(glob) if glob.endswith("/") or p.is_file())
+            names = [str(path)[len(where) + 1 :] + "/" * glob.endswith("/") for path in found]
+        return tuple(sorted(names, key=lambda name: name.split("/")))
+
+
+def has_other_files(batch: "Batch", job: int) -> bool:
+    """Whether `files()` of one of the job's outputs would no longer answer as it did."""
+    globbed = batch._globbed.pop(job, {}).items()
+    return any(hash(Output(Job(batch, job), file)._names(g)) != old for (file, g), old in globbed)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from batchyard.backends.base import Context
@@ -19,7 +20,7 @@ from batchyard.ui import summaries
 from batchyard.ui.display import Display
 
 from .exits import on_interrupt, without_traceback
-from .job import error_of
+from .job import error_of, has_other_files
 from .run import BatchFailed, Run
 from .session import Session
 from .targets import target_finder
@@ -91,7 +92,8 @@ def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
         only = () if is_for_later else only
     earlier = {job: r for job, r in batch._reports.items() if r.state is not State.WAITING}
     find_target = target_finder(batch._layout.root, session.on)
-    settings = RunSettings(find_target, parallel, session.fail_fast, session.force, only, earlier)
+    choices = (parallel, session.fail_fast, session.force, only, earlier)
+    settings = RunSettings(find_target, *choices, has_other_files=partial(has_other_files, batch))
     display = Display(batch.name, session.quiet)
     batch._running = settings.reports
     with contextlib.closing(Loop()) as loop, display:

@@ -28,6 +28,7 @@ class Graph:
         """By an output's absolute spelling and, as most readers spell it the same, its maker's."""
         self._makers_below: dict[str, list[int]] = {}
         self._output_folders: dict[str, list[int]] = {}
+        self._children: list[list[int]] = []
 
     def extend(self, specs: Sequence[JobSpec]) -> list[str]:
         """Add jobs. Returns the faults; with any, the new jobs must not be run."""
@@ -78,6 +79,15 @@ class Graph:
         if spec.expand:
             found.update(spec.after)
         return found
+
+    def children(self, job: int) -> Sequence[int]:
+        """The jobs that wait for `job`. Few runs ask, so they are worked out only now."""
+        children, first = self._children, len(self._children)
+        children += ([] for _ in range(first, len(self.parents)))
+        for child in range(first, len(children)):
+            for parent in self.parents[child]:
+                children[parent].append(child)
+        return children[job]
 
     def with_ancestors(self, jobs: Iterable[int]) -> list[int]:
         """`jobs` and all that they need, parents first."""

@@ -43,10 +43,16 @@ class Close(Struct, gc=False):
 
 
 class Settled(Struct, gc=False):
-    """Record the job's last state in this run."""
+    """Record the job's state: its last in this run, unless it is `Reopened`."""
 
     job: int
     state: State
 
 
-Instruction = Judge | Submit | Cancel | Publish | Close | Settled
+class Reopened(Struct, gc=False):
+    """A job that was done waits again, as it or a job above it was revived."""
+
+    job: int
+
+
+Instruction = Judge | Submit | Cancel | Publish | Close | Settled | Reopened

@@ -3,14 +3,14 @@
 It does no I/O and reads no clock. The driver carries the instructions out, and reports back.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from heapq import heappop, heappush
 
 from msgspec import Struct, structs
 
 from .graph import Graph
-from .instructions import Cancel, Close, Instruction, Judge, Publish, Settled, Submit
+from .instructions import Cancel, Close, Instruction, Judge, Publish, Reopened, Settled, Submit
 from .pool import Capacity, Demand, Labels, Pool
 from .retries import Budget, doubled
 from .states import DONE, State
@@ -69,6 +69,7 @@ class Node(Struct, gc=False):
     unsettled_parents: int = 0
     phase: Phase = Phase.BLOCKED
     state: State = State.WAITING
+    """What it last settled in."""
     attempt: Attempt | None = None
     budget: Budget | None = None
     troubled: bool = False
@@ -96,6 +97,10 @@ class Machine:
         """By group: how many of its jobs fit in `_LINED_UP`, one after another."""
         self._undecided: set[int] = set()
         self._outdated: set[int] = set()
+        self._recalled: set[int] = set()
+        """Jobs that were ready and wait again, but still stand in their pool's line."""
+        self._overtaken: set[int] = set()
+        """Jobs above which one was revived while they were being published."""
         self._submitted = 0
         self._now = 0.0
         self._out: list[Instruction] = []
@@ -137,7 +142,8 @@ class Machine:
             return
         attempt = node.attempt
         if verdict is Verdict.REUSE:
-            self._conclude(job, node, State.REUSED)
+            has_run = node.state is State.SUCCEEDED
+            self._conclude(job, node, node.state if has_run else State.REUSED)
         elif verdict is Verdict.FAIL:
             self._conclude(job, node, State.FAILED)
         elif verdict is Verdict.ADOPT and attempt and not attempt.given_up:
@@ -179,7 +185,39 @@ class Machine:
             self._take_outcome(job, node, attempt)
         else:
             node.attempt = None
-            self._settle(job, node, State.SUCCEEDED if status == "ok" else State.FAILED)
+            if status != "ok" or job not in self._overtaken:
+                self._settle(job, node, State.SUCCEEDED if status == "ok" else State.FAILED)
+                return
+            node.state = State.SUCCEEDED
+            self._out.append(Reopened(job))
+        if job in self._overtaken and node.phase in (Phase.PUBLISHING, Phase.PAUSED):
+            self._overtaken.remove(job)
+            node.phase = Phase.BLOCKED
+            if not node.unsettled_parents and (state := self._unblock(job, node)):
+                self._conclude(job, node, state)
+
+    def revive(self, jobs: Iterable[int]) -> None:
+        """In place of a verdict: these done parents must make their removed outputs again.
+
+        They may make other bytes than before. So all below them waits and is judged again, as if
+        they had been due from the start. An attempt that runs there goes on, and may be adopted.
+        """
+        stack = []
+        for job in jobs:
+            if (node := self.nodes[job]).phase is Phase.SETTLED:
+                self._reopen(job, node)
+                self._judge(job, node)
+                stack.append(job)
+        while stack:
+            parent = stack.pop()
+            for child in self._graph.children(parent):
+                if (other := self.nodes.get(child)) and self._can_wait(child, other):
+                    other.unsettled_parents += 1
+                    self._children.setdefault(parent, []).append(child)
+                    if other.phase is Phase.SETTLED:
+                        self._reopen(child, other)
+                        stack.append(child)
+                    self._block(child, other)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -188,6 +226,8 @@ class Machine:
     def instructions(self, now: float) -> list[Instruction]:
         """What to do now. Jobs get room only when nothing else is to do, so the most urgent win."""
         self._now = now
+        if self._recalled:
+            self._withdraw_recalled()
         if self._fail_fast and self._failing:
             self._fail_fast = False
             self._halt()
@@ -217,6 +257,29 @@ class Machine:
     def _judge(self, job: int, node: Node) -> None:
         node.phase = Phase.JUDGING
         self._out.append(Judge(job))
+
+    def _reopen(self, job: int, node: Node) -> None:
+        self.unsettled += 1
+        self._out.append(Reopened(job))
+
+    def _can_wait(self, job: int, node: Node) -> bool:
+        """A failure stands, and so do the jobs that a placeholder has given way to."""
+        if node.phase is Phase.SETTLED:
+            return node.state in DONE and not self._graph.jobs[job].expand
+        return node.phase is not Phase.CLEARING or node.then is None or node.then in DONE
+
+    def _block(self, job: int, node: Node) -> None:
+        if node.phase is Phase.PUBLISHING:
+            self._overtaken.add(job)
+            return
+        if node.phase is Phase.READY:
+            self._recalled.add(job)
+        node.phase = Phase.BLOCKED
+
+    def _withdraw_recalled(self) -> None:
+        for pool in self._pools.values():
+            pool.withdraw(self._recalled)
+        self._recalled.clear()
 
     def _unblock(self, job: int, node: Node) -> State | None:
         """Its parents have settled. Returns the state to end in, if it is not to be judged."""
@@ -328,6 +391,7 @@ class Machine:
                         self._give_up(child, attempt)
 
     def _halt(self) -> None:
+        self._withdraw_recalled()
         for pool in self._pools.values():
             for job in pool.withdraw_all():
                 self._conclude(job, self.nodes[job], None)

@@ -43,6 +43,7 @@ class Options(Struct, frozen=True, cache_hash=True):
     allow_failure: bool = False
     always_run: bool = False
     cache: bool = True
+    keep_temps: bool = True
     limit: tuple[tuple[str, int], ...] = ()
     on: str = ""
     settings: tuple[tuple[str, Any], ...] = ()
@@ -201,6 +202,7 @@ OPTIONS = {
     "allow_failure": Option(parse_flag, bool, "Let the batch succeed even if this job fails."),
     "always_run": Option(parse_flag, bool, "Run even when a parent failed."),
     "cache": Option(parse_flag, bool, "Reuse the job when nothing has changed."),
+    "keep_temps": Option(parse_flag, bool, "Keep its Temp outputs when their readers are done."),
     "limit": Option(
         lambda v: _pairs(v, _above_zero(_count)), dict, "At most N jobs with a label at once."
     ),

@@ -1,8 +1,8 @@
 """Decides which ready jobs get a target's cores, memory and GPUs next. It knows no graph."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from heapq import heappop, heappush
+from collections.abc import Callable, Collection, Iterator
+from heapq import heapify, heappop, heappush
 
 from msgspec import Struct, structs
 
@@ -101,6 +101,13 @@ class Pool:
     def offer(self, job: int, demand: Demand, priority: float) -> None:
         line = self._lines.get(demand) or self._lines.setdefault(demand, _Line(demand))
         heappush(line.heap, (-priority, job))
+
+    def withdraw(self, jobs: Collection[int]) -> None:
+        for line in list(self._lines.values()):
+            line.heap = [entry for entry in line.heap if entry[1] not in jobs]
+            heapify(line.heap)
+            if not line.heap:
+                del self._lines[line.demand]
 
     def withdraw_all(self) -> list[int]:
         jobs = [job for line in self._lines.values() for _, job in line.heap]

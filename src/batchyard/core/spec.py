@@ -13,6 +13,9 @@ from .call import Call
 from .options import Options
 
 STATE_FOLDER = ".batchyard"
+STAMP = ".attempt"
+"""A file in a `Temp` directory that says which attempt made it. Cleaning leaves it there, so that
+a job that reads only that, as Hail's `depends_on` does, revives nothing."""
 COPY = """\
 if [ -d "$source" ]; then cp -RLp "$source/." "$copy"
 elif [ -n "$source" ]; then

@@ -35,6 +35,8 @@ class Admission:
         self._refusals: dict[Options, str] = {}
         self._defaulted: dict[Options, Options] = {}
         self._workdirs: set[str] = set()
+        self.drops_temps = False
+        """Whether any job has `keep_temps=False`."""
         self.buckets: Buckets | None = None
         """None until a URL comes up."""
 
@@ -124,6 +126,7 @@ class Admission:
         options = written.over(destination.defaults)
         demand = Demand(options.cpu, options.memory_bytes, options.gpus, options.limit)
         destination.needs_gpus |= bool(options.gpus)
+        self.drops_temps |= not options.keep_temps
         self.placements[options] = (destination, demand)
         try:
             settings = destination.settings_for(options)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Context
 from batchyard.core import instructions as orders
@@ -22,6 +22,9 @@ from .ledger import Ledger
 from .observer import Observer, RunSettings
 from .planning import Planning
 from .publication import Publication
+
+if TYPE_CHECKING:
+    from .sweeping import Sweeping
 
 _TICK = 0.1
 _SAVE_EVERY = 30.0
@@ -48,10 +51,11 @@ class Driver:
         self._journal, self._loop, self._observer = journal, loop, observer
         self._specs, self._reports = planning.graph.jobs, planning.reports
         self._admission, self._live = planning.admission, self.ledger.live
-        shared = (journal, loop, observer, planning, self.ledger, self.machine)
+        shared = self._shared = (journal, loop, observer, planning, self.ledger, self.machine)
         self._judging, self._dispatch = Judging(*shared), Dispatch(*shared)
         self._now = self._ticked = self._saved = time.monotonic()
         self._give_up_at: float | None = None
+        self._sweeping: Sweeping | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
             orders.Judge: self._judge,
             orders.Submit: self._dispatch.submit,
@@ -59,6 +63,7 @@ class Driver:
             orders.Close: self._dispatch.close,
             orders.Publish: Publication(*shared).publish,
             orders.Settled: self._settled,
+            orders.Reopened: lambda order: self._judging.use_revival().reopened(order.job),
         }
 
     def add(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> None:
@@ -77,6 +82,12 @@ class Driver:
         for destination in planning.destinations:
             self.machine.set_target(destination.name, destination.capacity)
             self._journal.put_target(destination.name, destination.target)
+        if self._admission.drops_temps and self._sweeping is None:
+            from .sweeping import Sweeping
+
+            self._sweeping = Sweeping(self._judging.use_revival(), *self._shared)
+        if self._sweeping:
+            self._sweeping.add(jobs)
         self.machine.add(nodes)
 
     def forget(self, job: int, stand_in: JobSpec) -> None:
@@ -134,7 +145,9 @@ class Driver:
         self._dispatch.flush(force=self._give_up_at is not None)
         if self._give_up_at and self._now > self._give_up_at:
             return False
-        return bool(machine.unsettled or (self.expects_more and not machine.cancelled))
+        if machine.unsettled or machine.cancelled:
+            return bool(machine.unsettled)
+        return self.expects_more or bool(self._sweeping and self._sweeping.is_busy)
 
     def _wait(self) -> None:
         if self._now >= self._ticked + _TICK:
@@ -201,6 +214,8 @@ class Driver:
         if self._admission.buckets and report.attempts:
             if drop := self._admission.buckets.dropping(job, self._reports):
                 self._loop.offload(drop, lambda _: None)
+        if self._sweeping:
+            self._sweeping.settled(job)
         if state is not State.SUCCEEDED:
             self.ledger.plans.pop(job, None)
             if state is State.REUSED and self._specs[job].expand:
@@ -212,6 +227,8 @@ class Driver:
             if state is not State.FAILED:
                 report.failure = report.exit_code = None
             self.ledger.move(job, state)
+        elif report.state is not state:
+            self.ledger.move(job, state)  # It was reopened, and what it made is still right.
         self._observer.settled(job, report)
 
     def _why_skipped(self, job: int) -> str:

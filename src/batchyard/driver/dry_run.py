@@ -54,6 +54,9 @@ def dry_run(
             if spec.name in planning.left:
                 report.why += "; an attempt that an earlier run left may serve"
         pending.add(job)
+    if removed := planning.judge.removed:
+        for job, why in removed.revived_for(pending):
+            reports[job].state, reports[job].why = State.WAITING, why
     return planning
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, json
 
@@ -17,6 +18,9 @@ from batchyard.journal.rows import Cause, Record
 from batchyard.runtime.files import blob_path
 from batchyard.runtime.staging import Slow
 from batchyard.storage.contents import Contents, Seen
+
+if TYPE_CHECKING:
+    from .removed import RemovedTemps
 
 NEW = "it has not succeeded before"
 _MOST_CAUSES = 3
@@ -61,6 +65,19 @@ class Judge:
         self._is_forced = is_forced
         self._earlier = earlier
         self._writable: set[str] = set()
+        self.removed: RemovedTemps | None = None
+        """None until a job with a removed `Temp` comes up."""
+        self.wanted: dict[int, str] = {}
+        """The jobs that are revived, each with the reason."""
+        self.reopened: dict[int, bool] = {}
+        """The jobs that are judged again, and whether each has succeeded in this run."""
+
+    def use_removed(self) -> "RemovedTemps":
+        if self.removed is None:
+            from .removed import RemovedTemps
+
+            self.removed = RemovedTemps(self._graph, self._journal.layout, self._contents)
+        return self.removed
 
     def judge(self, job: int, stored: bytes | None, troubled: bool, inherited: str = "") -> Plan:
         """`stored` is its record, and `inherited` the fingerprint of an attempt that was left."""
@@ -96,8 +113,12 @@ class Judge:
                 plan.verdict, plan.why = Verdict.REPEAT, cause
             elif causes := self._spoilt(spec, record):
                 self._blame(spec, plan, causes)
+            elif record.removed and job in self.wanted:
+                plan.verdict, plan.why = Verdict.REPEAT, self.wanted[job]
             else:
                 plan.verdict, plan.why = Verdict.REUSE, ""
+                if record.removed:
+                    self.use_removed().note(job, record)
                 return
         if spec.outputs and (obstacle := self._obstacle(spec)):
             plan.verdict, plan.failure = Verdict.FAIL, Failure("setup", obstacle)
@@ -130,9 +151,10 @@ class Judge:
 
     def _look(self, paths: Iterable[str]) -> dict[str, Seen | None]:
         seen, slow = {}, []
+        look = self.removed.look if self.removed else self._contents.look
         for path in paths:
             try:
-                seen[path] = self._contents.look(path)
+                seen[path] = look(path)
             except Slow:
                 slow.append(path)
         if slow:
@@ -158,6 +180,8 @@ class Judge:
         return result["digest"] if result else ABSENT
 
     def _never_reused(self, job: int, spec: JobSpec, troubled: bool) -> str:
+        if self.reopened and self.reopened.get(job):
+            return ""
         if troubled and spec.options.always_run:
             return "a parent failed, and it has always_run"
         earlier = self._earlier.get(job)
@@ -185,6 +209,9 @@ class Judge:
         if record.temps:
             layout.place_temps(spec.name, record.temps)
         outputs = dict(zip([p for _, _, p in files_of(spec.outputs)], record.outputs, strict=True))
+        if record.removed:
+            for path in self.use_removed().among(spec, record):
+                del outputs[path]
         expected: dict[str, str | None] = outputs | record.strays if record.strays else outputs
         if record.result and "data" not in record.result:
             blob = layout.relative(blob_path(layout.blobs, record.result["digest"]))

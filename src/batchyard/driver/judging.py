@@ -1,7 +1,7 @@
 """Answers `Judge`: asks the judge, waits for slow work, and keeps the plan for what must run."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchyard.core.call import Blob
 from batchyard.core.errors import explained
@@ -17,12 +17,25 @@ from .ledger import Live
 from .results import store_blob
 from .stage import Stage
 
+if TYPE_CHECKING:
+    from .revival import Revival
+
 
 class Judging(Stage):
     def __init__(self, *shared: Any) -> None:
         super().__init__(*shared)
         self._chores = Chores(self._loop, self._resume)
         self._stored_blobs: set[str] = set()
+        self._shared = shared
+        self.revival: Revival | None = None
+        """None until a `Temp` is removed, or found to be."""
+
+    def use_revival(self) -> "Revival":
+        if self.revival is None:
+            from .revival import Revival
+
+            self.revival = Revival(*self._shared)
+        return self.revival
 
     def judge(self, job: int) -> None:
         spec, node = self._specs[job], self._machine.nodes[job]
@@ -30,11 +43,16 @@ class Judging(Stage):
             return
         live = self._live[node.attempt.key] if node.attempt and not node.attempt.given_up else None
         planning = self._planning
+        if self.revival and self.revival.puts_off(job, self.judge):
+            return
         try:
             inherited = live.request.fingerprint if live else ""
             plan = planning.judge.judge(
                 job, planning.record_of(spec.name), node.troubled, inherited
             )
+            is_removed = planning.judge.removed or (plan.record and plan.record.removed)
+            if is_removed and self.use_revival().intervenes(job, plan):
+                return
             if spec.call and plan.verdict in (Verdict.RUN, Verdict.REPEAT):
                 if self._store_blobs(job, spec):
                     return
@@ -50,14 +68,14 @@ class Judging(Stage):
         report = self._reports[job]
         if plan.verdict is Verdict.REUSE and plan.record:
             report.result, report.key = plan.record.result, plan.record.key
-            report.exit_code = report.failure = None
+            report.exit_code, report.failure = 0 if report.attempts else None, None
         elif plan.verdict is Verdict.FAIL:
             report.failure = plan.failure
             if (earlier := self._planning.earlier.get(job)) and earlier.failure is plan.failure:
                 report.exit_code, report.key = earlier.exit_code, earlier.key
         elif plan.verdict is Verdict.ADOPT and live:
+            report.attempts += live.plan is None
             live.plan, report.why = plan, live.request.why
-            report.attempts += 1
         else:
             report.why = report.why or plan.why
             plan.record = None

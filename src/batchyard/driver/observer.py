@@ -19,6 +19,8 @@ class RunSettings(Struct, frozen=True):
     """What became of jobs in an earlier `run()` of the same `Batch`."""
     reports: dict[int, Report] = {}
     """Filled with a report for each job of this run, by its index."""
+    has_other_files: Callable[[int], bool] = lambda job: False
+    """Whether a job that ran again has made other files than those that jobs were planned from."""
 
 
 class Observer:

@@ -24,6 +24,7 @@ class Planning:
     def __init__(self, journal: JournalReader, settings: RunSettings, context: Context) -> None:
         layout = journal.layout
         self.reports, self.earlier = settings.reports, settings.earlier
+        self.has_other_files = settings.has_other_files
         self.stored = journal.jobs()
         self.contents = Contents(layout.absolute, journal.files(boot_id()))
         self.destinations = Destinations(settings.find_target, context)

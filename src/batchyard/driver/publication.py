@@ -13,6 +13,11 @@ from batchyard.storage.publishing import NotWhole, Publisher
 
 from .stage import Stage
 
+_OTHER_FILES = (
+    "it ran again after a Temp was removed, and made other files than those that jobs were "
+    "planned from; run the same command again"
+)
+
 
 class Publication(Stage):
     def __init__(self, *shared: Any) -> None:
@@ -34,12 +39,14 @@ class Publication(Stage):
             paths = [path for _, _, path in files_of(self._specs[order.job].outputs)]
             moves = list(zip(paths, live.outcome["outputs"], strict=True))
             self._journal.lock.check()
+            # What a revived job has made the same is left in place: others may be reading it.
+            verify = live.inherited or order.job in self._planning.judge.reopened
             try:
-                if live.inherited:
+                if verify:
                     raise Slow
                 self._publisher.publish_quickly(moves)
             except Slow:
-                work = partial(self._publisher.publish, moves, verify=live.inherited)
+                work = partial(self._publisher.publish, moves, verify=verify)
                 self._loop.offload(work, partial(self._published, order))
                 return
         self._published(order, None)
@@ -78,7 +85,10 @@ class Publication(Stage):
             self._ledger.succeed(live, spec)
             if spec.options.checkpoint:
                 self._drop_checkpoints(spec)
-        self._machine.published(job, key, "failed" if error else "ok")
+            if job in self._planning.judge.reopened and self._planning.has_other_files(job):
+                # Its record stands, so the next run plans from what is there now.
+                report.failure = Failure("setup", _OTHER_FILES)
+        self._machine.published(job, key, "failed" if report.failure else "ok")
 
     def _tell_of_move(self, message: str) -> None:
         self._loop.post(partial(self._observer.tell, message, "moved aside"))

@@ -43,10 +43,12 @@ class Layout:
         self.elsewhere: dict[str, str] = {}
         """For each folder from `temp` whose files are in a bucket, its URL."""
         self.listings: dict[str, Collection[str]] = {}
-        """The names in the bucket directories that a run has looked at, by URL."""
+        """The names in the bucket directories that a run has looked at, and in removed `Temp`
+        directories, by location."""
         self._temp_end = len(self.temp(""))
         self._name = folder
         self._own_prefix = ""
+        self._prefixes: set[str] = set()
 
     def make(self) -> None:
         make_state_folder(self.state)
@@ -85,7 +87,22 @@ class Layout:
                 if not (mark := file.read().strip()):
                     file.write(mark := os.urandom(6).hex())
             self._own_prefix = f"{self._name}-{mark}"
-        return f"{workdir.rstrip('/')}/{self._own_prefix}"
+        prefix = f"{workdir.rstrip('/')}/{self._own_prefix}"
+        if create and prefix not in self._prefixes:
+            if prefix not in self.prefixes():
+                with open(f"{self.folder}/workdirs", "a") as file:
+                    file.write(prefix + "\n")
+            self._prefixes.add(prefix)
+        return prefix
+
+    def prefixes(self) -> list[str]:
+        """All that `prefix_in` has ever given, for `clean`: a job may have a workdir of its own."""
+        try:
+            with open(f"{self.folder}/id") as mark, open(f"{self.folder}/workdirs") as file:
+                ending = f"/{self._name}-{mark.read().strip()}"
+                return sorted({line for line in file.read().split("\n") if line.endswith(ending)})
+        except FileNotFoundError:
+            return []
 
     def in_workdir(self, path: str, prefix: str) -> str:
         """Like `absolute`, if the workdir were at a `prefix` from `prefix_in`, or here for ""."""

@@ -55,6 +55,9 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     """A checksum for each of a call's, unless it has only one and that has no name."""
     temps: str = ""
     """The URL of its `Temp` outputs, if its workdir was in a bucket."""
+    removed: dict[str, str] | None = None
+    """What was cleaned out of their folder, by name (a directory's ends in /), with the digests
+    of the members that jobs have read."""
 
 
 class Cause(Struct, array_like=True, gc=False):

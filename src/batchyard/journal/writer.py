@@ -116,6 +116,16 @@ class Journal(JournalReader):
         if self.durable:
             self._records[job] = _encode(record)
 
+    def stored_record(self, job: int) -> bytes | None:
+        """The job's record as it stands now, committed or not."""
+        if job in self._records:
+            return self._records[job]
+        return next((r for (r,) in self._rows("SELECT record FROM jobs WHERE id = ?", job)), None)
+
+    def replace_record(self, job: int, record: Record) -> None:
+        """For a job that is not being written. Its record must have been committed."""
+        self._statements.append(("UPDATE jobs SET record = ? WHERE id = ?", (_encode(record), job)))
+
     def open_attempt(self, job: int, key: str, request: Request) -> int:
         self._last_attempt += 1
         if self.durable:

@@ -1,0 +1,173 @@
+"""Decides what of a batch's workdirs can go. It changes nothing."""
+
+import os
+from collections.abc import Iterator
+from enum import StrEnum
+
+from msgspec import Struct
+
+from batchyard.core.errors import explained
+from batchyard.core.spec import STATE_FOLDER
+from batchyard.core.states import DONE
+from batchyard.core.units import counted
+from batchyard.journal.history import History, PastAttempt
+from batchyard.journal.lock import boot_id
+from batchyard.storage.contents import Contents
+from batchyard.storage.temps import Stock, link_targets
+
+from .moved import MovedInputs
+from .shelves import BucketShelf, FolderShelf, Shelf
+
+_FILES = ("scratch", "outputs")
+"""What an attempt's folder holds beside its logs."""
+
+
+class Kind(StrEnum):
+    ATTEMPTS = "attempts"
+    TEMPS = "temps"
+    OTHER = "other"
+
+
+class Piece(Struct, gc=False):
+    """One thing that can go."""
+
+    kind: Kind
+    shelf: Shelf
+    names: list[str]
+    size: int
+    stock: Stock | None = None
+    job: int = 0
+    """With `stock`: the job whose Temps these are."""
+
+    @property
+    def location(self) -> str:
+        return f"{self.shelf.location}/{self.names[0]}"
+
+
+class Survey:
+    def __init__(self, history: History, has_driver: bool) -> None:
+        self.pieces: list[Piece] = []
+        self.kept: list[str] = []
+        """What stays that one might expect to go, and why."""
+        self.faults: list[str] = []
+        layout = self._layout = history.layout
+        run = history.last_run()
+        self.jobs = {job.id: job for job in history.every_job()}
+        self.targets = history.every_target()
+        self.contents = Contents(layout.absolute, history.files(boot_id()))
+        self._moved = MovedInputs(layout, self.contents.records[0])
+        self._attempts = {self._name(layout.attempt(a.key)): a for a in history.every_attempt()}
+        self._live_run = run.id if run and has_driver else None
+        started = (a for a in self._attempts.values() if a.status not in ("unstarted", "withdrawn"))
+        self._latest = {*{attempt.job: attempt.key for attempt in started}.values()}
+        self._latest.update(job.record.key for job in self.jobs.values() if job.record)
+        left = sum(attempt.status is None for attempt in self._attempts.values())
+        self.is_idle = not has_driver and not left
+        if has_driver:
+            self.kept.append("temporary files and this run's attempts: the batch is running")
+        elif left:
+            self.kept.append(
+                f"temporary files: the last driver left {counted(left, 'attempt')}; run the batch "
+                "again to collect them, or `batchyard cancel` it"
+            )
+        for shelf in self._shelves():
+            self.pieces += self._old_attempts(shelf)
+            if self.is_idle:
+                self.pieces += self._temps(shelf)
+                self.pieces += self._others(shelf)
+
+    def _name(self, location: str) -> str:
+        return location[len(self._layout.workdir) + 1 :]
+
+    def _shelves(self) -> Iterator[Shelf]:
+        layout = self._layout
+        yield FolderShelf(layout.workdir)
+        if not (prefixes := layout.prefixes()):
+            return
+        from batchyard.readers.buckets import read_buckets
+        from batchyard.runtime.stores import Stores
+        from batchyard.runtime.transfers import Transfers
+        from batchyard.storage.remote import Remote
+
+        transfers = Transfers(Stores(read_buckets(layout.root, os.environ)))
+        self.contents.remote = Remote(transfers, *self.contents.records, {})
+        for prefix in prefixes:
+            try:
+                yield BucketShelf(prefix, transfers)
+            except OSError as error:
+                self.faults.append(f"cannot clean the workdir {explained(error)}")
+
+    def _old_attempts(self, shelf: Shelf) -> Iterator[Piece]:
+        """An attempt that the journal does not know may be anybody's, and stays."""
+        parts = shelf.sizes("attempts", 4)
+        for name, size in shelf.sizes("attempts", 3).items():
+            attempt = self._attempts.get(name)
+            if attempt is None or attempt.status is None or attempt.run == self._live_run:
+                continue
+            names = [name]
+            if attempt.key in self._latest:
+                names = [f"{name}/{part}" for part in _FILES if f"{name}/{part}" in parts]
+                size = sum(parts[each] for each in names)
+            if names and not self._holds_an_input(shelf, attempt):
+                yield Piece(Kind.ATTEMPTS, shelf, names, size)
+
+    def _holds_an_input(self, shelf: Shelf, attempt: PastAttempt) -> bool:
+        if shelf.location[0] != "/" or not self._moved.may_be_in(attempt):
+            return False
+        folder = self._layout.relative(self._layout.attempt(attempt.key))
+        name = self.jobs[attempt.job].name
+        self.kept.append(f'{folder}: job "{name}" may have moved an input there, which is missing')
+        return True
+
+    def _temps(self, shelf: Shelf) -> Iterator[Piece]:
+        if not (sizes := shelf.sizes("temp", 2)):
+            return
+        layout = self._layout
+        linked = self._linked() if shelf.location[0] == "/" else set()
+        for job in self.jobs.values():
+            folder = layout.temp(job.name)
+            if (name := self._name(layout.absolute(folder))) not in sizes:
+                continue
+            if name in linked:
+                self.kept.append(f'the Temps of "{job.name}": a published output links to them')
+            elif not (stock := shelf.stock(name, folder, self.contents)).is_spent:
+                yield Piece(Kind.TEMPS, shelf, [name], stock.size, stock, job.id)
+
+    def _linked(self) -> set[str]:
+        """The Temp folders that published outputs lead into, be it by way of another."""
+        layout, real = self._layout, os.path.realpath(self._layout.workdir) + "/"
+        published = (path for path, (_, _, made) in self.contents.records[0].items() if made)
+        places = [layout.absolute(p) for p in published if not p.startswith(STATE_FOLDER + "/")]
+        linked: set[str] = set()
+        while places:
+            targets = link_targets(place for place in places if place[0] == "/")
+            inside = (t[len(real) :] for t in targets if t.startswith(real + "temp/"))
+            more = {"/".join(name.split("/")[:3]) for name in inside} - linked
+            linked |= more
+            places = [real + name for name in more]
+        return linked
+
+    def _others(self, shelf: Shelf) -> Iterator[Piece]:
+        sizes = self._spare_blobs(shelf) | self._spent_checkpoints(shelf)
+        for folder in shelf.supplies():
+            sizes |= shelf.sizes(folder, 0)
+        return (Piece(Kind.OTHER, shelf, [name], size) for name, size in sizes.items())
+
+    def _spare_blobs(self, shelf: Shelf) -> dict[str, int]:
+        """A call is stored again when it must run. A result cannot be."""
+        jobs = self.jobs.values()
+        if shelf.location[0] == "/" and any(job.state == "failed" for job in jobs):
+            return {}  # `debug` needs the call that failed.
+        results = {job.record.result["digest"] for job in jobs if job.record and job.record.result}
+        blobs = shelf.sizes("blobs", 2).items()
+        return {name: size for name, size in blobs if name.rpartition("/")[2] not in results}
+
+    def _spent_checkpoints(self, shelf: Shelf) -> dict[str, int]:
+        sizes, spent = shelf.sizes("checkpoints", 2), {}
+        for job in self.jobs.values() if sizes else ():
+            name = self._name(self._layout.checkpoints(job.name))
+            if name in sizes and job.state in DONE:
+                spent[name] = sizes[name]
+            elif sizes.get(name):
+                self.kept.append(f'the checkpoint of "{job.name}": it has not finished')
+        return spent

@@ -1,0 +1,161 @@
+"""For `keep_temps=False`: removes a `Temp` as soon as all jobs that read it are done."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from batchyard.core.errors import explained
+from batchyard.core.machine import Phase
+from batchyard.core.spec import files_of
+from batchyard.core.states import DONE
+from batchyard.storage.temps import Stock, bucket_stock, link_targets, local_stock
+
+from .revival import Revival
+from .stage import Stage
+
+Taken = tuple[Stock, dict[str, str]] | None
+
+
+class Sweeping(Stage):
+    """Each `Temp` is removed at most once in a run, so revivals cannot go round in circles."""
+
+    def __init__(self, revival: Revival, *shared: Any) -> None:
+        super().__init__(*shared)
+        self._revival, self._graph = revival, self._planning.graph
+        self._contents, self._removed = self._planning.contents, self._planning.judge.use_removed()
+        self._makers: dict[str, int] = {}
+        """Of the Temps that are still to be removed."""
+        self._readers: dict[str, list[int]] = {}
+        self._done_readers: Counter[str] = Counter()
+        """By Temp: how many of its first readers were seen done."""
+        self._indexed = 0
+        self._placeholders: set[int] = set()
+        """While there is one, more readers may come."""
+        self._due: dict[int, set[str]] = {}
+        """By maker, Temps whose readers were all done."""
+        self._busy: set[int] = set()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._busy)
+
+    def add(self, jobs: Sequence[int]) -> None:
+        """Readers count even if `only` leaves them out of this run."""
+        self._placeholders.update(job for job in jobs if self._specs[job].expand)
+        new = range(self._indexed, len(self._specs))
+        self._indexed = new.stop
+        for job in new:
+            if not (spec := self._specs[job]).options.keep_temps:
+                folder = self._layout.temp(spec.name) + "/"
+                paths = (path for _, _, path in files_of(spec.outputs))
+                self._makers |= {path: job for path in paths if path.startswith(folder)}
+        for job in new:
+            for temp in self._read_by(job):
+                self._readers.setdefault(temp, []).append(job)
+
+    def _read_by(self, job: int) -> set[str]:
+        temps = set()
+        for _, _, path in files_of(self._specs[job].inputs):
+            while "/temp/" in path and path not in self._makers:
+                path = path.rpartition("/")[0]
+            if path in self._makers:
+                temps.add(path)
+        return temps
+
+    def _is_done(self, job: int) -> bool:
+        node = self._machine.nodes.get(job)
+        return node is not None and node.phase is Phase.SETTLED and node.state in DONE
+
+    def settled(self, job: int) -> None:
+        makers = set()
+        for temp in self._read_by(job):
+            readers, done = self._readers[temp], self._done_readers
+            while done[temp] < len(readers) and self._is_done(readers[done[temp]]):
+                done[temp] += 1
+            if done[temp] == len(readers):
+                self._due.setdefault(self._makers[temp], set()).add(temp)
+                makers.add(self._makers[temp])
+        if job in self._placeholders:
+            self._placeholders.remove(job)
+            makers.update(self._due)
+        for maker in makers:
+            self._begin(maker)
+
+    def _are_spent(self, maker: int, temps: Sequence[str]) -> bool:
+        readers = (reader for temp in temps for reader in self._readers[temp])
+        return self._is_done(maker) and all(map(self._is_done, readers))
+
+    def _begin(self, maker: int) -> None:
+        if self._placeholders or maker in self._busy or self._machine.cancelled:
+            return
+        temps = [
+            temp
+            for temp in self._due.pop(maker, ())
+            if temp in self._makers
+            and not self._removed.makers_for(maker, [temp])
+            and self._are_spent(maker, [temp])
+        ]
+        if temps:
+            self._busy.add(maker)
+            work = partial(self._take_stock, maker, temps, self._outputs_below(temps))
+            self._loop.offload(work, partial(self._mark, maker, temps, self._reports[maker].key))
+
+    def _outputs_below(self, temps: Sequence[str]) -> list[str]:
+        """The local outputs that may be links to `temps`, also by way of a removed one."""
+        stack = [reader for temp in temps for reader in self._readers[temp]]
+        seen = set(stack)
+        found: list[str] = []
+        while stack:
+            job = stack.pop()
+            paths = [path for _, _, path in files_of(self._specs[job].outputs)]
+            found += map(self._layout.absolute, paths)
+            if self._removed.makers_for(job, paths):
+                stack += (more := set(self._graph.children(job)) - seen)
+                seen |= more
+        return [location for location in found if location[0] == "/"]
+
+    def _take_stock(self, maker: int, temps: Sequence[str], outputs: Sequence[str]) -> Taken:
+        folder = self._layout.temp(self._specs[maker].name)
+        location, contents = self._layout.absolute(folder), self._contents
+        if location[0] != "/":
+            assert contents.remote
+            objects = contents.remote.transfers.listing(location + "/")
+            stock = bucket_stock(folder, location, objects, contents)
+        else:
+            real = os.path.realpath(location) + "/"
+            if any(target.startswith(real) for target in link_targets(outputs)):
+                return None
+            stock = local_stock(folder, location, contents)
+        stock = stock.only({temp[len(folder) + 1 :] for temp in temps})
+        return (stock, stock.manifest(contents)) if stock.sizes else None
+
+    def _mark(self, maker: int, temps: Sequence[str], key: str, taken: Taken | OSError) -> None:
+        """The journal must have what a Temp held before that goes."""
+        is_same = key == self._reports[maker].key and self._are_spent(maker, temps)
+        if not isinstance(taken, tuple) or not is_same:
+            self._end(maker, taken)
+            return
+        number = self._ledger.ids[maker]
+        self._ledger.commit()
+        record = self._journal.record(self._journal.stored_record(number))
+        assert record
+        record.removed = taken[1] | (record.removed or {})
+        self._journal.replace_record(number, record)
+        self._ledger.commit()
+        self._removed.note(maker, record)
+        self._planning.judge.wanted.pop(maker, None)
+        for temp in temps:
+            del self._makers[temp]
+        self._revival.removing[maker] = []
+        self._loop.offload(partial(taken[0].remove, self._contents), partial(self._end, maker))
+
+    def _end(self, maker: int, result: object) -> None:
+        if isinstance(result, OSError):
+            message = f'cannot remove a Temp of "{self._specs[maker].name}": {explained(result)}'
+            self._observer.tell(message, "not removed")
+        self._busy.remove(maker)
+        for waiter in self._revival.removing.pop(maker, ()):
+            waiter()
+        self._begin(maker)

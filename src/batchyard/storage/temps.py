@@ -1,0 +1,145 @@
+"""Takes stock of `Temp` outputs, and removes them, in a folder or a bucket. All of it blocks."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from msgspec import Struct
+
+from batchyard.core.spec import STAMP
+from batchyard.runtime import files
+from batchyard.runtime.stores.base import Listing
+
+from .contents import Contents
+
+_MOVED_ASIDE = re.compile(r"\.kept-\d+(?=/|$)")
+
+
+class Stock(Struct):
+    """What can go of one job's `Temp` folder."""
+
+    folder: str
+    """As a spec spells it."""
+    location: str
+    sizes: dict[str, int]
+    """By name. A directory's ends in a slash."""
+    objects: Listing = {}
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether nothing is left but what cleaning always leaves."""
+        kept = [name for name in self.sizes if _is_stamp(name)]
+        return all(any(stamp.startswith(name) for stamp in kept) for name in self.sizes)
+
+    def only(self, outputs: Collection[str]) -> "Stock":
+        """The part that lies in these outputs, given by name."""
+        stems = tuple(name + "/" for name in outputs)
+        sizes = {n: size for n, size in self.sizes.items() if n in outputs or n.startswith(stems)}
+        return Stock(self.folder, self.location, sizes, self.objects)
+
+    def manifest(self, contents: Contents) -> dict[str, str]:
+        """For `Record.removed`. Only a member that a job has read is worth its digest."""
+        known, manifest = contents.records[0], dict.fromkeys(self.sizes, "")
+        for name in self.sizes:
+            path = f"{self.folder}/{name}".rstrip("/")
+            if self.objects:
+                assert contents.remote
+                seen = contents.remote.seen(f"{self.location}/{name}", self._listing(name))
+            elif path in known and not contents.made(path):
+                seen = contents.study(path)
+                contents.forget(path)
+            else:
+                continue
+            manifest[name] = seen[1] if seen else ""
+        return manifest
+
+    def _listing(self, name: str) -> Listing:
+        if not name.endswith("/"):
+            return {"": self.objects[name]}
+        return {n[len(name) :]: entry for n, entry in self.objects.items() if n.startswith(name)}
+
+    def remove(self, contents: Contents) -> None:
+        if self.objects:
+            assert contents.remote
+            transfers = contents.remote.transfers
+            names = (name for name in self.sizes if name in self.objects and not _is_stamp(name))
+            transfers.flow.each(transfers.delete, [self.objects[name] for name in names])
+            return
+        stamps = [name for name in self.sizes if _is_stamp(name)]
+        gone = "/"
+        # Sorted, a directory comes right before its members. A link is thus never followed.
+        for name in sorted(self.sizes):
+            if not name.startswith(gone) and not any(stamp.startswith(name) for stamp in stamps):
+                files.remove(f"{self.location}/{name}".rstrip("/"))
+                gone = name if name.endswith("/") else "/"
+        if not os.listdir(self.location):
+            os.rmdir(self.location)
+
+
+def _is_stamp(name: str) -> bool:
+    return name.count("/") == 1 and name.endswith("/" + STAMP)
+
+
+def _is_moved_aside(name: str, was_published: Callable[[str], object]) -> bool:
+    found = _MOVED_ASIDE.search(name)
+    return found is not None and bool(was_published(name[: found.start()]))
+
+
+def local_stock(folder: str, location: str, contents: Contents) -> Stock:
+    sizes: dict[str, int] = {}
+    links: tuple[str, ...] = ()
+    for name, status in files.walk(location) if os.path.isdir(location) else ():
+        if _is_moved_aside(name, lambda stem: contents.made(f"{folder}/{stem}")):
+            continue
+        is_directory, is_link = stat.S_ISDIR(status.st_mode), os.path.islink(f"{location}/{name}")
+        links += (name + "/",) * (is_link and is_directory)
+        is_elsewhere = is_link or name.startswith(links)
+        if not (is_elsewhere and _is_stamp(name)):
+            sizes[name + "/" * is_directory] = 0 if is_directory or is_elsewhere else status.st_size
+    return Stock(folder, location, _without_holders(sizes, folder, contents))
+
+
+def _without_holders(sizes: dict[str, int], folder: str, contents: Contents) -> dict[str, int]:
+    """A folder that only holds outputs is none itself, and may hold one that was moved aside."""
+    for name in [name for name in sizes if name.endswith("/")]:
+        parts = name.split("/")
+        stems = ("/".join(parts[:count]) for count in range(1, len(parts)))
+        if not any(contents.made(f"{folder}/{stem}") for stem in stems):
+            del sizes[name]
+    return sizes
+
+
+def bucket_stock(folder: str, location: str, objects: Listing, contents: Contents) -> Stock:
+    """`objects` is what lies below `location`."""
+    known = contents.records[0]
+    sizes: dict[str, int] = {}
+
+    def was_published(stem: str) -> bool:
+        return f"{location}/{stem}" in known or f"{location}/{stem}/" in known
+
+    for name, entry in objects.items():
+        if name and not _is_moved_aside(name, was_published):
+            sizes |= {name[: cut.end()]: 0 for cut in re.finditer("/", name)}
+            sizes[name] = entry.size
+    return Stock(folder, location, sizes, objects)
+
+
+def link_targets(locations: Iterable[str]) -> Iterator[str]:
+    """Where the links at or below these local places lead."""
+    stack = list(locations)
+    while stack:
+        location = stack.pop()
+        try:
+            mode = os.lstat(location).st_mode
+            if stat.S_ISLNK(mode):
+                yield os.path.realpath(location)
+            elif stat.S_ISDIR(mode):
+                with os.scandir(location) as entries:
+                    stack += (e.path for e in entries if e.is_symlink() or e.is_dir())
+        except (FileNotFoundError, NotADirectoryError):
+            continue
