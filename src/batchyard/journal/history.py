@@ -44,10 +44,10 @@ class History(JournalReader):
         return [PastJob(id, name, state, self.record(stored)) for id, name, state, stored in rows]
 
     def every_target(self) -> list[Target]:
-        """As each was set in any run."""
+        """As each was set in any run, the latest first."""
         found: list[Target] = []
         with explaining(self.layout.journal):
-            for (targets,) in self._rows("SELECT DISTINCT targets FROM runs"):
+            for (targets,) in self._rows("SELECT targets FROM runs ORDER BY id DESC"):
                 named = json.decode(targets, type=dict[str, Target])
                 found += [target for target in named.values() if target not in found]
         return found

@@ -45,7 +45,7 @@ def _note_temps(journal: Journal, found: Survey) -> None:
         if piece.stock and (record := found.jobs[piece.job].record):
             # Those of an earlier success may lie in another workdir.
             if record.temps == ("" if piece.location[0] == "/" else piece.location):
-                record.removed = piece.stock.manifest(found.contents) | (record.removed or {})
+                record.removed = piece.stock.manifest(piece.shelf.contents) | (record.removed or {})
                 journal.replace_record(piece.job, record)
     journal.commit()
 
@@ -60,7 +60,7 @@ def _remove(found: Survey) -> None:
     for (shelf, _), pieces in lots.items():
         try:
             if stock := pieces[0].stock:
-                stock.remove(found.contents)
+                stock.remove(shelf.contents)
             else:
                 shelf.remove([name for piece in pieces for name in piece.names])
         except OSError as error:

@@ -8,6 +8,7 @@ from typing import Protocol
 from batchyard.runtime import files
 from batchyard.runtime.transfers import Transfers
 from batchyard.storage.contents import Contents
+from batchyard.storage.remote import Remote
 from batchyard.storage.temps import Stock, bucket_stock, local_stock
 
 
@@ -15,6 +16,7 @@ class Shelf(Protocol):
     """Names are relative to it. Calls block, and raise OSError."""
 
     location: str
+    contents: Contents
 
     def sizes(self, folder: str, depth: int) -> dict[str, int]:
         """The bytes at or below each name that lies so many levels down in `folder`."""
@@ -22,7 +24,7 @@ class Shelf(Protocol):
     def supplies(self) -> list[str]:
         """The folders that matter only while an attempt is open."""
 
-    def stock(self, name: str, folder: str, contents: Contents) -> Stock:
+    def stock(self, name: str, folder: str) -> Stock:
         """Of the `Temp` folder `name`, which specs spell as `folder`."""
 
     def remove(self, names: Sequence[str]) -> None: ...
@@ -40,8 +42,8 @@ def files_below(path: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 class FolderShelf:
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, contents: Contents) -> None:
+        self.location, self.contents = location, contents
 
     def sizes(self, folder: str, depth: int) -> dict[str, int]:
         names = [folder] if os.path.exists(f"{self.location}/{folder}") else []
@@ -59,8 +61,8 @@ class FolderShelf:
     def supplies(self) -> list[str]:
         return ["downloads"]
 
-    def stock(self, name: str, folder: str, contents: Contents) -> Stock:
-        return local_stock(folder, f"{self.location}/{name}", contents)
+    def stock(self, name: str, folder: str) -> Stock:
+        return local_stock(folder, f"{self.location}/{name}", self.contents)
 
     def remove(self, names: Sequence[str]) -> None:
         for name in names:
@@ -77,8 +79,10 @@ class BucketShelf:
 
     _OWN = frozenset({"attempts", "blobs", "checkpoints", "temp"})
 
-    def __init__(self, location: str, transfers: Transfers) -> None:
+    def __init__(self, location: str, transfers: Transfers, local: Contents) -> None:
         self.location = location
+        self.contents = Contents(str, local.records[0])
+        self.contents.remote = Remote(transfers, *self.contents.records, {})
         self._transfers = transfers
         self._objects = transfers.listing(location + "/")
         self._members: dict[str, list[str]] = {}
@@ -97,9 +101,9 @@ class BucketShelf:
     def supplies(self) -> list[str]:
         return sorted({name.partition("/")[0] for name in self._objects} - self._OWN)
 
-    def stock(self, name: str, folder: str, contents: Contents) -> Stock:
+    def stock(self, name: str, folder: str) -> Stock:
         objects = {each[len(name) + 1 :]: self._objects[each] for each in self._members[name]}
-        return bucket_stock(folder, f"{self.location}/{name}", objects, contents)
+        return bucket_stock(folder, f"{self.location}/{name}", objects, self.contents)
 
     def remove(self, names: Sequence[str]) -> None:
         entries = [self._objects[member] for name in names for member in self._members[name]]

@@ -17,6 +17,7 @@ from batchyard.storage.temps import Stock, link_targets
 
 from .moved import MovedInputs
 from .shelves import BucketShelf, FolderShelf, Shelf
+from .targets import transfers_for
 
 _FILES = ("scratch", "outputs")
 """What an attempt's folder holds beside its logs."""
@@ -54,8 +55,8 @@ class Survey:
         run = history.last_run()
         self.jobs = {job.id: job for job in history.every_job()}
         self.targets = history.every_target()
-        self.contents = Contents(layout.absolute, history.files(boot_id()))
-        self._moved = MovedInputs(layout, self.contents.records[0])
+        self._contents = Contents(layout.absolute, history.files(boot_id()))
+        self._moved = MovedInputs(layout, self._contents.records[0])
         self._attempts = {self._name(layout.attempt(a.key)): a for a in history.every_attempt()}
         self._live_run = run.id if run and has_driver else None
         started = (a for a in self._attempts.values() if a.status not in ("unstarted", "withdrawn"))
@@ -81,19 +82,11 @@ class Survey:
 
     def _shelves(self) -> Iterator[Shelf]:
         layout = self._layout
-        yield FolderShelf(layout.workdir)
-        if not (prefixes := layout.prefixes()):
-            return
-        from batchyard.readers.buckets import read_buckets
-        from batchyard.runtime.stores import Stores
-        from batchyard.runtime.transfers import Transfers
-        from batchyard.storage.remote import Remote
-
-        transfers = Transfers(Stores(read_buckets(layout.root, os.environ)))
-        self.contents.remote = Remote(transfers, *self.contents.records, {})
-        for prefix in prefixes:
+        yield FolderShelf(layout.workdir, self._contents)
+        for prefix in layout.prefixes():
             try:
-                yield BucketShelf(prefix, transfers)
+                transfers = transfers_for(layout, prefix, self.targets)
+                yield BucketShelf(prefix, transfers, self._contents)
             except OSError as error:
                 self.faults.append(f"cannot clean the workdir {explained(error)}")
 
@@ -130,13 +123,13 @@ class Survey:
                 continue
             if name in linked:
                 self.kept.append(f'the Temps of "{job.name}": a published output links to them')
-            elif not (stock := shelf.stock(name, folder, self.contents)).is_spent:
+            elif not (stock := shelf.stock(name, folder)).is_spent:
                 yield Piece(Kind.TEMPS, shelf, [name], stock.size, stock, job.id)
 
     def _linked(self) -> set[str]:
         """The Temp folders that published outputs lead into, be it by way of another."""
         layout, real = self._layout, os.path.realpath(self._layout.workdir) + "/"
-        published = (path for path, (_, _, made) in self.contents.records[0].items() if made)
+        published = (path for path, (_, _, made) in self._contents.records[0].items() if made)
         places = [layout.absolute(p) for p in published if not p.startswith(STATE_FOLDER + "/")]
         linked: set[str] = set()
         while places:
