@@ -54,6 +54,8 @@ class Project:
         self._earlier = {name: os.environ.get(name) for name in self.variables}
         os.environ.update(self.variables)
         self._started = []
+        self.equipped = {}
+        """The options of a job that needs Python or bash, where the target's image has neither."""
 
     def __truediv__(self, name):
         return self.folder / name

@@ -5,6 +5,7 @@ The fixture gives the text of its target in `batchyard.toml`, and starts what th
 
 import pytest
 
+from batchyard.backends.abilities import DEFAULT_IMAGE
 from testbeds.slurm import Slurm
 
 BACKENDS = [
@@ -15,6 +16,7 @@ BACKENDS = [
         id="slurm-accounts",
         marks=pytest.mark.xdist_group("slurm-accounts"),
     ),
+    pytest.param("aws_target", id="aws", marks=pytest.mark.xdist_group("aws")),
 ]
 
 
@@ -33,6 +35,12 @@ def slurm_target(plain_cluster, monkeypatch):
 def accounted_slurm_target(accounted_cluster, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", str(accounted_cluster.conf))
     return 'backend = "slurm"'
+
+
+@pytest.fixture
+def aws_target(aws, project):
+    project.equipped = {"image": DEFAULT_IMAGE}
+    return aws.target(image="busybox")
 
 
 def _apart(slurm):

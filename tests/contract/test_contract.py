@@ -24,7 +24,7 @@ parts = [
     for n in range(2)
 ]
 batch.shell(
-    'echo gather >> "$LEDGER"; cat "${{parts[@]}}" > "$out"',
+    'echo gather >> "$LEDGER"; xargs cat < "$parts_file" > "$out"',
     name="gather", inputs={{"parts": [part["out"] for part in parts]}}, outputs={{"out": "all"}},
 )
 batch.run(parallel=2)
@@ -47,7 +47,9 @@ def test_a_graph_runs_and_is_then_reused(site):
             outputs={"stem": Temp("sorted", suffixes=[".txt", ".n"]), "folder": "results/copy/"},
         )
         count = batch.python(
-            lambda stem: int(stem.with_suffix(".n").read_text()), inputs={"stem": ordered["stem"]}
+            lambda stem: int(stem.with_suffix(".n").read_text()),
+            inputs={"stem": ordered["stem"]},
+            **site.equipped,
         )
         batch.shell(
             'echo "$count" | cat - "$stem.txt" > "$out"',
@@ -82,6 +84,7 @@ def test_odd_names_and_values_arrive_intact(site):
         inputs={"files": [f"in/{name}" for name in ODD]},
         params={"values": ODD},
         outputs={"out": "lists"},
+        **site.equipped,
     )
     batch.run()
     assert [site.read(f"out/{name}") for name in ODD] == [f"{name}\n{name}\n" for name in ODD]
@@ -100,9 +103,9 @@ def test_each_failure_has_its_reason_and_stays_small(site):
     silent = batch.shell("true", outputs={"out": "never"})
     slow = batch.shell("sleep 600", time="1s")
     unprepared = batch.shell("true", setup="false")
-    raised = batch.python(explode)
-    crashed = batch.python(lambda: os.kill(os.getpid(), signal.SIGSEGV))
-    fine = batch.python(lambda: "fine")
+    raised = batch.python(explode, **site.equipped)
+    crashed = batch.python(lambda: os.kill(os.getpid(), signal.SIGSEGV), **site.equipped)
+    fine = batch.python(lambda: "fine", **site.equipped)
     assert not batch.run(check=False).ok
     assert (piped.state, piped.reason, piped.exit_code) == ("failed", "exit", 3)
     assert not (site / "piped.gz").exists()
@@ -155,7 +158,7 @@ def test_a_huge_script_starts(site):
 
 
 def test_an_executor_returns_values_output_and_tracebacks(site, capsys):
-    with Executor() as executor:
+    with Executor(**site.equipped) as executor:
         printed = executor.submit(lambda x: print("at work") or x + 1, 1)
         failed = executor.submit(lambda: 1 / 0)
     assert printed.result() == 2

@@ -20,4 +20,5 @@ def test_a_shared_object_is_moved_once_and_the_jobs_are_then_reused(site, s3):
     assert len(ran(build().run())) == 2
     assert s3.contents("out/") == {"out/0": "text\n", "out/1": "text\n"}
     assert not ran(build().run())
-    assert s3.relay.count("download", "shared") == 1
+    machines = 2 if site.equipped else 1  # On a cloud, each job has its own.
+    assert s3.relay.count("download", "shared") == machines

@@ -7,6 +7,7 @@ from batchyard.core.errors import InvalidInput, nearest
 from .base import Backend
 
 _BUILT_IN = {
+    "aws-batch": "batchyard.backends.aws_batch.backend:AwsBatchBackend",
     "local": "batchyard.backends.local.backend:LocalBackend",
     "slurm": "batchyard.backends.slurm.backend:SlurmBackend",
 }

@@ -1,0 +1,183 @@
+"""The AWS Batch back end: a definition for each shape, and a job or an array for each call."""
+
+import contextlib
+import os
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+from msgspec import json
+
+from batchyard.backends.abilities import Abilities
+from batchyard.backends.base import Context, Request, Submission
+from batchyard.backends.logs import Printed
+from batchyard.backends.remote.backend import RemoteBackend
+from batchyard.backends.remote.cloud import CloudProvider
+from batchyard.backends.remote.provider import (
+    Array,
+    Limits,
+    Refused,
+    Sent,
+    Sighting,
+    Unanswered,
+    Unavailable,
+)
+from batchyard.backends.remote.records import folder_of
+from batchyard.core.errors import InvalidInput
+from batchyard.core.options import Options
+from batchyard.core.units import parse_duration
+
+from . import answers, checks, requests
+from .client import Client, Identity, Json
+from .logs import Stream
+from .polling import Poller, chunks, job_id
+from .settings import AwsBatchSettings
+
+_TERMINATED_AT_ONCE = 50
+
+
+class AwsBatchProvider(CloudProvider):
+    title = "AWS Batch"
+    scheme = "s3"
+    index_variable = "AWS_BATCH_JOB_ARRAY_INDEX"
+    volume = requests.VOLUME
+    # An account may submit 50 times a second, and its reads are only eventually consistent.
+    limits = Limits(array_size=10_000, submit_gap=0.05, poll_gap=2.0, lag=10.0)
+    settings: AwsBatchSettings
+
+    def __init__(self, settings: AwsBatchSettings, context: Context) -> None:
+        file = os.path.expanduser(settings.credentials_file)
+        self._credentials_file = file and context.layout.absolute(file)
+        super().__init__(settings, context)
+        self._client = Client(settings.profile, self._credentials_file, settings.region)
+        queue_wait, gap = map(parse_duration, (settings.queue_wait, settings.poll_interval))
+        self._poller = Poller(self._client, queue_wait, queues_age=gap)
+        self._revisions: dict[str, str] = {}
+        """The ARN for each definition's name."""
+        self._shown: set[str] = set()
+
+    def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
+        given = {
+            "profile": self.settings.profile,
+            "credentials_file": self._credentials_file,
+            "region": self.settings.region or os.environ.get("AWS_REGION"),
+        }
+        return {"s3://": {name: value for name, value in given.items() if value}}
+
+    def refusal(self, options: Options, settings: Any) -> str | None:
+        return requests.refusal(options, settings) or super().refusal(options, settings)
+
+    def shape(self, submission: Submission) -> Hashable:
+        attempt, options = submission.attempt, submission.options
+        return (
+            self.launch(submission),
+            (attempt["cpu"], attempt.get("memory", 0), options.gpus, options.time),
+            options.disk if submission.settings.fargate else 0,
+            requests.queue_of(submission),
+            json.encode(submission.settings),
+        )
+
+    def _definition(self, array: Array, who: Identity) -> Json:
+        first = array.submissions[0]
+        try:
+            return requests.definition(self.launch(first), first, who)
+        except ValueError as error:  # Its memory has grown past what there is.
+            raise Refused(str(error)) from None
+
+    def _submission(self, array: Array, revision: str) -> Json:
+        launch = self.launch(array.submissions[0])
+        return requests.submission(array, launch, self.variables(array), revision)
+
+    def requests(self, array: Array) -> list[Request]:
+        body = self._definition(array, Identity(region=self.settings.region or "REGION"))
+        name = body["jobDefinitionName"]
+        first = [] if name in self._shown else [Request("RegisterJobDefinition", body)]
+        self._shown.add(name)
+        return [*first, Request("SubmitJob", self._submission(array, name))]
+
+    def verify(self) -> None:
+        if self._credentials_file and not os.path.isfile(self._credentials_file):
+            raise InvalidInput(f'the credentials_file "{self._credentials_file}" does not exist')
+        self._client.verify()
+
+    def _revision(self, body: Json) -> str:
+        name = body["jobDefinitionName"]
+        if name not in self._revisions:
+            asked = {"jobDefinitionName": name, "status": "ACTIVE"}
+            pages = self._client.pages("batch", "DescribeJobDefinitions", "jobDefinitions", **asked)
+            # A later revision may be somebody's edit.
+            found = sorted((each for page in pages for each in page), key=lambda d: d["revision"])
+            oldest = (
+                found[0] if found else self._client.call("batch", "RegisterJobDefinition", **body)
+            )
+            self._revisions[name] = oldest["jobDefinitionArn"]
+        return self._revisions[name]
+
+    def submit(self, array: Array) -> str:
+        try:
+            definition = self._definition(array, self._client.identity())
+            was_known = definition["jobDefinitionName"] in self._revisions
+            body = self._submission(array, self._revision(definition))
+        except Unanswered as trouble:
+            raise Unavailable(str(trouble)) from None  # No job can have come of it.
+        # A job may name its own queue, and only a queue can be searched by name.
+        self.workdir.write(f"{folder_of(array.name)}/queue", body["jobQueue"].encode())
+        try:
+            return str(self._client.call("batch", "SubmitJob", **body)["jobId"])
+        except Refused as refusal:
+            del self._revisions[definition["jobDefinitionName"]]
+            if was_known and body["jobDefinition"] in str(refusal):
+                raise Unavailable("the job definition was deregistered meanwhile") from None
+            raise Refused(f"{refusal}; `batchyard doctor` checks the target") from None
+
+    def find(self, names: Collection[str]) -> Mapping[str, str]:
+        ids: dict[str, str] = {}
+        for name in names:
+            if queue := self.workdir.read(f"{folder_of(name)}/queue"):
+                named = {"name": "JOB_NAME", "values": [requests.name_start(name) + "*"]}
+                asked = {"jobQueue": queue.decode(), "filters": [named]}
+                with contextlib.suppress(Refused):  # There is no such queue, so no such job.
+                    for page in self._client.pages("batch", "ListJobs", "jobSummaryList", **asked):
+                        ids |= {name: page[0]["jobId"]} if page else {}
+        return ids
+
+    def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
+        return self._poller.poll(arrays)
+
+    def cancel(self, arrays: Sequence[Sent]) -> None:
+        # CancelJob would leave alone what has started.
+        ids = [array.id for array in arrays if array.is_all]
+        ids += [job_id(a, index) for a in arrays if not a.is_all for index in a.indexes]
+        reason = answers.OUR_REASON
+        for some in chunks(ids, _TERMINATED_AT_ONCE):
+            if len(some) > 1 and self._client.offers("batch", "TerminateJobs"):
+                # Whatever that leaves is tried singly, which also says why.
+                with contextlib.suppress(Refused):
+                    answer = self._client.call("batch", "TerminateJobs", jobs=some, reason=reason)
+                    some = [id for id in some if id not in answer.get("successful", ())]
+            for id in some:
+                self._client.call("batch", "TerminateJob", jobId=id, reason=reason)
+
+    def read_log(self, key: str, element: Sent, position: Any) -> Printed:
+        """The position is a stream and its token."""
+        if position is None:
+            ids = [job_id(element, index) for index in element.indexes]
+            jobs = self._client.call("batch", "DescribeJobs", jobs=ids)["jobs"]
+            if not (stream := jobs and Stream.of(jobs[0])):
+                return Printed([], None)
+            position = (stream, "")
+        stream, token = position
+        lines, token = stream.after(self._client, token)
+        text = "".join(f"{line}\n" for line in lines).encode(errors="replace")
+        return Printed([("both", text)] if text else [], (stream, token))
+
+    def check(self) -> list[tuple[bool, str]]:
+        if cause := self.refusal(Options(), self.settings):
+            return [(False, cause)]
+        self.verify()
+        return list(checks.examine(self._client, self.settings, self.workdir))
+
+
+class AwsBatchBackend(RemoteBackend):
+    Settings = AwsBatchSettings
+    Provider = AwsBatchProvider
+    abilities = Abilities(images=True, secrets=("aws",), mounts=("nfs",), confines=True)
