@@ -192,6 +192,7 @@ class Batch:
         *,
         on: str | None = None,
         parallel: int | None = None,
+        workers: int | None = None,
         dry_run: bool = False,
         fail_fast: bool | None = None,
         check: bool = True,
@@ -211,6 +212,7 @@ class Batch:
         given = {
             "on": on,
             "parallel": parallel,
+            "workers": workers,
             "dry_run": dry_run or None,
             "fail_fast": fail_fast,
             "force": [force] if isinstance(force, str) else force,

@@ -74,6 +74,8 @@ def _unmatched(
 def _check_types(session: Session) -> None:
     if not isinstance(session.on, str | None):
         raise InvalidInput(f"on must be a target's name, not {session.on!r}")
+    if session.workers is not None and (type(session.workers) is not int or session.workers < 0):
+        raise InvalidInput(f"workers must be a whole number from 0, not {session.workers!r}")
     for name, patterns in (("force", session.force), ("only", session.only)):
         if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
             raise InvalidInput(f"{name} must be a pattern or a list of them, not {patterns!r}")
@@ -91,7 +93,7 @@ def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
         faults += unmatched
         only = () if is_for_later else only
     earlier = {job: r for job, r in batch._reports.items() if r.state is not State.WAITING}
-    find_target = target_finder(batch._layout.root, session.on)
+    find_target = target_finder(batch._layout.root, session.on, session.workers)
     choices = (parallel, session.fail_fast, session.force, only, earlier)
     settings = RunSettings(find_target, *choices, has_other_files=partial(has_other_files, batch))
     display = Display(batch.name, session.quiet)

@@ -20,6 +20,7 @@ class Session(Struct):
     settings: Sequence[str] = ()
     """The `KEY=VALUE` of each `--set`, for the run's own target."""
     parallel: int | None = None
+    workers: int | None = None
     dry_run: bool = False
     requests: "list[Request] | None" = None
     """A list collects what dry runs would send to providers."""

@@ -47,18 +47,26 @@ def target_info(layout: Layout, default: str | None) -> TargetInfo:
     )
 
 
-def target_finder(root: str, on: str | None) -> Callable[[str], Target]:
+def target_finder(root: str, on: str | None, workers: int | None = None) -> Callable[[str], Target]:
     """The finder takes a name, or "" for the run's own target: `on`, or else the default."""
     flags = session.current.settings
+    workers = session.current.workers if workers is None else workers
     read = cache(lambda: reader.read_settings(root, os.environ))
 
     def find(name: str) -> Target:
         own = read().choose(on, os.environ)
         if name in ("", own.value):
-            return trace_target(own, read(), flags).target
+            return _with_workers(trace_target(own, read(), flags).target, workers)
         return trace_target(Setting(name, "on"), read(), ()).target
 
     return find
+
+
+def _with_workers(target: Target, workers: int | None) -> Target:
+    """A back end without the setting has no use for it, and a batch must run there unchanged."""
+    if workers is None or "workers" not in backend_class(target.backend).Settings.__struct_fields__:
+        return target
+    return msgspec.structs.replace(target, settings={**target.settings, "workers": workers})
 
 
 def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> Traced:

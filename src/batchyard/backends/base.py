@@ -43,6 +43,8 @@ class Submission(Struct, gc=False):
     """The target's, with the job's overrides."""
     options: Options
     """The job's. Its memory may have grown since, so the attempt's counts."""
+    priority: float = 0.0
+    """For a back end that holds attempts back: the higher, the sooner."""
 
 
 class Request(Struct):

@@ -46,6 +46,12 @@ _FLAGS = [
         help="Allow N jobs at once. Locally, also grant N cores.",
     ),
     click.option(
+        "--workers",
+        metavar="N",
+        type=click.IntRange(0),
+        help="At a cluster or a cloud, run the jobs in at most N long-lived workers.",
+    ),
+    click.option(
         "-n", "--dry-run", is_flag=True, help="Say what would run and why; change nothing."
     ),
     click.option(
@@ -101,7 +107,7 @@ def launch(
     if current.dry_run and detach:
         raise InvalidInput("--dry-run and --detach do not go together")
     if not current.dry_run:
-        choices = (current.on, current.settings, current.force, current.only)
+        choices = (current.on, current.settings, current.workers, current.force, current.only)
         detached = Detached(root, title, (identity, *choices))
         if detached.is_running():
             sys.exit(detached.attach(as_json))

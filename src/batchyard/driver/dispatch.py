@@ -52,7 +52,8 @@ class Dispatch(Stage):
         job, key = order.job, order.key
         spec, report = self._specs[job], self._reports[job]
         plan, judged = self._plans.pop(job)
-        destination = self._planning.destinations[self._machine.nodes[job].target]
+        node = self._machine.nodes[job]
+        destination = self._planning.destinations[node.target]
         request = Request(
             plan.digest, destination.name, order.demand, order.devices, report.why, plan.causes
         )
@@ -81,7 +82,8 @@ class Dispatch(Stage):
                 self._drop_checkpoints(spec, keep=request.fingerprint)
             if buckets:
                 buckets.stage(attempt, spec, destination)
-            submission = Submission(attempt, destination.settings_for(spec.options), spec.options)
+            settings = destination.settings_for(spec.options)
+            submission = Submission(attempt, settings, spec.options, node.priority)
             self._submissions.setdefault(destination, []).append(submission)
 
     def _is_out_of_date(self, plan: Plan) -> bool:

@@ -4,7 +4,7 @@ A location is a URL, or an absolute path for a file that the machine can see. A 
 would be the default is left out. The runtime imports this module for type checking only.
 """
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class Keyed(TypedDict):
@@ -118,6 +118,19 @@ class Orders(TypedDict):
     """Hide a job's failure from the provider, which would hold it against the others."""
 
 
+class Pull(TypedDict):
+    """Makes an attempt a worker, which runs others within its `cpu`, `memory` and `time`."""
+
+    pool: str
+    """The location of the folder that `pulling.records` describes."""
+    queue: dict[str, Any]
+    """An address for `queues.connect`."""
+    idle: float
+    """After so many seconds without work it leaves."""
+    lease: float
+    """After so many without a report that arrived, its attempts are no longer its own."""
+
+
 class Attempt(TypedDict):
     format: int
     key: str
@@ -149,6 +162,7 @@ class Attempt(TypedDict):
     checkpoint: NotRequired[str]
     provisions: NotRequired[Provisions]
     staging: NotRequired[Staging]
+    pull: NotRequired[Pull]
 
 
 Status = Literal[

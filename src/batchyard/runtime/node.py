@@ -24,9 +24,13 @@ from .staging import Folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from .formats import Attempt, Outcome
+    from .pulling.access import Access
+
+    _Reach = Callable[[Attempt, str], Access]
 
 PER_FILE = 50
 NEWS = "news"
@@ -38,6 +42,10 @@ _SIGNAL_LAG = 0.3
 """A provider signals a job's processes one by one, so the job may die before we hear of it."""
 _BRIEF_LAG = 0.03
 """For a success that shows no sign of catching signals, as every job pays for the wait."""
+
+
+class Dismissed(Exception):
+    """A worker's pool was removed. Nobody will read its outcome, so it leaves none behind."""
 
 
 def attempts_name(index: int) -> str:
@@ -56,12 +64,13 @@ def log_name(index: int | str) -> str:
     return f"log-{index}"
 
 
-def claim(path: str) -> bool:
+def claim(path: str, data: bytes = b"") -> bool:
     # Not `makedirs`: an array whose folder was discarded must not come back to life.
     with contextlib.suppress(FileExistsError):
         os.mkdir(os.path.dirname(path))
     try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+        with open(path, "xb", buffering=0) as file:
+            file.write(data)
     except FileExistsError:
         return False
     return True
@@ -95,6 +104,19 @@ def _needed(attempt: Attempt) -> list[str]:
     paths = [file[0] for file in (*attempt.get("reads", ()), *attempt.get("files", ()))]
     paths += [files.blob_path(attempt["call"]["blobs"], key) for key in files.blobs_read(attempt)]
     return [path for path in paths if path.startswith("/")]
+
+
+def unseen(attempt: Attempt, seconds: float) -> str | None:
+    """Why its files cannot be had here, after waiting so long for them."""
+    missing = _wait_for(_needed(attempt), seconds)
+    return missing and f'"{missing}" cannot be seen; it must be on a shared file system'
+
+
+def signal_lag(attempt: Attempt, outcome: Outcome) -> float:
+    """For how long after this outcome a signal to the node would show that it was the cause."""
+    if outcome["status"] == "ok":
+        return _SIGNAL_LAG if "trap" in attempt.get("script", "") else _BRIEF_LAG
+    return _SIGNAL_LAG if outcome["status"] == "exit" else 0.0
 
 
 def _memory_kills() -> int:
@@ -137,7 +159,8 @@ class Node:
     def _terminate(self, signal: int, frame: object) -> None:
         self._terminated = True
 
-    def run(self, attempt: Attempt) -> Outcome:
+    def run(self, attempt: Attempt, reach: _Reach | None = None) -> Outcome:
+        """`reach` is for a worker whose pool is not in a folder that it can see."""
         scratch = f"{self._work}/job"
         problem = None
         if written := self._orders.get("scratch"):
@@ -145,9 +168,7 @@ class Node:
             scratch = f"{base}/batchyard-{attempt['key']}"
             if "$" in base or not os.path.isabs(base):
                 problem = f'the setting scratch is "{base}", which is not an absolute path'
-        if missing := _wait_for(_needed(attempt), self._orders["file_wait"]):
-            problem = f'"{missing}" cannot be seen; it must be on a shared file system'
-        if problem:
+        if problem := unseen(attempt, self._orders["file_wait"]) or problem:
             message = f"on node {os.uname().nodename}, {problem}"
             return {"format": FORMAT, "key": attempt["key"], "status": "setup", "message": message}
         # The provider has chosen the GPUs: it names them, or it hides all others.
@@ -159,11 +180,21 @@ class Node:
         with contextlib.suppress(OSError):
             os.makedirs(scratch, mode=0o700 if written else 0o777)
         try:
+            if "pull" in attempt:
+                return self._pull(attempt, scratch, reach)
             return self._execute(attempt, scratch)
         finally:
             os.chdir("/")
             if os.path.isdir(scratch):
                 files.remove(scratch)
+
+    def _pull(self, attempt: Attempt, scratch: str, reach: _Reach | None) -> Outcome:
+        from .pulling.access import FolderAccess
+        from .pulling.worker import Worker
+
+        wait = self._orders["file_wait"]
+        access = reach(attempt, scratch) if reach else FolderAccess(wait, attempt, scratch)
+        return Worker(attempt, access, self._orders["grace"], lambda: self._terminated).run()
 
     def _await_signal(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -182,14 +213,10 @@ class Node:
             runner.turn(60)
         runner.launcher.close()
         outcome: Outcome = next(r for r in runner.reports if "status" in r)  # type: ignore[assignment]
-        if outcome["status"] == "exit":
-            if _memory_kills() > kills:
-                outcome["status"] = "memory"
-                outcome["message"] = "the kernel killed one of its processes for lack of memory"
-            else:
-                self._await_signal(_SIGNAL_LAG)
-        elif outcome["status"] == "ok":
-            self._await_signal(_SIGNAL_LAG if "trap" in attempt.get("script", "") else _BRIEF_LAG)
+        if outcome["status"] == "exit" and _memory_kills() > kills:
+            outcome["status"] = "memory"
+            outcome["message"] = "the kernel killed one of its processes for lack of memory"
+        self._await_signal(signal_lag(attempt, outcome))
         # Even a success is not believed: a job may catch TERM, and exit 0 with half an output.
         if self._terminated and outcome["status"] != "timeout":
             outcome.pop("exit_code", None)
@@ -217,6 +244,9 @@ def main() -> None:
     attempt = _read_attempt(folder, index, orders["file_wait"])
     if not claim(f"{folder}/{claim_name(index)}"):
         os._exit(EXIT_CLAIMED)
-    outcome = Node(f"{folder}/work-{index}", orders).run(attempt)
+    try:
+        outcome = Node(f"{folder}/work-{index}", orders).run(attempt)
+    except Dismissed:
+        os._exit(0)
     files.write_whole(f"{folder}/{outcome_name(index)}", json.dumps(outcome).encode())
     os._exit(0 if outcome["status"] == "ok" else EXIT_RECORDED)

@@ -61,7 +61,8 @@ class Folders:
         return folder
 
     def give_back(self, slot: str, private: str) -> None:
-        self._slots.append(slot)
+        if slot:
+            self._slots.append(slot)
         if private:
             self._privates.append(private)
 

@@ -8,13 +8,14 @@ import contextlib
 import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from batchyard.backends.base import Backend, Context, Request, Submission
 from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.core.pool import UNLIMITED, Capacity
 from batchyard.runtime.formats import Outcome, Start, Wait
+from batchyard.runtime.pulling.records import POOLS
 
 from .loading import Loading
 from .pace import Lane, grown
@@ -23,6 +24,9 @@ from .records import Found, Records, Stored, Wanted
 from .sender import Sender
 from .spot import Fallback
 from .tracker import Element, Tracker
+
+if TYPE_CHECKING:
+    from .pools.manager import Pools
 
 _LONGEST_LOOK_GAP = 5.0
 _TELL_OF_WAIT_AFTER = 10.0
@@ -65,6 +69,15 @@ class RemoteBackend(Backend):
         self._told: dict[str, float] = {}
         self._curious_since = self._news_since = time.monotonic()
         self._must_read = self._is_verified = False
+        self._pools = self._make_pools() if settings.workers else None
+
+    def _make_pools(self) -> "Pools":
+        from .pools.manager import Direct, Pools
+
+        direct = Direct(
+            self._loading.add, self._send, self._cancel, self._find, self._abandon, self._tell
+        )
+        return Pools(self._provider, self._records, direct, self._lane, self.abilities.images)
 
     def _lane(self, cause: str) -> Lane:
         def complain(detail: str) -> None:
@@ -92,12 +105,17 @@ class RemoteBackend(Backend):
         for name in settings.OF_THE_TARGET:
             if getattr(settings, name) != getattr(self.settings, name):
                 return f'the setting "{name}" holds for all jobs, so one job cannot override it'
-        return self._provider.refusal(options, settings)
+        if settings.workers not in (0, self.settings.workers):
+            return 'the setting "workers" holds for all jobs; one job can only have 0, to use none'
+        refusal = self._provider.refusal(options, settings)
+        return refusal or (self._pools.refusal(options, settings) if self._pools else None)
 
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         return self._provider.bucket_settings()
 
     def requests(self, submissions: Sequence[Submission]) -> list[Request]:
+        if self._pools:
+            submissions = self._pools.foresee(submissions)
         arrays = self._sender.foresee(submissions, self._most_at_once())
         return [request for array in arrays for request in self._provider.requests(array)]
 
@@ -111,11 +129,17 @@ class RemoteBackend(Backend):
         self._loading.step(time.monotonic())
 
     def _gather(self, submissions: Sequence[Submission]) -> None:
+        (self._pools.submit if self._pools else self._send)(submissions)
+
+    def _send(self, submissions: Sequence[Submission]) -> None:
         now = time.monotonic()
         self._sender.add(submissions, now)
         self._sender.step(now)
 
     def cancel(self, keys: Collection[str], force: bool = False) -> None:
+        self._cancel(self._pools.cancel(keys, force) if self._pools else keys)
+
+    def _cancel(self, keys: Collection[str]) -> None:
         for key in keys:
             if self._loading.remove(key) or self._sender.gathering.remove(key):
                 self._sender.give_back(key, "unstarted")
@@ -125,13 +149,25 @@ class RemoteBackend(Backend):
                 self._tracker.doom(key, "cancelled", "it was stopped")
         self._step()
 
+    def _abandon(self, keys: Collection[str]) -> None:
+        """At the end: cancel the whole arrays of these, and do not wait to see them gone."""
+        names = {self._tracker.places[key][0].name for key in keys if key in self._tracker.places}
+        if unended := [array for array in self._tracker.to_poll() if array.name in names]:
+            with contextlib.suppress(Trouble):
+                self._provider.cancel(unended)
+
     def find(self, keys: Collection[str]) -> None:
+        (self._pools.find if self._pools else self._find)(keys)
+
+    def _find(self, keys: Collection[str]) -> None:
         self._sought.update(dict.fromkeys(keys, False))
         self._step()
 
     def poll(self) -> list[Start | Wait | Outcome]:
         self._step()
         reports, self._tracker.reports = self._tracker.reports, []
+        if self._pools:
+            reports = self._pools.poll(reports)
         self._fallback.hear(reports)
         return reports
 
@@ -241,11 +277,14 @@ class RemoteBackend(Backend):
             self._news_since = now
 
     def close(self, open_keys: Collection[str] | None) -> None:
-        if not self.context.durable and (unended := self._tracker.to_poll()):
-            with contextlib.suppress(Trouble):
-                self._provider.cancel(unended)
+        if self._pools:
+            self._pools.dismiss()
+        if not self.context.durable:
+            self._abandon(self._tracker.places)
         if open_keys is not None:
             with contextlib.suppress(OSError):  # The next run removes what is left.
+                if self._pools or self._provider.workdir.names(POOLS):
+                    open_keys = (self._pools or self._make_pools()).sweep(open_keys)
                 self._records.sweep(keep={key.rpartition("-")[0] for key in open_keys})
         self._provider.workdir.stop()
         if not self.context.durable:

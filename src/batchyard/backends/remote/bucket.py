@@ -78,8 +78,8 @@ class Bucket:
     def write(self, name: str, data: bytes) -> None:
         self.objects.write(self._url(name), data)
 
-    def claim(self, name: str) -> bool:
-        return self.objects.claim(self._url(name))
+    def claim(self, name: str, data: bytes = b"") -> bool:
+        return self.objects.claim(self._url(name), data)
 
     def names(self, folder: str) -> list[str]:
         transfers, prefix = self.objects.transfers, self._url(folder) + "/"

@@ -1,7 +1,7 @@
 """What a scheduler or a cloud service must be able to do. It is a translation and little else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
@@ -13,8 +13,20 @@ from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.queues.base import Queue
 from batchyard.runtime.formats import Status
+from batchyard.runtime.pulling.records import POOLS
 
 from .workdir import Workdir
+
+_AMOUNTS: dict[str, tuple[Callable[[object], float], object]] = {
+    "max_memory": (units.parse_size, 0),
+    **dict.fromkeys(("gather", "poll_interval", "file_wait", "grace"), (units.parse_duration, 0)),
+    "worker_cpu": (units.parse_thousandths, 0.1),
+    "worker_memory": (units.parse_size, "64MiB"),
+    "worker_time": (units.parse_duration, "10s"),
+    "worker_idle": (units.parse_duration, "1s"),
+    "worker_lease": (units.parse_duration, "5s"),
+}
+"""How each is read, and the least that it may be."""
 
 
 class RemoteSettings(ContainerSettings, frozen=True):
@@ -32,6 +44,16 @@ class RemoteSettings(ContainerSettings, frozen=True):
     """How late the workdir may show what another machine wrote."""
     grace: str | float = "5s"
     """The time between TERM and KILL."""
+    workers: int = 0
+    """Run jobs in at most so many workers, which pull them from a queue. A job may say 0."""
+    worker_cpu: str | float | None = None
+    """By default a worker has the size of one job."""
+    worker_memory: str | int | None = None
+    worker_time: str | float | None = None
+    worker_idle: str | float = "60s"
+    """How long a worker waits for work before it leaves."""
+    worker_lease: str | float = "2m"
+    """How long a worker may be silent before its jobs go to another."""
 
     OF_THE_TARGET: ClassVar[tuple[str, ...]] = (
         "max_queued",
@@ -39,6 +61,8 @@ class RemoteSettings(ContainerSettings, frozen=True):
         "gather",
         "poll_interval",
         "file_wait",
+        "worker_idle",
+        "worker_lease",
     )
     """Those that one job cannot override."""
 
@@ -46,11 +70,12 @@ class RemoteSettings(ContainerSettings, frozen=True):
         super().__post_init__()
         if self.max_queued < 1:
             raise ValueError("max_queued: must be above 0")
-        for name in ("max_memory", "gather", "poll_interval", "file_wait", "grace"):
-            parse = units.parse_size if name == "max_memory" else units.parse_duration
+        if self.workers < 0:
+            raise ValueError("workers: must be 0 or more")
+        for name, (parse, least) in _AMOUNTS.items():
             try:
-                if (value := getattr(self, name)) is not None:
-                    parse(value)
+                if (value := getattr(self, name)) is not None and parse(value) < parse(least):
+                    raise ValueError(f"must be at least {least}")
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
 
@@ -189,7 +214,7 @@ class Provider(ABC):
         """What workers pull from. This one suits a workdir that is a folder."""
         from batchyard.queues.folder import FolderQueue
 
-        return FolderQueue(f"{self.workdir.location}/pools/{name}/queue")
+        return FolderQueue(f"{self.workdir.location}/{POOLS}/{name}/queue")
 
     def read_log(self, key: str, element: Sent, position: Any) -> Printed:
         """What an attempt has printed since `position`, which is None at first.

@@ -9,6 +9,7 @@ from batchyard.core.errors import InvalidInput
 from batchyard.runtime import FORMAT, cloud, node
 from batchyard.runtime.files import blob_path
 from batchyard.runtime.formats import Attempt, Outcome
+from batchyard.runtime.pulling.records import POOLS
 
 from .workdir import Workdir
 
@@ -70,10 +71,10 @@ class Records:
 
     def sweep(self, keep: Collection[str]) -> None:
         """Remove the arrays of all runs but those with these tokens."""
-        for token in set(self._workdir.names("")).difference(keep):
+        for token in set(self._workdir.names("")).difference(keep, [POOLS]):
             self._workdir.remove(token)
 
-    def _parse(self, name: str) -> Any:
+    def parse(self, name: str) -> Any:
         try:
             record = json.decode(self._workdir.read(name) or b"", type=dict)
         except ValueError:
@@ -86,7 +87,7 @@ class Records:
     def stored(self, tokens: Collection[str]) -> Iterator[Stored]:
         for token in tokens:
             for name in self._workdir.names(token):
-                if record := self._parse(f"{token}/{name}/keys"):
+                if record := self.parse(f"{token}/{name}/keys"):
                     id = self._workdir.read(f"{token}/{name}/id") or b""
                     yield Stored(name, record["keys"], id.decode())
 
@@ -105,7 +106,7 @@ class Records:
         marker = f"{folder_of(name)}/{cloud.CANCELLED}"
         before = json.decode(self._workdir.read(marker) or b"[]", type=set[int])
         self._workdir.write(marker, json.encode(sorted(before.union(indexes))))
-        if record := self._parse(f"{folder_of(name)}/keys"):
+        if record := self.parse(f"{folder_of(name)}/keys"):
             self.withdraw(name, {index: record["keys"][index] for index in indexes})
 
     def read(self, wanted: Wanted) -> Found:
@@ -114,10 +115,10 @@ class Records:
         indexes = wanted.indexes if there else []
 
         def collect(index: int) -> None:
-            if outcome := self._parse(f"{folder}/{node.outcome_name(index)}"):
+            if outcome := self.parse(f"{folder}/{node.outcome_name(index)}"):
                 workdir.receive(outcome)
                 found.outcomes[index] = outcome
-                if not all(map(workdir.shows, self._files_of(outcome))):
+                if not self.shows(outcome):
                     found.hidden.add(index)
 
         def salvage(index: int) -> None:
@@ -134,6 +135,10 @@ class Records:
         ]
         workdir.each(salvage, wanted.silent.keys() - found.outcomes.keys())
         return found
+
+    def shows(self, outcome: Outcome) -> bool:
+        """Whether its files can be seen from here yet."""
+        return all(map(self._workdir.shows, self._files_of(outcome)))
 
     def _files_of(self, outcome: Outcome) -> Iterator[str]:
         yield from (output[0] for output in outcome.get("outputs", ()) if output)

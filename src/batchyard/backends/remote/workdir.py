@@ -29,7 +29,7 @@ class Workdir(Protocol):
     def write(self, name: str, data: bytes) -> None:
         """Others see it whole or not at all."""
 
-    def claim(self, name: str) -> bool:
+    def claim(self, name: str, data: bytes = b"") -> bool:
         """Create it. False if it was there."""
 
     def names(self, folder: str) -> list[str]:
@@ -75,8 +75,8 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         files.write_whole(f"{self.location}/{name}", data)
 
-    def claim(self, name: str) -> bool:
-        return node.claim(f"{self.location}/{name}")
+    def claim(self, name: str, data: bytes = b"") -> bool:
+        return node.claim(f"{self.location}/{name}", data)
 
     def names(self, folder: str) -> list[str]:
         try:

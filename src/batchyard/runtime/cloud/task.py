@@ -10,11 +10,13 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from .. import files, node, script
 from ..keeper.meeting import Meeting
 from . import CANCELLED, EXIT_UNFIT
+from .pulling import BucketAccess
 from .site import Site
 
 if TYPE_CHECKING:
@@ -44,7 +46,9 @@ def _run(orders: Orders, index: int, folder: str, is_stager: bool) -> int:
         watched = (site, f"{array}/{CANCELLED}", index, gap)
         threading.Thread(target=_watch_for_cancel, args=watched, daemon=True).start()
     meeting = Meeting(f"{folder}/meeting").open(orders["start_wait"]) if is_stager else ""
-    outcome = site.finished(runner.run(site.localise(attempt, meeting)))
+    outcome = site.finished(
+        runner.run(site.localise(attempt, meeting), partial(BucketAccess, site))
+    )
     site.objects.write(f"{array}/{node.outcome_name(index)}", json.dumps(outcome).encode())
     return 0 if outcome["status"] == "ok" else node.EXIT_RECORDED
 
@@ -60,6 +64,8 @@ def main(orders: Orders, role: str) -> None:
     try:
         os.makedirs(folder, exist_ok=True)
         code = _run(orders, index, os.path.realpath(folder), role == "stager")
+    except node.Dismissed:
+        code = 0
     except OSError as error:
         print(f"batchyard: {error}", file=sys.stderr, flush=True)
         code = EXIT_UNFIT

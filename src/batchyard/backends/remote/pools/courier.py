@@ -1,0 +1,161 @@
+"""Carries what pools have to say to the workdir and the queue, and brings their workers' news."""
+
+import time
+from collections.abc import Callable, Collection, Container
+from functools import partial
+from typing import Any
+
+from batchyard.core.units import parse_duration
+from batchyard.queues.base import Queue
+from batchyard.runtime.formats import Attempt
+from batchyard.runtime.pulling.records import Orders
+
+from ..pace import Lane, grown
+from ..provider import Provider
+from .crew import NEVER, Worker
+from .pool import Pool
+from .records import Claim, News, PoolRecords
+
+_LONGEST_LOOK_GAP = 5.0
+
+
+class Courier:
+    """Each kind of errand has a lane, so that a queue that is down does not hold up a cancellation."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        records: PoolRecords,
+        lane: Callable[[str], Lane],
+        wanted: Container[str],
+    ) -> None:
+        self.lease = parse_duration(provider.settings.worker_lease)
+        self.reading = lane("the workdir cannot be read")
+        self.looked = -NEVER
+        """When the last look at the workers' reports that worked began."""
+        self._ordering, self._inspecting = (lane("the workdir cannot be written to") for _ in "12")
+        self._feeding = lane("the workers' queue cannot be reached")
+        self._provider, self._records, self._wanted = provider, records, wanted
+        self._gap = provider.workdir.look_gap
+        self._queues: dict[str, Queue] = {}
+        self._unwritten: dict[Pool, tuple[str, list[list[Attempt]]]] = {}
+        self._stirred = time.monotonic()
+
+    def queue(self, name: str) -> Queue:
+        if name not in self._queues:
+            self._queues[name] = self._provider.queue(name)
+        return self._queues[name]
+
+    @property
+    def is_busy(self) -> bool:
+        return any(lane.is_busy for lane in (self._ordering, self._inspecting, self._feeding))
+
+    def order(self, pools: Collection[Pool], now: float) -> None:
+        # GCS takes one write a second for each name.
+        if self._ordering.is_free(now, 2 * self._gap):
+            changes = [(p, orders) for p in pools if (orders := p.orders()) != p.written]
+            if changes:
+                self._ordering.call(partial(self._write, changes), partial(self._ordered, changes))
+
+    def _write(self, changes: list[tuple[Pool, Orders]]) -> None:
+        for pool, orders in changes:
+            self._records.write_orders(pool.name, orders, is_new=not pool.written)
+
+    def _ordered(self, changes: list[tuple[Pool, Orders]], nothing: object, began: float) -> None:
+        self._stirred = began
+        for pool, orders in changes:
+            pool.written = orders
+
+    def feed(self, pool: Pool, workers: int, now: float) -> None:
+        """A pool's orders come first: by them a later driver knows that there may be a queue."""
+        if not (pool.written and pool.template and self._feeding.is_free(now)):
+            return
+        queue = self.queue(pool.name)
+        if not pool.address:
+            lease = min(max(int(self.lease / 4), 10), 600)
+            self._feeding.call(partial(queue.create, lease), partial(self._created, pool))
+        elif pool.unput:
+            messages = pool.unput[:]
+            self._feeding.call(partial(queue.put, messages), partial(self._put, pool, messages))
+        elif pool in self._unwritten or (pool.held and self._pack(pool, workers, now)):
+            work = partial(self._records.write_sent, pool.name, *self._unwritten[pool])
+            self._feeding.call(work, partial(self._written, pool))
+
+    def _pack(self, pool: Pool, workers: int, now: float) -> bool:
+        if packed := pool.pack(workers, 2 * self._gap, now):
+            self._unwritten[pool] = packed
+        return bool(packed)
+
+    def _created(self, pool: Pool, address: dict[str, Any], began: float) -> None:
+        pool.address = address
+
+    def _written(self, pool: Pool, nothing: None, began: float) -> None:
+        file, tickets = self._unwritten.pop(pool)
+        pool.announce(file, len(tickets))
+
+    def _put(self, pool: Pool, messages: list[str], nothing: None, began: float) -> None:
+        del pool.unput[: len(messages)]
+        self._stirred = time.monotonic()
+
+    def inspect(self, pool: Pool, now: float) -> None:
+        if (pool.to_inspect or pool.to_withdraw) and self._inspecting.is_free(now, self._gap):
+            self.inspect_now(pool)
+
+    def inspect_now(self, pool: Pool, again: bool = True) -> None:
+        """With `again`, what stays unclear is looked at once more."""
+        withdraw = pool.to_withdraw & pool.queued.keys()
+        names = withdraw | (pool.to_inspect & pool.queued.keys())
+        pool.to_inspect, pool.to_withdraw = set(), set()
+
+        def done(claims: dict[str, Claim | None], began: float) -> None:
+            self._stirred = time.monotonic()
+            pool.inspected(claims, self.lease, self._stirred)
+            if not again:
+                pool.to_inspect.clear()
+
+        def failed(error: Exception) -> None:
+            if again:
+                pool.to_inspect |= names
+                pool.to_withdraw |= withdraw
+
+        self._inspecting.call(
+            partial(self._records.claims, pool.name, names, withdraw), done, failed
+        )
+
+    def stir(self) -> None:
+        """There is reason to expect news."""
+        self._stirred = time.monotonic()
+
+    def read(self, pools: Collection[Pool], now: float) -> None:
+        gap = grown((now - self._stirred) / 2, self._gap / 2, _LONGEST_LOOK_GAP)
+        # On a slow file system, looking must not become all that it does.
+        if self.reading.is_free(now, max(gap, self.reading.took)):
+            self.read_now(pools)
+
+    def read_now(self, pools: Collection[Pool]) -> None:
+        asked = [
+            (pool, worker, worker.next)
+            for pool in pools
+            for worker in pool.crew.workers.values()
+            if min(worker.heard, worker.ended) != NEVER
+        ]
+        hidden = [(p, [outcome for outcome, _ in p.hidden.values()]) for p in pools if p.hidden]
+
+        def news_of(errand: tuple[Pool, Worker, int]) -> News:
+            return self._records.news(errand[0].name, errand[1].key, errand[2], self._wanted)
+
+        def work() -> tuple[list[News], list[set[str]]]:
+            news = self._provider.workdir.each(news_of, asked)
+            return news, [self._records.hidden(outcomes) for _, outcomes in hidden]
+
+        def done(found: tuple[list[News], list[set[str]]], began: float) -> None:
+            now, self.looked = time.monotonic(), began
+            for (pool, outcomes), still in zip(hidden, found[1], strict=True):
+                pool.shown([outcome["key"] for outcome in outcomes], still, began)
+            for (pool, worker, first), news in zip(asked, found[0], strict=True):
+                pool.heard(worker, first, news, began, now)
+                if any(report["news"] for report in news.reports):
+                    self._stirred = now
+
+        if asked or hidden:
+            self.reading.call(work, done)

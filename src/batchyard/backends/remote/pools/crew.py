@@ -1,0 +1,97 @@
+"""What the driver knows of one pool's workers: who is alive, and why the others ended. No I/O."""
+
+from msgspec import Struct
+
+from batchyard.runtime.formats import Outcome, Status
+from batchyard.runtime.pulling.records import Report
+
+NEVER = float("inf")
+_MOST_FALSE_STARTS = 3
+
+
+class Worker(Struct):
+    key: str
+    round: int = 0
+    """How many false starts in a row came before it."""
+    next: int = 0
+    """The number of its first report that is unread."""
+    heard: float = NEVER
+    """When it last showed life. Like all times here, it is on the driver's clock."""
+    waits: str = ""
+    """Why it has not started, in its provider's words."""
+    has_worked: bool = False
+    is_leaving: bool = False
+    ended: float = NEVER
+    """When it was found gone, or lost its lease."""
+    is_gone: bool = False
+    """Whether its provider is done with it."""
+
+
+class Crew:
+    def __init__(self) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.life = NEVER
+        """The seconds that a worker has, as the last one said."""
+        self._ends: dict[str, tuple[Status, str]] = {}
+        self._false_starts = 0
+        self._has_worked = False
+        self._last_failure: Outcome | None = None
+
+    @property
+    def alive(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.ended == NEVER]
+
+    @property
+    def staying(self) -> list[Worker]:
+        return [worker for worker in self.alive if not worker.is_leaving]
+
+    @property
+    def may_grow(self) -> bool:
+        return self._false_starts < _MOST_FALSE_STARTS
+
+    @property
+    def failure(self) -> Outcome | None:
+        """How the last worker ended, if there are none and more would fare no better."""
+        return None if self.may_grow or self.workers else self._last_failure
+
+    @property
+    def waits(self) -> str:
+        """Why none has started."""
+        alive = self.alive
+        if any(worker.heard != NEVER for worker in alive):
+            return ""
+        return next((worker.waits for worker in alive if worker.waits), "")
+
+    def hire(self, key: str) -> Worker:
+        return self.workers.setdefault(key, Worker(key, self._false_starts))
+
+    def reported(self, worker: Worker, report: Report, now: float) -> None:
+        worker.heard = now
+        worker.is_leaving |= "is_leaving" in report
+        self.life = report.get("life", self.life)
+        if report["took"]:
+            self.worked(worker)
+
+    def worked(self, worker: Worker) -> None:
+        if not worker.has_worked:
+            worker.has_worked = self._has_worked = True
+            self._false_starts = 0
+
+    def end(self, worker: Worker, status: Status, message: str, now: float) -> None:
+        """The first cause stands."""
+        self._ends.setdefault(worker.key, (status, message))
+        worker.ended = now
+
+    def gone(self, worker: Worker, outcome: Outcome, now: float) -> None:
+        status, worker.is_gone = outcome["status"], True
+        self.end(worker, status, outcome.get("message", ""), now)
+        if status == "ok" and worker.has_worked:
+            self._false_starts = 0
+        elif status not in ("ok", "cancelled", "unstarted", "preempted") and not worker.has_worked:
+            # A bad setting fails every time. Where others have worked, it is more likely the node.
+            is_hopeless = status == "setup" and not self._has_worked
+            starts = _MOST_FALSE_STARTS if is_hopeless else worker.round + 1
+            self._false_starts, self._last_failure = max(self._false_starts, starts), outcome
+
+    def end_of(self, key: str) -> tuple[Status, str]:
+        return self._ends.get(key, ("lost", ""))

@@ -1,0 +1,360 @@
+"""Decides which attempts go to which pool, and starts, replaces and dismisses the workers."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from batchyard.backends.base import Submission
+from batchyard.core.errors import BatchyardError, explained
+from batchyard.core.options import Options
+from batchyard.core.units import format_duration, parse_duration
+from batchyard.runtime import FORMAT
+from batchyard.runtime.formats import Outcome, Start, Wait
+from batchyard.runtime.pulling.records import USABLE
+
+from ..pace import Lane
+from ..provider import Provider
+from ..records import Records
+from .courier import Courier
+from .crew import NEVER, Worker
+from .pool import MOST_STRIKES, Pool, Shared
+from .records import PoolRecords, StoredPool
+from .sizing import allot, worker_for, worker_options
+
+_STAFFING_GAP = 0.05
+_PATIENCE_TO_CLOSE = 5.0
+
+
+def _whole(load: float) -> int:
+    return math.ceil(round(load, 6))
+
+
+class Direct(NamedTuple):
+    """What the back end does with attempts that are the provider's own, as workers are."""
+
+    submit: Callable[[Sequence[Submission]], None]
+    send: Callable[[Sequence[Submission]], None]
+    """Like `submit`, for those that the workdir has shipped."""
+    cancel: Callable[[Collection[str]], None]
+    find: Callable[[Collection[str]], None]
+    abandon: Callable[[Collection[str]], None]
+    tell: Callable[[str, str], None]
+    """Takes a message and its topic."""
+
+
+class Pools:
+    """It has a back end's verbs, and passes on what is not for workers."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        records: Records,
+        direct: Direct,
+        lane: Callable[[str], Lane],
+        runs_images: bool,
+    ) -> None:
+        self._provider, self._direct, self._context = provider, direct, provider.context
+        self._most: int = provider.settings.workers
+        self._file_wait = parse_duration(provider.settings.file_wait)
+        self._runs_images = runs_images
+        self._shared, self._records = Shared(), PoolRecords(provider.workdir, records)
+        self._courier = Courier(provider, self._records, lane, self._shared.owners)
+        self._pools: list[Pool] = []
+        self._templates: dict[object, tuple[str, Submission] | None] = {}
+        self._unsubmitted: dict[str, Submission] = {}
+        """Workers that their pool's orders do not name yet."""
+        self._sought: dict[str, bool] = {}
+        """The inherited keys whose pools are not yet known, and whether to cancel each."""
+        self._early: dict[str, Submission] = {}
+        """What came meanwhile, and may belong in an inherited pool."""
+        self._token = ""
+        self._staffed = 0.0
+        self._has_glanced = False
+        self._removed: set[str] = set()
+
+    # Attempts
+
+    def refusal(self, options: Options, settings: Any) -> str | None:
+        worker = worker_options(options, settings, options.cpu, options.memory_bytes)
+        cause = self._provider.refusal(worker, settings) if worker else None
+        return cause and f"its worker cannot run (see worker_cpu and worker_memory): {cause}"
+
+    def _template(self, job: Submission) -> tuple[str, Submission] | None:
+        """The likeness of the workers for an attempt, and one of them."""
+        attempt = job.attempt
+        image = attempt.get("provisions", {}).get("image")
+        kind = (job.options, id(job.settings), attempt["cpu"], attempt.get("memory"), image)
+        if kind not in self._templates:
+            self._templates[kind] = None
+            if worker := worker_for(job, self._runs_images):
+                traits = (self._provider.shape(worker), worker.attempt)
+                self._templates[kind] = (sha256(repr(traits).encode()).hexdigest()[:16], worker)
+        return self._templates[kind]
+
+    def _pool_for(self, job: Submission) -> Pool | None:
+        if "pull" in job.attempt or self._shared.strikes[job.attempt["job"]] >= MOST_STRIKES:
+            return None
+        if not (found := self._template(job)):
+            return None
+        likeness, template = found
+        for pool in self._pools:
+            if pool.likeness == likeness and not pool.is_closed:
+                break
+        else:
+            pool = self._add_pool(f"batchyard-{os.urandom(8).hex()}", likeness)
+        if not pool.template:
+            pool.template, self._token = template, job.attempt["key"].rpartition("-")[0]
+        return pool if job.options.time <= USABLE * pool.crew.life else None
+
+    def _add_pool(self, name: str, likeness: str) -> Pool:
+        self._pools.append(Pool(name, likeness, self._shared, self._file_wait))
+        return self._pools[-1]
+
+    def submit(self, submissions: Sequence[Submission]) -> None:
+        self._direct.send(self._sort(submissions))
+
+    def _sort(self, submissions: Sequence[Submission]) -> list[Submission]:
+        """Returns those that go out directly."""
+        others = []
+        for submission in submissions:
+            if self._sought and "pull" not in submission.attempt:
+                self._early[submission.attempt["key"]] = submission
+            elif pool := self._pool_for(submission):
+                pool.hold(submission)
+            else:
+                others.append(submission)
+        return others
+
+    def foresee(self, submissions: Sequence[Submission]) -> list[Submission]:
+        """For a dry run: the workers that these would start, and those that go out directly."""
+        others = self._sort(submissions)
+        self._grow(self._pools)
+        others += self._unsubmitted.values()
+        self._unsubmitted.clear()
+        for pool in self._pools:
+            for key in list(pool.held):
+                pool.cancel(key, force=False)
+        return others
+
+    def cancel(self, keys: Collection[str], force: bool) -> list[str]:
+        """Returns those that are not a worker's to run."""
+        others = []
+        for key in keys:
+            pool = self._shared.owners.get(key)
+            if key in self._sought:
+                self._sought[key] = True
+            elif self._early.pop(key, None):
+                self._shared.reports.append(Outcome(format=FORMAT, key=key, status="unstarted"))
+            elif pool and key not in pool.crew.workers:
+                pool.cancel(key, force)
+            else:
+                others.append(key)
+        return others
+
+    def find(self, keys: Collection[str]) -> None:
+        self._sought.update(dict.fromkeys(keys, False))
+        self._step(time.monotonic())
+
+    def _inherit(self, keys: list[str], stored: list[StoredPool], began: float) -> None:
+        sought, owners = {key: self._sought.pop(key) for key in keys}, self._shared.owners
+        workers = [key for found in stored for key in found.latest if key not in owners]
+        for found in stored:
+            pool = next((pool for pool in self._pools if pool.name == found.name), None)
+            pool = pool or self._add_pool(found.name, found.orders["likeness"])
+            pool.inherit(found, withdraw=not self._context.read_only)
+        self._direct.find(workers + [key for key in keys if key not in owners])
+        if doomed := [key for key, is_doomed in sought.items() if is_doomed]:
+            self._direct.cancel(self.cancel(doomed, force=False))
+        if self._early and not self._sought:
+            early, self._early = list(self._early.values()), {}
+            self.submit(early)
+
+    def poll(self, reports: Iterable[Any]) -> list[Start | Wait | Outcome]:
+        """`reports` are the provider's, of workers too."""
+        now, shared = time.monotonic(), self._shared
+        for report in reports:
+            if pool := shared.owners.get(report["key"]):
+                self._hear(pool, pool.crew.workers[report["key"]], report, now)
+            else:
+                shared.reports.append(report)
+        self._step(now)
+        news, shared.reports = shared.reports, []
+        return news
+
+    def _step(self, now: float) -> None:
+        courier, pools = self._courier, self._pools
+        if self._sought and courier.reading.is_free(now):
+            keys = list(self._sought)
+            work = lambda: list(self._records.stored(keys))  # noqa: E731
+            courier.reading.call(work, partial(self._inherit, keys))
+        if self._context.read_only:
+            self._glance()
+            return
+        if now >= self._staffed + _STAFFING_GAP:
+            self._staffed = now
+            self._staff(now)
+            courier.order(pools, now)
+        for pool in pools:
+            courier.inspect(pool, now)
+            courier.feed(pool, self._most, now)
+        courier.read(pools, now)
+
+    def _glance(self) -> None:
+        """Ask about the workers and read the claims, then read the reports, each once."""
+        if self._context.loop.busy or self._has_glanced or self._sought:
+            return
+        if pool := next((pool for pool in self._pools if pool.to_inspect), None):
+            self._courier.inspect_now(pool, again=False)
+            return
+        self._has_glanced = True
+        for pool in self._pools:
+            pool.tell_waits(always="it waits for a worker")
+        self._courier.read_now(self._pools)
+
+    # Workers
+
+    def _hear(self, pool: Pool, worker: Worker, report: Any, now: float) -> None:
+        if "status" in report:
+            if report["status"] not in ("ok", "cancelled", "unstarted") and worker.ended == NEVER:
+                self._tell_of_loss(report.get("message") or report["status"])
+            pool.gone(worker, report, now)
+        elif "reason" in report:
+            worker.waits = report["reason"]
+        else:
+            worker.heard = min(worker.heard, now)
+        self._courier.stir()
+
+    def _tell_of_loss(self, cause: str) -> None:
+        if not self._context.read_only:
+            self._direct.tell(f"a worker was lost: {cause}", "a worker was lost")
+
+    def _staff(self, now: float) -> None:
+        # A worker gives up its jobs when its lease is over, and the workdir may show it late.
+        expired = self._courier.looked - self._courier.lease - self._file_wait
+        for pool in self._pools:
+            for worker in pool.crew.alive:
+                if worker.heard < expired:
+                    cause = f"nothing was heard of it for {format_duration(now - worker.heard)}"
+                    pool.crew.end(worker, "lost", cause, now)
+                    pool.suspect_queue(None)
+                    self._tell_of_loss(cause)
+                    self._direct.cancel([worker.key])
+            if pool.crew.failure:
+                pool.abandon()
+            pool.tell_waits()
+        self._grow([pool for pool in self._pools if pool.template and pool.crew.may_grow])
+        ready = [
+            self._addressed(self._unsubmitted.pop(key), pool)
+            for pool in self._pools
+            if self._unsubmitted and pool.written and pool.address
+            for key in pool.written["workers"]
+            if key in self._unsubmitted
+        ]
+        if ready:
+            self._direct.submit(ready)
+
+    def _addressed(self, worker: Submission, pool: Pool) -> Submission:
+        assert pool.address
+        place: Any = {"pool": self._records.location(pool.name), "queue": pool.address}
+        worker.attempt["pull"] = worker.attempt["pull"] | place
+        return worker
+
+    def _grow(self, pools: list[Pool]) -> None:
+        if not (pools := [pool for pool in pools if _whole(pool.load)]):
+            return
+        # Where there are too few for all pools, those that have a worker keep it.
+        pools.sort(key=lambda pool: not pool.crew.staying)
+        due = dict(zip(pools, allot(self._most, [_whole(p.load) for p in pools]), strict=True))
+        alive = [worker for pool in self._pools for worker in pool.crew.alive]
+        free, coming_free = self._most - len(alive), sum(worker.is_leaving for worker in alive)
+        for pool in reversed(pools):
+            has = len(pool.crew.staying)
+            for number in range(min(due[pool] - has, _whole(pool.waiting))):
+                if free > 0:
+                    free -= 1
+                    self._hire(pool)
+                elif coming_free:
+                    coming_free -= 1
+                elif not self._make_room(due, is_first=not has + number):
+                    break
+
+    def _hire(self, pool: Pool) -> None:
+        assert pool.template
+        # The leading zero keeps it apart from the keys of jobs.
+        key = f"{self._token}-0{int.from_bytes(os.urandom(5))}"
+        named: Any = {"key": key, "folder": self._context.layout.attempt(key)}
+        attempt = pool.template.attempt | named
+        self._unsubmitted[key] = structs.replace(pool.template, attempt=attempt)
+        self._shared.owners[key] = pool
+        pool.crew.hire(key)
+
+    def _make_room(self, due: dict[Pool, int], is_first: bool) -> bool:
+        """Dismiss a worker that another pool can spare. Only a first one takes another's last."""
+        for pool in self._pools:
+            spare = [w for w in pool.crew.staying if w.key not in self._unsubmitted]
+            if len(spare) > max(due.get(pool, 0), not is_first):
+                worker = min(spare, key=lambda w: (w.heard != NEVER, pool.holds(w)))
+                worker.is_leaving = True
+                if worker.heard == NEVER:
+                    self._direct.cancel([worker.key])
+                return True
+        return False
+
+    # The end
+
+    def dismiss(self) -> None:
+        """Let the workers go. After a driver's fault, those that have work stay for the next one."""
+        if not self._context.read_only:
+            self._let_errands_end()
+            for pool in self._pools:
+                if not self._context.durable or len(pool.doomed) == len(pool.sent):
+                    self._dismiss(pool)
+
+    def sweep(self, open_keys: Collection[str]) -> list[str]:
+        """Remove the pools and queues of all runs, but those with records of `open_keys`.
+
+        Returns these keys, with those of the workers of the pools that stay.
+        """
+        kept = [key for name in self._records.names() for key in self._clear(name, open_keys)]
+        return [*open_keys, *kept]
+
+    def _let_errands_end(self) -> None:
+        """A write that came after the removal would leave something behind."""
+        deadline = time.monotonic() + _PATIENCE_TO_CLOSE
+        while self._courier.is_busy and time.monotonic() < deadline:
+            with contextlib.suppress(BatchyardError):
+                self._context.loop.turn(0.05)
+
+    def _dismiss(self, pool: Pool) -> None:
+        """Idle workers leave by themselves, which the provider books as a success."""
+        alive, pool.is_closed = pool.crew.workers.values(), True
+        self._direct.abandon([w.key for w in alive if pool.sent or w.heard == NEVER])
+        with contextlib.suppress(OSError):
+            if self._records.orders(pool.name):
+                self._records.write_orders(pool.name, pool.orders())
+        self._remove_queue(pool.name)
+
+    def _clear(self, name: str, open_keys: Collection[str]) -> list[str]:
+        orders = self._records.orders(name)
+        if orders and self._records.tickets(name, open_keys):
+            return orders["workers"]
+        if name in self._removed or self._remove_queue(name):
+            self._records.remove(name)
+        return []
+
+    def _remove_queue(self, name: str) -> bool:
+        try:
+            self._courier.queue(name).remove()
+        except (OSError, BatchyardError) as error:
+            cause = explained(error) if isinstance(error, OSError) else error
+            self._direct.tell(f'the queue "{name}" is left, for `batchyard clean`: {cause}', name)
+            return False
+        self._removed.add(name)
+        return True

@@ -1,0 +1,311 @@
+"""Follows each attempt of one pool: held back, in the queue, claimed, and over. It does no I/O.
+
+Only a few attempts are in the queue, so that an urgent one that comes late can pass the others.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from heapq import heappop, heappush
+from itertools import count, islice
+from typing import Any
+
+from msgspec import Struct, field
+
+from batchyard.backends.base import Submission
+from batchyard.core.spec import group_of
+from batchyard.runtime import FORMAT
+from batchyard.runtime.formats import Attempt, Outcome, Start, Status, Wait
+from batchyard.runtime.pulling.records import IDLE, Orders, Ticket
+
+from .crew import NEVER, Crew, Worker
+from .records import Claim, News, StoredPool, sent_name
+from .sizing import places
+
+MOST_STRIKES = 2
+"""A job that was lost with so many workers may be what ends them, and goes out directly."""
+_ROUNDS_QUEUED, _SECONDS_QUEUED = 4, 30.0
+"""The queue holds so many jobs for each that can run, or else so much work, whichever is more."""
+_MOST_IN_TICKET, _MOST_IN_FILE = 32, 256
+_MOST_HELD_BY_ONE = 20
+
+
+class Parcel(Struct, gc=False):
+    """A ticket that has gone out, with its attempts that are not over."""
+
+    name: str
+    jobs: dict[str, str]
+    """The jobs' names by their attempts' keys."""
+    share: float = 0.0
+    """The part of a worker that each takes."""
+    message: str = ""
+    holder: str = ""
+    unclear: float = NEVER
+    """Since when its claim has been there without a name in it."""
+
+
+class Shared(Struct):
+    """What the pools of one back end have in common."""
+
+    reports: list[Start | Wait | Outcome] = []
+    owners: "dict[str, Pool]" = {}
+    """By the keys of attempts, and of workers."""
+    strikes: Counter[str] = field(default_factory=Counter)
+
+
+class Pool:
+    def __init__(self, name: str, likeness: str, shared: Shared, file_wait: float) -> None:
+        self.name, self.likeness, self.crew = name, likeness, Crew()
+        self.template: Submission | None = None
+        """Of its workers. An inherited pool has none until a new attempt comes."""
+        self.address: dict[str, Any] | None = None
+        self.written: Orders | None = None
+        self.is_closed = False
+        self.held: dict[str, tuple[Submission, float]] = {}
+        self.sent: dict[str, Parcel] = {}
+        """By key."""
+        self.queued: dict[str, Parcel] = {}
+        """By name, those that nobody is known to have claimed."""
+        self.unput: list[str] = []
+        """The messages that are to go to the queue."""
+        self.to_inspect: set[str] = set()
+        self.to_withdraw: set[str] = set()
+        self.hidden: dict[str, tuple[Outcome, float]] = {}
+        self.doomed: dict[str, bool] = {}
+        self.load = self.waiting = 0.0
+        """How many workers all of its attempts would fill, and those that are not claimed."""
+        self._shared, self._file_wait = shared, file_wait
+        self._heap: list[tuple[float, int, str]] = []
+        self._arrivals = count()
+        self._claimed: dict[str, Parcel] = {}
+        self._seconds: dict[str, float] = {}
+        """By group, about the longest of its recent attempts."""
+        self._ends: deque[float] = deque()
+        self._inherited: set[str] = set()
+        self._waits = ""
+
+    def orders(self) -> Orders:
+        workers = self.crew.workers
+        return {
+            "format": FORMAT,
+            "likeness": self.likeness,
+            "workers": list(workers),
+            "leave": [key for key, w in workers.items() if w.is_leaving or w.ended != NEVER],
+            "cancel": dict(self.doomed),
+            "is_closed": self.is_closed,
+        }
+
+    # On the way to the queue
+
+    def hold(self, submission: Submission) -> None:
+        assert self.template
+        attempt, worker = submission.attempt, self.template.attempt
+        sizes = (worker["cpu"], worker.get("memory", 0), attempt["cpu"], attempt.get("memory", 0))
+        share = 1 / places(*sizes)
+        self.held[attempt["key"]] = (submission, share)
+        self._shared.owners[attempt["key"]] = self
+        heappush(self._heap, (-submission.priority, next(self._arrivals), attempt["key"]))
+        self.load += share
+        self.waiting += share
+
+    def pack(self, workers: int, gap: float, now: float) -> tuple[str, list[list[Attempt]]] | None:
+        """The next file of tickets, if the queue is short. A ticket has `gap` seconds of work."""
+        while self._ends and self._ends[0] < now - _SECONDS_QUEUED:
+            self._ends.popleft()
+        queued = sum(len(parcel.jobs) for parcel in self.queued.values())
+        load = sum(len(parcel.jobs) * parcel.share for parcel in self.queued.values())
+        most = min((queued + len(self.held)) // (4 * workers), _MOST_IN_TICKET)
+        tickets: list[tuple[tuple[int, int, float], float, list[Attempt]]] = []
+        room, keys = 0.0, list[str]()
+        while self._heap and len(keys) < _MOST_IN_FILE:
+            if load >= _ROUNDS_QUEUED * workers and queued + len(keys) >= len(self._ends):
+                break
+            if not (entry := self.held.pop(key := heappop(self._heap)[2], None)):
+                continue
+            attempt, share = entry[0].attempt, entry[1]
+            needs = (attempt["cpu"], attempt.get("memory", 0), attempt.get("time", 0))
+            seconds = self._seconds.get(group_of(attempt["job"]), NEVER)
+            if attempt["job"] in self._shared.strikes:
+                seconds = NEVER
+            if seconds > room or tickets[-1][0] != needs or len(tickets[-1][2]) >= most:
+                tickets.append((needs, share, []))
+                room = gap
+            tickets[-1][2].append(attempt)
+            room, load = room - seconds, load + share
+            keys.append(key)
+        if not keys:
+            return None
+        file = sent_name(keys)
+        for line, (needs, share, attempts) in enumerate(tickets):
+            ticket = Ticket(f"{file}/{line}", len(attempts), *needs)
+            jobs = {attempt["key"]: attempt["job"] for attempt in attempts}
+            self._add(Parcel(ticket.name, jobs, share, ticket.encode()))
+        return file, [attempts for _, _, attempts in tickets]
+
+    def _add(self, parcel: Parcel) -> None:
+        self.queued[parcel.name] = parcel
+        self.sent.update(dict.fromkeys(parcel.jobs, parcel))
+
+    def announce(self, file: str, lines: int) -> None:
+        """The file is written, so its tickets can go to the queue."""
+        parcels = (self.queued.get(f"{file}/{line}") for line in range(lines))
+        self.unput += [parcel.message for parcel in parcels if parcel]
+
+    def inherit(self, stored: StoredPool, withdraw: bool) -> None:
+        """What has not started is taken back: its message may never have reached the queue."""
+        self.is_closed |= stored.orders["is_closed"]
+        for key, latest in stored.latest.items():
+            if key not in self.crew.workers:
+                worker = self.crew.hire(key)
+                worker.next, worker.is_leaving = latest, key in stored.orders["leave"]
+                self._shared.owners[key] = self
+        for name, attempts in stored.tickets.items():
+            earlier = self._claimed.pop(name, None) or self.queued.get(name)
+            jobs = {attempt.key: attempt.job for attempt in attempts}
+            self._add(Parcel(name, jobs | (earlier.jobs if earlier else {})))
+            self._shared.owners.update(dict.fromkeys(jobs, self))
+            self._inherited.update(jobs)
+            self.doomed |= {key: False for key in jobs if key in stored.orders["cancel"]}
+            (self.to_withdraw if withdraw else self.to_inspect).add(name)
+
+    def cancel(self, key: str, force: bool) -> None:
+        if key in self.held:
+            self._end(key, "unstarted")
+        elif key not in self.hidden:
+            self.doomed[key] = force
+            if not (parcel := self.sent[key]).holder:
+                self.to_withdraw.add(parcel.name)
+
+    # On the way back
+
+    def _claim(self, name: str, worker: Worker) -> None:
+        if parcel := self.queued.pop(name, None):
+            parcel.holder, self._claimed[name] = worker.key, parcel
+            self.waiting -= parcel.share * len(parcel.jobs)
+
+    def holds(self, worker: Worker) -> int:
+        return sum(parcel.holder == worker.key for parcel in self._claimed.values())
+
+    def inspected(self, claims: Mapping[str, Claim | None], lease: float, now: float) -> None:
+        for name, claim in claims.items():
+            if not (parcel := self.queued.get(name) or self._claimed.get(name)):
+                continue
+            if claim is None:
+                parcel.unclear = min(parcel.unclear, now)
+                if now < parcel.unclear + lease:
+                    self.to_inspect.add(name)
+                elif not parcel.holder:
+                    self._end_all(parcel.jobs, "lost", "its worker ended as it took it")
+            elif not claim.worker:
+                self._give_up(parcel.jobs)
+            else:
+                if not (worker := self.crew.workers.get(claim.worker)):
+                    worker = Worker(claim.worker, next=claim.report, ended=now, is_gone=True)
+                    self.crew.workers[worker.key] = worker
+                if not self._inherited.isdisjoint(parcel.jobs):
+                    worker.next, worker.heard = min(worker.next, claim.report), now
+                self.crew.worked(worker)
+                self._claim(name, worker)
+
+    def heard(self, worker: Worker, first: int, news: News, began: float, now: float) -> None:
+        """Take what a look that began at `began` found of a worker's reports from `first` on."""
+        item: Any
+        for report in news.reports:
+            self.crew.reported(worker, report, now)
+            for name in report["took"]:
+                self._claim(name, worker)
+            for item in report["news"]:
+                if (key := item["key"]) not in self.sent:
+                    continue
+                if "status" not in item:
+                    self._shared.reports.append(item)
+                # An earlier driver may have moved the outputs of an inherited one away.
+                elif key in news.hidden and key not in self._inherited:
+                    self.hidden.setdefault(key, (item, now))
+                else:
+                    self._settle(item, now)
+        if worker.next == first:
+            worker.next += len(news.reports)
+            if worker.ended <= began and news.is_all:
+                self._mourn(worker)
+
+    def shown(self, keys: Iterable[str], still: set[str], began: float) -> None:
+        for key in keys:
+            if key not in still or began >= self.hidden[key][1] + self._file_wait:
+                self._settle(self.hidden.pop(key)[0], began)
+
+    def gone(self, worker: Worker, outcome: Outcome, now: float) -> None:
+        """Its provider is done with a worker."""
+        self.crew.gone(worker, outcome, now)
+        if outcome["status"] != "ok" and worker.heard != NEVER:
+            self.suspect_queue(_MOST_HELD_BY_ONE)
+        elif outcome.get("message") == IDLE:
+            self.suspect_queue(None)
+
+    def suspect_queue(self, most: int | None) -> None:
+        """A worker may have claimed tickets unreported, or the oldest `most` may be out of reach."""
+        self.to_inspect.update(self.queued)
+        if self.address:
+            self.unput += [p.message for p in islice(self.queued.values(), most) if p.message]
+
+    def _mourn(self, worker: Worker) -> None:
+        cause, message = self.crew.end_of(worker.key)
+        status: Status = "preempted" if cause in ("preempted", "timeout") else "lost"
+        strikes = {"preempted": 0, "timeout": MOST_STRIKES}.get(cause, 1)
+        for parcel in [p for p in self._claimed.values() if p.holder == worker.key]:
+            for key, job in list(parcel.jobs.items()):
+                if key in self.hidden:
+                    continue
+                if strikes and key not in self.doomed:
+                    self._shared.strikes[job] += strikes
+                why = f"its worker ended{message and ': ' + message}"
+                self._end(key, "cancelled" if key in self.doomed else status, why)
+        if worker.is_gone:
+            del self.crew.workers[worker.key]
+            self._shared.owners.pop(worker.key, None)
+
+    def tell_waits(self, always: str = "") -> None:
+        """Pass on to the attempts in the queue why no worker has come for them."""
+        reason = self.crew.waits and f"its workers wait: {self.crew.waits}"
+        if reason != self._waits or always:
+            self._waits = reason
+            keys = (key for parcel in self.queued.values() for key in parcel.jobs)
+            self._shared.reports += [Wait(key=key, reason=reason or always) for key in keys]
+
+    def abandon(self) -> None:
+        """No worker can start, so its attempts fail."""
+        self._give_up(self.held)
+        self.to_withdraw.update(self.queued)
+
+    def _give_up(self, keys: Iterable[str]) -> None:
+        if not (failure := self.crew.failure):
+            self._end_all(keys, "unstarted")
+            return
+        message = f"no worker could start for it: {failure.get('message') or failure['status']}"
+        self._end_all(keys, "setup", message, stderr=failure.get("stderr", ""))
+
+    def _end_all(self, keys: Iterable[str], status: Status, message: str = "", **more: Any) -> None:
+        for key in list(keys):
+            self._end(key, status, message, **more)
+
+    def _end(self, key: str, status: Status, message: str = "", **more: Any) -> None:
+        outcome: Any = {"format": FORMAT, "key": key, "status": status, "message": message, **more}
+        self._settle(outcome, 0.0)
+
+    def _settle(self, outcome: Outcome, now: float) -> None:
+        key = outcome["key"]
+        if parcel := self.sent.pop(key, None):
+            job, share, is_waiting = parcel.jobs.pop(key), parcel.share, not parcel.holder
+            if not parcel.jobs:
+                del (self.queued if is_waiting else self._claimed)[parcel.name]
+            if "seconds" in outcome:
+                group = group_of(job)
+                self._seconds[group] = max(outcome["seconds"], 0.9 * self._seconds.get(group, 0))
+                self._ends.append(now)
+            self.doomed.pop(key, None)
+            self._inherited.discard(key)
+        else:
+            share, is_waiting = self.held.pop(key)[1], True
+        self.load -= share
+        self.waiting -= share * is_waiting
+        del self._shared.owners[key]
+        self._shared.reports.append(outcome)

@@ -1,0 +1,178 @@
+"""The driver's side of a pool's folder, which `runtime.pulling.records` describes. Calls block."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct, json
+
+from batchyard.runtime.formats import Attempt, Outcome
+from batchyard.runtime.pulling.records import (
+    CLAIMS,
+    ORDERS,
+    POOLS,
+    REPORTS_PER_FOLDER,
+    SENT,
+    WITHDRAWN,
+    Orders,
+    Report,
+    claim_name,
+    reports_folder,
+)
+
+from ..records import Records
+from ..workdir import Workdir
+
+_MOST_REPORTS = 1000
+"""In one look at one worker. A driver that has been away for hours catches up in several."""
+
+
+class Named(Struct, gc=False):
+    """As much of an attempt as a later driver needs."""
+
+    key: str
+    job: str
+
+
+class StoredPool(Struct):
+    name: str
+    orders: Orders
+    tickets: dict[str, list[Named]]
+    """Those that hold attempts which were sought, each with just those."""
+    latest: dict[str, int]
+    """The number of each worker's last report."""
+
+
+class Claim(NamedTuple):
+    worker: str
+    """Empty if a driver has withdrawn the ticket."""
+    report: int = 0
+    """None of the worker's earlier ones is about it."""
+
+
+class News(Struct):
+    reports: list[Report]
+    is_all: bool
+    hidden: set[str]
+    """The keys of outcomes whose files do not show yet."""
+
+
+def sent_name(keys: Collection[str]) -> str:
+    """
+    >>> sent_name(["run-12", "run-9"])
+    'run-9-12'
+    """
+    numbers = [int(key.rpartition("-")[2]) for key in keys]
+    return f"{next(iter(keys)).rpartition('-')[0]}-{min(numbers)}-{max(numbers)}"
+
+
+def _may_hold(names: Sequence[str], keys: Collection[str]) -> Iterator[str]:
+    ordered = sorted((key.rpartition("-")[0], int(key.rpartition("-")[2])) for key in keys)
+    for name in names:
+        token, low, high = ["", "", *name.rsplit("-", 2)][-3:]
+        if low.isdecimal() and high.isdecimal():
+            index = bisect_left(ordered, (token, int(low)))
+            if index < len(ordered) and ordered[index] <= (token, int(high)):
+                yield name
+
+
+class PoolRecords:
+    def __init__(self, workdir: Workdir, records: Records) -> None:
+        self._workdir, self._records = workdir, records
+
+    def names(self) -> list[str]:
+        return self._workdir.names(POOLS)
+
+    def location(self, pool: str) -> str:
+        return f"{self._workdir.location}/{POOLS}/{pool}"
+
+    def write_orders(self, pool: str, orders: Orders, is_new: bool = False) -> None:
+        if is_new:  # A claim makes its own folder, but not the one above.
+            self._workdir.write(f"{POOLS}/{pool}/{CLAIMS}/here", b"")
+        self._workdir.write(f"{POOLS}/{pool}/{ORDERS}", json.encode(orders))
+
+    def orders(self, pool: str) -> Orders | None:
+        orders: Orders | None = self._records.parse(f"{POOLS}/{pool}/{ORDERS}")
+        return orders
+
+    def write_sent(self, pool: str, name: str, tickets: Sequence[Sequence[Attempt]]) -> None:
+        self._workdir.write(f"{POOLS}/{pool}/{SENT}/{name}", json.Encoder().encode_lines(tickets))
+
+    def remove(self, pool: str) -> None:
+        self._workdir.remove(f"{POOLS}/{pool}")
+
+    def _numbers(self, folder: str) -> list[int]:
+        return [int(name) for name in self._workdir.names(folder) if name.isdecimal()]
+
+    def tickets(self, pool: str, keys: Collection[str]) -> dict[str, list[Named]]:
+        """Those that hold any of `keys`."""
+        workdir, folder, sought = self._workdir, f"{POOLS}/{pool}/{SENT}", set(keys)
+        names = list(_may_hold(workdir.names(folder), keys)) if keys else []
+
+        def read(name: str) -> list[list[Named]]:
+            try:
+                return json.Decoder(list[Named]).decode_lines(
+                    workdir.read(f"{folder}/{name}") or b""
+                )
+            except ValueError:
+                return []  # Torn by a power loss, so no worker could read it either.
+
+        return {
+            f"{name}/{line}": ours
+            for name, lines in zip(names, workdir.each(read, names), strict=True)
+            for line, attempts in enumerate(lines)
+            if (ours := [attempt for attempt in attempts if attempt.key in sought])
+        }
+
+    def stored(self, keys: Collection[str]) -> Iterator[StoredPool]:
+        for pool in self.names():
+            if (orders := self.orders(pool)) and (tickets := self.tickets(pool, keys)):
+                folders = [f"{POOLS}/{pool}/{worker}" for worker in orders["workers"]]
+                latest = self._workdir.each(self._latest, folders)
+                yield StoredPool(
+                    pool, orders, tickets, dict(zip(orders["workers"], latest, strict=True))
+                )
+
+    def _latest(self, folder: str) -> int:
+        last = max(self._numbers(folder), default=0)
+        return max(self._numbers(f"{folder}/{last}"), default=last * REPORTS_PER_FOLDER)
+
+    def claims(
+        self, pool: str, tickets: Collection[str], withdraw: Container[str]
+    ) -> dict[str, Claim | None]:
+        """Of those that are claimed, once those in `withdraw` are. None if it does not say who."""
+        workdir, top = self._workdir, f"{POOLS}/{pool}"
+        files = list({ticket.partition("/")[0] for ticket in tickets})
+        listings = workdir.each(lambda file: workdir.names(f"{top}/{claim_name(file)}"), files)
+        there = {f"{f}/{line}" for f, lines in zip(files, listings, strict=True) for line in lines}
+
+        def claim_of(ticket: str) -> Claim | None:
+            name = f"{top}/{claim_name(ticket)}"
+            if ticket not in there and workdir.claim(name, WITHDRAWN):
+                return Claim("")
+            words = (data := workdir.read(name) or b"").decode(errors="replace").split()
+            if len(words) == 3 and words[1].isdecimal():
+                return Claim(words[0], int(words[1]))
+            return Claim("") if data == WITHDRAWN else None
+
+        asked = [ticket for ticket in tickets if ticket in there or ticket in withdraw]
+        return dict(zip(asked, workdir.each(claim_of, asked), strict=True))
+
+    def news(self, pool: str, worker: str, first: int, wanted: Container[str]) -> News:
+        """A worker's reports from number `first` on. What they say of `wanted` is fetched too."""
+        reports: list[Report] = []
+        while len(reports) < _MOST_REPORTS:
+            number = first + len(reports)
+            folder = f"{POOLS}/{pool}/{reports_folder(worker, number)}"
+            names = [f"{folder}/{n}" for n in range(number, max([-1, *self._numbers(folder)]) + 1)]
+            read = self._workdir.each(self._records.parse, names)
+            reports += read[: read.index(None)] if None in read else read
+            if first + len(reports) == number or (first + len(reports)) % REPORTS_PER_FOLDER:
+                break
+        items: Iterator[Any] = (item for report in reports for item in report["news"])
+        outcomes = [item for item in items if "status" in item and item["key"] in wanted]
+        self._workdir.each(self._workdir.receive, outcomes)
+        return News(reports, len(reports) < _MOST_REPORTS, self.hidden(outcomes))
+
+    def hidden(self, outcomes: Collection[Outcome]) -> set[str]:
+        return {outcome["key"] for outcome in outcomes if not self._records.shows(outcome)}

@@ -1,0 +1,95 @@
+"""How a worker reaches its pool's folder, and what an attempt needs there before and after."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+
+from .. import node
+from ..staging import Folders, Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..formats import Attempt, Outcome
+
+
+class Access(ABC):
+    """Names are relative to the pool's folder. Calls block, on any thread, and raise OSError."""
+
+    gap: float
+    """The least time between two reports, in seconds. The worker paces all else by it too."""
+    folders: Folders
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Others see it whole or not at all."""
+
+    @abstractmethod
+    def claim(self, name: str, data: bytes) -> bool:
+        """Create it. False if it was there."""
+
+    @abstractmethod
+    def prepare(self, attempt: Attempt) -> Attempt:
+        """The attempt as the runner is to get it. May raise `Refusal`."""
+
+    def conclude(self, attempt: Attempt, outcome: Outcome) -> None:  # noqa: B027
+        """Make the outcome of a prepared attempt fit to be reported."""
+
+
+class _SharedFolders(Folders):
+    """Scratch may be on the node's own disk. Outputs are where the driver can reach them."""
+
+    def __init__(self, scratch: str, outputs: str) -> None:
+        super().__init__(scratch)
+        self._outputs = Folders(outputs)
+
+    def take_private(self) -> str:
+        return self._outputs.take_private()
+
+    def give_back(self, slot: str, private: str) -> None:
+        super().give_back(slot, "")
+        self._outputs.give_back("", private)
+
+
+class FolderAccess(Access):
+    gap = 0.1
+
+    def __init__(self, file_wait: float, own: Attempt, scratch: str) -> None:
+        self._pool, self._file_wait = own["pull"]["pool"], file_wait
+        self.folders = _SharedFolders(scratch, f"{self._pool}/{own['key']}/outputs")
+
+    def read(self, name: str) -> bytes | None:
+        path = f"{self._pool}/{name}"
+        # Opening a folder makes NFS look again whether its files were replaced.
+        with contextlib.suppress(FileNotFoundError):
+            os.close(os.open(os.path.dirname(path), os.O_RDONLY))
+        for _ in range(2):
+            with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+                return file.read()
+            if not node.shows(path):
+                break
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        path = f"{self._pool}/{name}"
+        if not os.path.isdir(os.path.dirname(path)):
+            # Not `makedirs`: a pool that was removed must not come back to life.
+            parts = name.split("/")
+            for depth in range(1, len(parts)):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir("/".join([self._pool, *parts[:depth]]))
+        with open(f"{path}.part", "wb") as file:
+            file.write(data)
+        os.rename(f"{path}.part", path)
+
+    def claim(self, name: str, data: bytes) -> bool:
+        return node.claim(f"{self._pool}/{name}", data)
+
+    def prepare(self, attempt: Attempt) -> Attempt:
+        if problem := node.unseen(attempt, self._file_wait):
+            raise Refusal("setup", f"on node {os.uname().nodename}, {problem}")
+        return attempt
