@@ -16,6 +16,9 @@ BACKENDS = [
         id="slurm-accounts",
         marks=pytest.mark.xdist_group("slurm-accounts"),
     ),
+    pytest.param(
+        "slurm_workers_target", id="slurm-workers", marks=pytest.mark.xdist_group("slurm")
+    ),
     pytest.param("aws_target", id="aws", marks=pytest.mark.xdist_group("aws")),
 ]
 
@@ -29,6 +32,11 @@ def local_target():
 def slurm_target(plain_cluster, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", str(plain_cluster.conf))
     return 'backend = "slurm"'
+
+
+@pytest.fixture
+def slurm_workers_target(slurm_target):
+    return f"{slurm_target}\nworkers = 2\nworker_cpu = 2"
 
 
 @pytest.fixture

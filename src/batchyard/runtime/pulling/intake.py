@@ -174,14 +174,14 @@ class Intake:
 
     def _claimed(self, ticket: Ticket, arrivals: list[Attempt | Outcome]) -> None:
         self.claiming -= ticket.size
-        attempts: list[Attempt] = [a for a in arrivals if "status" not in a]  # type: ignore[misc]
+        attempts: list[Attempt] = [a for a in arrivals if "status" not in a]
         self._hold_room(ticket.cpu, ticket.memory, len(attempts) - ticket.size)
         if arrivals:
             self._worked = time.monotonic()
             self._worker.reporter.took(ticket.name)
         for arrival in arrivals:
             if "status" in arrival:
-                self._worker.reporter.add(arrival)
+                self._worker.reporter.add(arrival)  # type: ignore[arg-type]
         self._worker.line_up(attempts)
 
     def _tidied(self, ticket: Ticket, error: OSError | None) -> None:

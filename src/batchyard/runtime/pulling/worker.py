@@ -156,7 +156,7 @@ class Worker:
         return not (self._intake.has_answered and self.reporter.is_behind)
 
     def run(self) -> Outcome:
-        """Raises `node.Dismissed` if its pool was removed."""
+        """Raises `node.Dismissed` if its pool was removed, or is about to be."""
         runner, now = self.runner, time.monotonic()
         while True:
             self._step(now)
@@ -167,6 +167,7 @@ class Worker:
             now = time.monotonic()
         runner.launcher.close()
         with contextlib.suppress(OSError):
-            if self._pool_is_gone or self._access.read(ORDERS) is None:
+            data = None if self._pool_is_gone else self._access.read(ORDERS)
+            if data is None or (self._is_stopped and json.loads(data)["is_closed"]):
                 raise node.Dismissed
         return self._outcome
