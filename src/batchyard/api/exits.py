@@ -24,11 +24,16 @@ def _hook(kind: type[BaseException], error: BaseException, trace: TracebackType 
         sys.exit(error.exit_status)
 
 
-def without_traceback(error: _Error, was_shown: bool = False) -> _Error:
+def without_traceback(error: _Error) -> _Error:
     """Arrange that `error`, if nobody catches it, shows as its message alone.
 
     >>> raise without_traceback(InvalidInput("a.csv, row 7: it is empty"))  # doctest: +SKIP
     """
+    return briefly(error, was_shown=False)
+
+
+def briefly(error: _Error, was_shown: bool) -> _Error:
+    """A message that the progress display has shown is not shown again."""
     global _earlier_hook
     if _earlier_hook is None:
         _earlier_hook, sys.excepthook = sys.excepthook, _hook

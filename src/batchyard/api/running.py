@@ -19,7 +19,7 @@ from batchyard.runtime.loop import Loop
 from batchyard.ui import summaries
 from batchyard.ui.display import Display
 
-from .exits import on_interrupt, without_traceback
+from .exits import briefly, on_interrupt
 from .job import error_of, has_other_files
 from .run import BatchFailed, Run
 from .session import Session
@@ -192,11 +192,11 @@ def _real_run(
     if driver.fault:
         raise driver.fault
     if driver.machine.cancelled:
-        raise without_traceback(Interrupted(summary), was_shown=not session.quiet)
+        raise briefly(Interrupted(summary), was_shown=not session.quiet)
     if check and not run.ok:
         error = BatchFailed("\n".join([summary, *details]))
         error.run = run
         raised = (report for _, report in failed if report.failure and report.failure.traceback)
         cause = next((error_of(report) for report in raised if not report.tolerated), None)
-        raise without_traceback(error, was_shown=not session.quiet) from cause
+        raise briefly(error, was_shown=not session.quiet) from cause
     return run
