@@ -146,7 +146,7 @@ class CloudProvider(Provider):
             "start_wait": units.parse_duration(first.settings.start_wait),
         }
         if first.options.gpus:
-            orders["gpus"] = first.options.gpus
+            orders["gpus"] = -(-first.options.gpus // 1000)
         if self.fails_together:
             gap = min(_CANCEL_GAP, units.parse_duration(self.settings.poll_interval))
             orders["exit_zero"], orders["cancel_gap"] = True, max(gap, 0.2)
