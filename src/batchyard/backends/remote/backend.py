@@ -48,7 +48,7 @@ class RemoteBackend(Backend):
         self._longest_gap = units.parse_duration(settings.poll_interval)
         self._records = Records(provider.workdir, context.layout.blobs)
         file_wait = 0.0 if context.read_only else units.parse_duration(settings.file_wait)
-        self._tracker = Tracker(provider.title, file_wait)
+        self._tracker = Tracker(provider.title, file_wait, provider.limits.start_lag)
         self._reading = self._lane("the workdir cannot be read")
         self._asking, self._cancelling, sending = (
             self._lane(f"{provider.title} cannot be reached") for _ in range(3)

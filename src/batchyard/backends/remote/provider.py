@@ -89,6 +89,8 @@ class Limits(Struct, frozen=True):
     lag: float = 0.0
     """How long after a submission the provider may still deny all knowledge of it, and
     after a start still call it queued."""
+    start_lag: float = 0.0
+    """How much longer the second of those may take."""
 
 
 class Array(Struct, frozen=True):

@@ -69,7 +69,7 @@ class Tracked(Struct):
 
 
 class Tracker:
-    def __init__(self, title: str, file_wait: float) -> None:
+    def __init__(self, title: str, file_wait: float, start_lag: float = 0.0) -> None:
         self.arrays: dict[str, Tracked] = {}
         self.reports: list[Start | Wait | Outcome] = []
         self.places: dict[str, tuple[Tracked, int]] = {}
@@ -80,6 +80,7 @@ class Tracker:
         self.may_have_doomed = False
         self._title = title
         self._file_wait = file_wait
+        self._start_lag = start_lag
 
     def add(self, array: Tracked) -> None:
         self.arrays[array.name] = array
@@ -192,7 +193,7 @@ class Tracker:
     def _sighted_queued(
         self, element: Element, sighting: Sighting, lag: float, began: float
     ) -> None:
-        if element.started + lag < began:
+        if element.started + lag + self._start_lag < began:
             # Its key is spent, so it would wait in the queue only to do nothing.
             status: Status = "preempted" if element.record else "lost"
             self.doom(element.key, status, f"{self._title} stopped it and requeued it")
