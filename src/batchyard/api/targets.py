@@ -77,7 +77,12 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
     kind = backend_class(backend)
     known = kind.Settings.__struct_fields__
     keys: list[Key] = [(key,) for key in known] + [("defaults", option) for option in OPTIONS]
-    merged = reader.overlaid(from_files, reader.from_environment(name, keys, os.environ))
+    usual: dict[Key, Setting] = {
+        (key,): Setting(os.environ[variable], variable, False)
+        for key, variable in kind.usual_variables
+        if os.environ.get(variable)
+    }
+    merged = reader.overlaid(from_files, usual | reader.from_environment(name, keys, os.environ))
     merged = reader.overlaid(merged, from_flags)
 
     def origin(*start: str) -> Setting:
@@ -110,6 +115,10 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
             values[key] = _fitted(value, types[key], origin(key).typed)
         except msgspec.ValidationError as error:
             faults.append(fault(f"{key}: {error}", key))
+    cwd, workdir = defaults.get("cwd"), values.get("workdir")
+    if "://" in str(cwd) and isinstance(workdir, str) and "://" not in workdir:
+        if workdir[:1] not in ("", "/", "~"):
+            values["workdir"] = f"{str(cwd).rstrip('/')}/{workdir.removeprefix('./')}"
     try:
         kind.parse_settings(values)
     except ValueError as error:

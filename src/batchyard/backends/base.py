@@ -60,6 +60,8 @@ class Backend(ABC):
     Settings: ClassVar[type[Struct]]
     """A frozen struct. Every field can be given as text."""
     abilities: ClassVar[Abilities] = Abilities()
+    usual_variables: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Settings, each with the variable by which its provider's own tools know it."""
 
     def __init__(self, settings: Any, context: Context) -> None:
         self.settings = settings

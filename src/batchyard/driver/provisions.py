@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from batchyard.backends.abilities import DEFAULT_IMAGE, Abilities, ContainerSettings
 from batchyard.core.options import Options
-from batchyard.core.provisions import Mount, is_secret_file
+from batchyard.core.provisions import Mount, is_secret_file, parse_mount
 from batchyard.core.spec import JobSpec
 from batchyard.journal.layout import Layout
 from batchyard.runtime.keeper import engines, mounts
@@ -157,7 +157,7 @@ class Provisioner:
         return name, f"{kind}:{source}"
 
     def _place_cwd(self, cwd: str) -> None:
-        """It may name a mount by its variable, its path or its source."""
+        """It may name a mount by its variable, its path or its source. A cloud mounts any other."""
         where = cwd if "://" in cwd or cwd.startswith("$") else self._local(cwd)
         ways = [
             (way, mount)
@@ -170,6 +170,11 @@ class Provisioner:
                 mount["cwd"] = where.removeprefix(way).strip("/")
                 self._cwd_is_ours = True
                 return
+        if self._can.images and cwd.partition("://")[0] in self._can.mounts:
+            mount = self._mount(parse_mount(f"{cwd}:{_NAMED_MOUNTS}/.cwd"))
+            mount["cwd"], self._cwd_is_ours = "", True
+            self._provisions.setdefault("mounts", []).append(mount)
+            return
         if "://" in cwd or cwd.startswith("$"):
             raise ValueError(f'its cwd "{cwd}" lies in none of its mounts; add it to those')
         if self._image and os.path.isabs(cwd):
