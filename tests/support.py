@@ -56,6 +56,8 @@ class Project:
         self._started = []
         self.equipped = {}
         """The options of a job that needs Python or bash, where the target's image has neither."""
+        self.bucket = None
+        """For the inputs and outputs of a target that cannot read S3."""
 
     def __truediv__(self, name):
         return self.folder / name

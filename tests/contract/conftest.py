@@ -20,6 +20,7 @@ BACKENDS = [
         "slurm_workers_target", id="slurm-workers", marks=pytest.mark.xdist_group("slurm")
     ),
     pytest.param("aws_target", id="aws", marks=pytest.mark.xdist_group("aws")),
+    pytest.param("gcp_target", id="gcp", marks=pytest.mark.xdist_group("gcp")),
 ]
 
 
@@ -49,6 +50,13 @@ def accounted_slurm_target(accounted_cluster, monkeypatch):
 def aws_target(aws, project):
     project.equipped = {"image": DEFAULT_IMAGE}
     return aws.target(image="busybox")
+
+
+@pytest.fixture
+def gcp_target(gcp, project):
+    """Scripts run on the VM, and functions in the stock image."""
+    project.bucket = gcp.bucket
+    return gcp.target()
 
 
 def _apart(slurm):

@@ -9,6 +9,7 @@ from .base import Backend
 _BUILT_IN = {
     "aws-batch": "batchyard.backends.aws_batch.backend:AwsBatchBackend",
     "local": "batchyard.backends.local.backend:LocalBackend",
+    "google-batch": "batchyard.backends.google_batch.backend:GoogleBackend",
     "slurm": "batchyard.backends.slurm.backend:SlurmBackend",
 }
 

@@ -10,6 +10,7 @@
 mishaps to inject, and `machines` the VMs: scripts run in a mount namespace, containers in podman.
 """
 
+import json
 import os
 
 import pytest
@@ -37,3 +38,22 @@ def google_batch(google_containers, monkeypatch):
         monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER", fake.web.url)
         monkeypatch.delenv("GOOGLE_CLOUD_PROJECT", raising=False)
         yield fake
+
+
+@pytest.fixture
+def gcp(google_batch, gcs):
+    """The fake, with a `bucket` for the workdir. `target(**settings)` is the text of a target."""
+
+    def target(**settings):
+        settings = {
+            "backend": "google-batch",
+            "project": "my-project",
+            "region": "us-central1",
+            "workdir": gcs / "work",
+            "poll_interval": "0.3s",
+            "gather": "0.2s",
+        } | settings
+        return "\n".join(f"{name} = {json.dumps(value)}" for name, value in settings.items())
+
+    google_batch.bucket, google_batch.target = gcs, target
+    return google_batch

@@ -17,6 +17,8 @@ from pathlib import Path
 
 DISKS = "/mnt/disks"
 TIMEOUT, UNCLASSIFIED = 50005, 50000
+_TOOLBOX = "/var/lib/toolbox"
+"""Under Container-Optimized OS, one of the few places on the disk whose files can be run."""
 _UNSHARE = ["unshare", "--mount", "--pid", "--kill-child", "--mount-proc"]
 _UNSHARE += ["--map-root-user"] if os.geteuid() else []
 
@@ -60,13 +62,14 @@ class Machine:
         self.folder = Path(tempfile.mkdtemp(prefix="vm-", dir=fake.folder))
         self.name = f"zones/us-central1-a/instances/{uuid.uuid4().int >> 66}"
         self._mounts, self._fuses = {}, []
-        (self.folder / DISKS[1:]).mkdir(parents=True)
+        self._is_cos = all(runnable.HasField("container") for runnable in self.spec.runnables)
+        for path in (DISKS, _TOOLBOX):
+            (self.folder / path[1:]).mkdir(parents=True)
 
     def boot(self):
-        is_cos = all(runnable.HasField("container") for runnable in self.spec.runnables)
         for number, volume in enumerate(self.spec.volumes):
             path = os.path.normpath(volume.mount_path)
-            if is_cos and not path.startswith(f"{DISKS}/"):
+            if self._is_cos and not path.startswith(f"{DISKS}/"):
                 raise Unfit(f"mkdir: cannot create directory '{path}': Read-only file system")
             folder = self.folder / f"volume-{number}"
             folder.mkdir()
@@ -112,11 +115,13 @@ class Machine:
         else:
             text = script.text or f"exec {shlex.quote(script.path)}"
         path.write_text(text if text.startswith("#!") else f"#!/bin/sh\n{text}")
-        lines = ["set -e", "mount -t tmpfs none /mnt"]
-        points = {DISKS: (self.folder / DISKS[1:], False)} | self._mounts
+        lines = ["set -e", "mount -t tmpfs none /mnt", "mount -t tmpfs none /var/lib"]
+        points = {p: (self.folder / p[1:], False) for p in (DISKS, _TOOLBOX)} | self._mounts
         for point, (folder, is_read_only) in sorted(points.items()):
             # This machine's own folders are not the fake's to change.
-            assert point.startswith("/mnt/"), f"the fake mounts only below /mnt, not at {point}"
+            assert point.startswith(("/mnt/", _TOOLBOX)), (
+                f"the fake mounts only below /mnt, not at {point}"
+            )
             where, options = shlex.quote(point), "bind,ro" if is_read_only else "bind"
             lines.append(f"mkdir -p {where}; mount -o {options} {shlex.quote(str(folder))} {where}")
         interpreter = path.read_text().partition("\n")[0][2:].strip().split(None, 1)
@@ -133,7 +138,10 @@ class Machine:
             folder, is_read_only = self._on_host(source)
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)  # As Docker does.
-            command.append(f"--volume={folder}:{target}{':ro' * (is_read_only or 'ro' in mode)}")
+            flags = "ro" if is_read_only or "ro" in mode else "rw"
+            if self._is_cos and not source.startswith((DISKS, _TOOLBOX)):
+                flags += ",noexec"
+            command.append(f"--volume={folder}:{target}:{flags}")
         command += [f"--volume={folder}:{folder}" for folder in self.job.shared_folders]
         command += [f"--entrypoint={container.entrypoint}"] * bool(container.entrypoint)
         # No test's container gets this machine's devices.

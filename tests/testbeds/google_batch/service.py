@@ -26,6 +26,10 @@ from .server import Fault
 
 PROJECT_NUMBER = "123456789012"
 TOKEN = "token-of-the-vm"
+DELAY = (
+    "Quota checking process decides to delay scheduling for the job j-1 due to inadequate quotas "
+    "[Quota: SSD_TOTAL_GB, limit: 500, usage: 480, wanted: 30.]."
+)
 QUOTA = (
     "VM in Managed Instance Group meets error: Batch Error: code - CODE_GCE_QUOTA_EXCEEDED, "
     "description - error count is 1, latest message example: Instance 'vm' creation failed: "

@@ -1,0 +1,157 @@
+"""Says what the states, events and exit codes of a Batch job mean for its attempts. No I/O.
+
+Jobs and tasks are the SDK's messages.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from batchyard.backends.remote.provider import Sighting
+from batchyard.runtime.cloud import EXIT_UNFIT
+from batchyard.runtime.formats import Status
+
+MACHINE_FAULTS: Mapping[int, tuple[Status, str]] = {
+    50001: ("preempted", "its Spot VM was preempted"),
+    50002: ("lost", "its VM stopped reporting to Google Batch, perhaps for lack of memory"),
+    50003: ("lost", "its VM was rebooted"),
+    50004: ("lost", "its VM and its task stopped responding"),
+    50006: ("lost", "its VM was recreated"),
+}
+_EXITS: Mapping[int, tuple[Status, str]] = {
+    **MACHINE_FAULTS,
+    50000: ("lost", "Google Batch ended its task, and gave no cause"),
+    50005: ("timeout", "its task ran past maxRunDuration, or a runnable past its timeout"),
+    137: ("memory", "its task was killed, most likely for lack of memory"),
+    143: ("lost", "its VM told it to stop"),
+}
+_START_FAULTS = {
+    EXIT_UNFIT: "the service account needs roles/storage.objectAdmin on the workdir's bucket, and "
+    "an image that stages needs Python 3.11 or later",
+    **dict.fromkeys((126, 127), "its image lacks sh, sleep or python3, or a runnable's program"),
+}
+_ANY_CAUSE = "an image could not be pulled, a secret could not be read, or a runnable failed"
+_ADVICE = {
+    "agent reporting": "the service account needs roles/batch.agentReporter, and the VMs a route "
+    "to Google's APIs",
+    "vmExternalIpAccess": "set no_external_ip_address",
+    "trustedImageProjects": "set boot_image to one that is allowed",
+    "CODE_SERVICE_ACCOUNT_MISMATCH": "set service_account to the instance template's",
+}
+_QUOTAS = (
+    r"Quota '?(\w+)'? exceeded\.\s+Limit: ([\d.]*\d)",
+    r"Quota: (\w+), limit: ([\d.]*\d)",
+)
+_DRAGGED = "its Batch job ended, as another of its tasks had failed"
+_PATIENCE_WITHOUT_QUOTA = 600.0
+_LONGEST_MESSAGE = 600
+BEFORE_TASKS = ("QUEUED", "SCHEDULED")
+STOPPING = ("CANCELLATION_IN_PROGRESS", "DELETION_IN_PROGRESS")
+DELETED = Sighting("ended", "somebody deleted its Batch job", "killed")
+
+
+class Task(NamedTuple):
+    state: str
+    code: int = 0
+    """Of its latest failure, though it may have been started again since."""
+
+    @property
+    def is_requeued(self) -> bool:
+        return bool(self.code) and self.state in ("PENDING", "ASSIGNED")
+
+
+def state_of(message: Any) -> str:
+    """A state that this SDK has never heard of is a bare number."""
+    return str(getattr(message.status.state, "name", "STATE_UNSPECIFIED"))
+
+
+def tasks_of(messages: Iterable[Any]) -> dict[int, Task]:
+    found = {}
+    for task in messages:
+        code = 0
+        # The plain message is read many times faster.
+        for event in type(task).pb(task).status.status_events:
+            said = re.search(r"with exit code (\d+)", event.description)
+            code = event.task_execution.exit_code or (int(said[1]) if said else code)
+        found[int(task.name.rpartition("/")[2])] = Task(state_of(task), code)
+    return found
+
+
+def _notes(job: Any) -> list[str]:
+    """What its events say beside changes of state, oldest first."""
+    change = r"^Job state is set from \w+ to \w+ for job \S+?\.(?=[A-Z ]|$) ?"
+    texts = (" ".join(event.description.split()) for event in job.status.status_events)
+    return [re.sub(change, "", text).rstrip(".")[:_LONGEST_MESSAGE] for text in texts]
+
+
+def _waiting(job: Any) -> Sighting:
+    """The service repeats a reason with new counts and names, so only its gist is kept."""
+    note = "".join(_notes(job)[-1:])
+    if quota := next(filter(None, (re.search(form, note) for form in _QUOTAS)), None):
+        name, limit = quota[1], quota[2].removesuffix(".0")
+        if limit == "0" and state_of(job) in BEFORE_TASKS:
+            message = f"the project has no quota of {name} there; ask Google for some"
+            return Sighting("queued", message, patience=_PATIENCE_WITHOUT_QUOTA)
+        return Sighting("queued", f"the quota {name} of {limit} is used up")
+    if "RESOURCE_POOL_EXHAUSTED" in note:
+        return Sighting("queued", "the allowed zones have no such machines free")
+    code = re.search(r"code - (CODE_\w+)", note)
+    return Sighting("queued", f"its VMs cannot be made ({code[1]})" if code else "")
+
+
+class Meaning:
+    """Of one look at a job, and at its tasks after that."""
+
+    def __init__(self, job: Any, tasks: Mapping[int, Task]) -> None:
+        self._job, self._state, self._tasks = job, state_of(job), tasks
+        self._known: dict[Task, Sighting] = {}
+        self._logs = ""
+        if job.logs_policy.destination == job.logs_policy.Destination.CLOUD_LOGGING:
+            self._logs = f'; in Cloud Logging, see labels.job_uid="{job.uid}"'
+
+    def of(self, index: int) -> Sighting:
+        task = self._tasks.get(index) or Task("PENDING")
+        if task not in self._known:
+            self._known[task] = self._sighting(task)
+        return self._known[task]
+
+    def _exit(self, code: int) -> Sighting:
+        if code < 50000 and code not in _EXITS:
+            cause = _START_FAULTS.get(code, _ANY_CAUSE)
+            unclaimed = f"its task could not start (exit code {code}): {cause}{self._logs}"
+            return Sighting("ended", f"its task ended with exit code {code}", unclaimed=unclaimed)
+        status, message = _EXITS.get(code) or ("lost", f"its task ended with the code {code}")
+        is_clear = code in MACHINE_FAULTS or status == "memory"
+        return Sighting("ended", message + ("" if is_clear else self._logs), status)
+
+    def _sighting(self, task: Task) -> Sighting:
+        state = self._state
+        if task.state == "SUCCEEDED" and not task.code:
+            return Sighting("ended", "its task ended")
+        if state == "CANCELLED":
+            return Sighting("ended", "somebody cancelled its Batch job", "killed")
+        if state in STOPPING:
+            return Sighting("unclear")
+        if task.state in ("SUCCEEDED", "FAILED") or task.is_requeued:
+            return self._exit(task.code or 50000)
+        if state == "FAILED":
+            return self._dragged_along(task)
+        if state == "SUCCEEDED":
+            return Sighting("ended", "its Batch job ended")
+        if task.state == "PENDING" and state != "STATE_UNSPECIFIED":
+            return _waiting(self._job)
+        return Sighting("running" if task.state == "RUNNING" else "unclear")
+
+    def _dragged_along(self, task: Task) -> Sighting:
+        """The job has failed, and this task was not at fault."""
+        tasks = self._tasks.values()
+        if culprit := next((other for other in tasks if other.state == "FAILED"), None):
+            cause = self._exit(culprit.code or 50000)
+            # What kept the first from starting would keep each of the others, a VM at a time.
+            if cause.unclaimed and all(other.state != "SUCCEEDED" for other in tasks):
+                return Sighting("ended", _DRAGGED, unclaimed=cause.unclaimed)
+            return Sighting("ended", _DRAGGED, "lost")
+        notes = list(filter(None, _notes(self._job)))
+        message = f"its Batch job failed: {notes[-1] if notes else 'no cause was given'}"
+        message += "".join(f"; {step}" for sign, step in _ADVICE.items() if sign in message)
+        return Sighting("ended", message, "lost" if task.state == "RUNNING" else "setup")

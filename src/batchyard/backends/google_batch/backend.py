@@ -1,0 +1,205 @@
+"""The Google Batch back end: an array is one Batch job, and each attempt a task of it."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec import json, structs
+
+from batchyard.backends.abilities import Abilities
+from batchyard.backends.base import Context, Request, Submission
+from batchyard.backends.remote.backend import RemoteBackend
+from batchyard.backends.remote.cloud import CloudProvider
+from batchyard.backends.remote.provider import Array, Limits, Refused, Sent, Sighting
+from batchyard.core import units
+from batchyard.core.options import Options
+from batchyard.core.spec import group_of
+
+from . import answers, checks, machines, names, raw, requests
+from .client import Client
+from .runnables import VOLUME
+from .settings import GoogleSettings
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_CALLS_AT_ONCE = 8
+_LIST_AGAIN_AFTER = 60.0
+_LONGEST_RUN = 14 * 86400
+_SECRET = r"(projects/[^/\s]+/(locations/[\w-]+/)?secrets/)?[\w-]+(/versions/[\w-]+)?"
+
+
+class _Look(NamedTuple):
+    """At one job's tasks."""
+
+    summary: tuple[str, dict[str, int]]
+    """The job's state, and how many tasks it had in each of theirs."""
+    tasks: dict[int, answers.Task]
+    time: float
+
+
+def _each(work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+    with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
+        return list(pool.map(work, items))
+
+
+def _machine_refusal(options: Options, settings: GoogleSettings) -> str | None:
+    has_own_gpus = re.match(r"[ag]\d", settings.machine_type) or settings.instance_template
+    if options.gpus and not (settings.accelerator or has_own_gpus or settings.job_json):
+        return 'its gpus need the setting accelerator, such as "nvidia-l4", or such a machine_type'
+    if size := machines.size_of(settings.machine_type):
+        tasks = settings.tasks_per_node and requests.tasks_per_node(options, settings)
+        if max(tasks, 1) * options.cpu > size[0] or max(tasks, 1) * options.memory_bytes > size[1]:
+            has = f"{units.counted(size[0] / 1000, 'core')} and {units.format_size(size[1])}"
+            cause = f"{tasks} such jobs do" if tasks > 1 else "it does"
+            return f'{cause} not fit the machine_type "{settings.machine_type}", which has {has}'
+    return None
+
+
+class GoogleProvider(CloudProvider):
+    title = "Google Batch"
+    scheme = "gs"
+    index_variable = "BATCH_TASK_INDEX"
+    volume = VOLUME
+    fails_together = True
+    limits = Limits(array_size=100_000, start_lag=300.0)
+    settings: GoogleSettings
+
+    def __init__(self, settings: GoogleSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._batch = os.path.basename(context.layout.folder).partition("+")[0]
+        self._prefix = names.id_prefix(settings.job_prefix or self._batch)
+        self._encoded: dict[int, tuple[GoogleSettings, bytes]] = {}
+        self._looks: dict[str, _Look] = {}
+
+    def _credentials_file(self) -> str:
+        path = os.path.expanduser(self.settings.credentials_file)
+        return path and os.path.join(self.context.layout.root, path)
+
+    @cached_property
+    def client(self) -> Client:
+        settings = self.settings
+        return Client(
+            settings.project, settings.region, settings.endpoint, self._credentials_file()
+        )
+
+    def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
+        given = {"project": self.settings.project, "credentials_file": self._credentials_file()}
+        return {"gs://": {name: value for name, value in given.items() if value}}
+
+    def refusal(self, options: Options, settings: GoogleSettings) -> str | None:
+        if options.time > _LONGEST_RUN:
+            return "its time is over the 14 days after which Google Batch ends a job"
+        for name, reference in options.secrets:
+            if not re.fullmatch(_SECRET, reference.partition(":")[2], re.ASCII):
+                return f'its secret "{name}" must be gcp:NAME, or gcp:projects/P/secrets/NAME'
+        for mount in options.mounts:
+            if ":" in mount.path:
+                return f'its mount "{mount.path}" cannot have a colon in its path'
+            if mount.path and mount.path == settings.workdir_mount.rstrip("/"):
+                return f'its mount "{mount.path}" is at the place of workdir_mount'
+        # Those are the options of `docker run` here too.
+        rest = structs.replace(settings, engine_args=()) if settings.engine_args else settings
+        return _machine_refusal(options, settings) or super().refusal(options, rest)
+
+    def shape(self, submission: Submission) -> requests.Shape:
+        settings = submission.settings
+        if id(settings) not in self._encoded:
+            self._encoded[id(settings)] = (settings, json.encode(settings, order="sorted"))
+        return requests.shape_of(
+            submission, self.launch(submission), self._encoded[id(settings)][1]
+        )
+
+    def _labels(self, array: Array) -> dict[str, str]:
+        groups = dict.fromkeys(group_of(each.attempt["job"]) for each in array.submissions)
+        labels = {
+            "user": names.user(),
+            "service-account": array.submissions[0].settings.service_account.partition("@")[0],
+            "batchyard-batch": self._batch,
+            "batchyard-job": "_".join(groups),
+        }
+        return {key: names.label_value(text) for key, text in labels.items() if text}
+
+    def requests(self, array: Array) -> list[Request]:
+        settings, count = array.submissions[0].settings, len(array.submissions)
+        job = requests.job_of(
+            array.shape, settings, count, self.variables(array), self._labels(array)
+        )
+        id = f"{self._prefix}-{array.name}"
+        body = {"parent": self.client.parent, "jobId": id, "requestId": self.client.request_id(id)}
+        return [Request("CreateJob", body | {"job": job})]
+
+    def verify(self) -> None:
+        self.client.connect()
+
+    def submit(self, array: Array) -> str:
+        [request] = self.requests(array)
+        try:
+            raw.conform("Job", request.body["job"])
+        except ValueError as error:
+            raise Refused(f"job_json does not go with the other settings: {error}") from None
+        return self.client.create(request.body["jobId"], request.body["job"])
+
+    def find(self, names: Collection[str]) -> Mapping[str, str]:
+        ids = {name: self.client.name_of(f"{self._prefix}-{name}") for name in names}
+        jobs = _each(self.client.get, ids.values())
+        return {n: id for (n, id), job in zip(ids.items(), jobs, strict=True) if job is not None}
+
+    def _tasks(self, id: str, job: Any) -> dict[int, answers.Task]:
+        """They are listed only if the job's counts have changed, or after a while."""
+        state, now, last = answers.state_of(job), time.monotonic(), self._looks.get(id)
+        groups = job.status.task_groups.values()
+        summary = (state, {name: n for group in groups for name, n in group.counts.items()})
+        if not (last and last.summary == summary and now < last.time + _LIST_AGAIN_AFTER):
+            has_none = state in answers.BEFORE_TASKS and summary[1].keys() <= {"PENDING"}
+            tasks = {} if has_none and not last else answers.tasks_of(self.client.tasks(id))
+            last = self._looks[id] = _Look(summary, tasks, now)
+        return last.tasks
+
+    def _sightings(self, array: Sent) -> Mapping[int, Sighting]:
+        if (job := self.client.get(array.id)) is None:
+            last = self._looks.get(array.id)
+            was_deleted = last and last.summary[0] == "DELETION_IN_PROGRESS"
+            return dict.fromkeys(array.indexes, answers.DELETED) if was_deleted else {}
+        tasks = self._tasks(array.id, job)
+        requeued = [i for i in array.indexes if i in tasks and tasks[i].is_requeued]
+        if requeued and not self.context.read_only:
+            # The driver decides what is tried again, and where. So the repeat must do nothing,
+            # even if the VM was lost before the attempt was claimed.
+            self.cancel_by_marker([structs.replace(array, indexes=requeued)])
+        meaning = answers.Meaning(job, tasks)
+        return {index: meaning.of(index) for index in array.indexes}
+
+    def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
+        self._looks = {a.id: self._looks[a.id] for a in arrays if a.id in self._looks}
+        return dict(zip((a.name for a in arrays), _each(self._sightings, arrays), strict=True))
+
+    def cancel(self, arrays: Sequence[Sent]) -> None:
+        def cancel_whole(array: Sent) -> None:
+            with contextlib.suppress(Refused):  # It has ended meanwhile.
+                self.client.cancel(array.id)
+
+        _each(cancel_whole, [array for array in arrays if array.is_all])
+        self.cancel_by_marker([array for array in arrays if not array.is_all])
+
+    def check(self) -> list[tuple[bool, str]]:
+        found = list(checks.of_service(self.client, self.settings))
+        return [*found, checks.of_bucket(self.workdir, self.settings)]
+
+
+class GoogleBackend(RemoteBackend):
+    Settings = GoogleSettings
+    Provider = GoogleProvider
+    abilities = Abilities(
+        images=True,
+        bare=True,
+        secrets=("gcp",),
+        mounts=("gs", "nfs"),
+        cannot_read=("s3://",),
+        confines=True,
+    )
+    usual_variables = (("project", "GOOGLE_CLOUD_PROJECT"),)
