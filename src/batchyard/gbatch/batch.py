@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any
 
 from batchyard.api.batch import Batch
-from batchyard.api.run import Room
+from batchyard.api.run import TargetInfo
 from batchyard.api.running import without_collection
 from batchyard.backends.google_batch.machines import size_of
 from batchyard.core.errors import InvalidInput, nearest
@@ -86,7 +86,7 @@ def _program(config: Config) -> tuple[str, dict[str, Any]]:
     return config.script_text, {"shell": shell or "/bin/sh"}
 
 
-def _resources(config: Config, room: Room, warnings: Faults) -> dict[str, Any]:
+def _resources(config: Config, room: TargetInfo, warnings: Faults) -> dict[str, Any]:
     """What a task asks for, cut first to the config's own machine and then to the target."""
     cpu, memory, gpus = config.cpu_milli, config.memory_mib << 20, config.accelerator_count
     at_once = min(config.parallelism, config.task_count)
@@ -114,7 +114,7 @@ def _resources(config: Config, room: Room, warnings: Faults) -> dict[str, Any]:
     return {"cpu": f"{cpu}m", "memory": f"{max(memory >> 20, 1)}MiB", "gpus": gpus}
 
 
-def _placement(config: Config, room: Room) -> dict[str, Any]:
+def _placement(config: Config, room: TargetInfo) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if config.parallelism < config.task_count:
         options["limit"] = {"tasks": config.parallelism}
