@@ -19,6 +19,7 @@ from batchyard.backends.remote.provider import Array, Limits, Refused, Sent, Sig
 from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.core.spec import group_of
+from batchyard.queues.pubsub import PubSub, PubSubQueue
 
 from . import answers, checks, machines, names, raw, requests
 from .client import Client
@@ -185,6 +186,13 @@ class GoogleProvider(CloudProvider):
 
         _each(cancel_whole, [array for array in arrays if array.is_all])
         self.cancel_by_marker([array for array in arrays if not array.is_all])
+
+    @cached_property
+    def _pubsub(self) -> PubSub:
+        return PubSub(self.settings.project, self.client.valid_credentials)
+
+    def queue(self, name: str) -> PubSubQueue:
+        return PubSubQueue(self._pubsub, name)
 
     def check(self) -> list[tuple[bool, str]]:
         found = list(checks.of_service(self.client, self.settings))
