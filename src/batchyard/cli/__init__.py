@@ -20,6 +20,7 @@ _COMMANDS = {
     "doctor": "Show a target's settings, and check it.",
     "init": "Write a small working batch file.",
     "schema": "Print the JSON Schema of batch files.",
+    "infra": "Set up AWS Batch.",
     "fleet": "Run an elastic Slurm cluster on EC2.",
     "gbatch": "Print or create the Google Batch job of a python-batch config.",
 }
