@@ -8,12 +8,15 @@ import os
 
 import pytest
 
+from batchyard.backends.aws_batch.client import Client, Sqs
 from batchyard.queues.folder import FolderQueue
 from batchyard.queues.pubsub import PubSub, PubSubQueue
+from batchyard.queues.sqs import SqsQueue
 
 QUEUES = [
     pytest.param("folder_queues", id="folder"),
     pytest.param("pubsub_queues", id="pubsub"),
+    pytest.param("sqs_queues", id="sqs"),
 ]
 
 
@@ -26,6 +29,13 @@ def folder_queues(tmp_path):
 def pubsub_queues(pubsub):
     pubsub.empty_pulls, pubsub.most_pulled = 2, 7
     return lambda name: PubSubQueue(PubSub("lab-project", credentials=None), name)
+
+
+@pytest.fixture
+def sqs_queues(sqs):
+    sqs.empty_replies = 2
+    service = Sqs(Client("", "", "eu-west-1"))
+    return lambda name: SqsQueue(service, name)
 
 
 @pytest.fixture(params=QUEUES)

@@ -1,14 +1,17 @@
 """What holds for every queue, on the driver's side and on a worker's."""
 
+import io
 import json
 import string
 import subprocess
 import sys
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from batchyard.backends.remote import bundle
 from batchyard.runtime.queues import MOST_AT_ONCE, connect
 from support import REPOSITORY, wait_for
 
@@ -101,15 +104,18 @@ def test_a_removed_queue_is_an_error_to_both_sides(named):
         queue.put(["late"])
 
 
-def test_a_worker_needs_only_the_standard_library(named):
+def test_a_worker_needs_only_the_standard_library_and_what_is_shipped(named, tmp_path):
     queue = named()
     address = queue.create(LONGEST_LEASE)
     queue.put(["plain"])
+    if address["kind"] == "sqs":
+        zipfile.ZipFile(io.BytesIO(bundle.packed("s3"))).extractall(tmp_path)
     program = (
-        "import json, sys; sys.path.append(sys.argv[1]); from batchyard.runtime import queues\n"
-        "consumer = queues.connect(json.loads(sys.argv[2]))\n"
+        "import json, sys; sys.path += sys.argv[2:]; from batchyard.runtime import queues\n"
+        "consumer = queues.connect(json.loads(sys.argv[1]))\n"
         "while not (taken := consumer.take(1, 1)): pass\n"
         "consumer.done([taken[0][1]]); print(taken[0][0])"
     )
-    command = [sys.executable, "-I", "-S", "-c", program, REPOSITORY / "src", json.dumps(address)]
+    paths = [REPOSITORY / "src", tmp_path / "sdk"]
+    command = [sys.executable, "-I", "-S", "-c", program, json.dumps(address), *paths]
     assert subprocess.check_output(command, text=True, timeout=120) == "plain\n"

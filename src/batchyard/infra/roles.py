@@ -11,13 +11,7 @@ CONDITIONS = {"InChina": {"Fn::Equals": [ref("AWS::Partition"), "aws-cn"]}}
 _ARN = "arn:${AWS::Partition}:"
 _HERE = ":${AWS::Region}:${AWS::AccountId}:"
 _WRITE = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
-_PULL_JOBS = [
-    "sqs:GetQueueUrl",
-    "sqs:ReceiveMessage",
-    "sqs:ChangeMessageVisibility",
-    "sqs:DeleteMessage",
-    "sqs:SendMessage",
-]
+_PULL_JOBS = ["sqs:ReceiveMessage", "sqs:ChangeMessageVisibility", "sqs:DeleteMessage"]
 _PULL_IMAGES = [
     "ecr:BatchCheckLayerAvailability",
     "ecr:BatchGetImage",

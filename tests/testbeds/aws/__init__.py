@@ -12,6 +12,7 @@
 | `batch` | Queues, definitions, jobs and their states |
 | `rules` | What the service refuses that its model does not |
 | `tasks` | The containers of one job |
+| `sqs` | The workers' queues, as a fixture of its own |
 
 S3 is the MinIO of `testbeds.buckets`. Containers share this machine's network, to reach loopback,
 and none of its files but the project's ledger and gates. `aws.batch.variables` is added to their
@@ -23,6 +24,7 @@ import pytest
 from testbeds.containers import Containers
 
 from .endpoint import FakeAws
+from .sqs import FakeSqs
 
 
 @pytest.fixture(scope="session")
@@ -37,4 +39,13 @@ def aws(stock_containers, s3, project, monkeypatch):
         for name, value in fake.endpoints.items():
             monkeypatch.setenv(name, value)
         fake.configure()
+        yield fake
+
+
+@pytest.fixture
+def sqs(request, monkeypatch):
+    with FakeSqs() as fake:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_SQS", fake.relay.url)
+        if "aws" in request.fixturenames:
+            request.getfixturevalue("aws").batch.variables["AWS_ENDPOINT_URL_SQS"] = fake.relay.url
         yield fake

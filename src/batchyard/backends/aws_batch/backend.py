@@ -25,9 +25,10 @@ from batchyard.backends.remote.records import folder_of
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.units import parse_duration
+from batchyard.queues.sqs import SqsQueue
 
 from . import answers, checks, requests
-from .client import Client, Identity, Json
+from .client import Client, Identity, Json, Sqs
 from .logs import Stream
 from .polling import Poller, chunks, job_id
 from .settings import AwsBatchSettings
@@ -156,6 +157,9 @@ class AwsBatchProvider(CloudProvider):
                     some = [id for id in some if id not in answer.get("successful", ())]
             for id in some:
                 self._client.call("batch", "TerminateJob", jobId=id, reason=reason)
+
+    def queue(self, name: str) -> SqsQueue:
+        return SqsQueue(Sqs(self._client), name)
 
     def read_log(self, key: str, element: Sent, position: Any) -> Printed:
         """The position is a stream and its token."""

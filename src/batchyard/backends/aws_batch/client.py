@@ -6,12 +6,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from batchyard.backends.remote.provider import Refused, Unanswered, Unavailable
+from batchyard.backends.remote.provider import Refused, Trouble, Unanswered, Unavailable
 from batchyard.core.errors import BatchyardError, InvalidInput
 
 Json = dict[str, Any]
 
-_THROTTLED = {"TooManyRequestsException", "Throttling", "ThrottlingException"}
+_THROTTLED = {"TooManyRequestsException", "Throttling", "ThrottlingException", "RequestThrottled"}
+_NO_QUEUE = {"QueueDoesNotExist", "AWS.SimpleQueueService.NonExistentQueue"}
 _NOT_ACCEPTED = (
     "ExpiredToken",
     "InvalidClientTokenId",
@@ -175,6 +176,27 @@ class Client:
             return Unanswered(f"{action}: {words or code}")
         if code.startswith(_NOT_ACCEPTED) or error.operation_name.startswith("AssumeRole"):
             return self._not_accepted(words)
+        if code in _NO_QUEUE:
+            return FileNotFoundError(f"{action}: {words or code}")
         if code.startswith("AccessDenied") or status == 403:
             return Denied(f"AWS denied {action} ({words}); docs/aws.md has the policy to ask for")
         return Refused(words or code)
+
+
+class Sqs:
+    """The client as a queue calls it."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    @property
+    def region(self) -> str:
+        return self._client.region
+
+    def call(self, operation: str, **body: Any) -> Json:
+        try:
+            return self._client.call("sqs", operation, **body)
+        except Refused as refusal:
+            raise BatchyardError(f"SQS refused {operation}: {refusal}") from None
+        except Trouble as trouble:
+            raise OSError(str(trouble)) from None
