@@ -122,8 +122,9 @@ class Records:
                     found.hidden.add(index)
 
         def salvage(index: int) -> None:
-            log = workdir.read(f"{folder}/{node.log_name(index)}") or b""
-            found.logs[index] = log[-_LOG_TAIL:].decode(errors="replace")
+            if node.log_name(index) in logs:
+                log = workdir.read(f"{folder}/{node.log_name(index)}") or b""
+                found.logs[index] = log[-_LOG_TAIL:].decode(errors="replace")
             if node.claim_name(index) in there:
                 workdir.receive({"format": FORMAT, "key": wanted.silent[index], "status": "lost"})
 
@@ -133,7 +134,10 @@ class Records:
             for index in indexes
             if index not in found.outcomes and node.claim_name(index) in there
         ]
-        workdir.each(salvage, wanted.silent.keys() - found.outcomes.keys())
+        if silent := wanted.silent.keys() - found.outcomes.keys():
+            # One listing, as thousands that were cancelled in the queue have no log to ask for.
+            logs = set(workdir.names(folder))
+            workdir.each(salvage, silent)
         return found
 
     def shows(self, outcome: Outcome) -> bool:
