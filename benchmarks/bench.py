@@ -6,12 +6,15 @@ from functools import partial
 from pathlib import Path
 
 import growth
+import reports
 from chart import chart
 from harness import race
 from races import RACES
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", help=f"{', '.join(RACES)}, packing, rest, million or scale")
+parser.add_argument(
+    "parts", nargs="*", help=f"{', '.join(RACES)}, packing, rest, million, scale or report"
+)
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--no-peers", action="store_true", help="only those that a ratio is to")
 parser.add_argument("--graph", help="for packing: a table of job, seconds and parents")
@@ -23,6 +26,7 @@ OTHERS = {
     "rest": growth.rest,
     "million": growth.million,
     "scale": growth.scale,
+    "report": reports.report,
 }
 if unknown := set(arguments.parts) - {*RACES, *OTHERS}:
     parser.error(f"no such part: {', '.join(unknown)}")

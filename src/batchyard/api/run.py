@@ -51,6 +51,11 @@ class Run:
         counts = ", ".join(f"{count:,} {state}" for state, count in self.counts.items())
         return f'<run of "{self._batch.name}": {counts or "no jobs"}>'
 
+    def _repr_html_(self) -> str:
+        from batchyard.ui.notebook import table_of_jobs
+
+        return table_of_jobs(self._reports.values())
+
     @property
     def ok(self) -> bool:
         """False if a job did not succeed, unless that is allowed or an earlier call told of it."""

@@ -16,6 +16,7 @@ _COMMANDS = {
     "status": "Show the state of the last run's jobs.",
     "logs": "Print what a job printed.",
     "cancel": "End all that a batch has running.",
+    "report": "Write an HTML page about the last run.",
     "clean": "Remove old attempts and temporary files.",
     "doctor": "Show a target's settings, and check it.",
     "init": "Write a small working batch file.",

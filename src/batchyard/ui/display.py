@@ -1,4 +1,4 @@
-"""Shows a run as it goes: live on a terminal, and as a few plain lines elsewhere."""
+"""Shows a run as it goes: live on a terminal or in a notebook, and as a few plain lines elsewhere."""
 
 import contextlib
 import os
@@ -18,6 +18,7 @@ from . import summaries
 
 if TYPE_CHECKING:
     from .live import LiveTable
+    from .notebook import NotebookTable
 
 _LIVE_AFTER = 0.3
 """Seconds. A shorter run is over before a table could be read, and is spared loading one."""
@@ -38,6 +39,8 @@ class Display(Observer):
         self._quiet = quiet
         self.is_terminal = _is_terminal()
         self._live: LiveTable | None = None
+        self._notebook: NotebookTable | None = None
+        self._tally = Tally()
         self._began = time.monotonic()
         self._silence = _FIRST_LINE_AFTER
         self._next_line = self._began + self._silence
@@ -66,6 +69,10 @@ class Display(Observer):
             with contextlib.suppress(OSError):
                 self._live.close()
             self._live = None
+        if self._notebook:
+            self._notebook.show(self._tally, time.monotonic() - self._began, is_last=True)
+            # The table's heading is the summary.
+            self._notebook, lines = None, lines[:-1]
         for kind, count in self._told.items():
             if (rest := count - _MOST_OF_A_KIND.get(kind, 3)) > 0:
                 self._write(_REST_OF_A_KIND.get(kind, "and {:,} more like that").format(rest))
@@ -82,7 +89,12 @@ class Display(Observer):
             self._write(message)
 
     def began(self, tally: Tally) -> None:
-        if not self.is_terminal:
+        if not self._quiet and _is_notebook():
+            from .notebook import NotebookTable
+
+            self._notebook, self._tally = NotebookTable(self._batch), tally
+            self.progress(tally)
+        elif not self.is_terminal:
             self.tell(f"{self._batch}: {counted(tally.count(*State), 'job')}")
 
     def settled(self, job: int, report: Report) -> None:
@@ -99,7 +111,9 @@ class Display(Observer):
 
             report, self._unannounced = self._unannounced[1], None
             self._write(f'job "{report.name}" failed: {cause_of(report)}; other jobs go on')
-        if not self.is_terminal:
+        if self._notebook:
+            self._notebook.show(tally, now - self._began)
+        elif not self.is_terminal:
             if now >= self._next_line:
                 self._silence = min(self._silence * 3, _LONGEST_SILENCE)
                 self._next_line = now + self._silence
@@ -110,6 +124,11 @@ class Display(Observer):
             with contextlib.suppress(OSError):
                 self._live = self._live or LiveTable(self._batch)
                 self._live.show(tally, now - self._began)
+
+
+def _is_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None
 
 
 def _is_terminal() -> bool:
