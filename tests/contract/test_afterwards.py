@@ -1,6 +1,7 @@
-"""Cleaning, on every back end."""
+"""Cleaning and reporting, on every back end."""
 
 import json
+import re
 
 import pytest
 
@@ -10,13 +11,13 @@ from support import ran
 pytestmark = pytest.mark.slow
 
 
-def test_cleaning_frees_the_workdir_and_a_temp_is_made_again_only_when_needed(site):
+def test_a_run_is_reported_and_cleaned_and_a_temp_is_made_again_only_when_needed(site):
     def run(ending=""):
         batch = Batch("cleaned")
         made = batch.shell('echo said; echo a > "$d/a"', name="make", outputs={"d": Temp("d/")})
         inputs, outputs = {"a": made["d"] / "a"}, {"out": "out"}
         batch.shell('cat "$a" > "$out"' + ending, name="use", inputs=inputs, outputs=outputs)
-        large = batch.python(bytes, 300_000, name="large")
+        large = batch.python(bytes, 300_000, name="large", **site.equipped)
         return ran(batch.run()), len(large.result())
 
     def removed():
@@ -24,6 +25,10 @@ def test_cleaning_frees_the_workdir_and_a_temp_is_made_again_only_when_needed(si
         return {row["kind"]: row["bytes"] for row in batch["removed"]}
 
     run()
+    html = site.cli("report", "-o", "-").stdout
+    attempts = json.loads(re.search('id="data">(.*?)</script>', html)[1])["attempts"]
+    assert len(attempts["job"]) == 3 and None not in attempts["queued"] + attempts["ran"]
+    assert "The longest chain" in html and "Would have fitted" in html
     assert removed()["temps"] == 2
     assert removed() == {}
     assert run() == (set(), 300_000)

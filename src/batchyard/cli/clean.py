@@ -18,7 +18,7 @@ _MOST_NOTES = 8
 _WHAT: dict[Kind, Callable[[int], str]] = {
     Kind.ATTEMPTS: lambda count: f"files of {counted(count, 'old attempt')}",
     Kind.TEMPS: lambda count: f"Temp outputs of {counted(count, 'job')}",
-    Kind.OTHER: lambda count: "copies and records that are made again when needed",
+    Kind.OTHER: lambda count: "uploads, downloads and records that no job needs",
 }
 
 

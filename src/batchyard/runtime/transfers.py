@@ -257,8 +257,12 @@ class Transfers:
 
     def discard(self, prefix: str) -> None:
         """Like `remove`, in fewer requests, for a directory that holds nothing of the user's."""
-        store, entries = self.stores.of(prefix), list(self.entries(prefix))
+        self.discard_listed(list(self.entries(prefix)))
+
+    def discard_listed(self, entries: list[Entry]) -> None:
+        """They are all in one bucket."""
         for first in range(0, len(entries), PAGE):
+            store = self.stores.of(entries[first].location)
             rest = self.flow.tried(store, partial(store.discard, entries[first : first + PAGE]))
             self.flow.each(self.delete, rest)
 

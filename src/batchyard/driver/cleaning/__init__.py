@@ -11,12 +11,15 @@ from batchyard.journal.writer import Journal
 
 from .shelves import Shelf
 from .survey import Piece, Survey
+from .targets import sweep
 
 
 def survey(layout: Layout) -> Survey:
     """What `clean` would remove now."""
     with History(layout) as history:
-        return Survey(history, has_driver=live_owner(layout.lock) is not None)
+        found = Survey(history, has_driver=live_owner(layout.lock) is not None)
+    found.pieces += found.records
+    return found
 
 
 def clean(layout: Layout, batch: str, agreed: Collection[str] | None = None) -> Survey:
@@ -30,7 +33,10 @@ def clean(layout: Layout, batch: str, agreed: Collection[str] | None = None) -> 
         except BatchBusy:
             journal = None
         with History(layout) as history:
+            open_keys = [attempt.key for attempt in history.open_attempts()]
+            faults = sweep(layout, history.every_target(), open_keys) if journal else []
             found = Survey(history, has_driver=journal is None)
+        found.faults += faults
         if agreed is not None:
             found.pieces = [piece for piece in found.pieces if piece.location in agreed]
         if journal:

@@ -21,8 +21,8 @@ class Shelf(Protocol):
     def sizes(self, folder: str, depth: int) -> dict[str, int]:
         """The bytes at or below each name that lies so many levels down in `folder`."""
 
-    def supplies(self) -> list[str]:
-        """The folders that matter only while an attempt is open."""
+    def folders(self) -> set[str]:
+        """Those at its top."""
 
     def stock(self, name: str, folder: str) -> Stock:
         """Of the `Temp` folder `name`, which specs spell as `folder`."""
@@ -58,8 +58,8 @@ class FolderShelf:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def supplies(self) -> list[str]:
-        return ["downloads"]
+    def folders(self) -> set[str]:
+        return set(self._entries(""))
 
     def stock(self, name: str, folder: str) -> Stock:
         return local_stock(folder, f"{self.location}/{name}", self.contents)
@@ -76,8 +76,6 @@ class FolderShelf:
 
 class BucketShelf:
     """It is listed once, when it is made."""
-
-    _OWN = frozenset({"attempts", "blobs", "checkpoints", "temp"})
 
     def __init__(self, location: str, transfers: Transfers, local: Contents) -> None:
         self.location = location
@@ -98,8 +96,8 @@ class BucketShelf:
         self._members |= found
         return {name: sum(self._objects[n].size for n in names) for name, names in found.items()}
 
-    def supplies(self) -> list[str]:
-        return sorted({name.partition("/")[0] for name in self._objects} - self._OWN)
+    def folders(self) -> set[str]:
+        return {name.partition("/")[0] for name in self._objects}
 
     def stock(self, name: str, folder: str) -> Stock:
         objects = {each[len(name) + 1 :]: self._objects[each] for each in self._members[name]}
@@ -107,4 +105,7 @@ class BucketShelf:
 
     def remove(self, names: Sequence[str]) -> None:
         entries = [self._objects[member] for name in names for member in self._members[name]]
-        self._transfers.flow.each(self._transfers.delete, entries)
+        # What says that an upload is whole goes first, as we may be interrupted.
+        for is_mark in (True, False):
+            lot = [entry for entry in entries if entry.location.endswith("/whole") == is_mark]
+            self._transfers.discard_listed(lot)

@@ -12,6 +12,7 @@ from batchyard.core.states import DONE
 from batchyard.core.units import counted
 from batchyard.journal.history import History, PastAttempt
 from batchyard.journal.lock import boot_id
+from batchyard.runtime import traces
 from batchyard.storage.contents import Contents
 from batchyard.storage.temps import Stock, link_targets
 
@@ -19,8 +20,10 @@ from .moved import MovedInputs
 from .shelves import BucketShelf, FolderShelf, Shelf
 from .targets import transfers_for
 
-_FILES = ("scratch", "outputs")
+_FILES = ("scratch", "outputs", traces.KEPT)
 """What an attempt's folder holds beside its logs."""
+_COPIES = frozenset({"downloads", "inputs", "runtime"})
+_NOT_OF_A_BACK_END = _COPIES | {"attempts", "blobs", "checkpoints", "images", "packages", "temp"}
 
 
 class Kind(StrEnum):
@@ -48,13 +51,15 @@ class Piece(Struct, gc=False):
 class Survey:
     def __init__(self, history: History, has_driver: bool) -> None:
         self.pieces: list[Piece] = []
+        self.records: list[Piece] = []
+        """What back ends have left, which only they can remove: it may stand for a queue."""
         self.kept: list[str] = []
         """What stays that one might expect to go, and why."""
         self.faults: list[str] = []
         layout = self._layout = history.layout
         run = history.last_run()
         self.jobs = {job.id: job for job in history.every_job()}
-        self.targets = history.every_target()
+        self._targets = history.every_target()
         self._contents = Contents(layout.absolute, history.files(boot_id()))
         self._moved = MovedInputs(layout, self._contents.records[0])
         self._attempts = {self._name(layout.attempt(a.key)): a for a in history.every_attempt()}
@@ -63,7 +68,7 @@ class Survey:
         self._latest = {*{attempt.job: attempt.key for attempt in started}.values()}
         self._latest.update(job.record.key for job in self.jobs.values() if job.record)
         left = sum(attempt.status is None for attempt in self._attempts.values())
-        self.is_idle = not has_driver and not left
+        is_idle = not has_driver and not left
         if has_driver:
             self.kept.append("temporary files and this run's attempts: the batch is running")
         elif left:
@@ -73,9 +78,12 @@ class Survey:
             )
         for shelf in self._shelves():
             self.pieces += self._old_attempts(shelf)
-            if self.is_idle:
+            if is_idle:
                 self.pieces += self._temps(shelf)
                 self.pieces += self._others(shelf)
+                for folder in sorted(shelf.folders() - _NOT_OF_A_BACK_END):
+                    if size := sum(shelf.sizes(folder, 0).values()):
+                        self.records.append(Piece(Kind.OTHER, shelf, [folder], size))
 
     def _name(self, location: str) -> str:
         return location[len(self._layout.workdir) + 1 :]
@@ -85,7 +93,7 @@ class Survey:
         yield FolderShelf(layout.workdir, self._contents)
         for prefix in layout.prefixes():
             try:
-                transfers = transfers_for(layout, prefix, self.targets)
+                transfers = transfers_for(layout, prefix, self._targets)
                 yield BucketShelf(prefix, transfers, self._contents)
             except OSError as error:
                 self.faults.append(f"cannot clean the workdir {explained(error)}")
@@ -142,7 +150,7 @@ class Survey:
 
     def _others(self, shelf: Shelf) -> Iterator[Piece]:
         sizes = self._spare_blobs(shelf) | self._spent_checkpoints(shelf)
-        for folder in shelf.supplies():
+        for folder in sorted(_COPIES):
             sizes |= shelf.sizes(folder, 0)
         return (Piece(Kind.OTHER, shelf, [name], size) for name, size in sizes.items())
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from batchyard.backends.base import Backend, Context
 from batchyard.core.errors import InvalidInput
@@ -15,13 +16,20 @@ from batchyard.runtime.stores import Stores
 from batchyard.runtime.transfers import Transfers
 
 
-def _backends(layout: Layout, targets: Sequence[Target], read_only: bool) -> Iterator[Backend]:
+def _backends(layout: Layout, targets: Sequence[Target], **context: Any) -> Iterator[Backend]:
     """One that can no longer be made, as its package is gone, is passed over."""
     with contextlib.closing(Loop()) as loop:
-        context = Context(layout, loop, read_only=read_only)
         for target in targets:
             with contextlib.suppress(InvalidInput):
-                yield Destination(target.name, target, context).backend
+                yield Destination(target.name, target, Context(layout, loop, **context)).backend
+
+
+def sweep(layout: Layout, targets: Sequence[Target], open_keys: Collection[str]) -> list[str]:
+    """Have back ends remove their records and queues, as after a run. Returns their complaints."""
+    told: list[str] = []
+    for backend in _backends(layout, targets, tell=told.append):
+        backend.close(open_keys)
+    return list(dict.fromkeys(told))
 
 
 def transfers_for(layout: Layout, prefix: str, targets: Sequence[Target]) -> Transfers:

@@ -64,4 +64,5 @@ function badge(text, colour = data.colours[text]) {
 for (const log of document.querySelectorAll("details")) {
   const toEnd = () => log.querySelectorAll("pre").forEach((p) => (p.scrollTop = p.scrollHeight));
   log.addEventListener("toggle", toEnd);
+  if (log.open) toEnd();
 }

@@ -1,21 +1,35 @@
-
 // The table of jobs, of which only one page is ever in the document, and a job's attempts.
 function showJob(job) {
-  const row = (kind, cells) => element("tr", cells.map((cell) => element(kind, [cell])));
+  const row = (kind, cells) =>
+    element(
+      "tr",
+      cells.map((cell) => element(kind, [cell])),
+    );
   const rows = [];
   attempts.job.forEach((owner, attempt) => {
     if (owner !== job) return;
-    const times = [attempts.submitted, attempts.queued, attempts.ran].map((c) => duration(c[attempt]));
+    const times = [attempts.submitted, attempts.queued, attempts.ran].map((c) =>
+      duration(c[attempt]),
+    );
     const ending = badge(endingOf(attempt), data.colours[stateOf(attempt)]);
     const place = [attempts.run[attempt], texts[attempts.target[attempt]]];
     rows.push(row("td", [...place, ending, ...times, coresText(attempt), memoryText(attempt)]));
   });
-  const headings = ["Run", "Target", "Attempt", "Submitted at", "Queued", "Ran", "Cores", "Peak memory"];
+  const headings = [
+    "Run",
+    "Target",
+    "Attempt",
+    "Submitted at",
+    "Queued",
+    "Ran",
+    "Cores",
+    "Peak memory",
+  ];
   const table = element("table", [element("thead", [row("th", headings)]), element("tbody", rows)]);
-  const why = texts[jobs.why[job]];
+  const [why, message] = [texts[jobs.why[job]], texts[jobs.message[job]]];
   $("#job div").replaceChildren(
     element("h2", [jobs.name[job]]),
-    element("p", [badge(texts[jobs.state[job]]), " ", texts[jobs.message[job]]]),
+    element("p", [badge(texts[jobs.state[job]]), message && `: ${message}`]),
     element("p", why ? [`Why: ${why}`] : [], { className: "note" }),
     element("div", rows.length ? [table] : [], { className: "scroll" }),
   );
@@ -31,12 +45,22 @@ function showJob(job) {
     key: ofAttempt((attempt) => -(value(attempt) ?? -1), 1),
     cell: ofAttempt(text, NONE),
   });
-  const timed = (title, times) => measured(title, (a) => times[a], (a) => duration(times[a]));
+  const timed = (title, times) =>
+    measured(
+      title,
+      (a) => times[a],
+      (a) => duration(times[a]),
+    );
   const remark = (job) => texts[jobs.message[job]] || texts[jobs.why[job]];
-  const link = (job) => element("button", [jobs.name[job]], { className: "link", onclick: () => showJob(job) });
+  const link = (job) =>
+    element("button", [jobs.name[job]], { className: "link", onclick: () => showJob(job) });
   const columns = [
     { title: "Job", key: (job) => jobs.name[job], cell: link },
-    { title: "State", key: (job) => texts[jobs.state[job]], cell: (job) => badge(texts[jobs.state[job]]) },
+    {
+      title: "State",
+      key: (job) => texts[jobs.state[job]],
+      cell: (job) => badge(texts[jobs.state[job]]),
+    },
     timed("Queued", attempts.queued),
     timed("Ran", attempts.ran),
     measured("Cores", coresUsed, coresText),
@@ -87,7 +111,8 @@ function showJob(job) {
   }
 
   function follow({ target }) {
-    const { job, group, state } = target.closest("[data-job], [data-group], [data-state]")?.dataset ?? {};
+    const { job, group, state } =
+      target.closest("[data-job], [data-group], [data-state]")?.dataset ?? {};
     if (job) showJob(+job);
     if (!group && !state) return;
     [$("#search").value, $("#group").value, $("#state").value] = ["", group ?? "", state ?? ""];

@@ -1,4 +1,3 @@
-
 // The timeline: a band for each group, in which attempts that overlap get lanes of their own.
 {
   const [LABELS, AXIS, GAP, LANE, TALLEST] = [130, 24, 10, 14, 140];
@@ -14,7 +13,9 @@
 
   function endOf(attempt) {
     const isUnderWay = isOpen(attempt) && ["queued", "running"].includes(stateOf(attempt));
-    return isUnderWay ? data.now[attempts.run[attempt]] : startOf(attempt) + (attempts.ran[attempt] ?? 0);
+    return isUnderWay
+      ? data.now[attempts.run[attempt]]
+      : startOf(attempt) + (attempts.ran[attempt] ?? 0);
   }
 
   // Gives each attempt the lane that has been free longest, and returns how many it took.
@@ -94,9 +95,12 @@
     // Failures come last, so that thousands of successes cannot paint over one.
     const byState = new Map(Object.keys(data.colours).map((state) => [state, []]));
     for (const attempt of band.own) byState.get(stateOf(attempt)).push(attempt);
-    for (const [state, own] of [...byState].sort((a, b) => (a[0] === "failed") - (b[0] === "failed"))) {
+    for (const [state, own] of [...byState].sort(
+      (a, b) => (a[0] === "failed") - (b[0] === "failed"),
+    )) {
       pen.fillStyle = data.colours[state];
-      for (const attempt of own) bar(attempt, startOf(attempt), endOf(attempt), 1 + (state === "failed"));
+      for (const attempt of own)
+        bar(attempt, startOf(attempt), endOf(attempt), 1 + (state === "failed"));
     }
     pen.fillStyle = colour("--critical");
     for (const attempt of band.own.filter((each) => critical.has(each))) {
