@@ -34,7 +34,8 @@ class Admission:
         self.placements: dict[Options, tuple[Destination, Demand]] = {}
         self._refusals: dict[Options, str] = {}
         self._defaulted: dict[Options, Options] = {}
-        self._workdirs: set[str] = set()
+        self._workdirs: dict[str, bool] = {}
+        """Those in buckets, and whether to try each. A dry run needs no credentials for one."""
         self.drops_temps = False
         """Whether any job has `keep_temps=False`."""
         self.buckets: Buckets | None = None
@@ -74,7 +75,7 @@ class Admission:
             buckets = self.use_buckets()
             # Later the loop is running, and must not wait. A job then fails when its turn comes.
             if not first:
-                found += buckets.faults(self._workdirs, unfinished)
+                found += buckets.faults(filter(self._workdirs.get, self._workdirs), unfinished)
         made, absolute = self._contents.made, self._layout.absolute
         for spec in specs if self._refusals else ():
             if spec.options in self._refusals and not spec.expand:
@@ -133,7 +134,7 @@ class Admission:
         try:
             settings = destination.settings_for(options)
             if workdir := destination.bucket_workdir(options):
-                self._workdirs.add(workdir)
+                self._workdirs[workdir] = not destination.backend.context.read_only
         except ValueError as error:
             self._refusals[options] = f"settings: {error}"
             return options
