@@ -65,6 +65,7 @@ class Tracked(Struct):
         assert self.id
         # An inherited array may hold attempts of jobs that are not in this run.
         whole = self.size if self.shape is None else len(self.elements)
+        whole -= sum(element.has_ended for element in self.elements.values())
         return Sent(self.name, self.id, self.size, indexes, len(indexes) == whole)
 
 
