@@ -90,10 +90,14 @@ def _check_container(container, task, fargate):
     require(not (fargate and container.get("privileged")), "privileged must be false for Fargate")
 
 
+def is_fargate_size(vcpus, mebibytes):
+    return mebibytes / 1024 in _FARGATE_GIB.get(vcpus, ())
+
+
 def _check_fargate(task):
     vcpus, memory = total(task, "VCPU"), total(task, "MEMORY")
     require(
-        memory / 1024 in _FARGATE_GIB.get(vcpus, ()),
+        is_fargate_size(vcpus, memory),
         f"Fargate resource requirements ({vcpus:.2f} vCPU, {memory:.0f} MiB) not valid.",
     )
     require("executionRoleArn" in task, "executionRoleArn cannot be empty for Fargate")

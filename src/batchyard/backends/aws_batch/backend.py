@@ -28,7 +28,7 @@ from batchyard.core.units import parse_duration
 from batchyard.queues.sqs import SqsQueue
 
 from . import answers, checks, requests
-from .client import Client, Identity, Json, Sqs
+from .client import Client, Denied, Identity, Json, Sqs
 from .logs import Stream
 from .polling import Poller, chunks, job_id
 from .settings import AwsBatchSettings
@@ -42,7 +42,8 @@ class AwsBatchProvider(CloudProvider):
     index_variable = "AWS_BATCH_JOB_ARRAY_INDEX"
     volume = requests.VOLUME
     # An account may submit 50 times a second, and its reads are only eventually consistent.
-    limits = Limits(array_size=10_000, submit_gap=0.05, poll_gap=2.0, lag=10.0)
+    # It never requeues a job of ours, so one that has started and seems queued is old news.
+    limits = Limits(array_size=10_000, submit_gap=0.05, poll_gap=2.0, lag=10.0, start_lag=600.0)
     settings: AwsBatchSettings
 
     def __init__(self, settings: AwsBatchSettings, context: Context) -> None:
@@ -65,6 +66,9 @@ class AwsBatchProvider(CloudProvider):
         return {"s3://": {name: value for name, value in given.items() if value}}
 
     def refusal(self, options: Options, settings: Any) -> str | None:
+        file = self._credentials_file
+        if file and not os.path.isfile(file):
+            return f'the credentials_file "{file}" does not exist'
         return requests.refusal(options, settings) or super().refusal(options, settings)
 
     def shape(self, submission: Submission) -> Hashable:
@@ -96,9 +100,16 @@ class AwsBatchProvider(CloudProvider):
         return [*first, Request("SubmitJob", self._submission(array, name))]
 
     def verify(self) -> None:
-        if self._credentials_file and not os.path.isfile(self._credentials_file):
-            raise InvalidInput(f'the credentials_file "{self._credentials_file}" does not exist')
         self._client.verify()
+
+    def learn_limits(self) -> Limits:
+        # Or else each job would fail, and be retried, for what is one mistake.
+        if name := self.settings.queue:
+            with contextlib.suppress(Denied, Refused):
+                is_fit, cause = checks.queue(self._client, name, self.settings, must_run=False)
+                if not is_fit:
+                    raise InvalidInput(cause)
+        return self.limits
 
     def _revision(self, body: Json) -> str:
         name = body["jobDefinitionName"]
@@ -177,11 +188,12 @@ class AwsBatchProvider(CloudProvider):
     def check(self) -> list[tuple[bool, str]]:
         if cause := self.refusal(Options(), self.settings):
             return [(False, cause)]
-        self.verify()
         return list(checks.examine(self._client, self.settings, self.workdir))
 
 
 class AwsBatchBackend(RemoteBackend):
     Settings = AwsBatchSettings
     Provider = AwsBatchProvider
-    abilities = Abilities(images=True, secrets=("aws",), mounts=("nfs",), confines=True)
+    abilities = Abilities(
+        images=True, secrets=("aws",), mounts=("nfs",), cannot_read=("gs://",), confines=True
+    )

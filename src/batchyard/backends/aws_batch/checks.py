@@ -22,7 +22,7 @@ def examine(client: Client, settings: AwsBatchSettings, workdir: Workdir) -> Ite
     if not found[0]:
         return
     for name in filter(None, (settings.queue, settings.spot_queue)):
-        yield _tried(partial(_queue, client, name, settings))
+        yield _tried(partial(queue, client, name, settings))
     yield _tried(partial(_bucket, workdir, settings.workdir))
     for setting in ("job_role", "execution_role"):
         if role := getattr(settings, setting):
@@ -45,30 +45,34 @@ def _identity(client: Client) -> Finding:
     return True, f"the credentials are those of {who.arn}, in {who.region}"
 
 
-def _queue(client: Client, name: str, settings: AwsBatchSettings) -> Finding:
+def queue(client: Client, name: str, settings: AwsBatchSettings, must_run: bool = True) -> Finding:
+    """Whether it takes jobs with these settings; and with `must_run`, whether any could start."""
     if not (found := describe_queues(client, [name])):
         pages = client.pages("batch", "DescribeJobQueues", "jobQueues")
-        names = [queue["jobQueueName"] for page in pages for queue in page]
+        names = [each["jobQueueName"] for page in pages for each in page]
         hint = nearest(name, names) or f"; it has {', '.join(names[:20]) or 'none'}"
         return False, f'there is no queue "{name}" in {client.region}{hint}'
     if cause := _misfit(found[0], settings):
+        return False, cause
+    if must_run and (cause := diagnosis.hopeless(found[0], Need())):
         return False, cause
     environments = ", ".join(each["computeEnvironmentName"] for each in found[0].environments)
     return True, f'queue "{name}" takes jobs, for {environments}'
 
 
-def _misfit(queue: Queue, settings: AwsBatchSettings) -> str | None:
-    name = f'queue "{queue.name}"'
-    if queue.detail["state"] != "ENABLED":
+def _misfit(found: Queue, settings: AwsBatchSettings) -> str | None:
+    name = f'queue "{found.name}"'
+    if found.detail["state"] != "ENABLED":
         return f"{name} is disabled"
-    if cause := diagnosis.hopeless(queue, Need()):
-        return cause
-    if (is_fargate := any("FARGATE" in kind for kind in queue.kinds)) != settings.fargate:
+    if (
+        found.kinds
+        and (is_fargate := any("FARGATE" in kind for kind in found.kinds)) != settings.fargate
+    ):
         kind = "Fargate" if is_fargate else "EC2"
         return f"{name} runs on {kind}; set fargate = {str(is_fargate).lower()}"
-    if "schedulingPolicyArn" in queue.detail and not settings.share_identifier:
+    if "schedulingPolicyArn" in found.detail and not settings.share_identifier:
         return f'{name} has a fair-share policy; give the setting "share_identifier"'
-    if "schedulingPolicyArn" not in queue.detail and settings.share_identifier:
+    if "schedulingPolicyArn" not in found.detail and settings.share_identifier:
         return f'{name} has no fair-share policy; leave out the setting "share_identifier"'
     return None
 
