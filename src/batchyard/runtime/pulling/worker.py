@@ -48,7 +48,8 @@ class Worker:
         """`attempt` is the worker's own, as its provider ran it."""
         pull = self._pull = attempt["pull"]
         self.key, self.began = attempt["key"], time.monotonic()
-        self.life = seconds_in(os.environ.pop(TIME_LEFT, "")) or attempt.get("time", 0)
+        limits = (seconds_in(os.environ.pop(TIME_LEFT, "")), attempt.get("time", 0))
+        self.life = min(filter(None, limits), default=0)
         cpu, memory = attempt["cpu"], attempt.get("memory") or sys.maxsize
         self.runner = Runner(access.folders.base, cpu, memory, max(cpu // 10, 1), grace, {})
         self.runner.folders = access.folders

@@ -236,7 +236,7 @@ class Pool:
     def gone(self, worker: Worker, outcome: Outcome, now: float) -> None:
         """Its provider is done with a worker."""
         self.crew.gone(worker, outcome, now)
-        if outcome["status"] != "ok" and worker.heard != NEVER:
+        if outcome["status"] != "ok":
             self.suspect_queue(_MOST_HELD_BY_ONE)
         elif outcome.get("message") == IDLE:
             self.suspect_queue(None)

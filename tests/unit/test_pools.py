@@ -1,0 +1,141 @@
+"""What decides where an attempt goes and in which order, with no provider and no worker."""
+
+import pytest
+
+from batchyard import Batch, InvalidInput
+from batchyard.backends.base import Submission
+from batchyard.backends.remote.pools.pool import Pool, Shared
+from batchyard.backends.remote.pools.records import Claim, News
+from batchyard.backends.remote.pools.sizing import worker_for
+from batchyard.backends.remote.provider import RemoteSettings
+from batchyard.core.options import Options
+
+SETTINGS = RemoteSettings(workers=1)
+
+
+def job(number, priority=0.0, **more):
+    attempt = {"key": f"run-{number}", "job": f"job/{number}", "cpu": 1000, **more}
+    return Submission(attempt, SETTINGS, Options(), priority)
+
+
+class Bench:
+    """A pool with one worker, whose reports the test writes."""
+
+    def __init__(self, jobs):
+        self.shared = Shared()
+        self.pool = Pool("pool", "", self.shared, file_wait=60)
+        self.pool.template = worker_for(job(0), runs_images=False)
+        self.worker = self.pool.crew.hire("run-01")
+        for number in range(1, jobs + 1):
+            self.pool.hold(job(number))
+
+    def pack(self):
+        packed = self.pool.pack(workers=1, gap=0.2, now=0.0)
+        return [[attempt["key"] for attempt in ticket] for ticket in packed[1]] if packed else []
+
+    def report(self, took=(), ended=(), seconds=5.0, hidden=()):
+        news = [{"key": key, "status": "ok", "seconds": seconds} for key in ended]
+        found = News([{"took": list(took), "news": news}], True, set(hidden))
+        self.pool.heard(self.worker, self.worker.next, found, 0.0, 0.0)
+
+    def finish_all(self, seconds):
+        self.report(self.pool.queued, list(self.pool.sent), seconds)
+
+    def statuses(self):
+        return [(report["key"], report["status"]) for report in self.shared.reports]
+
+
+def test_an_urgent_job_that_comes_late_passes_all_but_the_few_in_the_queue():
+    bench = Bench(jobs=1000)
+    assert bench.pack() == [["run-1"], ["run-2"], ["run-3"], ["run-4"]]
+    bench.pool.hold(job(2000, priority=9.0))
+    assert bench.pack() == []
+    bench.report(took=["run-1-4/0"])
+    assert bench.pack() == [["run-2000"]]
+
+
+@pytest.mark.parametrize(("seconds", "size"), [(5.0, 1), (0.06, 3)])
+def test_only_jobs_that_have_proved_short_share_a_ticket(seconds, size):
+    bench = Bench(jobs=1000)
+    bench.pack()
+    bench.finish_all(seconds)
+    assert max(map(len, bench.pack())) == size
+
+
+def test_an_outcome_counts_once_and_not_after_its_worker_was_given_up():
+    bench = Bench(jobs=2)
+    bench.pack()
+    bench.report(bench.pool.queued, ["run-1", "run-1"])
+    bench.pool.crew.end(bench.worker, "lost", "silent", now=0.0)
+    bench.report()
+    bench.report(ended=["run-1", "run-2"])
+    assert bench.statuses() == [("run-1", "ok"), ("run-2", "lost")]
+    assert bench.pool.load == bench.pool.waiting == 0
+
+
+def test_a_ticket_that_a_dead_worker_claimed_unreported_is_found_by_its_claim():
+    bench = Bench(jobs=2)
+    bench.pack()
+    bench.pool.gone(bench.worker, {"status": "preempted"}, now=0.0)
+    bench.report()
+    assert bench.pool.to_inspect == {"run-1-2/0", "run-1-2/1"}
+    bench.pool.inspected({"run-1-2/0": Claim("run-01"), "run-1-2/1": None}, lease=9, now=0.0)
+    bench.worker = bench.pool.crew.workers["run-01"]
+    bench.report()
+    assert bench.statuses() == [("run-1", "preempted")]
+    bench.pool.inspected({"run-1-2/1": None}, lease=9, now=10.0)
+    assert bench.statuses()[1:] == [("run-2", "lost")]
+
+
+def test_an_outcome_waits_for_outputs_that_the_file_system_shows_late():
+    bench = Bench(jobs=2)
+    bench.pack()
+    bench.report(bench.pool.queued, ["run-1", "run-2"], hidden=["run-1", "run-2"])
+    bench.pool.shown(["run-1", "run-2"], still={"run-2"}, began=1.0)
+    assert bench.statuses() == [("run-1", "ok")]
+    bench.pool.shown(["run-2"], still={"run-2"}, began=61.0)
+    assert len(bench.statuses()) == 2
+
+
+def test_a_worker_has_its_jobs_image_only_where_the_provider_runs_images():
+    provisions = {"image": "tool", "secrets": {"TOKEN": "aws:t"}, "requirements": ["x"]}
+    assert "provisions" not in worker_for(job(1, provisions=provisions), False).attempt
+    worker = worker_for(job(1, provisions=provisions), True)
+    assert worker.attempt["provisions"] == {"image": "tool", "secrets": {"TOKEN": "aws:t"}}
+    assert worker_for(job(1, provisions={"secrets": {"/etc/key": "aws:t"}}), True) is None
+
+
+@pytest.mark.slow
+def test_a_dry_run_shows_the_workers_that_would_be_submitted(project):
+    flags = ["--on", "slurm", "--workers", "4", "--set", "worker_cpu=8", "-n", "--show-requests"]
+    shown = project.cli("map", "true", "--count", "20", *flags).stdout
+    assert shown.count("--job-name") == 1
+    assert all(word in shown for word in ("=worker", "--cpus-per-task=8", "--array=0-2"))
+    assert not (project / ".batchyard").exists()
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "workers", "fault"),
+    [
+        ("", {}, -1, "workers must be a whole number from 0"),
+        ("", {}, "4", "workers must be a whole number from 0"),
+        ("workers = -2", {}, None, "workers: must be 0 or more"),
+        ("worker_cpu = 0", {}, 2, "worker_cpu: must be at least 0.1"),
+        ("worker_memory = 4000", {}, 2, "worker_memory: .* add a unit"),
+        ('worker_time = "soon"', {}, 2, "worker_time: cannot read"),
+        ("worker_lease = 1", {}, 2, "worker_lease: must be at least 5s"),
+        ("", {"settings": {"workers": 3}}, 2, "one job can only have 0"),
+    ],
+)
+def test_wrong_settings_are_refused_before_anything_starts(project, target, options, workers, fault):
+    project.write("batchyard.toml", f'[targets.c]\nbackend = "slurm"\n{target}\n')
+    batch = Batch("wrong")
+    batch.shell("true", **options)
+    with pytest.raises(InvalidInput, match=fault):
+        batch.run(on="c", workers=workers, dry_run=True)
+
+
+def test_a_batch_that_asks_for_workers_runs_unchanged_on_local_cores(project):
+    batch = Batch("here")
+    batch.shell("true")
+    assert batch.run(workers=4).counts == {"succeeded": 1}
