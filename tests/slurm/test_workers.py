@@ -1,9 +1,11 @@
 """Workers that pull jobs from a folder, on a real Slurm."""
 
+import contextlib
 import itertools
 import json
 import os
 import signal
+import sqlite3
 
 import pytest
 
@@ -218,7 +220,7 @@ def test_cancel_without_a_driver_ends_waiting_workers_and_clean_removes_the_pool
     assert set(project.states("status").values()) == {"cancelled"}
     assert not site.queue()
     assert leftovers(project)
-    project.cli("clean")
+    project.cli("clean", "--yes")
     assert not leftovers(project)
 
 
@@ -228,3 +230,41 @@ def test_doctor_sends_its_probe_through_a_worker(site, project):
     assert "--job-name=worker" in site.calls("sbatch")[-1]
     wait_for(lambda: not site.queue())
     assert not list(project.folder.glob(".batchyard/doctor-*"))
+
+
+def test_killing_half_of_the_workers_and_the_driver_loses_no_job_and_publishes_none_twice(
+    site, project
+):
+    site.configure("workers = 4", "worker_cpu = 2", 'poll_interval = "1s"')
+    held = f'touch "$GATES/held-$index-$PPID"; {Project.WAIT}'
+    script = (
+        f'echo "$index" >> "$LEDGER"; if [ "$(wc -l < "$LEDGER")" -gt 150 ]; then {held}; fi; '
+        'echo "$BATCHYARD_ATTEMPT" > "$out"'
+    )
+    command = ["map", script, "--count", "500", "--output", "out=o/{index}"]
+
+    def published():
+        return {p.name: (p.read_text(), p.stat().st_ino) for p in (project / "o").glob("*")}
+
+    def workers():
+        return sorted({int(path.name.split("-")[2]) for path in project.gates.glob("held-*")})
+
+    driver = project.start(*command)
+    wait_for(lambda: len(workers()) == 4 and published(), 120)
+    for pid in (*workers()[:2], driver.pid):
+        os.kill(pid, signal.SIGKILL)
+    driver.wait()
+    before = published()
+    project.open_gate()
+
+    assert set(project.states(*command).values()) <= {"succeeded", "reused"}
+    after = published()
+    assert len(after) == 500 and before.items() <= after.items()
+    assert {project.counts()[index] for index in before} == {1}
+    [journal] = project.folder.glob(".batchyard/*/journal.sqlite")
+    with contextlib.closing(sqlite3.connect(journal)) as database:
+        counted = database.execute("SELECT key FROM attempts WHERE status = 'ok'").fetchall()
+    assert sorted(key for (key,) in counted) == sorted(text.strip() for text, _ in after.values())
+    assert max(project.counts().values()) == 2
+    wait_for(lambda: not site.queue())
+    assert not leftovers(project)

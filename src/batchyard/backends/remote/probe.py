@@ -39,6 +39,9 @@ def probe(
         "cpu": 1000,
         "script": "true",
     }
+    # A worker runs in its jobs' image, which must therefore have Python.
+    if backend.settings.workers and (image := getattr(backend.settings, "image", "")):
+        attempt["provisions"] = {"image": image}
 
     def wait(seconds: float) -> Any:
         deadline = time.monotonic() + seconds
