@@ -224,6 +224,19 @@ def test_cancel_without_a_driver_ends_waiting_workers_and_clean_removes_the_pool
     assert not leftovers(project)
 
 
+def test_ctrl_c_cancels_workers_that_are_just_being_submitted(site, project):
+    site.configure("workers = 2", 'partition = "closed"')
+    site.wrap("sbatch", f'echo x >> "$LEDGER"; {Project.WAIT}; exec "$real" "$@"')
+    driver = project.start("map", "true", "--count", "6")
+    project.wait_for_ledger(1)
+    driver.send_signal(signal.SIGINT)
+    wait_for(lambda: set(project.states("status").values()) == {"cancelled"})
+    project.open_gate()
+    project.finish(driver, status=130)
+    assert site.calls("scancel")
+    assert not site.queue()
+
+
 def test_doctor_sends_its_probe_through_a_worker(site, project):
     site.configure("workers = 2")
     assert "a probe job ran" in project.cli("doctor").stdout

@@ -23,8 +23,7 @@ class Bench:
 
     def __init__(self, jobs):
         self.shared = Shared()
-        self.pool = Pool("pool", "", self.shared, file_wait=60)
-        self.pool.template = worker_for(job(0), runs_images=False)
+        self.pool = Pool("pool", "", (1000, 0), self.shared, file_wait=60)
         self.worker = self.pool.crew.hire("run-01")
         for number in range(1, jobs + 1):
             self.pool.hold(job(number))
@@ -50,8 +49,8 @@ def test_an_urgent_job_that_comes_late_passes_all_but_the_few_in_the_queue():
     assert bench.pack() == [["run-1"], ["run-2"], ["run-3"], ["run-4"]]
     bench.pool.hold(job(2000, priority=9.0))
     assert bench.pack() == []
-    bench.report(took=["run-1-4/0"])
-    assert bench.pack() == [["run-2000"]]
+    bench.report(took=["run-1-4/0", "run-1-4/1"])
+    assert bench.pack() == [["run-2000"], ["run-5"]]
 
 
 @pytest.mark.parametrize(("seconds", "size"), [(5.0, 1), (0.06, 3)])

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from batchyard.backends.base import Backend, Context, Request, Submission
 from batchyard.core import units
+from batchyard.core.errors import BatchyardError
 from batchyard.core.options import Options
 from batchyard.core.pool import UNLIMITED, Capacity
 from batchyard.runtime.formats import Outcome, Start, Wait
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _LONGEST_LOOK_GAP = 5.0
 _TELL_OF_WAIT_AFTER = 10.0
 _REPEAT_AFTER = 1800.0
+_PATIENCE_TO_ABANDON = 10.0
 _STRAGGLER = 2.0
 """Seconds that a submission with no answer gets to arrive. A later one does nothing."""
 
@@ -151,8 +153,16 @@ class RemoteBackend(Backend):
 
     def _abandon(self, keys: Collection[str]) -> None:
         """At the end: cancel the whole arrays of these, and do not wait to see them gone."""
-        names = {self._tracker.places[key][0].name for key in keys if key in self._tracker.places}
-        if unended := [array for array in self._tracker.to_poll() if array.name in names]:
+        places, deadline = self._tracker.places, time.monotonic() + _PATIENCE_TO_ABANDON
+        for key in keys:
+            self._loading.remove(key)
+            self._sender.gathering.remove(key)
+        arrays = {places[key][0].name for key in keys if key in places}
+        # One that is on its way has no id to cancel it by.
+        while self._tracker.is_sending(arrays) and time.monotonic() < deadline:
+            with contextlib.suppress(BatchyardError):
+                self.context.loop.turn(0.05)
+        if unended := [array for array in self._tracker.to_poll() if array.name in arrays]:
             with contextlib.suppress(Trouble):
                 self._provider.cancel(unended)
 
@@ -280,7 +290,7 @@ class RemoteBackend(Backend):
         if self._pools:
             self._pools.dismiss()
         if not self.context.durable:
-            self._abandon(self._tracker.places)
+            self._abandon(list(self._tracker.places))
         if open_keys is not None:
             with contextlib.suppress(OSError):  # The next run removes what is left.
                 if self._pools or self._provider.workdir.names(POOLS):

@@ -129,6 +129,9 @@ class Tracker:
                 doomed += [array.sent(indexes)] if indexes else []
         return doomed
 
+    def is_sending(self, names: Iterable[str]) -> bool:
+        return any(self.arrays[name].is_sending for name in names if name in self.arrays)
+
     def to_poll(self) -> list[Sent]:
         unended = (
             (array, [index for index, e in array.elements.items() if not e.has_ended])

@@ -115,16 +115,16 @@ def script(array: Array, site: Site) -> str:
         # Slurm 22.05 to 23.02 do not hand this down to an srun in the job.
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
     ]
-    if any("pull" in submission.attempt for submission in array.submissions):
-        # The limit may be the partition's, which only Slurm knows.
-        job = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
-        lines.append(f'export {TIME_LEFT}=$(squeue --noheader --jobs="{job}" --format=%L)')
     if settings.setup_lines:
         lines += [
             f"trap 'exit {EXIT_SETUP}' EXIT; set -e",
             f"eval {quote(settings.setup_lines)}",
             "set +e; trap - EXIT",
         ]
+    if any("pull" in submission.attempt for submission in array.submissions):
+        # The limit may be the partition's, which only Slurm knows.
+        job = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+        lines.append(f'export {TIME_LEFT}=$(squeue --noheader --jobs="{job}" --format=%L)')
     python, runtime = quote(site.python), quote(os.path.join(site.packages, "batchyard"))
     lines += [
         f"[ -x {python} ] && [ -d {runtime} ] || exit {EXIT_NO_PYTHON}",

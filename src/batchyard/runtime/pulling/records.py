@@ -50,6 +50,8 @@ class Orders(TypedDict):
     format: int
     likeness: str
     """Equal for pools whose workers are alike."""
+    size: tuple[int, int]
+    """A worker's cpu and memory."""
     workers: list[str]
     """The keys of those that may be alive. They are here before they are submitted."""
     leave: list[str]

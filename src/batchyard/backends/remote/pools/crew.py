@@ -15,6 +15,8 @@ class Worker(Struct):
     """How many false starts in a row came before it."""
     next: int = 0
     """The number of its first report that is unread."""
+    old: float = -1
+    """The number of its last report that an earlier driver may have acted on."""
     heard: float = NEVER
     """When it last showed life. Like all times here, it is on the driver's clock."""
     waits: str = ""

@@ -1,7 +1,6 @@
 """Decides which attempts go to which pool, and starts, replaces and dismisses the workers."""
 
 import contextlib
-import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -30,10 +29,6 @@ from .sizing import allot, worker_for, worker_options
 
 _STAFFING_GAP = 0.05
 _PATIENCE_TO_CLOSE = 5.0
-
-
-def _whole(load: float) -> int:
-    return math.ceil(round(load, 6))
 
 
 class Direct(NamedTuple):
@@ -108,13 +103,14 @@ class Pools:
             if pool.likeness == likeness and not pool.is_closed:
                 break
         else:
-            pool = self._add_pool(f"batchyard-{os.urandom(8).hex()}", likeness)
+            size = (template.attempt["cpu"], template.attempt.get("memory", 0))
+            pool = self._add_pool(f"batchyard-{os.urandom(8).hex()}", likeness, size)
         if not pool.template:
             pool.template, self._token = template, job.attempt["key"].rpartition("-")[0]
         return pool if job.options.time <= USABLE * pool.crew.life else None
 
-    def _add_pool(self, name: str, likeness: str) -> Pool:
-        self._pools.append(Pool(name, likeness, self._shared, self._file_wait))
+    def _add_pool(self, name: str, likeness: str, size: tuple[int, int]) -> Pool:
+        self._pools.append(Pool(name, likeness, size, self._shared, self._file_wait))
         return self._pools[-1]
 
     def submit(self, submissions: Sequence[Submission]) -> None:
@@ -167,7 +163,7 @@ class Pools:
         workers = [key for found in stored for key in found.latest if key not in owners]
         for found in stored:
             pool = next((pool for pool in self._pools if pool.name == found.name), None)
-            pool = pool or self._add_pool(found.name, found.orders["likeness"])
+            pool = pool or self._add_pool(found.name, found.orders["likeness"], found.orders["size"])
             pool.inherit(found, withdraw=not self._context.read_only)
         self._direct.find(workers + [key for key in keys if key not in owners])
         if doomed := [key for key, is_doomed in sought.items() if is_doomed]:
@@ -267,16 +263,16 @@ class Pools:
         return worker
 
     def _grow(self, pools: list[Pool]) -> None:
-        if not (pools := [pool for pool in pools if _whole(pool.load)]):
+        if not (pools := [pool for pool in pools if pool.load]):
             return
         # Where there are too few for all pools, those that have a worker keep it.
         pools.sort(key=lambda pool: not pool.crew.staying)
-        due = dict(zip(pools, allot(self._most, [_whole(p.load) for p in pools]), strict=True))
+        due = dict(zip(pools, allot(self._most, [p.load for p in pools]), strict=True))
         alive = [worker for pool in self._pools for worker in pool.crew.alive]
         free, coming_free = self._most - len(alive), sum(worker.is_leaving for worker in alive)
         for pool in reversed(pools):
             has = len(pool.crew.staying)
-            for number in range(min(due[pool] - has, _whole(pool.waiting))):
+            for number in range(min(due[pool] - has, pool.waiting)):
                 if free > 0:
                     free -= 1
                     self._hire(pool)

@@ -3,6 +3,7 @@
 Only a few attempts are in the queue, so that an urgent one that comes late can pass the others.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from heapq import heappop, heappush
@@ -35,7 +36,7 @@ class Parcel(Struct, gc=False):
     name: str
     jobs: dict[str, str]
     """The jobs' names by their attempts' keys."""
-    share: float = 0.0
+    share: float
     """The part of a worker that each takes."""
     message: str = ""
     holder: str = ""
@@ -53,7 +54,9 @@ class Shared(Struct):
 
 
 class Pool:
-    def __init__(self, name: str, likeness: str, shared: Shared, file_wait: float) -> None:
+    def __init__(self, name: str, likeness: str, size: tuple[int, int], shared: Shared, file_wait: float) -> None:
+        """`size` is a worker's cpu and memory."""
+        self._size = size
         self.name, self.likeness, self.crew = name, likeness, Crew()
         self.template: Submission | None = None
         """Of its workers. An inherited pool has none until a new attempt comes."""
@@ -71,8 +74,8 @@ class Pool:
         self.to_withdraw: set[str] = set()
         self.hidden: dict[str, tuple[Outcome, float]] = {}
         self.doomed: dict[str, bool] = {}
-        self.load = self.waiting = 0.0
-        """How many workers all of its attempts would fill, and those that are not claimed."""
+        self._held_load = self._queued_load = self._claimed_load = 0.0
+        self._queued_count = 0
         self._shared, self._file_wait = shared, file_wait
         self._heap: list[tuple[float, int, str]] = []
         self._arrivals = count()
@@ -83,11 +86,22 @@ class Pool:
         self._inherited: set[str] = set()
         self._waits = ""
 
+    @property
+    def waiting(self) -> int:
+        """How many workers the attempts that are not claimed would fill."""
+        return math.ceil(round(self._held_load + self._queued_load, 4))
+
+    @property
+    def load(self) -> int:
+        """How many all would."""
+        return math.ceil(round(self._held_load + self._queued_load + self._claimed_load, 4))
+
     def orders(self) -> Orders:
         workers = self.crew.workers
         return {
             "format": FORMAT,
             "likeness": self.likeness,
+            "size": self._size,
             "workers": list(workers),
             "leave": [key for key, w in workers.items() if w.is_leaving or w.ended != NEVER],
             "cancel": dict(self.doomed),
@@ -97,22 +111,21 @@ class Pool:
     # On the way to the queue
 
     def hold(self, submission: Submission) -> None:
-        assert self.template
-        attempt, worker = submission.attempt, self.template.attempt
-        sizes = (worker["cpu"], worker.get("memory", 0), attempt["cpu"], attempt.get("memory", 0))
-        share = 1 / places(*sizes)
+        attempt = submission.attempt
+        share = 1 / places(*self._size, attempt["cpu"], attempt.get("memory", 0))
         self.held[attempt["key"]] = (submission, share)
         self._shared.owners[attempt["key"]] = self
         heappush(self._heap, (-submission.priority, next(self._arrivals), attempt["key"]))
-        self.load += share
-        self.waiting += share
+        self._held_load += share
 
     def pack(self, workers: int, gap: float, now: float) -> tuple[str, list[list[Attempt]]] | None:
         """The next file of tickets, if the queue is short. A ticket has `gap` seconds of work."""
         while self._ends and self._ends[0] < now - _SECONDS_QUEUED:
             self._ends.popleft()
-        queued = sum(len(parcel.jobs) for parcel in self.queued.values())
-        load = sum(len(parcel.jobs) * parcel.share for parcel in self.queued.values())
+        queued, load = self._queued_count, self._queued_load
+        # It is filled up only when half empty, or each job would get a file of its own.
+        if 2 * load > _ROUNDS_QUEUED * workers and 2 * queued > len(self._ends):
+            return None
         most = min((queued + len(self.held)) // (4 * workers), _MOST_IN_TICKET)
         tickets: list[tuple[tuple[int, int, float], float, list[Attempt]]] = []
         room, keys = 0.0, list[str]()
@@ -122,6 +135,7 @@ class Pool:
             if not (entry := self.held.pop(key := heappop(self._heap)[2], None)):
                 continue
             attempt, share = entry[0].attempt, entry[1]
+            self._held_load -= share
             needs = (attempt["cpu"], attempt.get("memory", 0), attempt.get("time", 0))
             seconds = self._seconds.get(group_of(attempt["job"]), NEVER)
             if attempt["job"] in self._shared.strikes:
@@ -144,6 +158,14 @@ class Pool:
     def _add(self, parcel: Parcel) -> None:
         self.queued[parcel.name] = parcel
         self.sent.update(dict.fromkeys(parcel.jobs, parcel))
+        self._count(parcel, len(parcel.jobs))
+
+    def _count(self, parcel: Parcel, more: int) -> None:
+        if parcel.holder:
+            self._claimed_load += more * parcel.share
+        else:
+            self._queued_load += more * parcel.share
+            self._queued_count += more
 
     def announce(self, file: str, lines: int) -> None:
         """The file is written, so its tickets can go to the queue."""
@@ -157,11 +179,16 @@ class Pool:
             if key not in self.crew.workers:
                 worker = self.crew.hire(key)
                 worker.next, worker.is_leaving = latest, key in stored.orders["leave"]
+                worker.old = latest
                 self._shared.owners[key] = self
         for name, attempts in stored.tickets.items():
-            earlier = self._claimed.pop(name, None) or self.queued.get(name)
             jobs = {attempt.key: attempt.job for attempt in attempts}
-            self._add(Parcel(name, jobs | (earlier.jobs if earlier else {})))
+            # Others of the same ticket may have been sought before.
+            if earlier := self._claimed.pop(name, None) or self.queued.get(name):
+                self._count(earlier, -len(earlier.jobs))
+                jobs |= earlier.jobs
+            share = 1 / places(*self._size, attempts[0].cpu, attempts[0].memory)
+            self._add(Parcel(name, jobs, share))
             self._shared.owners.update(dict.fromkeys(jobs, self))
             self._inherited.update(jobs)
             self.doomed |= {key: False for key in jobs if key in stored.orders["cancel"]}
@@ -179,8 +206,9 @@ class Pool:
 
     def _claim(self, name: str, worker: Worker) -> None:
         if parcel := self.queued.pop(name, None):
+            self._count(parcel, -len(parcel.jobs))
             parcel.holder, self._claimed[name] = worker.key, parcel
-            self.waiting -= parcel.share * len(parcel.jobs)
+            self._count(parcel, len(parcel.jobs))
 
     def holds(self, worker: Worker) -> int:
         return sum(parcel.holder == worker.key for parcel in self._claimed.values())
@@ -199,7 +227,7 @@ class Pool:
                 self._give_up(parcel.jobs)
             else:
                 if not (worker := self.crew.workers.get(claim.worker)):
-                    worker = Worker(claim.worker, next=claim.report, ended=now, is_gone=True)
+                    worker = Worker(claim.worker, next=claim.report, old=NEVER, ended=now, is_gone=True)
                     self.crew.workers[worker.key] = worker
                 if not self._inherited.isdisjoint(parcel.jobs):
                     worker.next, worker.heard = min(worker.next, claim.report), now
@@ -209,7 +237,7 @@ class Pool:
     def heard(self, worker: Worker, first: int, news: News, began: float, now: float) -> None:
         """Take what a look that began at `began` found of a worker's reports from `first` on."""
         item: Any
-        for report in news.reports:
+        for number, report in enumerate(news.reports, first):
             self.crew.reported(worker, report, now)
             for name in report["took"]:
                 self._claim(name, worker)
@@ -218,8 +246,8 @@ class Pool:
                     continue
                 if "status" not in item:
                     self._shared.reports.append(item)
-                # An earlier driver may have moved the outputs of an inherited one away.
-                elif key in news.hidden and key not in self._inherited:
+                # An earlier driver may have moved the outputs away.
+                elif key in news.hidden and number > worker.old:
                     self.hidden.setdefault(key, (item, now))
                 else:
                     self._settle(item, now)
@@ -229,9 +257,10 @@ class Pool:
                 self._mourn(worker)
 
     def shown(self, keys: Iterable[str], still: set[str], began: float) -> None:
-        for key in keys:
-            if key not in still or began >= self.hidden[key][1] + self._file_wait:
-                self._settle(self.hidden.pop(key)[0], began)
+        for key in self.hidden.keys() & keys:
+            outcome, since = self.hidden[key]
+            if key not in still or began >= since + self._file_wait:
+                self._settle(outcome, began)
 
     def gone(self, worker: Worker, outcome: Outcome, now: float) -> None:
         """Its provider is done with a worker."""
@@ -294,18 +323,18 @@ class Pool:
     def _settle(self, outcome: Outcome, now: float) -> None:
         key = outcome["key"]
         if parcel := self.sent.pop(key, None):
-            job, share, is_waiting = parcel.jobs.pop(key), parcel.share, not parcel.holder
+            job = parcel.jobs.pop(key)
+            self._count(parcel, -1)
             if not parcel.jobs:
-                del (self.queued if is_waiting else self._claimed)[parcel.name]
+                del (self._claimed if parcel.holder else self.queued)[parcel.name]
             if "seconds" in outcome:
                 group = group_of(job)
                 self._seconds[group] = max(outcome["seconds"], 0.9 * self._seconds.get(group, 0))
                 self._ends.append(now)
             self.doomed.pop(key, None)
+            self.hidden.pop(key, None)
             self._inherited.discard(key)
         else:
-            share, is_waiting = self.held.pop(key)[1], True
-        self.load -= share
-        self.waiting -= share * is_waiting
+            self._held_load -= self.held.pop(key)[1]
         del self._shared.owners[key]
         self._shared.reports.append(outcome)

@@ -32,6 +32,8 @@ class Named(Struct, gc=False):
 
     key: str
     job: str
+    cpu: int
+    memory: int = 0
 
 
 class StoredPool(Struct):
