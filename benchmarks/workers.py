@@ -70,7 +70,9 @@ def main() -> None:
             entrant.prepare = lambda folder: wait_for(lambda: not slurm.run("squeue", "-h"), "room")
         title = f"{jobs:,} jobs that write one line, on 2 nodes of 8 slots"
         ratios = race(title, entrants, given.rounds, not given.no_array)
-    goals = [(f"{max(allocations)} allocations; the goal is {WORKERS}", max(allocations) <= WORKERS)]
+    goals = [
+        (f"{max(allocations)} allocations; the goal is {WORKERS}", max(allocations) <= WORKERS)
+    ]
     if ratio := ratios.get(ARRAY):
         goals.append((f"{ratio:.1f}x as fast as the array; the goal is 5x", ratio >= 5))
     if ratio := ratios.get(HYPERQUEUE):

@@ -126,7 +126,9 @@ def test_a_dry_run_shows_the_workers_that_would_be_submitted(project):
         ("", {"settings": {"workers": 3}}, 2, "one job can only have 0"),
     ],
 )
-def test_wrong_settings_are_refused_before_anything_starts(project, target, options, workers, fault):
+def test_wrong_settings_are_refused_before_anything_starts(
+    project, target, options, workers, fault
+):
     project.write("batchyard.toml", f'[targets.c]\nbackend = "slurm"\n{target}\n')
     batch = Batch("wrong")
     batch.shell("true", **options)

@@ -163,7 +163,9 @@ class Pools:
         workers = [key for found in stored for key in found.latest if key not in owners]
         for found in stored:
             pool = next((pool for pool in self._pools if pool.name == found.name), None)
-            pool = pool or self._add_pool(found.name, found.orders["likeness"], found.orders["size"])
+            pool = pool or self._add_pool(
+                found.name, found.orders["likeness"], found.orders["size"]
+            )
             pool.inherit(found, withdraw=not self._context.read_only)
         self._direct.find(workers + [key for key in keys if key not in owners])
         if doomed := [key for key, is_doomed in sought.items() if is_doomed]:

@@ -54,7 +54,9 @@ class Shared(Struct):
 
 
 class Pool:
-    def __init__(self, name: str, likeness: str, size: tuple[int, int], shared: Shared, file_wait: float) -> None:
+    def __init__(
+        self, name: str, likeness: str, size: tuple[int, int], shared: Shared, file_wait: float
+    ) -> None:
         """`size` is a worker's cpu and memory."""
         self._size = size
         self.name, self.likeness, self.crew = name, likeness, Crew()
@@ -227,7 +229,9 @@ class Pool:
                 self._give_up(parcel.jobs)
             else:
                 if not (worker := self.crew.workers.get(claim.worker)):
-                    worker = Worker(claim.worker, next=claim.report, old=NEVER, ended=now, is_gone=True)
+                    worker = Worker(
+                        claim.worker, next=claim.report, old=NEVER, ended=now, is_gone=True
+                    )
                     self.crew.workers[worker.key] = worker
                 if not self._inherited.isdisjoint(parcel.jobs):
                     worker.next, worker.heard = min(worker.next, claim.report), now
