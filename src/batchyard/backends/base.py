@@ -127,7 +127,7 @@ class Backend(ABC):
         """
         from .logs import read_files
 
-        return read_files(self.context.layout, self.settings, key, position)
+        return read_files(self.context.layout, self.settings, key, position, self.bucket_settings())
 
     def check(self) -> list[tuple[bool, str]]:
         """For `doctor`: what was examined, and whether it is in order."""

@@ -1,10 +1,11 @@
 """Reads on in an attempt's logs: its own files, or their copies in a bucket workdir."""
 
 import os
+from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from batchyard.journal.layout import Layout
 
@@ -27,39 +28,57 @@ class Printed(Struct):
     """To read on from. Only its maker knows what it means."""
 
 
-def read_files(layout: Layout, settings: Any, key: str, position: dict[str, int] | None) -> Printed:
-    """The position counts bytes by stream, so it holds for a file and for its copy alike."""
-    offsets, folder = dict(position or {}), layout.attempt(key)
-    workdir = getattr(settings, "workdir", None) or ""
-    pieces = []
+def read_files(
+    layout: Layout,
+    settings: Any,
+    key: str,
+    position: dict[str, int] | None,
+    buckets: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Printed:
+    """The position counts bytes by stream, so it holds for a file and for its copy alike.
+
+    `buckets` is the back end's `bucket_settings`.
+    """
+    offsets, pieces = dict(position or {}), []
     for stream in STREAMS:
         start = offsets.get(stream, 0)
-        data = _read_file(f"{folder}/{stream}", start)
-        if data is None and "://" in workdir:
-            copies = layout.in_workdir(folder, layout.prefix_in(workdir))
-            data = _read_copy(_transfers(layout.root), f"{copies}/{stream}", start)
-        if data:
+        if data := read_file(layout, settings, f"{layout.attempt(key)}/{stream}", start, buckets):
             offsets[stream] = start + len(data)
             pieces.append((stream, data))
     return Printed(pieces, offsets)
 
 
-def _read_file(path: str, start: int) -> bytes | None:
+def read_file(
+    layout: Layout,
+    settings: Any,
+    path: str,
+    start: int,
+    buckets: Mapping[str, Mapping[str, Any]] | None,
+) -> bytes:
+    """The next bytes of a file in an attempt's folder, or of its copy."""
     try:
         with open(path, "rb") as file:
             file.seek(start)
             return file.read(_MOST)
     except FileNotFoundError:
-        return None
+        workdir = getattr(settings, "workdir", None) or ""
+    if "://" not in workdir:
+        return b""
+    url = layout.in_workdir(path, layout.prefix_in(workdir, create=False))
+    return _read_copy(transfers_for(layout.root, buckets or {}), url, start)
+
+
+def transfers_for(root: str, buckets: Mapping[str, Mapping[str, Any]]) -> "Transfers":
+    return _transfers(root, json.encode(buckets))
 
 
 @cache
-def _transfers(root: str) -> "Transfers":
-    from batchyard.readers.buckets import read_buckets
+def _transfers(root: str, buckets: bytes) -> "Transfers":
+    from batchyard.readers.buckets import read_buckets, with_defaults
     from batchyard.runtime.stores import Stores
     from batchyard.runtime.transfers import Transfers
 
-    return Transfers(Stores(read_buckets(root, os.environ)))
+    return Transfers(Stores(with_defaults(read_buckets(root, os.environ), json.decode(buckets))))
 
 
 def _read_copy(transfers: "Transfers", url: str, start: int) -> bytes:

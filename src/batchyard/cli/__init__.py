@@ -13,8 +13,11 @@ import batchyard
 _COMMANDS = {
     "run": "Run a Python script or a batch file.",
     "map": "Run one script for each row, number or file.",
+    "list": "Show batches and their runs.",
     "status": "Show the state of the last run's jobs.",
     "logs": "Print what a job printed.",
+    "why": "Say why a job ran, was reused or was skipped.",
+    "debug": "Open a shell or pdb in a failed job.",
     "cancel": "End all that a batch has running.",
     "report": "Write an HTML page about the last run.",
     "clean": "Remove old attempts and temporary files.",
@@ -44,7 +47,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        # A module called `list` would hide the built-in from this one.
+        name = "listing" if cmd_name == "list" else cmd_name
+        command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -1,76 +1,72 @@
-"""`batchyard logs`: what a job's last attempt printed."""
+"""`batchyard logs`: what an attempt of a job printed, or is printing."""
 
-import codecs
-import shutil
-import sys
+from contextlib import closing
+from tempfile import SpooledTemporaryFile
 
 import click
 
-from batchyard.core.errors import InvalidInput, nearest
-from batchyard.core.spec import matcher
-from batchyard.core.text import printable
-from batchyard.journal.layout import Layout
-from batchyard.journal.reader import JournalReader
+from batchyard.backends.logs import STREAMS
+from batchyard.core.errors import BatchyardError, explained
+from batchyard.inspecting import following
+from batchyard.inspecting.story import Story, story_of
+from batchyard.journal.rows import AttemptRow
 
-from .batches import batch_option, find_batches
+from .batches import attempt_option, batch_option, find_job
+from .output import LogPrinter, tell
 
 
 @click.command()
 @click.argument("job")
 @batch_option
-@click.option("--stdout", "only_stdout", is_flag=True, help="Only its standard output.")
-@click.option("--stderr", "only_stderr", is_flag=True, help="Only its standard error.")
-def logs(job: str, batch: str | None, only_stdout: bool, only_stderr: bool) -> None:
+@attempt_option
+@click.option("-f", "--follow", is_flag=True, help="Print more as it comes, until the job is over.")
+@click.option("--stdout", is_flag=True, help="Only its standard output.")
+@click.option("--stderr", is_flag=True, help="Only its standard error.")
+def logs(
+    job: str, batch: str | None, attempt: int | None, follow: bool, stdout: bool, stderr: bool
+) -> None:
     """Print the standard output, then the standard error, of JOB's last attempt.
 
     JOB is a name, or a pattern that matches one job. Into a file or a pipe the bytes go as they
     are; a terminal is shown control characters, not driven by them.
     """
-    layout, number, name = _find_job(job, batch)
-    with JournalReader(layout) as journal:
-        key = journal.last_attempt(number)
-    if key is None:
-        print(printable(f'job "{name}" has not run'), file=sys.stderr)
-        return
-    streams = [s for s, skip in (("stdout", only_stderr), ("stderr", only_stdout)) if not skip]
-    printed = [print_log(f"{layout.attempt(key)}/{s}", s) for s in streams or ("stdout", "stderr")]
-    if not any(printed):
-        print(printable(f'job "{name}" printed nothing'), file=sys.stderr)
-
-
-def _find_job(job: str, batch: str | None) -> tuple[Layout, int, str]:
-    known = []
-    for layout, _ in reversed(find_batches(batch)):
-        with JournalReader(layout) as journal:
-            names = journal.names()
-        if job in names:
-            return layout, names[job], job
-        known += [(layout, number, name) for name, number in names.items()]
-    is_match = matcher([job])
-    matches = [entry for entry in known if is_match(entry[2])]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        some = ", ".join(f'"{name}"' for _, _, name in matches[:5])
-        raise InvalidInput(f'"{job}" matches {len(matches):,} jobs, such as {some}; name one')
-    raise InvalidInput(
-        f'there is no job "{job}"{nearest(job, [entry[2] for entry in known[:5000]])}'
-    )
-
-
-def print_log(path: str, stream: str = "") -> bool:
-    """Whether there is such a log. On a terminal, `stream` is its heading."""
+    story = story_of(*find_job(job, batch))
+    chosen = story.numbered(attempt) if attempt else None
+    only = "" if stdout == stderr else "stdout" if stdout else "stderr"
     try:
-        with open(path, "rb") as log:
-            if not sys.stdout.isatty():
-                shutil.copyfileobj(log, sys.stdout.buffer)
-                return True
-            if stream:
-                print(f"--- {stream} ---", file=sys.stderr, flush=True)
-            chunks = iter(lambda: log.readline(65536), b"")
-            for text in codecs.iterdecode(chunks, "utf-8", "replace"):
-                sys.stdout.write(printable(text.replace("\r\n", "\n").replace("\r", "\n")))
-            sys.stdout.flush()
-            return True
-    except FileNotFoundError:
-        return False
+        if follow:
+            printer = LogPrinter()
+            for stream, data in following.follow(story, chosen, bool(only), tell):
+                if only in ("", stream):
+                    printer.write(data, "" if only or stream == "both" else stream)
+        elif chosen := chosen or following.attempt_to_show(story):
+            _print(story, chosen, only)
+        else:
+            tell(f'job "{story.report.name}" has not run')
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BatchyardError(f"cannot read the logs: {explained(error)}") from None
+
+
+def _print(story: Story, attempt: AttemptRow, only: str) -> None:
+    printer, count = LogPrinter(), len(story.attempts)
+    if count > 1:
+        tell(f"attempt {story.number_of(attempt)} of {count}; --attempt N shows another")
+    if attempt.key != story.open_key:
+        for name in [only] if only else STREAMS:
+            printer.copy(f"{story.layout.attempt(attempt.key)}/{name}", name)
+    else:
+        log = following.Log(story, attempt, apart=bool(only))
+        with closing(log), SpooledTemporaryFile(1 << 24) as errors:
+            for stream, data in log.news(has_ended=attempt.status is not None):
+                if stream == "stderr" and not only:
+                    errors.write(data)
+                elif only in ("", stream):
+                    printer.write(data, "" if stream == "both" else stream)
+            errors.seek(0)
+            while data := errors.read(1 << 20):
+                printer.write(data, "stderr")
+    if not printer.has_printed:
+        so_far = attempt.status is None
+        tell(f'job "{story.report.name}" has no output to show{" yet" * so_far}')

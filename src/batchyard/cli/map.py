@@ -159,9 +159,9 @@ def _check_habits(script: str, variable: str) -> None:
 
 def _print_output(batch: "Batch") -> None:
     from . import reader_may_leave
-    from .logs import print_log
+    from .output import LogPrinter
 
     with reader_may_leave():
         for _, report in sorted(batch._reports.items()):
             if report.key:
-                print_log(f"{batch._layout.attempt(report.key)}/stdout")
+                LogPrinter().copy(f"{batch._layout.attempt(report.key)}/stdout")

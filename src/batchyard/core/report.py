@@ -85,6 +85,8 @@ class Tally(Struct):
     groups: dict[str, Group] = {}
     transfers: str = ""
     """How far those that are under way have come."""
+    reading: list[int] = []
+    """The journal's ids of the first jobs that wait for their files to be read."""
 
     def group(self, name: str) -> Group:
         if name not in self.groups and len(self.groups) >= _MOST_GROUPS:

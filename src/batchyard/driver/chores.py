@@ -13,6 +13,7 @@ class Chores:
         self._resume = resume
         self._waiters: dict[str, list[int]] = {}
         self._left: dict[int, int] = {}
+        self.waiting = self._left.keys()
 
     def wait_for(self, job: int, chores: Mapping[str, Callable[[], object]]) -> None:
         self._left[job] = len(chores)

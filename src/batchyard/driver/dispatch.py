@@ -1,5 +1,7 @@
 """Sends attempts to their back ends, in bulk and after the journal has them, and hears back."""
 
+import contextlib
+import os
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +10,7 @@ from batchyard.core import instructions as orders
 from batchyard.core.machine import Attempt, Node, Phase
 from batchyard.core.states import State
 from batchyard.journal.rows import OpenAttempt, Request
-from batchyard.runtime import FORMAT
+from batchyard.runtime import FORMAT, staging
 
 from .attempts import AttemptWriter
 from .destinations import Destination
@@ -17,6 +19,7 @@ from .ledger import Live, failure_of
 from .stage import Stage
 
 if TYPE_CHECKING:
+    from batchyard.runtime.formats import Attempt as Told
     from batchyard.runtime.formats import Outcome, Start, Status, Wait
 
 _SHUTDOWN_CODES = (129, 137, 143)
@@ -72,19 +75,31 @@ class Dispatch(Stage):
             self.hear(copied)
         else:
             try:
-                attempt = self._writer.write(order, spec, plan)
+                attempt = self._write(order, plan, destination)
             except ValueError as error:
                 self._end(key, "setup", str(error))
                 return
-            if destination.provisioners and spec.options in destination.provisioners:
-                destination.provisioners[spec.options].provide(attempt, spec)
             if spec.options.checkpoint:
                 self._drop_checkpoints(spec, keep=request.fingerprint)
-            if buckets:
-                buckets.stage(attempt, spec, destination)
             settings = destination.settings_for(spec.options)
             submission = Submission(attempt, settings, spec.options, node.priority)
             self._submissions.setdefault(destination, []).append(submission)
+
+    def _write(self, order: orders.Submit, plan: Plan, destination: Destination) -> "Told":
+        spec = self._specs[order.job]
+        attempt = self._writer.write(order, spec, plan)
+        if destination.provisioners and spec.options in destination.provisioners:
+            destination.provisioners[spec.options].provide(attempt, spec)
+        if buckets := self._admission.buckets:
+            buckets.stage(attempt, spec, destination)
+        return attempt
+
+    def _keep_told(self, key: str, live: Live, plan: Plan) -> None:
+        """For `debug`, unless the runtime could. It is written anew, so a success pays nothing."""
+        if not os.path.exists(f"{self._layout.attempt(key)}/{staging.TOLD}"):
+            order = orders.Submit(live.job, key, live.request.demand, live.request.devices)
+            with contextlib.suppress(OSError, ValueError):
+                staging.keep_told(self._write(order, plan, live.destination))
 
     def _is_out_of_date(self, plan: Plan) -> bool:
         """Whether an input has changed while the job waited for room."""
@@ -149,6 +164,8 @@ class Dispatch(Stage):
         if status in ("unstarted", "withdrawn"):
             report.attempts -= 1
             return
+        if status not in ("ok", "cancelled") and self._journal.durable:
+            self._keep_told(order.key, live, live.plan)
         if status == "void":
             for path in live.plan.seen:
                 self._planning.contents.forget(path)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Context
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _TICK = 0.1
 _SAVE_EVERY = 30.0
 _FORCED_WAIT = 2.0
+_MOST_READING = 1000
 
 
 class Driver:
@@ -169,7 +171,9 @@ class Driver:
         if self._admission.buckets:
             self.ledger.tally.transfers = self._admission.buckets.progress(self._live)
         self._observer.progress(self.ledger.tally)
-        if self._journal.is_behind or self._now >= self._saved + _SAVE_EVERY:
+        reading = [self.ledger.ids[job] for job in islice(self._judging.reading, _MOST_READING)]
+        is_news, self.ledger.tally.reading = reading != self.ledger.tally.reading, reading
+        if is_news or self._journal.is_behind or self._now >= self._saved + _SAVE_EVERY:
             self.save()
         if self.machine.cancelled:
             return

@@ -25,6 +25,8 @@ class Judging(Stage):
     def __init__(self, *shared: Any) -> None:
         super().__init__(*shared)
         self._chores = Chores(self._loop, self._resume)
+        self.reading = self._chores.waiting
+        """The jobs that wait for slow work."""
         self._stored_blobs: set[str] = set()
         self._shared = shared
         self.revival: Revival | None = None

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Backend, Context
@@ -65,30 +65,42 @@ def _news(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> dict[str, 
 def present_reports(journal: JournalReader, run: int, has_driver: bool) -> list[tuple[str, Report]]:
     """A run's jobs with their groups, as they stand now even if its driver has died."""
     reports = journal.reports(run)
-    attempts = [attempt for attempt in journal.open_attempts() if attempt.job in reports]
+    bring_up_to_date(journal, reports, journal.open_attempts(), has_driver)
+    return list(reports.values())
+
+
+def bring_up_to_date(
+    journal: JournalReader,
+    reports: Mapping[int, tuple[str, Report]],
+    attempts: Sequence[OpenAttempt],
+    has_driver: bool,
+) -> dict[str, Any]:
+    """Let `reports` show the open `attempts`. Returns what their targets said, by key."""
+    attempts = [attempt for attempt in attempts if attempt.job in reports]
     news = {} if has_driver else _news(journal, attempts)
     for attempt in attempts:
         report = reports[attempt.job][1]
         if report.state is State.WAITING:
             report.state = State.QUEUED
             report.attempts += 1
+            report.why = attempt.request.why
         if report.state in (State.QUEUED, State.RUNNING) and attempt.key in news:
             if "reason" in news[attempt.key]:
                 report.state, report.waits = State.QUEUED, news[attempt.key]["reason"]
             else:
                 report.key = attempt.key
-                _bring_up_to_date(report, news[attempt.key])
-    return list(reports.values())
+                _hear(report, news[attempt.key])
+    return news
 
 
-def _bring_up_to_date(report: Report, news: "Outcome") -> None:
+def _hear(report: Report, news: "Outcome") -> None:
     status = news.get("status")
     if status is None:
         report.state = State.RUNNING
     elif status == "unstarted":
         report.state, report.attempts = State.WAITING, report.attempts - 1
     elif status == "ok":
-        report.state, report.exit_code = State.SUCCEEDED, 0
+        report.state, report.exit_code, report.failure = State.SUCCEEDED, 0, None
         report.why = "the next run publishes its outputs"
     else:
         report.state, report.exit_code = State.FAILED, news.get("exit_code")

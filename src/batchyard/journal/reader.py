@@ -1,6 +1,8 @@
 """Questions to a journal, with or without a live driver."""
 
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from msgspec import json
@@ -12,11 +14,32 @@ from batchyard.core.targets import Target
 
 from .database import explaining, open_to_read
 from .layout import Layout
-from .rows import GraphPart, OpenAttempt, Record, Request, RunRow
+from .rows import AttemptRow, Ending, GraphPart, OpenAttempt, Record, Request, RunRow
 
 _AT_RISK = 600.0
 """Seconds for which a file may be in memory only, after it was written."""
 _decode_record = json.Decoder(Record).decode
+_decode_targets = json.Decoder(dict[str, Target]).decode
+_REPORT = "name, state, attempts, why, exit_code, key, reason, message"
+_STATES = {state.value: state for state in State}
+
+
+def _report(
+    name: str,
+    state: str,
+    attempts: int,
+    why: str,
+    exit_code: int | None,
+    key: str,
+    reason: str | None,
+    message: str | None,
+) -> Report:
+    report = Report(name, _STATES[state], attempts, why, exit_code, key)
+    if reason:
+        report.failure = Failure(reason, message or "")
+    elif message:
+        report.waits = message
+    return report
 
 
 class JournalReader:
@@ -35,15 +58,39 @@ class JournalReader:
         with explaining(self.layout.journal):
             return self._database.execute(query, values).fetchall()
 
-    def last_run(self) -> RunRow | None:
-        query = (
-            "SELECT id, batch, token, host, boot, pid, started, active, ended, tally "
-            "FROM runs ORDER BY id DESC LIMIT 1"
-        )
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Answers within it agree. On a shared file system it holds up the driver, so be quick."""
+        self._rows("BEGIN")
+        try:
+            yield
+        finally:
+            self._database.rollback()
+
+    def _runs(self, which: str, *values: object) -> list[RunRow]:
+        query = "SELECT id, batch, token, host, boot, pid, started, active, ended, tally FROM runs "
         with explaining(self.layout.journal):
-            for *row, tally in self._rows(query):
-                return RunRow(*row, json.decode(tally, type=Tally))  # type: ignore[call-arg]
-        return None
+            return [
+                RunRow(*row, json.decode(tally, type=Tally))  # type: ignore[call-arg]
+                for *row, tally in self._rows(query + which, *values)
+            ]
+
+    def runs(self) -> list[RunRow]:
+        return self._runs("ORDER BY id")
+
+    def last_run(self) -> RunRow | None:
+        return next(iter(self._runs("ORDER BY id DESC LIMIT 1")), None)
+
+    def run_by_id(self, run: int) -> RunRow:
+        return self._runs("WHERE id = ?", run)[0]
+
+    def target_names(self) -> dict[int, list[str]]:
+        """By run."""
+        with explaining(self.layout.journal):
+            return {
+                run: sorted({each.name for each in _decode_targets(targets).values()})
+                for run, targets in self._rows("SELECT id, targets FROM runs")
+            }
 
     def jobs(self) -> dict[str, tuple[int, bytes | None]]:
         """Every job that was ever in a run, with its id and its record."""
@@ -91,21 +138,19 @@ class JournalReader:
         """The attempt's target as it was set then."""
         [(targets,)] = self._rows("SELECT targets FROM runs WHERE id = ?", attempt.run)
         with explaining(self.layout.journal):
-            return json.decode(targets, type=dict[str, Target])[attempt.request.target]
+            return _decode_targets(targets)[attempt.request.target]
 
     def reports(self, run: int, *, most_failed: int | None = None) -> dict[int, tuple[str, Report]]:
         """The jobs of a run by id, each with its group; or, quickly, only a few that failed."""
-        query = (
-            "SELECT id, grp, name, state, attempts, why, exit_code, key, reason, message "
-            "FROM jobs WHERE run = ?"
-        ) + (f" AND state = 'failed' LIMIT {most_failed}" if most_failed else "")
-        reports = {}
-        for number, group, name, state, *rest, reason, message in self._rows(query, run):
-            report = Report(name, State(state), *rest)
-            report.failure = Failure(reason, message) if reason else None
-            report.waits = "" if reason else message or ""
-            reports[number] = (group, report)
-        return reports
+        only = f" AND state = 'failed' LIMIT {most_failed}" if most_failed else ""
+        rows = self._rows(f"SELECT id, grp, {_REPORT} FROM jobs WHERE run = ?{only}", run)
+        return {row[0]: (row[1], _report(*row[2:])) for row in rows}
+
+    def job(self, job: int) -> tuple[int, Report, Record | None]:
+        """The last run that it was in, what became of it there, and its last success."""
+        query = f"SELECT run, record, {_REPORT} FROM jobs WHERE id = ?"
+        [(run, record, *report)] = self._rows(query, job)
+        return run, _report(*report), self.record(record)
 
     def _graph(self, run: int) -> list[GraphPart]:
         rows = self._rows("SELECT part FROM graphs WHERE run = ?", run)
@@ -134,10 +179,16 @@ class JournalReader:
             places.update(zip(part.ids, map(part.places.__getitem__, placed), strict=True))
         return places
 
-    def last_attempt(self, job: int) -> str | None:
-        """The key of the job's latest attempt that got as far as starting."""
+    def attempts_of(self, job: int) -> list[AttemptRow]:
+        """Oldest first, without those that were given back before they could start."""
         query = (
-            "SELECT key FROM attempts WHERE job = ? AND status IS NOT 'unstarted' "
-            "ORDER BY id DESC LIMIT 1"
+            "SELECT id, run, key, request, submitted, status, ending FROM attempts WHERE job = ? "
+            "AND coalesce(status, '') NOT IN ('unstarted', 'withdrawn') ORDER BY id"
         )
-        return next((key for (key,) in self._rows(query, job)), None)
+        attempts = []
+        with explaining(self.layout.journal):
+            for id, run, key, request, submitted, status, ending in self._rows(query, job):
+                asked = json.decode(request, type=Request)
+                ended = json.decode(ending, type=Ending) if ending else None
+                attempts.append(AttemptRow(id, job, run, key, asked, submitted, status, ended))
+        return attempts

@@ -99,6 +99,14 @@ class OpenAttempt(Struct, gc=False):
     request: Request
 
 
+class AttemptRow(OpenAttempt, gc=False):
+    """Any attempt. One that is open has no status."""
+
+    submitted: float
+    status: str | None
+    ending: Ending | None
+
+
 class GraphPart(Struct, array_like=True, gc=False):
     """Jobs that joined the last run together. They name each other by their index in the batch."""
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import files
 from .stores.base import Changed, Listing, StoreError, split, stamp_of
 from .transfers import Transfers
+
+if TYPE_CHECKING:
+    from .formats import Value
 
 LISTED = "listed:"
 """Begins a digest that stands for a store's own checksum, as nobody has read the contents."""
@@ -56,6 +59,39 @@ def folder_and_name(url: str) -> tuple[str, str]:
 
 def local_stamp(path: str) -> str:
     return files.stamp_tree(path)[0] if os.path.isdir(path) else files.stamp_of(os.stat(path))
+
+
+class Links:
+    """Where a job sees the inputs that were downloaded."""
+
+    def __init__(self, folder: str, is_far: Callable[[str], bool]) -> None:
+        self.made: dict[str, str] = {}
+        """For each link, the location that it stands for."""
+        self._folder, self._is_far = folder, is_far
+        self._folders: dict[str, str] = {}
+
+    def _path_of(self, url: str) -> str:
+        """Neighbours in a bucket are neighbours here, so that a file finds its index."""
+        folder, name = folder_and_name(url)
+        if url.startswith("http"):
+            folder += url[len(url.partition("?")[0]) :]
+        return f"{self._folders.setdefault(folder, f'{self._folder}/{len(self._folders)}')}/{name}"
+
+    def make(self, location: str, download: str) -> str:
+        link = self._path_of(location)
+        if link not in self.made:
+            self.made[link] = location
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            os.symlink(download, link)
+        return link
+
+    def localised(self, value: Value) -> Value:
+        def local(item: str | None) -> str | None:
+            return self._path_of(item) if item and self._is_far(item) else item
+
+        if isinstance(value, dict):
+            return {"keys": value["keys"], "items": list(map(local, value["items"]))}
+        return list(map(local, value)) if isinstance(value, list) else local(value)
 
 
 class Downloads:

@@ -28,6 +28,9 @@ LEFT_WRITING = "it left a process writing to an output; end it with `wait`"
 
 
 class Execution:
+    told: Attempt | None = None
+    """The attempt as it came, where staging has changed it since."""
+
     def __init__(self, runner: Runner, attempt: Attempt) -> None:
         self.attempt = attempt
         self.child: Child | None = None
@@ -217,7 +220,7 @@ class Execution:
             self._keep()
 
     def _keep(self) -> None:
-        staging.keep(self.attempt, self.slot, self.private)
+        staging.keep(self.told or self.attempt, self.slot, self.private)
 
     def _report(self, _: OSError | None) -> None:
         # If its files could not be kept, the failure that came first is still the one to report.

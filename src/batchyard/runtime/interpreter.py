@@ -58,7 +58,7 @@ def _c_flusher() -> Callable[[None], object]:
         return lambda stream: None
 
 
-class _Caller:
+class Caller:
     def __init__(self, call: Call, first: Sequence[str] = (), new_blobs: str = "") -> None:
         from . import thaw
 
@@ -89,7 +89,8 @@ class _Caller:
         files.write_whole(files.blob_path(self._new_blobs, digest), data)
         return {"digest": digest}
 
-    def _call(self, call: Call, paths: dict[str, Value]) -> Result:
+    def open(self, call: Call, paths: dict[str, Value]) -> tuple[Any, Any, dict[str, Any]]:
+        """The function and its arguments."""
         results = [self._read_result(result) for result in call.get("results", ())]
         function, args, keywords = self._thawer.open(
             call["function"], a2b_base64(call["arguments"]), results
@@ -97,8 +98,12 @@ class _Caller:
         for name, value in paths.items():
             keywords[name] = _paths(value)
         # A script's functions are pickled by name in `__main__`, as by multiprocessing.
+        vars(sys.modules["__main__"])["__getattr__"] = lambda name: _global_of(function, name)
+        return function, args, keywords
+
+    def _call(self, call: Call, paths: dict[str, Value]) -> Result:
+        function, args, keywords = self.open(call, paths)
         main = vars(sys.modules["__main__"])
-        main["__getattr__"] = lambda name: _global_of(function, name)
         try:
             returned = function(*args, **keywords)
             if hasattr(type(returned), "__await__"):
@@ -212,7 +217,7 @@ async def _awaited(awaitable: Any) -> object:
     return await awaitable
 
 
-def _refusal(call: Call) -> dict[str, Any] | None:
+def refusal(call: Call) -> dict[str, Any] | None:
     version = "{}.{}".format(*sys.version_info)
     if version == call["version"]:
         return None
@@ -231,16 +236,18 @@ def _settle_in() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
 
+def first_folders(request: dict[str, Any]) -> list[str]:
+    # An image may have folders at the paths of the driver's Python, with something else in them.
+    return list(sys.path) if request["image"] else [*filter(None, [request["packages"]])]
+
+
 def call_once(request: dict[str, Any]) -> dict[str, Any]:
     """Make the one call of a process that a keeper started, and return the reply."""
     _settle_in()
-    # An image may have folders at the paths of the driver's Python, with something else in them.
-    first = list(sys.path) if request["image"] else [*filter(None, [request["packages"]])]
+    first = first_folders(request)
     alone = {"variables": {}, "cwd": "", "last": True, "followers": ()}
-    reply = _refusal(request["call"])
-    reply = reply or _Caller(request["call"], first, request["new_blobs"]).serve_all(
-        request | alone
-    )
+    reply = refusal(request["call"])
+    reply = reply or Caller(request["call"], first, request["new_blobs"]).serve_all(request | alone)
     del reply["leaving"]
     return reply
 
@@ -253,9 +260,9 @@ def main() -> None:
     with open(CHANNEL, "rb", closefd=False) as channel:
         while len(header := channel.read(8)) == 8:
             request = marshal.loads(channel.read(int.from_bytes(header, "big")))
-            reply = None if caller else _refusal(request["call"])
+            reply = None if caller else refusal(request["call"])
             if reply is None:
-                caller = caller or _Caller(request["call"])
+                caller = caller or Caller(request["call"])
                 reply = caller.serve_all(request)
             data = frame(reply)
             while data:

@@ -28,6 +28,16 @@ _TREE_INTERVAL = 0.03
 _GRACE_FOR_REPLY = 2.0
 
 
+def inheritable() -> dict[str, str]:
+    """What jobs get of this process's environment."""
+    return {
+        name: text
+        for name, text in os.environ.items()
+        if name not in ("BATCHYARD_ATTEMPT", "BATCHYARD_CHECKPOINT", "BATCHYARD_MEMORY_MIB")
+        and not name.startswith(STAGING_PREFIX)
+    }
+
+
 class Runner:
     """It must be made on the main thread of a process that has no other children."""
 
@@ -36,14 +46,8 @@ class Runner:
     ) -> None:
         self.loop = Loop()
         self.folders = Folders(folder)
-        inherited = {
-            name: text
-            for name, text in os.environ.items()
-            if name not in ("BATCHYARD_ATTEMPT", "BATCHYARD_CHECKPOINT", "BATCHYARD_MEMORY_MIB")
-            and not name.startswith(STAGING_PREFIX)
-        }
         self.queue: deque[Attempt] = deque()
-        self.launcher = Launcher(self.loop, self.queue, inherited | marker, jobs)
+        self.launcher = Launcher(self.loop, self.queue, inheritable() | marker, jobs)
         self.memory_kills = MemoryKills()
         self.grace = grace
         self.running: dict[str, Execution] = {}

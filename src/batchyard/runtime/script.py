@@ -75,7 +75,7 @@ def _write(folder: str, name: str, text: str) -> str:
     return path
 
 
-def _declare(
+def declare(
     values: dict[str, Value], folder: str, arrays: bool
 ) -> tuple[dict[str, str], list[str]]:
     """The variables to export, and shell lines that set the others."""
@@ -122,7 +122,7 @@ def shell_command(attempt: Attempt, private: str, folder: str) -> tuple[list[str
     name = os.path.basename(program[0])
     is_shell = name in ARRAY_SHELLS or name in PLAIN_SHELLS
     values = file_values(attempt, private) | attempt.get("params", {})
-    exported, lines = _declare(values, folder, arrays=name in ARRAY_SHELLS)
+    exported, lines = declare(values, folder, arrays=name in ARRAY_SHELLS)
     if lines and not is_shell:
         raise ValueError(f"a value is too large for the environment, which is all that {name} gets")
     script = attempt["script"]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from . import files
 from .checkpoints import Checkpoint
-from .downloads import Downloads, Wanted, folder_and_name
+from .downloads import Downloads, Links, Wanted
 from .execution import Execution
 from .keeper.execution import KeptExecution
 from .objects import Objects
@@ -26,7 +26,7 @@ from .traces import Traces
 from .transfers import Transfers
 
 if TYPE_CHECKING:
-    from .formats import Attempt, Status, Value
+    from .formats import Attempt, Status
     from .runner import Runner
 
 _INTERVAL = 60.0
@@ -45,13 +45,13 @@ def _is_url(location: str) -> bool:
 class StagedExecution(Execution):
     def __init__(self, runner: Runner, attempt: Attempt) -> None:
         super().__init__(runner, attempt)
-        self._orders = attempt["staging"]
+        self.told, self._orders = attempt, attempt["staging"]
         # The worker starts without site-packages, where the SDKs are.
         sys.path += [path for path in self._orders.get("libraries", ()) if path not in sys.path]
         self._stores = _stores(dumps(self._orders.get("buckets", {})))
         self._area = runner.folders.fresh()
         """Holds the links to its inputs, and its checkpoint."""
-        self._urls: dict[str, str] = {}
+        self._links = Links(f"{self._area}/inputs", self._is_far)
         self._checkpoint: Checkpoint | None = None
         self._sync_now, self._syncs = threading.Event(), Transfers(self._stores)
         self._syncer: threading.Thread | None = None
@@ -127,20 +127,12 @@ class StagedExecution(Execution):
         attempt = self.attempt.copy()
         downloads = Downloads(transfers, self._orders.setdefault("cache", f"{self._area}/cache"))
         if reads := [read for read in attempt.get("reads", ()) if self._is_far(read[0])]:
-            folders: dict[str, str] = {}
             local = [read for read in attempt["reads"] if not self._is_far(read[0])]
             fetched = downloads.fetch([self._wanted(*read) for read in reads])
             for (location, _, _), (path, stamp, digest) in zip(reads, fetched, strict=True):
-                link = self._link_for(location, folders)
-                if link not in self._urls:
-                    self._urls[link] = location
-                    os.makedirs(os.path.dirname(link), exist_ok=True)
-                    os.symlink(path, link)
-                local.append((link, stamp, digest))
+                local.append((self._links.make(location, path), stamp, digest))
             attempt["reads"] = local
-            attempt["inputs"] = {
-                name: self._localised(value, folders) for name, value in attempt["inputs"].items()
-            }
+            attempt["inputs"] = {n: self._links.localised(v) for n, v in attempt["inputs"].items()}
         if remote := [file for file in attempt.get("files", ()) if self._is_far(file[0])]:
             copies = downloads.fetch([self._wanted(url, "", digest) for url, _, digest in remote])
             attempt["files"] = [file for file in attempt["files"] if not self._is_far(file[0])] + [
@@ -167,21 +159,6 @@ class StagedExecution(Execution):
         path = files.blob_path(self.attempt["call"]["blobs"], key)
         if not os.path.exists(path):
             transfers.download_whole(files.blob_path(self._orders["blobs"], key), path)
-
-    def _link_for(self, url: str, folders: dict[str, str]) -> str:
-        """Neighbours in a bucket are neighbours here, so that a file finds its index."""
-        folder, name = folder_and_name(url)
-        if url.startswith("http"):
-            folder += url[len(url.partition("?")[0]) :]
-        return f"{folders.setdefault(folder, f'{self._area}/inputs/{len(folders)}')}/{name}"
-
-    def _localised(self, value: Value, folders: dict[str, str]) -> Value:
-        def local(item: str | None) -> str | None:
-            return self._link_for(item, folders) if item and self._is_far(item) else item
-
-        if isinstance(value, dict):
-            return {"keys": value["keys"], "items": list(map(local, value["items"]))}
-        return list(map(local, value)) if isinstance(value, list) else local(value)
 
     def _run(self) -> None:
         if self._outcome["status"] != "ok":
@@ -289,7 +266,7 @@ class StagedExecution(Execution):
         if outcome["status"] != "ok":
             outcome.pop("outputs", None)
             outcome.pop("result", None)
-            for link, url in self._urls.items():
+            for link, url in self._links.made.items():
                 outcome["message"] = outcome.get("message", "").replace(f'"{link}"', f'"{url}"')
         super()._report(None)
 

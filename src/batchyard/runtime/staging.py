@@ -12,6 +12,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .formats import Attempt, Status
 
+TOLD = "attempt.json"
+"""In a failed attempt's folder: what it was told, from which `debug` rebuilds it."""
+
 
 class Refusal(Exception):
     """The attempt fails, for a reason that its process does not show."""
@@ -78,22 +81,26 @@ def make_folders(attempt: Attempt, private: str) -> None:
         raise Refusal("setup", f'its cwd "{attempt["cwd"]}" is not a folder')
 
 
-def copy_project_files(attempt: Attempt, scratch: str) -> None:
-    """Copies, not links: a job runs what was fingerprinted, and cannot reach what lies beside."""
+def copy_project_file(source: str, copy: str) -> None:
+    """A copy, not a link: a job runs what was fingerprinted, and cannot reach what lies beside."""
     import shutil
 
+    copy = os.path.normpath(copy)
+    if os.path.isdir(source):
+        os.makedirs(copy, exist_ok=True)
+        for name, status in files.walk(source):
+            if stat.S_ISDIR(status.st_mode):
+                os.makedirs(f"{copy}/{name}", exist_ok=True)
+            elif stat.S_ISREG(status.st_mode):
+                shutil.copy2(f"{source}/{name}", f"{copy}/{name}")
+    elif not os.path.exists(copy):
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        shutil.copy2(source, copy)
+
+
+def copy_project_files(attempt: Attempt, scratch: str) -> None:
     for source, relative, digest in attempt["files"]:
-        copy = os.path.normpath(f"{scratch}/{relative}")
-        if os.path.isdir(source):
-            os.makedirs(copy, exist_ok=True)
-            for name, status in files.walk(source):
-                if stat.S_ISDIR(status.st_mode):
-                    os.makedirs(f"{copy}/{name}", exist_ok=True)
-                elif stat.S_ISREG(status.st_mode):
-                    shutil.copy2(f"{source}/{name}", f"{copy}/{name}")
-        elif not os.path.exists(copy):
-            os.makedirs(os.path.dirname(copy), exist_ok=True)
-            shutil.copy2(source, copy)
+        copy_project_file(source, f"{scratch}/{relative}")
         if files.digest_path(source) != digest:
             raise Refusal("void", f'"{source}" changed as the job started')
 
@@ -231,3 +238,10 @@ def keep(attempt: Attempt, slot: str, private: str) -> None:
     files.remove(slot)
     if "script" in attempt:
         files.write_whole(f"{folder}/script", attempt["script"].encode())
+    keep_told(attempt)
+
+
+def keep_told(attempt: Attempt) -> None:
+    import json
+
+    files.write_whole(f"{attempt['folder']}/{TOLD}", json.dumps(attempt).encode())

@@ -8,6 +8,7 @@ import stat
 import zipfile
 
 from .objects import Objects
+from .staging import TOLD
 from .stores.base import Entry
 from .transfers import Transfers
 
@@ -42,6 +43,7 @@ class Traces:
 
     def keep(self, transfers: Transfers) -> None:
         """The smallest of its files, as many as fit."""
+        self.copy(transfers, (TOLD,))
         with contextlib.suppress(OSError, ValueError):
             found = [
                 (status.st_size, path)

@@ -223,7 +223,7 @@ class Provider(ABC):
 
         `element` has its one index. It may not have started yet, or may just have ended.
         """
-        return read_files(self.context.layout, self.settings, key, position)
+        return read_files(self.context.layout, self.settings, key, position, self.bucket_settings())
 
     def check(self) -> list[tuple[bool, str]]:
         """For `doctor`. If all is in order, a probe job follows."""

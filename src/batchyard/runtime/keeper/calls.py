@@ -23,7 +23,9 @@ def place_program(box: str) -> str:
     return f"{box}/inside.py"
 
 
-def command(order: Order, python: str, packages: str, library: str = "") -> list[str]:
+def command(
+    order: Order, python: str, packages: str, library: str = "", debug: bool = False
+) -> list[str]:
     """The command that makes the call. In an image, `library` holds the code that it needs."""
     attempt, box = order.attempt, order.box
     request = {
@@ -31,6 +33,7 @@ def command(order: Order, python: str, packages: str, library: str = "") -> list
         "new_blobs": f"{box}/returned" if library else attempt["call"]["blobs"],
         "paths": script.file_values(attempt, order.private),
         "packages": packages,
+        "debug": debug,
         "image": order.provisions.get("image"),
         "home": library or script.package_home(),
         "runtime": str(__package__).rpartition(".")[0],

@@ -61,7 +61,7 @@ def _surroundings(attempt: Attempt, engine: Engine) -> dict[str, str]:
     return script.surroundings(attempt | {"devices": devices}, passed)
 
 
-class _Contained:
+class Contained:
     def __init__(self, order: Order, secrets: dict[str, str], secret_files: dict[str, str]) -> None:
         self._order, self._secrets = order, secrets
         self._engine = engine_for(order)
@@ -112,12 +112,12 @@ class _Contained:
             command = calls.command(order, "python3", packages, calls.pack(order, binds))
             if "setup" not in attempt:
                 return entry.python_entry(box, command, variables, first, self._secrets)
-            with_sh = entry.launch_lines(entry.under_sh(command), {})
-            start = entry.bash_or_sh(box, entry.launch_lines(command, {}), with_sh)
+            start = entry.call_lines(command, box)
         return entry.shell_entry(box, start, variables, first, self._secrets)
 
-    def run(self) -> int:
-        order, attempt, engine = self._order, self._order.attempt, self._engine
+    def prepare(self) -> tuple[Binds, str]:
+        """What the job is to see, and the folder of its requirements."""
+        order, attempt = self._order, self._order.attempt
         python = self._image
         if os.path.isfile(python):
             python += files.stamp_of(os.stat(python))
@@ -130,6 +130,11 @@ class _Contained:
         if cwd := mounts.cwd_of(order, self._places) or order.provisions.get("cwd"):
             attempt["cwd"] = cwd
         _show_inputs(order, binds)
+        return binds, packages
+
+    def run(self) -> int:
+        order, attempt, engine = self._order, self._order.attempt, self._engine
+        binds, packages = self.prepare()
         start = self._entry(binds, packages)
         container = Container(order, engine, self._image, order.box)
         memory = attempt.get("memory", 0)
@@ -153,4 +158,4 @@ class _Contained:
 
 def run_contained(order: Order, secrets: dict[str, str], secret_files: dict[str, str]) -> int:
     """Returns the job's exit code."""
-    return _Contained(order, secrets, secret_files).run()
+    return Contained(order, secrets, secret_files).run()

@@ -58,6 +58,16 @@ set -- /proc/[0-9]*
 [ $# -le 2 ] || wait
 exit $code
 """
+_ATTENDED = """\
+box={box}
+[ -w "${{HOME-}}" ] || export HOME="$box/home"
+cd {cwd}
+batchyard_break='
+'
+. "$1"
+{start}
+"""
+"""With a person at stdin, and the greeting in the file that its argument names."""
 
 
 class Entry:
@@ -86,12 +96,22 @@ def under_sh(command: list[str]) -> list[str]:
     return ["sh", *command[2:]] if command[:2] == ["bash", "--norc"] else command
 
 
+def call_lines(command: list[str], box: str) -> str:
+    """The lines that start the `command` of a call with setup lines."""
+    return bash_or_sh(box, launch_lines(command, {}), launch_lines(under_sh(command), {}))
+
+
 def shell_entry(
-    box: str, start: str, variables: dict[str, str], first: dict[str, str], secrets: dict[str, str]
+    box: str,
+    start: str,
+    variables: dict[str, str],
+    first: dict[str, str],
+    secrets: dict[str, str],
+    attended: bool = False,
 ) -> Entry:
     """`start` is the lines that become the job. `first` goes to the front of search paths."""
     paths = "".join(f'export {n}={quote(f)}"${{{n}:+:${n}}}"; ' for n, f in first.items())
-    text = _SHELL.format(
+    text = (_ATTENDED if attended else _SHELL).format(
         box=quote(box),
         cwd=quote(variables["PWD"]),
         usage=" ".join(_USAGE),

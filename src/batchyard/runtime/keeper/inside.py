@@ -47,7 +47,6 @@ def _start(box: str, secrets: "dict[str, str]") -> None:
         environment["HOME"] = box + "/home"
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
         os.chdir(environment["PWD"])
     except OSError:
@@ -61,10 +60,13 @@ def _init(box: str) -> None:
     import signal
 
     _write(box + "/started", "")
+    if sys.argv[3:]:  # A person is at stdin, and the greeting is in this file.
+        _start(box, _load(sys.argv[3]))
     signal.signal(signal.SIGTERM, lambda number, frame: None)
     secrets = json.loads(sys.stdin.buffer.readline().decode())
     job = os.fork()
     if not job:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         _start(box, secrets)
     if not os.fork():
         _obey(-1 if os.getppid() == 1 else 0)
@@ -110,7 +112,11 @@ def _call(box: str) -> None:
         if request["image"]:
             import_module("cloudpickle")  # The driver's, whichever the image has.
         del sys.path[0]
+        if request["debug"]:
+            sys.exit(import_module(request["runtime"] + ".debugger").debug(request))
         reply = interpreter.call_once(request)
+    if request["debug"]:
+        sys.exit(reply["message"])
     _write(box + "/reply", json.dumps(reply))
 
 

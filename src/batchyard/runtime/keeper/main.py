@@ -15,13 +15,25 @@ from . import calls, entry, mounts, requirements, secrets
 from .order import Order
 
 
-def _become_job(order: Order, hidden: dict[str, str], places: list[mounts.Place]) -> None:
+def surroundings(
+    order: Order, inherited: dict[str, str], hidden: dict[str, str], places: list[mounts.Place]
+) -> tuple[dict[str, str], str]:
+    """For a job outside a container of ours: its environment, and its requirements' folder."""
     attempt = order.attempt
-    environment = script.surroundings(attempt, dict(os.environ)) | hidden
+    environment = script.surroundings(attempt, inherited) | hidden
     environment |= mounts.variables(places)
     packages = requirements.install_here(order, environment)
     if cwd := mounts.cwd_of(order, places) or order.provisions.get("cwd"):
         attempt["cwd"] = cwd
+    environment |= script.own_variables(attempt, order.scratch)
+    for name, folder in requirements.search_paths(packages).items():
+        environment[name] = ":".join(filter(None, [folder, environment.get(name)]))
+    return environment, packages
+
+
+def _become_job(order: Order, hidden: dict[str, str], places: list[mounts.Place]) -> None:
+    attempt = order.attempt
+    environment, packages = surroundings(order, dict(os.environ), hidden, places)
     if "call" in attempt:
         command = calls.command(order, attempt["call"]["python"], packages)
         if "placed" in order.provisions and not which("bash"):
@@ -33,9 +45,6 @@ def _become_job(order: Order, hidden: dict[str, str], places: list[mounts.Place]
     else:
         command, exported = script.shell_command(attempt, order.private, order.box)
         environment |= exported
-    environment |= script.own_variables(attempt, order.scratch)
-    for name, folder in requirements.search_paths(packages).items():
-        environment[name] = ":".join(filter(None, [folder, environment.get(name)]))
     if "cwd" in order.provisions and not os.path.isdir(attempt["cwd"]):
         raise Refusal("setup", f'its cwd "{attempt["cwd"]}" is not a folder in its image')
     os.chdir(environment["PWD"])

@@ -104,8 +104,13 @@ def _mount(order: Order, mount: Mount, engine: str) -> str:
 
 
 def attach(order: Order, engine: str) -> list[Place]:
-    wanted = order.provisions.get("mounts", ())
-    return [Place(mount, _mount(order, mount, engine)) for mount in wanted]
+    places = []
+    for mount in order.provisions.get("mounts", ()):
+        try:
+            places.append(Place(mount, _mount(order, mount, engine)))
+        except Refusal as refusal:
+            order.do_without(refusal)
+    return places
 
 
 def variables(places: list[Place]) -> dict[str, str]:

@@ -42,6 +42,10 @@ class Order:
             while data:
                 data = data[os.write(CHANNEL, data) :]
 
+    def do_without(self, refusal: Refusal) -> None:
+        """A secret or a mount cannot be had. That fails the attempt, but need not stop `debug`."""
+        raise refusal from None
+
     def once(self, name: str, make: Callable[[], Any], shared: str = "") -> Any:
         """The value of `make`, which the first of this runner's attempts works out for all.
 

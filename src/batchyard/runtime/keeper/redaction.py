@@ -10,6 +10,7 @@ from hashlib import sha256
 
 from .. import files
 from ..child import Logs
+from ..staging import TOLD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -142,4 +143,6 @@ class RedactedLogs(Logs):
         if outcome["status"] != "ok":
             for folder, _, names in os.walk(attempt["folder"]):
                 for name in names:
-                    redactor.scrub(f"{folder}/{name}")
+                    # That file is from before any secret was read, and a mask would spoil it.
+                    if (folder, name) != (attempt["folder"], TOLD):
+                        redactor.scrub(f"{folder}/{name}")

@@ -111,7 +111,7 @@ def _read(name: str, reference: str, is_placed: bool) -> bytes:
     return value.rstrip(b"\r\n") if kind == "file" and not is_file(name) else value
 
 
-def _private_folder(order: Order) -> str:
+def private_folder(order: Order) -> str:
     """In memory where the machine allows it, and never in the workdir."""
     if meeting := order.provisions.get("placed"):
         os.mkdir(folder := f"{meeting}/secrets")  # All else is out of the job's sight.
@@ -127,7 +127,12 @@ def _private_folder(order: Order) -> str:
 def deliver(order: Order) -> tuple[dict[str, str], dict[str, str]]:
     """The secret variables; and for each path at which a container needs a secret, its file."""
     wanted, is_placed = order.provisions.get("secrets", {}), "placed" in order.provisions
-    values = {name: _read(name, reference, is_placed) for name, reference in wanted.items()}
+    values = {}
+    for name, reference in wanted.items():
+        try:
+            values[name] = _read(name, reference, is_placed)
+        except Refusal as refusal:
+            order.do_without(refusal)
     order.secrets = list(values.values())
     order.tell(secrets=[os.fsdecode(value) for value in values.values()])
     variables, places, folder = {}, {}, ""
@@ -137,7 +142,7 @@ def deliver(order: Order) -> tuple[dict[str, str], dict[str, str]]:
         if not is_file(name):
             variables[name] = os.fsdecode(value)
             continue
-        folder = folder or _private_folder(order)
+        folder = folder or private_folder(order)
         path = f"{folder}/{number}"
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(value)

@@ -1,0 +1,65 @@
+"""Prints what users and their jobs wrote, so that it cannot drive a terminal."""
+
+import codecs
+import re
+import sys
+from collections.abc import Iterable
+
+import click
+import msgspec
+
+from batchyard.core.text import printable
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+def as_lines(lines: Iterable[str]) -> str:
+    return printable("\n".join(line.replace("\n", "\\n") for line in lines))
+
+
+def tell(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def print_json(document: object) -> None:
+    data = msgspec.json.encode(document)
+    if sys.stdout.isatty():
+        # JSON escapes only the first 32 controls.
+        controls = "[\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+        data = re.sub(controls, lambda m: f"\\u{ord(m[0]):04x}", data.decode()).encode()
+    sys.stdout.buffer.write(data + b"\n")
+
+
+class LogPrinter:
+    """Into a file or a pipe the bytes go as they are."""
+
+    def __init__(self) -> None:
+        self.has_printed = False
+        self._is_terminal = sys.stdout.isatty()
+        self._heading = ""
+        self._is_midline = False
+        self._decoders: dict[str, codecs.IncrementalDecoder] = {}
+
+    def write(self, data: bytes, heading: str = "") -> None:
+        self.has_printed = True
+        if not self._is_terminal:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+            return
+        if heading != self._heading:
+            self._heading = heading
+            tell("\n" * self._is_midline + f"--- {heading} ---")
+        if heading not in self._decoders:
+            self._decoders[heading] = codecs.getincrementaldecoder("utf-8")("replace")
+        text = self._decoders[heading].decode(data).replace("\r\n", "\n").replace("\r", "\n")
+        self._is_midline = not text.endswith("\n")
+        sys.stdout.write(printable(text))
+        sys.stdout.flush()
+
+    def copy(self, path: str, heading: str = "") -> None:
+        try:
+            with open(path, "rb") as log:
+                while data := log.read(1 << 20):
+                    self.write(data, heading)
+        except FileNotFoundError:
+            return
