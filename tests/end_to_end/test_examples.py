@@ -56,6 +56,7 @@ PAGES = {
     "docs/clean.md": {
         "told": 'would run numbers: its Temp "n.txt" was removed, and "sum" needs it'
     },
+    "docs/inspecting.md": {"printed": '"find/dog" failed: exit code 1', "told": "+ grep dog"},
     "docs/sheets.md": {"notes/b.txt": "2\n"},
     "docs/map.md": {"printed": "0\n1\n4\n9\n02134 Boston\n"},
     "docs/settings.md": {"printed": "batchyard.toml, line 5"},
