@@ -12,6 +12,7 @@ from support import Project, wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-mishaps")]
 
 NOTE = 'echo "$index" >> "$LEDGER"'
+ALSO_IN_A_WORKER = pytest.mark.parametrize("workers", [0, 1], ids=["direct", "in a worker"])
 STALL_ONCE = f'{NOTE}; if mkdir "$GATES/once"; then sleep 600; fi'
 TIMED_OUT = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv' >&2"
 
@@ -88,7 +89,9 @@ def test_a_driver_that_is_killed_again_and_again_repeats_nothing(site, project):
     assert [project.read(f"o/{n}") for n in range(16)] == [f"{n}\n" for n in range(16)]
 
 
-def test_a_requeued_job_is_a_new_attempt(site, project):
+@ALSO_IN_A_WORKER
+def test_a_requeued_job_is_a_new_attempt(site, project, workers):
+    site.configure(f"workers = {workers}")
     driver = project.start("map", STALL_ONCE, "--count", "1")
     project.wait_for_ledger(1)
     site.slurm.run("scontrol", "requeue", *site.queue("%A"))
@@ -112,8 +115,9 @@ def test_a_job_that_slurm_starts_again_without_a_driver_does_not_run_again(site,
     assert (job["attempts"], "requeued" in errors, len(project.ledger())) == (2, True, 2)
 
 
-def test_a_preempted_job_is_not_believed_and_is_tried_again(site, project):
-    site.configure('partition = "spare"')
+@ALSO_IN_A_WORKER
+def test_a_preempted_job_is_not_believed_and_is_tried_again(site, project, workers):
+    site.configure('partition = "spare"', f"workers = {workers}")
     script = f'trap "exit 0" TERM; echo half > "$out"; {STALL_ONCE}; echo whole > "$out"'
     driver = project.start("map", script, "--count", "1", "--output", "out=o")
     project.wait_for_ledger(1)
@@ -155,7 +159,8 @@ def test_without_slurm_nothing_starts(project):
     assert "not on PATH (sbatch" in errors
 
 
-def test_a_job_killed_for_memory_succeeds_on_its_larger_retry(accounted):
+@ALSO_IN_A_WORKER
+def test_a_job_killed_for_memory_succeeds_on_its_larger_retry(accounted, workers):
     batch = Batch("hungry", memory="100MiB", retries=1)
     hog = "head -c 130M /dev/zero | tail > /dev/null"
     jobs = [
@@ -164,7 +169,7 @@ def test_a_job_killed_for_memory_succeeds_on_its_larger_retry(accounted):
         batch.python(lambda: len(b"x" * 130_000_000)),
     ]
     starved = batch.shell(hog, retries=0)
-    batch.run(check=False)
+    batch.run(check=False, workers=workers)
     assert [(job.state, job.attempts) for job in jobs] == [("succeeded", 2)] * 3
     assert starved.reason == "memory"
     assert all("--mem=200M" in call for call in accounted.calls("sbatch")[1:])

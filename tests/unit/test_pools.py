@@ -1,5 +1,7 @@
 """What decides where an attempt goes and in which order, with no provider and no worker."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from batchyard import Batch, InvalidInput
@@ -9,6 +11,9 @@ from batchyard.backends.remote.pools.records import Claim, News
 from batchyard.backends.remote.pools.sizing import worker_for
 from batchyard.backends.remote.provider import RemoteSettings
 from batchyard.core.options import Options
+from batchyard.runtime.cloud import pulling
+from batchyard.runtime.downloads import folder_of
+from batchyard.runtime.files import write_whole
 
 SETTINGS = RemoteSettings(workers=1)
 
@@ -140,3 +145,20 @@ def test_a_batch_that_asks_for_workers_runs_unchanged_on_local_cores(project):
     batch = Batch("here")
     batch.shell("true")
     assert batch.run(workers=4).counts == {"succeeded": 1}
+
+
+def test_a_worker_in_a_cloud_drops_old_downloads_but_none_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(pulling, "_MOST_SPARE_BYTES", 250)
+    site = SimpleNamespace(localise=lambda attempt: attempt, finished=lambda outcome: outcome)
+    access = pulling.BucketAccess(site, {"pull": {"pool": ""}}, str(tmp_path))
+
+    def start(*names):
+        staging = {"cache": str(tmp_path), "sources": {f"/{n}": f"s3://b/{n}" for n in names}}
+        for name in names:
+            write_whole(f"{folder_of(str(tmp_path), f's3://b/{name}')}/{name}", bytes(100))
+        return access.prepare({"staging": staging, "reads": [(f"/{n}", "", "") for n in names]})
+
+    start("long")
+    for name in "abcd":
+        access.conclude(start("shared", name), {})
+    assert {path.name for path in tmp_path.glob("*/*/*")} == {"long", "shared", "d"}

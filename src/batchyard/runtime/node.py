@@ -119,7 +119,7 @@ def signal_lag(attempt: Attempt, outcome: Outcome) -> float:
     return _SIGNAL_LAG if outcome["status"] == "exit" else 0.0
 
 
-def _memory_kills() -> int:
+def memory_kills() -> int:
     """How many processes the kernel has killed in our control group, for lack of memory."""
     try:
         with open("/proc/self/cgroup") as file:
@@ -132,6 +132,11 @@ def _memory_kills() -> int:
             return int(dict(map(str.split, file))["oom_kill"])
     except (OSError, KeyError, ValueError):
         return 0
+
+
+def blame_memory(outcome: Outcome) -> None:
+    outcome["status"] = "memory"
+    outcome["message"] = "the kernel killed one of its processes for lack of memory"
 
 
 class _Folders(Folders):
@@ -202,7 +207,7 @@ class Node:
             time.sleep(0.01)
 
     def _execute(self, attempt: Attempt, scratch: str) -> Outcome:
-        kills = _memory_kills()
+        kills = memory_kills()
         runner = Runner(scratch, 0, 0, 1, self._orders["grace"], {})
         runner.folders = _Folders(scratch, f"{self._work}/outputs")
         runner.queue.append(attempt)
@@ -213,9 +218,8 @@ class Node:
             runner.turn(60)
         runner.launcher.close()
         outcome: Outcome = next(r for r in runner.reports if "status" in r)  # type: ignore[assignment]
-        if outcome["status"] == "exit" and _memory_kills() > kills:
-            outcome["status"] = "memory"
-            outcome["message"] = "the kernel killed one of its processes for lack of memory"
+        if outcome["status"] == "exit" and memory_kills() > kills:
+            blame_memory(outcome)
         self._await_signal(signal_lag(attempt, outcome))
         # Even a success is not believed: a job may catch TERM, and exit 0 with half an output.
         if self._terminated and outcome["status"] != "timeout":

@@ -61,8 +61,9 @@ class Worker:
         self._devices = attempt.get("devices")
         self._intake = Intake(self, access, queues.connect(pull["queue"]), attempt)
         self._outcome: Outcome = {"format": FORMAT, "key": self.key, "status": "ok"}
-        self._attempts: dict[str, tuple[Attempt, float]] = {}
-        """Those that the runner has, and since when."""
+        self._attempts: dict[str, tuple[Attempt, float, int]] = {}
+        """Those that the runner has, since when, and how many memory kills came before."""
+        self._kills_explained = 0
         self._doubted: list[tuple[float, str, Outcome, Attempt]] = []
         """A heap of outcomes that a signal to this worker would still overturn."""
         self._cancelled: dict[str, bool] = {}
@@ -85,9 +86,9 @@ class Worker:
         self.runner.cancel(list(self.runner.running), force=False, status="lost")
 
     def line_up(self, attempts: list[Attempt]) -> None:
-        now = time.monotonic()
+        now, kills = time.monotonic(), node.memory_kills()
         for attempt in attempts:
-            self._attempts[attempt["key"]] = (attempt, now)
+            self._attempts[attempt["key"]] = (attempt, now, kills)
             if self._devices:
                 attempt["devices"] = self._devices
         self.runner.queue += attempts
@@ -110,6 +111,13 @@ class Worker:
                     self.runner.cancel(keys, force)
             self._cancelled = orders["cancel"]
 
+    def _explain(self, failure: Outcome, earlier_kills: int) -> None:
+        """Jobs share a control group, so each of its memory kills goes to the next that fails."""
+        explained = max(earlier_kills, self._kills_explained)
+        if node.memory_kills() > explained:
+            self._kills_explained = explained + 1
+            node.blame_memory(failure)
+
     def _pass_on(self, now: float) -> None:
         for report in self.runner.reports:
             if "status" not in report:
@@ -117,7 +125,9 @@ class Worker:
                 self.reporter.add(report)
                 continue
             outcome: Outcome = report  # type: ignore[assignment]
-            attempt, _ = self._attempts.pop(outcome["key"])
+            attempt, _, kills = self._attempts.pop(outcome["key"])
+            if outcome["status"] in ("exit", "memory"):
+                self._explain(outcome, kills)
             self._intake.ended(attempt, outcome.get("seconds"), now)
             lag = node.signal_lag(attempt, outcome)
             # The driver explains the others, once the provider has said why the worker ended.
