@@ -93,3 +93,33 @@ def test_what_cannot_run_is_refused(project, config, keys, flags, words):
     config(**keys)
     assert words in project.cli("run", "c.yaml", *flags, status=2).stderr
     assert not (project / ".batchyard/c").exists()
+
+
+def test_the_same_config_runs_on_google_batch_as_one_job(project, config, gcp):
+    config("greeting")
+    flags = ["--on", "google-batch", "--set", f"workdir={gcp.bucket / 'work'}"]
+    result = project.cli("run", "c.yaml", *flags, "--set", "poll_interval=0.3s")
+    assert sorted(project.ledger()) == GREETINGS
+    assert "memory_mib is cut from 102400 to 4096, as e2-standard-2 has 8GiB" in result.stderr
+    [request] = gcp.requests("CreateJob")
+    assert request.parent == "projects/lab-project/locations/europe-west4"
+    assert request.job_id.startswith("greet-")
+    [group] = request.job.task_groups
+    assert (group.task_count, group.parallelism, group.task_count_per_node) == (3, 2, 2)
+
+
+def test_a_google_target_says_where_and_the_config_on_what(project, config, gcp):
+    config("render")
+    target = gcp.target(region="us-east1", instance_template="theirs")
+    project.write("batchyard.toml", f"[targets.gcp]\n{target}")
+    result = project.cli("run", "c.yaml", "--on", "gcp", "-n", "--show-requests", "--json")
+    [body] = [request["body"] for request in json.loads(result.stdout)["requests"]]
+    assert body["parent"] == "projects/my-project/locations/us-east1"
+    policy = body["job"]["allocationPolicy"]
+    gpus = [{"type": "nvidia-l4", "count": 2}]
+    machine = {"machineType": "n1-highmem-16", "accelerators": gpus}
+    assert policy["instances"] == [{"policy": machine, "installGpuDrivers": True}]
+    assert policy["network"]["networkInterfaces"][0]["subnetwork"].endswith("/subnetworks/east")
+    assert policy["location"]["allowedLocations"] == ["zones/us-east1-b", "zones/us-east1-c"]
+    assert body["job"]["labels"]["team"] == "film"
+    assert len(body["job"]["taskGroups"][0]["taskSpec"]["volumes"]) == 3

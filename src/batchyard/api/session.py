@@ -1,6 +1,6 @@
 """What `batchyard run` tells the `run()` calls of a script, and what it learns from them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -9,6 +9,7 @@ from batchyard.journal.layout import Layout
 
 if TYPE_CHECKING:
     from batchyard.backends.base import Request
+    from batchyard.readers.settings import Setting
 
     from .run import Run
 
@@ -19,6 +20,8 @@ class Session(Struct):
     on: str | None = None
     settings: Sequence[str] = ()
     """The `KEY=VALUE` of each `--set`, for the run's own target."""
+    fallbacks: Mapping[str, Mapping[str, "Setting"]] = {}
+    """By back end, settings that count where nothing else gives them."""
     parallel: int | None = None
     workers: int | None = None
     dry_run: bool = False

@@ -82,7 +82,9 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
         for key, variable in kind.usual_variables
         if os.environ.get(variable)
     }
-    merged = reader.overlaid(from_files, usual | reader.from_environment(name, keys, os.environ))
+    fallbacks = session.current.fallbacks.get(backend, {})
+    merged = reader.overlaid({(key,): value for key, value in fallbacks.items()}, from_files)
+    merged = reader.overlaid(merged, usual | reader.from_environment(name, keys, os.environ))
     merged = reader.overlaid(merged, from_flags)
 
     def origin(*start: str) -> Setting:

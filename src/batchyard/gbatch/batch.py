@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
+from batchyard.api import session
 from batchyard.api.batch import Batch
 from batchyard.api.run import TargetInfo
 from batchyard.api.running import without_collection
@@ -14,12 +15,14 @@ from batchyard.core.errors import InvalidInput, nearest
 from batchyard.core.options import parse_options
 from batchyard.core.units import counted, format_size
 from batchyard.readers.nodes import Faults
+from batchyard.readers.settings import Setting
 from batchyard.readers.text import assignments, quoted
 
 from .config import Config, keys_of, read_config, warn
-from .job import RETRIES
+from .job import RETRIES, TIME_LIMIT
 from .objections import MOST_TASKS, bucket_fault
 
+_GOOGLE = "google-batch"
 _NESTED = ("container", "accelerator", "labels")
 
 
@@ -30,11 +33,14 @@ def load_batch(path: str, flags: Sequence[str] = ()) -> Batch:
     _check(config, Faults(path))
     root, base = os.path.split(os.path.abspath(path))
     name = os.path.splitext(base)[0]
-    room = Batch._at(root, name, {}).target()
+    session.current.fallbacks = {_GOOGLE: _whereabouts(config, warnings)}
+    target = Batch._at(root, name, {}).target()
     script, options = _program(config)
     # A rerun must see the same id, or it could reuse nothing.
     job_id = config.job_prefix + sha256(ascii((name, script)).encode()).hexdigest()[:8]
-    options |= _resources(config, room, warnings) | _placement(config, room)
+    cpu, memory, gpus = _resources(config, target, warnings)
+    options |= {"cpu": f"{cpu}m", "memory": f"{max(memory >> 20, 1)}MiB", "gpus": gpus}
+    options |= _at_google(config, cpu, memory) if target.backend == _GOOGLE else _elsewhere(config)
     options["env"] = {
         "BATCH_TASK_COUNT": config.task_count,
         "BATCH_JOB_ID": job_id,
@@ -86,11 +92,13 @@ def _program(config: Config) -> tuple[str, dict[str, Any]]:
     return config.script_text, {"shell": shell or "/bin/sh"}
 
 
-def _resources(config: Config, room: TargetInfo, warnings: Faults) -> dict[str, Any]:
+def _resources(config: Config, target: TargetInfo, warnings: Faults) -> tuple[int, int, int]:
     """What a task asks for, cut first to the config's own machine and then to the target."""
     cpu, memory, gpus = config.cpu_milli, config.memory_mib << 20, config.accelerator_count
     at_once = min(config.parallelism, config.task_count)
-    bounds = [(f"target {quoted(room.name)}", int(1000 * (room.cpu or 0)), room.memory, at_once)]
+    bounds = [
+        (f"target {quoted(target.name)}", int(1000 * (target.cpu or 0)), target.memory, at_once)
+    ]
     if machine := size_of(config.machine_type):
         bounds.insert(0, (config.machine_type, *machine, min(at_once, config.task_count_per_node)))
     cuts = {}
@@ -104,17 +112,46 @@ def _resources(config: Config, room: TargetInfo, warnings: Faults) -> dict[str, 
             cuts["memory_mib"] = f"{memory >> 20}, as {owner} has {format_size(most_memory)}"
     for key, cut in cuts.items():
         warnings.add(config.line(key), f"{key} is cut from {getattr(config, key)} to {cut}")
-    if gpus and room.backend == "local":
+    if gpus and target.backend == "local":
         from batchyard.backends.local.resources import usable_gpus
 
         if gpus > (present := len(usable_gpus())):
             cause = f"a task's GPUs are cut from {gpus} to the {present} that this machine has"
             warnings.add(config.line("accelerator"), cause)
             gpus = present
-    return {"cpu": f"{cpu}m", "memory": f"{max(memory >> 20, 1)}MiB", "gpus": gpus}
+    return cpu, memory, gpus
 
 
-def _placement(config: Config, room: TargetInfo) -> dict[str, Any]:
+def _whereabouts(config: Config, lines: Faults) -> dict[str, Setting]:
+    """A target's own come first, as they go with its workdir."""
+    keys = {"project": "project_id", "region": "region", "job_prefix": "job_prefix"}
+    return {
+        setting: Setting(getattr(config, key), lines.place(config.line(key)))
+        for setting, key in keys.items()
+        if getattr(config, key)
+    }
+
+
+def _at_google(config: Config, cpu: int, memory: int) -> dict[str, Any]:
+    per_node = config.task_count_per_node
+    if machine := size_of(config.machine_type):
+        per_node = min(per_node, machine[0] // cpu, machine[1] // memory)
+    settings: dict[str, Any] = {
+        # Even if empty, so that the target's choice does not clash with the config's.
+        "machine_type": config.machine_type,
+        "instance_template": config.template_link,
+        "accelerator": config.accelerator_type,
+        "install_gpu_drivers": config.install_gpu_drivers,
+        "parallelism": config.parallelism,
+        "tasks_per_node": per_node,
+    }
+    for key in ("network", "subnetwork", "no_external_ip_address", "allowed_locations", "labels"):
+        if key in config.lines:
+            settings[key] = getattr(config, key)
+    return {"settings": settings, "disk": config.boot_disk_mib << 20, "time": TIME_LIMIT}
+
+
+def _elsewhere(config: Config) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if config.parallelism < config.task_count:
         options["limit"] = {"tasks": config.parallelism}

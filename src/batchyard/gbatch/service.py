@@ -99,7 +99,7 @@ class Service:
             raise
 
     def _discard_queue(self, job_id: str) -> None:
-        with contextlib.suppress(OSError, BatchyardError, Trouble):  # The first error is the news.
+        with contextlib.suppress(OSError, BatchyardError):  # The first error is the news.
             self._pubsub.remove(job_id, _subscription_of(job_id))
 
     def queue_of(self, previous: str) -> str:
@@ -126,5 +126,5 @@ def _subscription_of(topic: str) -> str:
 def _explaining() -> Iterator[None]:
     try:
         yield
-    except (OSError, Trouble) as error:
+    except OSError as error:
         raise BatchyardError(f"{error}; no job was created, so try again") from None

@@ -106,13 +106,16 @@ class Client:
             return self._client
 
     def valid_credentials(self) -> Any:
-        """For Google's other services."""
+        """For Google's other services. It raises OSError for what may work later."""
         self.connect()
         if not self.is_secure:
             raise InvalidInput(
                 "an http:// endpoint has no credentials; set PUBSUB_EMULATOR_HOST too"
             )
-        self._refresh()
+        try:
+            self._refresh()
+        except Unavailable as trouble:
+            raise OSError(str(trouble)) from None
         return self.credentials
 
     def _refresh(self) -> None:
