@@ -154,6 +154,9 @@ class PubSub:
         """Refuse the next calls. With `late` they take effect, and only the answer is lost."""
         self._failures[method] += [(Code[code], late)] * times
 
+    def mend(self):
+        self._failures.clear()
+
     def backlog(self, subscription):
         """The data of the messages that are not acknowledged."""
         with self._changed:

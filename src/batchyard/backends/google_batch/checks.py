@@ -12,10 +12,17 @@ from .settings import GoogleSettings
 
 _MANAGER_VARIABLE = "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDRESOURCEMANAGER"
 _NEEDED = ("batch.jobs.create", "batch.jobs.get", "batch.jobs.delete", "batch.tasks.list")
+_FOR_WORKERS = tuple(
+    f"pubsub.{permission}"
+    for permission in (
+        *("topics.create", "topics.attachSubscription", "topics.publish", "topics.delete"),
+        *("subscriptions.create", "subscriptions.delete"),
+    )
+)
 _PATIENCE = 30
 
 
-def _lacking(client: Client) -> list[str] | None:
+def _lacking(client: Client, needed: tuple[str, ...]) -> list[str] | None:
     """None if Resource Manager does not say, as in a project that has not enabled it."""
     from google.auth.credentials import AnonymousCredentials
     from google.auth.exceptions import GoogleAuthError
@@ -28,12 +35,12 @@ def _lacking(client: Client) -> list[str] | None:
     url = f"{endpoint.rstrip('/')}/v1/projects/{client.project}:testIamPermissions"
     try:
         with AuthorizedSession(credentials or AnonymousCredentials()) as session:
-            answer = session.post(url, json={"permissions": _NEEDED}, timeout=_PATIENCE)
+            answer = session.post(url, json={"permissions": needed}, timeout=_PATIENCE)
             answer.raise_for_status()
             held = answer.json().get("permissions", ())
     except (OSError, ValueError, GoogleAuthError):
         return None
-    return [permission for permission in _NEEDED if permission not in held]
+    return [permission for permission in needed if permission not in held]
 
 
 def of_service(client: Client, settings: GoogleSettings) -> Iterator[tuple[bool, str]]:
@@ -44,10 +51,12 @@ def of_service(client: Client, settings: GoogleSettings) -> Iterator[tuple[bool,
         yield False, str(error) if is_whole else f"Google Batch cannot be asked: {error}"
         return
     yield True, f'the Batch API answers for project "{settings.project}" in {settings.region}'
-    if lacking := _lacking(client):
+    if lacking := _lacking(client, _NEEDED):
         yield False, f"you lack {', '.join(lacking)}; ask for the role roles/batch.jobsEditor"
     elif lacking is not None:
         yield True, "you may create, watch and cancel Batch jobs"
+    if settings.workers and (lacking := _lacking(client, _FOR_WORKERS)):
+        yield False, f"for workers you lack {', '.join(lacking)}; ask for roles/pubsub.editor"
 
 
 def of_bucket(bucket: Bucket, settings: GoogleSettings) -> tuple[bool, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from binascii import a2b_base64
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 _PAUSE = 0.1
 _NOTHING_CAME = (408, 504)
+# The service must end an idle pull before our connection gives up, which would be an error.
+_HEADERS = {"Content-Type": "application/json", "X-Server-Timeout": "30"}
 
 
 class PubSubConsumer(Consumer):
@@ -23,7 +26,8 @@ class PubSubConsumer(Consumer):
 
     def _call(self, verb: str, **body: Any) -> Any:
         try:
-            return self._api.call("POST", f"/v1/{self._subscription}:{verb}", body=body)
+            path, data = f"/v1/{self._subscription}:{verb}", json.dumps(body).encode()
+            return json.loads(self._api.send("POST", path, None, data, _HEADERS)[1] or b"{}")
         except ApiError as error:
             if verb == "pull" and error.status in _NOTHING_CAME:
                 return {}
