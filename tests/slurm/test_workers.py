@@ -173,7 +173,7 @@ def test_jobs_fail_with_the_reason_why_no_worker_can_start(site, project, settin
     site.configure("workers = 2", setting)
     done = project.cli("map", "true", "--count", "50", "--json", status=1)
     assert {job["reason"] for job in json.loads(done.stdout)["jobs"]} == {"setup"}
-    assert f"no worker could start for it: {cause}" in done.stderr
+    assert f"no worker of 1 core could start for it: {cause}" in done.stderr
     assert ("no such module" in done.stderr) == ("module" in setting)
     assert len(site.calls("sbatch")) == 1
 

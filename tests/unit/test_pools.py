@@ -1,5 +1,6 @@
 """What decides where an attempt goes and in which order, with no provider and no worker."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -116,6 +117,15 @@ def test_a_dry_run_shows_the_workers_that_would_be_submitted(project):
     assert shown.count("--job-name") == 1
     assert all(word in shown for word in ("=worker", "--cpus-per-task=8", "--array=0-2"))
     assert not (project / ".batchyard").exists()
+
+
+@pytest.mark.slow
+def test_jobs_whose_memory_differs_a_little_share_a_pool(project):
+    project.write("sizes.csv", "n\n" + "".join(f"{n}\n" for n in range(1000, 3000, 50)))
+    project.write("x.yaml", "jobs: {a: {each: sizes.csv, memory: '{n}MiB', run: 'true'}}")
+    flags = ["--on", "slurm", "--workers", "4", "-n", "--show-requests"]
+    shown = project.cli("run", "x.yaml", *flags).stdout
+    assert sorted(re.findall(r"--mem=(\d+)M", shown)) == ["1450", "2950"]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from .courier import Courier
 from .crew import NEVER, Worker
 from .pool import MOST_STRIKES, Pool, Shared
 from .records import PoolRecords, StoredPool
-from .sizing import allot, worker_for, worker_options
+from .sizing import Size, allot, size_of, worker_for, worker_options
 
 _STAFFING_GAP = 0.05
 _PATIENCE_TO_CLOSE = 5.0
@@ -63,6 +63,7 @@ class Pools:
         self._courier = Courier(provider, self._records, lane, self._shared.owners)
         self._pools: list[Pool] = []
         self._templates: dict[object, tuple[str, Submission] | None] = {}
+        self._sizes: set[Size] = set()
         self._unsubmitted: dict[str, Submission] = {}
         """Workers that their pool's orders do not name yet."""
         self._sought: dict[str, bool] = {}
@@ -88,7 +89,8 @@ class Pools:
         kind = (job.options, id(job.settings), attempt["cpu"], attempt.get("memory"), image)
         if kind not in self._templates:
             self._templates[kind] = None
-            if worker := worker_for(job, self._runs_images):
+            if worker := worker_for(job, self._runs_images, self._sizes):
+                self._sizes.add(size_of(worker))
                 traits = (self._provider.shape(worker), worker.attempt)
                 self._templates[kind] = (sha256(repr(traits).encode()).hexdigest()[:16], worker)
         return self._templates[kind]
@@ -103,13 +105,13 @@ class Pools:
             if pool.likeness == likeness and not pool.is_closed:
                 break
         else:
-            size = (template.attempt["cpu"], template.attempt.get("memory", 0))
-            pool = self._add_pool(f"batchyard-{os.urandom(8).hex()}", likeness, size)
+            pool = self._add_pool(f"batchyard-{os.urandom(8).hex()}", likeness, size_of(template))
         if not pool.template:
             pool.template, self._token = template, job.attempt["key"].rpartition("-")[0]
         return pool if job.options.time <= USABLE * pool.crew.life else None
 
-    def _add_pool(self, name: str, likeness: str, size: tuple[int, int]) -> Pool:
+    def _add_pool(self, name: str, likeness: str, size: Size) -> Pool:
+        self._sizes.add(size)
         self._pools.append(Pool(name, likeness, size, self._shared, self._file_wait))
         return self._pools[-1]
 
@@ -119,7 +121,8 @@ class Pools:
     def _sort(self, submissions: Sequence[Submission]) -> list[Submission]:
         """Returns those that go out directly."""
         others = []
-        for submission in submissions:
+        # The largest come first, as smaller ones can share their pool.
+        for submission in sorted(submissions, key=lambda s: -s.attempt.get("memory", 0)):
             if self._sought and "pull" not in submission.attempt:
                 self._early[submission.attempt["key"]] = submission
             elif pool := self._pool_for(submission):
@@ -163,9 +166,8 @@ class Pools:
         workers = [key for found in stored for key in found.latest if key not in owners]
         for found in stored:
             pool = next((pool for pool in self._pools if pool.name == found.name), None)
-            pool = pool or self._add_pool(
-                found.name, found.orders["likeness"], found.orders["size"]
-            )
+            cpu, memory = found.orders["size"]
+            pool = pool or self._add_pool(found.name, found.orders["likeness"], (cpu, memory))
             pool.inherit(found, withdraw=not self._context.read_only)
         self._direct.find(workers + [key for key in keys if key not in owners])
         if doomed := [key for key, is_doomed in sought.items() if is_doomed]:

@@ -14,13 +14,14 @@ from msgspec import Struct, field
 
 from batchyard.backends.base import Submission
 from batchyard.core.spec import group_of
+from batchyard.core.units import counted, format_size
 from batchyard.runtime import FORMAT
 from batchyard.runtime.formats import Attempt, Outcome, Start, Status, Wait
 from batchyard.runtime.pulling.records import IDLE, Orders, Ticket
 
 from .crew import NEVER, Crew, Worker
 from .records import Claim, News, StoredPool, sent_name
-from .sizing import places
+from .sizing import Size, places
 
 MOST_STRIKES = 2
 """A job that was lost with so many workers may be what ends them, and goes out directly."""
@@ -55,9 +56,8 @@ class Shared(Struct):
 
 class Pool:
     def __init__(
-        self, name: str, likeness: str, size: tuple[int, int], shared: Shared, file_wait: float
+        self, name: str, likeness: str, size: Size, shared: Shared, file_wait: float
     ) -> None:
-        """`size` is a worker's cpu and memory."""
         self._size = size
         self.name, self.likeness, self.crew = name, likeness, Crew()
         self.template: Submission | None = None
@@ -313,7 +313,9 @@ class Pool:
         if not (failure := self.crew.failure):
             self._end_all(keys, "unstarted")
             return
-        message = f"no worker could start for it: {failure.get('message') or failure['status']}"
+        (cpu, memory), cause = self._size, failure.get("message") or failure["status"]
+        size = counted(cpu / 1000, "core") + f" and {format_size(memory)}" * bool(memory)
+        message = f"no worker of {size} could start for it: {cause}"
         self._end_all(keys, "setup", message, stderr=failure.get("stderr", ""))
 
     def _end_all(self, keys: Iterable[str], status: Status, message: str = "", **more: Any) -> None:

@@ -1,6 +1,6 @@
 """Which worker suits an attempt, and how many workers each pool gets. Pure functions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -12,23 +12,36 @@ from batchyard.runtime import FORMAT
 from batchyard.runtime.formats import Attempt
 from batchyard.runtime.pulling.records import USABLE
 
+Size = tuple[int, int]
+"""A worker's cpu and memory."""
 _OF_THE_CONTAINER = ("image", "mounts", "secrets")
 
 
-def worker_options(options: Options, settings: Any, cpu: int, memory: int) -> Options | None:
-    """Those of a worker for a job that is granted `cpu` and `memory`. None if it fits in none."""
+def worker_options(
+    options: Options, settings: Any, cpu: int, memory: int, sizes: Collection[Size] = ()
+) -> Options | None:
+    """Those of a worker for a job that is granted `cpu` and `memory`. None if it fits in none.
+
+    One of `sizes` is taken if it is near enough, or each amount of memory would make a pool.
+    """
     time = units.parse_duration(settings.worker_time or 0)
     if not settings.workers or (time and options.time > USABLE * time):
         return None
     # Only the provider can keep jobs to their own GPUs, so those take turns.
     if not options.gpus:
         cores = units.parse_thousandths(settings.worker_cpu or 0) or max(cpu, 1000)
-        room = units.parse_size(settings.worker_memory or 0) or memory * (cores // cpu)
+        if not (room := units.parse_size(settings.worker_memory or 0)):
+            room = memory * (cores // cpu)
+            room = min((m for c, m in sizes if c == cores and room <= m < 2 * room), default=room)
         if cpu > cores or memory > room:
             return None
         disk = options.disk * places(cores, room, cpu, memory)
         return structs.replace(options, cpu=cores, memory=room, disk=disk, time=time)
     return structs.replace(options, cpu=cpu, memory=memory, time=time)
+
+
+def size_of(worker: Submission) -> Size:
+    return worker.attempt["cpu"], worker.attempt.get("memory", 0)
 
 
 def places(worker_cpu: int, worker_memory: int, cpu: int, memory: int) -> int:
@@ -41,10 +54,12 @@ def places(worker_cpu: int, worker_memory: int, cpu: int, memory: int) -> int:
     return max(min(worker_cpu // cpu, by_memory), 1)
 
 
-def worker_for(job: Submission, runs_images: bool) -> Submission | None:
+def worker_for(
+    job: Submission, runs_images: bool, sizes: Collection[Size] = ()
+) -> Submission | None:
     """It has yet to get its key, its folder, and its pool's addresses."""
     settings, cpu, memory = job.settings, job.attempt["cpu"], job.attempt.get("memory", 0)
-    if not (options := worker_options(job.options, settings, cpu, memory)):
+    if not (options := worker_options(job.options, settings, cpu, memory, sizes)):
         return None
     attempt: Attempt = {
         "format": FORMAT,
