@@ -7,10 +7,10 @@ from itertools import islice
 from msgspec import structs
 
 from batchyard.backends.base import Submission
-from batchyard.core.errors import explained
+from batchyard.core.errors import BatchyardError, explained
 from batchyard.runtime.formats import Attempt, Status
 from batchyard.runtime.staging import Refusal
-from batchyard.runtime.stores.base import Transient
+from batchyard.runtime.stores.base import Stopped, Transient
 
 from .pace import Lane
 from .workdir import Workdir
@@ -67,7 +67,20 @@ class Loading:
         except Transient:
             raise
         except OSError as error:
+            self._check_workdir()
             return Refusal("setup", f"its files could not be uploaded: {explained(error)}")
+
+    def _check_workdir(self) -> None:
+        """What is wrong for all jobs, such as an expired login, stops the driver and fails none."""
+        try:
+            self._workdir.names("none")
+        except (Transient, Stopped):
+            raise
+        except OSError as error:
+            raise BatchyardError(
+                f"the workdir cannot be reached: {explained(error)}. Jobs that were submitted go "
+                "on, and the same command takes them over"
+            ) from None
 
     def _shipped(self, taken: list[Submission], all: list[Attempt | Refusal], began: float) -> None:
         ready = []

@@ -137,7 +137,8 @@ class S3Store(Store):
             raise base.damaged(url) from None
         except (sdk.ConnectionError, sdk.HTTPClientError, sdk.IncompleteReadError, HTTPError) as e:
             raise base.broken(url, self._endpoint, e) from None
-        except (sdk.BotoCoreError, ValueError) as error:
+        # Credentials that are stale even after a refresh are a RuntimeError.
+        except (sdk.BotoCoreError, ValueError, RuntimeError) as error:
             raise StoreError(f'"{url}": {" ".join(str(error).split())}') from None
 
     def _refusal(self, url: str, action: str, response: Mapping[str, Any]) -> StoreError:
