@@ -68,7 +68,9 @@ def waiting_command(volume: str, array_variable: str, index_variable: str) -> li
     """What the job's container is started with."""
     waiter = f'{quote(volume)}/"${array_variable}-${{{index_variable}:-0}}/meeting/waiter"'
     nap = "sleep 0.2 2>/dev/null || sleep 1 || exit"
-    return ["sh", "-c", f'w={waiter}; until [ -e "$w" ]; do {nap}; done; exec sh "$w"']
+    # A container's first process ignores TERM without a trap, and would be paid for until KILL.
+    wait = f'trap exit TERM; until [ -e "$w" ]; do {nap}; done'
+    return ["sh", "-c", f'w={waiter}; {wait}; exec sh "$w"']
 
 
 class Meeting:
