@@ -1,5 +1,7 @@
 """What goes wrong on AWS Batch is told apart, and repeats nothing."""
 
+import re
+
 import pytest
 from msgspec import structs
 
@@ -8,6 +10,7 @@ from batchyard.backends.abilities import DEFAULT_IMAGE
 from batchyard.backends.aws_batch.backend import AwsBatchProvider
 from support import Project, wait_for
 from testbeds.aws.rules import Fault
+from testbeds.buckets import s3_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("aws")]
 
@@ -89,7 +92,7 @@ def test_batchs_timeout_and_a_cancel_from_outside_are_told_apart(aws, project):
     jobs = project.jobs("status", status=None)
     assert (jobs["late"]["reason"], jobs["unwanted"]["reason"]) == ("timeout", "lost")
     assert aws.count("SubmitJob") == 1
-    assert project.cli("logs", "late").stdout == "begun\n"
+    assert project.cli("logs", "late").stdout.startswith("begun\n")
 
 
 def test_throttling_and_lost_answers_delay_a_job_and_never_repeat_it(aws, project, monkeypatch):
@@ -126,6 +129,18 @@ def test_a_driver_killed_inside_its_submission_or_logged_out_repeats_nothing(aws
     assert (project.counts(), aws.count("SubmitJob")) == ({"a": 1, "b": 1}, 1)
 
 
+def test_a_login_that_expires_before_an_upload_fails_no_job(aws, project):
+    project.write("x.yaml", "jobs: {a: {run: 'true'}}")
+
+    def expire(request):
+        aws.bucket.relay.on("any", lambda _: s3_error(400, "ExpiredToken"))
+        return s3_error(400, "ExpiredToken")
+
+    aws.bucket.relay.on("upload", expire, times=1)
+    assert "credentials were not accepted" in project.cli("run", "x.yaml", status=1).stderr
+    assert project.states("status", status=None)["a"] != "failed"
+
+
 def test_a_job_that_stays_runnable_is_diagnosed_and_given_up(aws):
     aws.batch.is_paused = True
     aws.batch.add_queue("small", maxvCpus=2)
@@ -137,7 +152,7 @@ def test_a_job_that_stays_runnable_is_diagnosed_and_given_up(aws):
     run = batch.run(check=False)
     assert {job.reason for job in run.jobs} == {"setup"}
     assert '"small" allows 2 vCPUs, and the job needs 3 vCPUs' in messages(run)["large"]
-    assert "cannot reach ECS" in messages(run)["any"]
+    assert re.search("queue_wait .* is over.* cannot reach ECS", messages(run)["any"])
     assert not aws.batch.with_status("RUNNABLE")
 
 

@@ -139,7 +139,9 @@ class AwsBatchProvider(CloudProvider):
             del self._revisions[definition["jobDefinitionName"]]
             if was_known and body["jobDefinition"] in str(refusal):
                 raise Unavailable("the job definition was deregistered meanwhile") from None
-            raise Refused(f"{refusal}; `batchyard doctor` checks the target") from None
+            raise Refused(
+                f"{str(refusal).rstrip('.')}; `batchyard doctor` checks the target"
+            ) from None
 
     def find(self, names: Collection[str]) -> Mapping[str, str]:
         ids: dict[str, str] = {}

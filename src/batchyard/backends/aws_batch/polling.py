@@ -56,6 +56,8 @@ class Poller:
         self._client, self._queue_wait, self._queues_age = client, queue_wait, queues_age
         self._queues: dict[str, Queue | None] = {}
         self._queues_since = 0.0
+        self._stalled: dict[str, float] = {}
+        """Since when each array has had jobs waiting, with none of ours running in its queue."""
         self._words: dict[tuple[str, int], str] = {}
         self._requests = 0
 
@@ -144,18 +146,28 @@ class Poller:
                 said = (job.get("statusReason") for job in (*waiting, parent))
                 reasons[array.id] = next(filter(None, said), "")
         self._learn_queues({parents[id]["jobQueue"] for id in reasons})
-        waits = {array.id: _IN_LINE for array in arrays}
-        for id, reason in reasons.items():
-            queue = parents[id]["jobQueue"]
-            found = diagnosis.diagnose(self._queues[queue], Need.of(parents[id]), reason)
-            if found.is_hopeless:
-                patience = min(_HOPELESS_WAIT, self._queue_wait)
-                waits[id] = Sighting("queued", found.message, patience=patience)
-            elif queue not in busy:
-                limit = f"queue_wait is {format_duration(self._queue_wait)}"
-                message = f"{found.message} ({limit})"
-                waits[id] = Sighting("queued", message, patience=self._queue_wait)
-        return [waits[array.id] for array in arrays]
+        now = time.monotonic()
+        # The clock is ours, so that it runs on while the diagnosis changes.
+        self._stalled = {
+            id: self._stalled.get(id, now) for id in reasons if parents[id]["jobQueue"] not in busy
+        }
+        return [
+            self._wait(parents[array.id], reasons[array.id], now)
+            if array.id in reasons
+            else _IN_LINE
+            for array in arrays
+        ]
+
+    def _wait(self, parent: Json, reason: str, now: float) -> Sighting:
+        found = diagnosis.diagnose(self._queues[parent["jobQueue"]], Need.of(parent), reason)
+        if found.is_hopeless:
+            return Sighting("queued", found.message, patience=min(_HOPELESS_WAIT, self._queue_wait))
+        if (since := self._stalled.get(parent["jobId"])) is None:
+            return _IN_LINE
+        if now < since + self._queue_wait:
+            return Sighting("queued", found.message)
+        limit = f"queue_wait ({format_duration(self._queue_wait)}) is over"
+        return Sighting("queued", f"{limit}, and {found.message}", patience=0)
 
     def _learn_queues(self, arns: set[str]) -> None:
         now = time.monotonic()
