@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from batchyard.backends.base import Backend, Context, Request, Submission
+from batchyard.backends.logs import Printed
 from batchyard.core import units
 from batchyard.core.errors import BatchyardError
 from batchyard.core.options import Options
@@ -299,6 +300,22 @@ class RemoteBackend(Backend):
         self._provider.workdir.stop()
         if not self.context.durable:
             self._provider.workdir.erase()
+
+    def read_log(self, key: str, position: Any) -> Printed:
+        if position is None and key not in self._elements:
+            for array in self._records.stored([key.rpartition("-")[0]]):
+                if array.id and key in array.keys:
+                    size, indexes = len(array.keys), [array.keys.index(key)]
+                    self._elements[key] = Sent(array.name, array.id, size, indexes, size == 1)
+                    break
+        if key not in self._elements:
+            # A worker has it, or it is not submitted yet. What first prints decides.
+            printed = super().read_log(key, position)
+            return printed if printed.pieces else Printed([], position)
+        try:
+            return self._provider.read_log(key, self._elements[key], position)
+        except Trouble as error:
+            raise OSError(f"{self._provider.title} cannot be reached ({error})") from None
 
     def check(self) -> list[tuple[bool, str]]:
         from .probe import probe
