@@ -6,7 +6,7 @@ import re
 import pytest
 
 from batchyard import Batch, InvalidInput, Temp
-from support import REPOSITORY
+from support import REPOSITORY, Project, wait_for
 from testbeds.buckets import KEY, SECRET
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("aws")]
@@ -81,6 +81,20 @@ def test_a_definition_serves_later_runs_until_it_is_deregistered(aws):
     aws.batch.fate = deregister
     run("third")
     assert [job.definition["revision"] for job in aws.batch.jobs.values()] == [1, 1, 1, 2]
+
+
+def test_logs_follow_cloudwatch_while_the_job_runs(aws, project):
+    script = f"seq 7; echo aside >&2; {Project.WAIT}; echo last"
+    project.write("x.yaml", f"jobs: {{talk: {{run: {json.dumps(script)}}}}}")
+    driver = project.start("run", "x.yaml")
+    wait_for(lambda: aws.batch.with_status("RUNNING"))
+    follower = project.start("logs", "-f", "talk")
+    lines = [follower.stdout.readline().strip() for _ in range(8)]
+    assert sorted(lines) == [*"1234567", "aside"]
+    assert aws.count("GetLogEvents") >= 5
+    project.open_gate()
+    project.finish(driver)
+    assert project.finish(follower).stdout == "last\n"
 
 
 def checks(project, status):
