@@ -53,6 +53,7 @@ PAGES = {
     },
     "docs/hail.md": {"greetings.txt": "Hello, Ada\nHello, Grace\n", "told": "4 reused"},
     "docs/gbatch.md": {"job.json": '"taskCount": "4"', "printed": "task 1 of 2\n"},
+    "docs/google.md": {"printed": '"taskCount": 1000'},
     "docs/clean.md": {
         "told": 'would run numbers: its Temp "n.txt" was removed, and "sum" needs it'
     },

@@ -1,13 +1,35 @@
 """The client against the fake service, with jobs written by hand."""
 
+import json
+
 import pytest
 
 from batchyard.backends.google_batch.client import Client
 from batchyard.backends.remote.provider import Refused, Unanswered, Unavailable
 from batchyard.core.errors import BatchyardError
 from support import wait_for
+from testbeds.buckets import Answer, Relay
+from testbeds.google_batch.server import Server
+from testbeds.google_batch.service import FakeBatch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gcp")]
+
+# A user's login as a file would be refreshed at Google's own address, whatever the file says.
+LOGGED_IN = """
+import sys
+import google.auth
+from google.oauth2.credentials import Credentials
+from batchyard.backends.google_batch.client import Client
+
+login = Credentials(None, "refresh", token_uri=sys.argv[2], client_id="a", client_secret="b")
+google.auth.default = lambda scopes: (login, None)
+client = Client("my-project", "us-central1", sys.argv[1])
+for _ in range(3):
+    try:
+        print(client.get("absent"))
+    except Exception as error:
+        print(type(error).__name__, error)
+"""
 
 
 def job_of(*runnables, count=1, **spec):
@@ -76,3 +98,22 @@ def test_no_error_is_taken_for_an_absent_job(
         client.create("a", job_of("true"))
     with pytest.raises(asking, match=advice):
         client.get("a")
+
+
+def test_a_login_is_refreshed_and_sent_over_tls(google_containers, certificate, project):
+    tokens = [
+        Answer(400, {}, json.dumps({"error": "invalid_grant"}).encode()),
+        None,
+        Answer(200, {}, json.dumps({"access_token": "fresh", "expires_in": 3600}).encode()),
+    ]
+    roots = {"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": str(certificate)}
+    with (
+        Server(certificate) as server,
+        FakeBatch(server, google_containers),
+        Relay(lambda request: tokens.pop(0)) as logins,
+    ):
+        said = project.python("-c", LOGGED_IN, server.url, logins.url, env=roots).stdout
+    expired, unreachable, answered = said.splitlines()
+    assert expired.startswith("BatchyardError") and "application-default login" in expired
+    assert unreachable.startswith("Unavailable")
+    assert (answered, server.authorizations) == ("None", ["Bearer fresh"])

@@ -27,8 +27,8 @@ def check(request):
     _need(len(job.task_groups) == 1, "exactly one task group is supported")
     group, logs = job.task_groups[0], job.logs_policy
     _need(logs.destination != logs.PATH or logs.logs_path, "logs_path is required for PATH")
-    for labels in (job.labels, job.allocation_policy.labels):
-        _check_labels(labels)
+    _check_labels(job.labels)
+    _check_labels(job.allocation_policy.labels, 61)
     _check_group(group)
     _check_allocation(job.allocation_policy, group, region)
 
@@ -40,11 +40,12 @@ def _is_uuid(text):
         return False
 
 
-def _check_labels(labels):
-    _need(len(labels) <= 64, "there are over 64 labels")
+def _check_labels(labels, most=63):
+    _need(len(labels) <= most, f"there are over {most} labels")
     for key, value in labels.items():
         _need(re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", key), f'label key "{key}" is invalid')
-        _need(not key.startswith(("goog-", "google-")), f'label key "{key}" is reserved')
+        is_reserved = re.match(r"goog-(?!batch-)|google-|batch-(job-u?id|node)$", key)
+        _need(not is_reserved, f'label key "{key}" is reserved')
         _need(re.fullmatch(r"[a-z0-9_-]{0,63}", value), f'label value "{value}" is invalid')
 
 

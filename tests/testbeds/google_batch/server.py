@@ -15,12 +15,19 @@ class Fault(Exception):
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, certificate=None):
+        """With the path of a certificate and its key, it speaks TLS."""
         self.calls, self._rules, self._crashes, self._held = [], [], [], []
         self._lock = threading.Lock()
         self._server = grpc.server(ThreadPoolExecutor(32))
-        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
-        self.url = f"http://{self.address}"
+        if certificate:
+            tls = grpc.ssl_server_credentials([(certificate.read_bytes(),) * 2])
+            port = self._server.add_secure_port("127.0.0.1:0", tls)
+        else:
+            port = self._server.add_insecure_port("127.0.0.1:0")
+        self.address = f"127.0.0.1:{port}"
+        self.url = f"{'https' if certificate else 'http'}://{self.address}"
+        self.authorizations = []
 
     def __enter__(self):
         self._server.start()
@@ -53,6 +60,7 @@ class Server:
         def handle(request, context):
             with self._lock:
                 self.calls.append((name, request))
+                self.authorizations.append(dict(context.invocation_metadata()).get("authorization"))
                 rule = next((r for r in self._rules if r[0] in (name, "any") and r[2]), None)
                 if rule:
                     rule[2] -= 1

@@ -56,6 +56,10 @@ class Task(NamedTuple):
     """Of its latest failure, though it may have been started again since."""
 
     @property
+    def is_over(self) -> bool:
+        return self.state in ("SUCCEEDED", "FAILED")
+
+    @property
     def is_requeued(self) -> bool:
         return bool(self.code) and self.state in ("PENDING", "ASSIGNED")
 
@@ -132,7 +136,7 @@ class Meaning:
             return Sighting("ended", "somebody cancelled its Batch job", "killed")
         if state in STOPPING:
             return Sighting("unclear")
-        if task.state in ("SUCCEEDED", "FAILED") or task.is_requeued:
+        if task.is_over or task.is_requeued:
             return self._exit(task.code or 50000)
         if state == "FAILED":
             return self._dragged_along(task)

@@ -4,10 +4,9 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from msgspec import json, structs
 
@@ -26,9 +25,6 @@ from .client import Client
 from .runnables import VOLUME
 from .settings import GoogleSettings
 
-_T = TypeVar("_T")
-_R = TypeVar("_R")
-_CALLS_AT_ONCE = 8
 _LIST_AGAIN_AFTER = 60.0
 _LONGEST_RUN = 14 * 86400
 _SECRET = r"(projects/[^/\s]+/(locations/[\w-]+/)?secrets/)?[\w-]+(/versions/[\w-]+)?"
@@ -43,21 +39,14 @@ class _Look(NamedTuple):
     time: float
 
 
-def _each(work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
-    with ThreadPoolExecutor(_CALLS_AT_ONCE) as pool:
-        return list(pool.map(work, items))
-
-
 def _machine_refusal(options: Options, settings: GoogleSettings) -> str | None:
     has_own_gpus = re.match(r"[ag]\d", settings.machine_type) or settings.instance_template
     if options.gpus and not (settings.accelerator or has_own_gpus or settings.job_json):
         return 'its gpus need the setting accelerator, such as "nvidia-l4", or such a machine_type'
-    if size := machines.size_of(settings.machine_type):
-        tasks = settings.tasks_per_node and requests.tasks_per_node(options, settings)
-        if max(tasks, 1) * options.cpu > size[0] or max(tasks, 1) * options.memory_bytes > size[1]:
-            has = f"{units.counted(size[0] / 1000, 'core')} and {units.format_size(size[1])}"
-            cause = f"{tasks} such jobs do" if tasks > 1 else "it does"
-            return f'{cause} not fit the machine_type "{settings.machine_type}", which has {has}'
+    size = machines.size_of(settings.machine_type)
+    if size and (options.cpu > size[0] or options.memory_bytes > size[1]):
+        has = f"{units.counted(size[0] / 1000, 'core')} and {units.format_size(size[1])}"
+        return f'it does not fit the machine_type "{settings.machine_type}", which has {has}'
     return None
 
 
@@ -76,6 +65,8 @@ class GoogleProvider(CloudProvider):
         self._prefix = names.id_prefix(settings.job_prefix or self._batch)
         self._encoded: dict[int, tuple[GoogleSettings, bytes]] = {}
         self._looks: dict[str, _Look] = {}
+        self._unwanted: dict[str, set[int]] = {}
+        """For each job, the tasks that have been cancelled so far."""
 
     def _credentials_file(self) -> str:
         path = os.path.expanduser(self.settings.credentials_file)
@@ -147,7 +138,7 @@ class GoogleProvider(CloudProvider):
 
     def find(self, names: Collection[str]) -> Mapping[str, str]:
         ids = {name: self.client.name_of(f"{self._prefix}-{name}") for name in names}
-        jobs = _each(self.client.get, ids.values())
+        jobs = self.workdir.each(self.client.get, ids.values())
         return {n: id for (n, id), job in zip(ids.items(), jobs, strict=True) if job is not None}
 
     def _tasks(self, id: str, job: Any) -> dict[int, answers.Task]:
@@ -172,20 +163,28 @@ class GoogleProvider(CloudProvider):
             # The driver decides what is tried again, and where. So the repeat must do nothing,
             # even if the VM was lost before the attempt was claimed.
             self.cancel_by_marker([structs.replace(array, indexes=requeued)])
+            self._unwanted.setdefault(array.id, set()).update(requeued)
         meaning = answers.Meaning(job, tasks)
         return {index: meaning.of(index) for index in array.indexes}
 
     def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
         self._looks = {a.id: self._looks[a.id] for a in arrays if a.id in self._looks}
-        return dict(zip((a.name for a in arrays), _each(self._sightings, arrays), strict=True))
+        return dict(self.workdir.each(lambda array: (array.name, self._sightings(array)), arrays))
 
-    def cancel(self, arrays: Sequence[Sent]) -> None:
-        def cancel_whole(array: Sent) -> None:
+    def _cancel(self, array: Sent) -> None:
+        """A marked task that has yet to start still takes a VM, to do nothing on it."""
+        unwanted = self._unwanted.setdefault(array.id, set())
+        unwanted.update(array.indexes)
+        look = self._looks.get(array.id)
+        over = {index for index, task in look.tasks.items() if task.is_over} if look else set()
+        if array.is_all or len(unwanted | over) == array.size:
             with contextlib.suppress(Refused):  # It has ended meanwhile.
                 self.client.cancel(array.id)
+        else:
+            self.cancel_by_marker([array])
 
-        _each(cancel_whole, [array for array in arrays if array.is_all])
-        self.cancel_by_marker([array for array in arrays if not array.is_all])
+    def cancel(self, arrays: Sequence[Sent]) -> None:
+        self.workdir.each(self._cancel, arrays)
 
     @cached_property
     def _pubsub(self) -> PubSub:

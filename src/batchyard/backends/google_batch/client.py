@@ -195,7 +195,10 @@ class Client:
     def _pages(self, method: str, request: dict[str, Any]) -> Iterator[Any]:
         token = ""
         while True:
-            page = self._call(method, request | {"page_token": token})
+            # A job that never had a VM may have no group of tasks.
+            expected = "NOT_FOUND" if method == "list_tasks" and not token else ""
+            if (page := self._call(method, request | {"page_token": token}, expected)) is None:
+                return
             if page.unreachable:
                 raise Unavailable(f"{', '.join(page.unreachable)} cannot be reached")
             yield page

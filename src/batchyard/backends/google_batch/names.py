@@ -37,8 +37,8 @@ def user() -> str:
 
 def check_label(key: str, value: str) -> None:
     """Raises ValueError with a finished cause. Google takes lower-case letters of any script."""
-    if key.startswith(("goog-", "google-")):
-        raise ValueError(f'"{key}" begins like those that Google keeps for itself')
+    if key.startswith(("goog-", "google-", "batch-job-")) or key == "batch-node":
+        raise ValueError(f"{key!r:.80} is among those that Google keeps for itself")
     if not key[:1].isalpha():
         raise ValueError(f"{key!r:.80} must begin with a letter")
     for text in (key, value):

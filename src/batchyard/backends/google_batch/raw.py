@@ -16,6 +16,7 @@ _OURS = {
     "name": "use the setting job_prefix",
     "uid": "the service sets it",
     "status": "the service sets it",
+    "allocationPolicy.instances[0].instanceTemplate": "use the setting instance_template",
     "taskGroups[0].taskCount": "like jobs become tasks by themselves",
     "taskGroups[0].taskEnvironments": "like jobs become tasks by themselves",
     "taskGroups[0].taskSpec.runnables": "use the setting runnables",
@@ -49,7 +50,7 @@ def _message(descriptor: Any, value: Any, place: str) -> Json:
             hint = nearest(name, known) or f"; it has {', '.join(known)}"
             raise ValueError(f"{place or 'it'} has no field {name!r:.80}{hint}")
         where = f"{place}.{field.json_name}".lstrip(".")
-        if where in _OURS and descriptor.name != "Runnable":
+        if where in _OURS:
             raise ValueError(f"{where} cannot be given: {_OURS[where]}")
         found[field.json_name] = _field(field, item, where)
     return found

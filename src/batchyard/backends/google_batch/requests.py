@@ -8,16 +8,17 @@ from msgspec import Struct
 from batchyard.backends.base import Submission
 from batchyard.backends.remote.cloud import Launch
 from batchyard.core import units
-from batchyard.core.options import Options
 from batchyard.core.provisions import Mount
 
-from . import raw
+from . import machines, raw
 from .answers import MACHINE_FAULTS
 from .raw import Json
 from .runnables import runnables_of, volumes_of
 from .settings import GoogleSettings
 
 _MOST_RETRIES = 10
+_MOST_PER_NODE = 20
+_USUAL_MEBIBYTES = 2000
 _SYSTEM_GIB = 10
 """What the service reckons for the VM's own software."""
 
@@ -52,11 +53,16 @@ def shape_of(submission: Submission, launch: Launch, settings: bytes) -> Shape:
     )
 
 
-def tasks_per_node(asked: Shape | Options, settings: GoogleSettings) -> int:
-    """0 leaves it to the service, which shows each task all of the VM's GPUs."""
-    if not asked.gpus:
-        return settings.tasks_per_node
-    return max(1, min(1000 // asked.gpus, settings.tasks_per_node or 20))
+def _tasks_per_node(shape: Shape, settings: GoogleSettings) -> int:
+    """0 leaves it to the service, which counts only cores, and shows every task all GPUs."""
+    most = [settings.tasks_per_node] if settings.tasks_per_node else []
+    if shape.gpus:
+        most.append(1000 // shape.gpus)
+    if (size := machines.size_of(settings.machine_type)) and (most or shape.mebibytes):
+        most += [size[0] // shape.cpu, (size[1] >> 20) // (shape.mebibytes or _USUAL_MEBIBYTES)]
+    if not most and settings.boot_disk and shape.disk_mebibytes:
+        most.append(1)  # The size of the disk must be known.
+    return max(1, min(*most, settings.parallelism or _MOST_PER_NODE, _MOST_PER_NODE)) if most else 0
 
 
 def _given(**fields: object) -> Json:
@@ -67,7 +73,7 @@ def _instance(shape: Shape, settings: GoogleSettings) -> Json:
     size = math.ceil(units.parse_size(settings.boot_disk or 0) / units.GIB)
     if size and shape.disk_mebibytes:
         # Given a size, the service pays no heed to what the tasks ask for.
-        tasks = tasks_per_node(shape, settings) or 1
+        tasks = _tasks_per_node(shape, settings) or 1
         size = max(size, _SYSTEM_GIB + math.ceil(shape.disk_mebibytes * tasks / 1024))
     gpus = {"type": settings.accelerator, "count": math.ceil(shape.gpus / 1000)}
     policy = _given(
@@ -90,7 +96,7 @@ def _network(settings: GoogleSettings) -> Json:
         return {}
     network, subnetwork = settings.network or "default", settings.subnetwork or "default"
     # A shared network's subnetworks are in the project that hosts it.
-    project = network.partition("global/")[0] or f"projects/{settings.project}/"
+    project = network.rpartition("global/")[0] or f"projects/{settings.project}/"
     if "/" not in network:
         network = f"{project}global/networks/{network}"
     if "/" not in subnetwork:
@@ -144,7 +150,7 @@ def job_of(
     group = _given(
         taskCount=count,
         parallelism=min(settings.parallelism, count),
-        taskCountPerNode=min(tasks_per_node(shape, settings), count),
+        taskCountPerNode=min(_tasks_per_node(shape, settings), count),
         taskSpec=_task(shape, settings, count, variables),
     )
     instance = _instance(shape, settings)

@@ -91,7 +91,8 @@ def _own(
     # The outcome says how the job ended. A task that failed might take its siblings along.
     beside = {"displayName": "job", "background": True, "ignoreExitStatus": True}
     if not launch.image:
-        return [beside | {"script": {"text": f"exec {shlex.join(launch.job)}"}}, stager]
+        # The command is `sh -c TEXT`, and sh is what runs a script runnable.
+        return [beside | {"script": {"text": launch.job[-1]}}, stager]
     command, first = list(launch.job or launch.stager), list[Json]()
     if is_named and (settings.entrypoint or settings.commands):
         command, first = _wrapped(command, settings)

@@ -12,8 +12,8 @@ from . import names, raw
 from .client import address_of
 
 _MOST = {"parallelism": 5000, "tasks_per_node": 20}
-_MOST_LABELS = 60
-"""Of Google's 64, four are ours."""
+_MOST_LABELS = 57
+"""A VM has 64. Three are the service's, and four ours."""
 _SMALLEST_DISK = 30 * 10**9
 _NAME = r"[a-z]([-a-z0-9]*[a-z0-9])?"
 _PATH = r"(/[^/:\s]+)+/?"
@@ -116,7 +116,7 @@ class GoogleSettings(CloudSettings, frozen=True):
             case "subnetwork" if "/" in value and f"regions/{self.region}/" not in value:
                 raise ValueError(f'it is not in the region "{self.region}"')
             case "boot_disk" if units.parse_size(value) < _SMALLEST_DISK:
-                raise ValueError('must be at least 30 GB, with its unit, as in "100GiB"')
+                raise ValueError("must be at least 30 GB")
             case "labels":
                 if len(value) > _MOST_LABELS:
                     raise ValueError(f"there can be {_MOST_LABELS}")
@@ -127,7 +127,9 @@ class GoogleSettings(CloudSettings, frozen=True):
             case "runnables":
                 raw.runnables(value)
             case "job_json":
-                raw.job_patch(value)
+                instances = raw.job_patch(value).get("allocationPolicy", {}).get("instances", ())
+                if self.instance_template and any("policy" in each for each in instances):
+                    raise ValueError("instances[0].policy cannot go with an instance_template")
             case "endpoint":
                 address_of(value)
 

@@ -1,0 +1,130 @@
+"""What is made of Google Batch's states, events and exit codes."""
+
+import pytest
+from google.cloud import batch_v1 as api
+
+from batchyard.backends.google_batch import answers
+from testbeds.google_batch.service import DELAY, QUOTA
+
+FAILED = "Job state is set from SCHEDULED to FAILED for job projects/1/locations/l/jobs/j."
+
+
+def sighting(job_state, *tasks, events=()):
+    """Of the first task. A task is its state, and the exit codes of its failures."""
+    status = {"state": job_state, "status_events": [{"description": text} for text in events]}
+    job = api.Job(uid="j-1", status=status, logs_policy={"destination": "CLOUD_LOGGING"})
+    messages = [
+        api.Task(
+            name=f"projects/1/locations/l/jobs/j/taskGroups/group0/tasks/{index}",
+            status={
+                "state": state,
+                "status_events": [*({"task_execution": {"exit_code": c}} for c in codes), {}],
+            },
+        )
+        for index, (state, *codes) in enumerate(tasks)
+    ]
+    return answers.Meaning(job, answers.tasks_of(messages)).of(0)
+
+
+@pytest.mark.parametrize(
+    ("job", "task", "phase", "status"),
+    [
+        ("QUEUED", None, "queued", None),
+        ("SCHEDULED", "PENDING", "queued", None),
+        ("SCHEDULED", "ASSIGNED", "unclear", None),
+        ("RUNNING", "PENDING", "queued", None),
+        ("RUNNING", "RUNNING", "running", None),
+        ("RUNNING", "SUCCEEDED", "ended", None),
+        ("RUNNING", "FAILED", "ended", "lost"),
+        ("RUNNING", "STATE_UNSPECIFIED", "unclear", None),
+        ("SUCCEEDED", None, "ended", None),
+        ("FAILED", None, "ended", "setup"),
+        ("FAILED", "UNEXECUTED", "ended", "setup"),
+        ("FAILED", "RUNNING", "ended", "lost"),
+        ("CANCELLATION_IN_PROGRESS", "RUNNING", "unclear", None),
+        ("CANCELLED", "RUNNING", "ended", "killed"),
+        ("CANCELLED", "FAILED", "ended", "killed"),
+        ("CANCELLED", "SUCCEEDED", "ended", None),
+        ("DELETION_IN_PROGRESS", "PENDING", "unclear", None),
+        ("STATE_UNSPECIFIED", "PENDING", "unclear", None),
+        (99, "PENDING", "unclear", None),
+        ("RUNNING", 99, "unclear", None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Unrecognized State enum value")
+def test_every_state_has_its_meaning(job, task, phase, status):
+    seen = sighting(job, *([(task,)] if task else []))
+    assert (seen.phase, seen.status) == (phase, status)
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "words"),
+    [
+        (50000, "lost", 'labels.job_uid="j-1"'),
+        (50001, "preempted", "Spot VM"),
+        (50002, "lost", "stopped reporting"),
+        (50003, "lost", "rebooted"),
+        (50004, "lost", "stopped responding"),
+        (50005, "timeout", "maxRunDuration"),
+        (50006, "lost", "recreated"),
+        (50007, "lost", "50007"),
+        (137, "memory", "memory"),
+        (82, None, "roles/storage.objectAdmin"),
+        (127, None, "lacks sh"),
+        (1, None, "could not be pulled"),
+    ],
+)
+def test_every_exit_code_has_its_meaning(code, status, words):
+    seen = sighting("RUNNING", ("FAILED", 50001, code))
+    assert (seen.phase, seen.status) == ("ended", status)
+    assert words in (seen.unclaimed or seen.message)
+
+
+@pytest.mark.parametrize(
+    ("state", "phase"), [("PENDING", "ended"), ("RUNNING", "running"), ("SUCCEEDED", "ended")]
+)
+def test_a_task_that_the_service_repeats_keeps_its_cause(state, phase):
+    seen = sighting("RUNNING", (state, 50001))
+    assert (seen.phase, seen.status) == (phase, "preempted" if phase == "ended" else None)
+
+
+def test_an_exit_code_is_also_read_from_an_event_s_words():
+    event = {"description": "Task state is updated due to Spot Preemption with exit code 50001."}
+    task = api.Task(name="tasks/7", status={"state": "PENDING", "status_events": [event]})
+    assert answers.tasks_of([task]) == {7: ("PENDING", 50001)}
+
+
+def test_a_sibling_is_tried_again_unless_nothing_could_start():
+    assert sighting("FAILED", ("UNEXECUTED",), ("FAILED", 50005)).status == "lost"
+    assert sighting("FAILED", ("UNEXECUTED",), ("FAILED", 1), ("SUCCEEDED",)).status == "lost"
+    assert "could not be pulled" in sighting("FAILED", ("UNEXECUTED",), ("FAILED", 1)).unclaimed
+
+
+@pytest.mark.parametrize(
+    ("event", "message", "is_hopeless"),
+    [
+        (QUOTA, "the quota CPUS of 24 is used up", False),
+        (DELAY, "the quota SSD_TOTAL_GB of 500 is used up", False),
+        (QUOTA.replace("24.0", "0.0"), "the project has no quota of CPUS there", True),
+        (
+            "code - CODE_GCE_ZONE_RESOURCE_POOL_EXHAUSTED, error count is 3",
+            "no such machines",
+            False,
+        ),
+        ("Batch Error: code - CODE_GCE_OTHER, error count is 3", "(CODE_GCE_OTHER)", False),
+    ],
+)
+def test_a_wait_has_its_reason_until_the_job_moves_on(event, message, is_hopeless):
+    seen = sighting("SCHEDULED", events=[event])
+    assert message in seen.message
+    assert (seen.patience is not None) == is_hopeless
+    assert sighting("RUNNING", events=[event, FAILED.replace("FAILED", "RUNNING")]).message == ""
+
+
+def test_a_job_that_never_had_a_vm_says_why_and_what_to_do():
+    cause = "No VM has agent reporting correctly within time window 1080 seconds."
+    for events in ([cause, FAILED], [FAILED + cause], [f"{FAILED} {cause}"]):
+        assert sighting("FAILED", events=events).message == (
+            f"its Batch job failed: {cause[:-1]}; the service account needs "
+            "roles/batch.agentReporter, and the VMs a route to Google's APIs"
+        )
