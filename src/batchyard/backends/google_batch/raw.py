@@ -1,6 +1,7 @@
 """Raw pieces of a job in the API's JSON form: checks them against the proto, and merges them."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,7 +39,7 @@ def _loaded(written: object) -> Any:
 
 
 def _message(descriptor: Any, value: Any, place: str) -> Json:
-    """With the API's own spelling of each name, and flags as such: `--set` gives only text."""
+    """With the API's own spelling of names, and its types: `--set` gives only text."""
     if not isinstance(value, Mapping):
         raise ValueError(f"{place or 'it'} must be a table")
     # The SDK calls a field "type_" that the API calls "type".
@@ -77,6 +78,10 @@ def _one(field: Any, value: Any, place: str) -> Any:
         raise ValueError(f"{place} must be a single value")
     if field.enum_type and value not in (names := list(field.enum_type.values_by_name)):
         raise ValueError(f"{place} must be one of {', '.join(names[1:])}")
+    if field.type in (field.TYPE_INT32, field.TYPE_INT64):
+        if not (whole := re.fullmatch(r"(-?\d{1,18})(\.0*)?", str(value))):
+            raise ValueError(f"{place} must be a whole number, not {value!r:.40}")
+        return int(whole[1])
     if field.type == field.TYPE_BOOL:
         return {"true": True, "false": False}.get(str(value).lower(), value)
     return str(value) if field.type == field.TYPE_STRING and type(value) is int else value
