@@ -26,10 +26,12 @@ fastq = batch.shell(
     outputs={"fastq": Temp("reads.fq")},
 )
 align = batch.shell(
-    'bwa mem -t "$BATCHYARD_CPUS" -p "$ref" "$reads" | samtools sort -o "$bam"\n'
+    'bwa mem -t "$BATCHYARD_CPUS" -R "@RG\\tID:$sample\\tSM:$sample" -p "$ref" "$reads" |\n'
+    '    samtools sort -o "$bam"\n'
     'samtools index "$bam"\n',
     name="align/ex1",
     inputs={"ref": index["ref"], "reads": fastq["fastq"]},
+    params={"sample": "ex1"},
     outputs={"bam": File("results/ex1.bam", suffixes=["", ".bai"])},
 )
 parts = [

@@ -27,7 +27,8 @@ jobs:
     outputs:
       bam: {path: "results/{sample}.bam", suffixes: ["", .bai]}
     run: |
-      bwa mem -t "$BATCHYARD_CPUS" -p "$ref" "$reads" | samtools sort -o "$bam"
+      bwa mem -t "$BATCHYARD_CPUS" -R "@RG\tID:$sample\tSM:$sample" -p "$ref" "$reads" |
+          samtools sort -o "$bam"
       samtools index "$bam"
   call:
     each: [samples.csv, {grid: {region: [seq1, seq2]}}]
