@@ -576,3 +576,58 @@ def test_a_traceback_quotes_a_notebook_cell(tmp_path):
     cells = ["def job():\n    return {}['absent']", "add('job', job)"]
     project.freeze("-c", NOTEBOOK, *cells, IPYTHONDIR=str(tmp_path / "ipython"))
     assert "return {}['absent']" in project.values()["job"]
+
+
+HIDDEN = {
+    "an import into a global": """
+        def load():
+            global deep
+            import deep
+        def job():
+            load()
+            return deep.value()
+    """,
+    "an import in a class": """
+        def job():
+            class Holder:
+                from deep import value
+            return Holder.value()
+    """,
+    "an import that eval uses": """
+        def job():
+            import deep
+            return eval("deep.value()")
+    """,
+    "a data frame's query": """
+        import sys
+        from deep import value
+        class Frame:
+            def query(self, text): return sys._getframe(1).f_globals[text[5:]]()
+        def job(): return Frame().query("x > @value")
+    """,
+    "a model's formula": """
+        import sys
+        from deep import value
+        def fit(text): return sys._getframe(1).f_globals[text[4:-3]]()
+        def job(): return fit("y ~ value(x)")
+    """,
+    "a quoted annotation": """
+        import typing
+        from deep import value
+        class Outer:
+            inner: list["value"] | None
+            other: "value"
+        def job(): return typing.get_type_hints(Outer)["other"]()
+    """,
+}
+
+
+@pytest.mark.parametrize("route", HIDDEN)
+def test_a_name_that_no_instruction_loads_is_reached(tmp_path, route):
+    files = {"helpers.py": HIDDEN[route], "deep.py": 'def value(): return "old"'}
+    main = "from driver import add, save; import helpers; add('job', helpers.job); save()"
+    project = Project(tmp_path, files | {"main.py": main})
+    before = project.digests()
+    assert project.values() == {"job": "old"}
+    project.edit('"old"', '"new"')
+    assert project.digests() != before

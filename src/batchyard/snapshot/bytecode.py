@@ -2,6 +2,7 @@
 
 import dis
 import hashlib
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ _FINDS_MODULES = frozenset(
     {("sys", "modules"), ("pickle", "loads")}
     | {(library, "load") for library in ("pickle", "cloudpickle", "dill", "joblib", "torch")}
 )
+_QUERIES = frozenset({"query", "eval"})
+_FORMULA = r"[\w\s.,()+]*~\s*[\w(]"
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_LOCAL = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _IS_FUNCTION = 1  # CO_OPTIMIZED
@@ -75,6 +78,8 @@ def uses_of(code: CodeType) -> Uses:
         chain[0] in _LOOKS_UP_GLOBALS or "f_globals" in chain or "__globals__" in chain
         for chain in uses.globals
     )
+    if uses.any_global:
+        uses.locals.update((found.alias,) for found in uses.imports if found.deferred)
     chains = uses.globals | uses.locals
     uses.any_module = any(
         not _LOOKS_UP_MODULES.isdisjoint(chain) or chain[:2] in _FINDS_MODULES for chain in chains
@@ -106,11 +111,28 @@ def _scan(code: CodeType, uses: Uses, *, deferred: bool, top: bool) -> None:
                 uses.locals.add((last, *_attributes(ops, index + 1)))
         elif name == "IMPORT_NAME":
             uses.imports += _imports(ops, index, deferred)
+        elif not top and name in ("STORE_NAME", "STORE_GLOBAL"):
+            # What is imported into a class or a global is used by code that is not this.
+            if ops[index - 1].opname in ("IMPORT_NAME", "IMPORT_FROM", "POP_TOP"):
+                uses.locals.add((op.argval,))
         elif top and name in ("STORE_NAME", "DELETE_NAME", "STORE_GLOBAL"):
             uses.binds.add(op.argval)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _scan(constant, uses, deferred=deferred, top=False)
+        elif type(constant) is str:
+            uses.globals.update((name,) for name in _named_in(constant, code))
+
+
+def _named_in(text: str, code: CodeType) -> list[str]:
+    """The globals that a library takes from its caller's frame: pandas, or a model's formula."""
+    names = []
+    if "@" in text and not _QUERIES.isdisjoint(code.co_names):
+        names += re.findall(r"@(\w+)", text)
+    if "~" in text and re.match(_FORMULA, text):
+        names += re.findall(r"(?<![\w.])(\w+)(?:\.\w+)*\(", text)
+    own = code.co_varnames + code.co_cellvars + code.co_freevars
+    return [name for name in names if name not in own]
 
 
 def _attributes(ops: list[dis.Instruction], index: int) -> Iterator[str]:

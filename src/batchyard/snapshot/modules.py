@@ -3,6 +3,7 @@
 import ast
 import marshal
 import os
+import re
 import struct
 import sys
 from collections.abc import Iterator
@@ -39,6 +40,13 @@ def _at_import(node: ast.AST) -> Iterator[ast.AST]:
         for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
                 yield from _at_import(child)
+
+
+def _quoted_names(annotation: ast.expr) -> Iterator[str]:
+    """A model's field may name its class in quotes, which a library looks up later."""
+    for node in ast.walk(annotation):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from re.findall(r"(?<![\w.])\w+", node.value)
 
 
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -82,6 +90,8 @@ class Statement:
                     self.changes.add(_root(called))
                 else:
                     self.acts = True
+            elif isinstance(part, ast.AnnAssign):
+                self.uses.globals.update((name,) for name in _quoted_names(part.annotation))
             elif isinstance(part, ast.Call):
                 self.calls = True
             elif isinstance(part, _DEFINITION):
