@@ -405,6 +405,10 @@ def after_quick_jobs(batch, script, **options):
         "cat <<END\n$v\nEND\nnonesuch",
         "echo ${leak:-none}; leak=1; export leak; umask; umask 077; cd /",
         "false; echo went on",
+        "echo $((08 + 1))\necho went on",
+        "echo ${v:1:-99}\necho went on",
+        "set +e; echo ${a b}\necho went on",
+        "echo continued \\\n",
     ],
 )
 def test_a_script_cannot_tell_a_forked_bash_from_a_new_one(script):

@@ -29,9 +29,12 @@ QUICK = 0.02
 """Seconds. For a job that takes longer, a new bash is cheap enough, and its memory is measured."""
 # What shows a subshell for what it is, or runs shell code that we cannot see.
 _TELLING = re.compile(
-    r"\$\{?\$|\$\{!|BASH|PPID|SHLVL|FUNCNAME|\$\{?_\b|(?:^|[\s;&|({])\.\s"
+    r"\$\{?\$|\$\{!|BASH|PPID|SHLVL|OLDPWD|FUNCNAME|\$\{?_\b|(?:^|[\s;&|({])\.\s"
     r"|\b(?:source|eval|trap|kill|times|caller|break|continue|return|declare|typeset|compgen)\b"
+    r"|set \+|\\\n+\Z"
 )
+# An error in one of these ends a subshell, where a bash of its own goes on with the next line.
+_COMPUTING = re.compile(r"\$\(\(|\$\[|\$\{\w+:[^-=?+]|\w\[")
 
 
 def is_possible(inherited: dict[str, str]) -> bool:
@@ -42,6 +45,8 @@ def is_possible(inherited: dict[str, str]) -> bool:
 
 
 def can_serve(text: str, variables: dict[str, str]) -> bool:
+    if not text.startswith("set -e") or ("\n" in text and _COMPUTING.search(text)):
+        return False
     # A line break in a value would change the line numbers in the script's errors.
     return not _TELLING.search(text) and "\n" not in "".join(variables.values())
 
