@@ -102,6 +102,7 @@ def test_a_failure_takes_at_most_20_lines(project):
     assert len(stderr.splitlines()) <= 20
     assert 'job "noisy" failed: exit code 3' in stderr
     assert "| 500\n" in stderr
+    assert "batchyard debug noisy\n" in stderr
     folder = stderr.partition("logs and files: ")[2].splitlines()[0]
     assert project.read(f"{folder}/stderr").count("\n") == 500
 

@@ -25,16 +25,16 @@ def _job_function(attempt: "Attempt", private: str, box: str) -> str:
     if attempt.get("shell", "bash") in ("bash", "sh"):
         pipefail = "(set -o pipefail) 2>/dev/null && set -o pipefail; "
         strict = f"set -eu; {pipefail}" * attempt.get("strict", True)
-        return f'job() ( [ $# = 0 ] || set "$@"; set --; {strict}. "${SCRIPT}" )'
+        return f'job() ( {strict}set "$@" --; . "${SCRIPT}" ) </dev/null'
     bare = attempt.copy()
     bare.pop("setup", None)
     words = attempt["shell"].split()
     if os.path.basename(words[0]) not in script.ARRAY_SHELLS + script.PLAIN_SHELLS:
-        return f'job() {{ {" ".join(map(quote, words))} "$@" "${SCRIPT}"; }}'
+        return f'job() {{ {" ".join(map(quote, words))} "$@" "${SCRIPT}"; }} </dev/null'
     os.mkdir(f"{box}/job")
     bare["script"] = f'. "${SCRIPT}"'
     command, _ = script.shell_command(bare, private, f"{box}/job")
-    return f"job() {{ {' '.join(map(quote, command))}; }}"
+    return f"job() {{ {' '.join(map(quote, command))}; }} </dev/null"
 
 
 def shell_lines(order: Order) -> str:

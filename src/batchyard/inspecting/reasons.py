@@ -97,14 +97,15 @@ class Reasons:
             yield "its outputs are as it left them, and none of these changed:"
             yield from _listed(self._compared)
         elif report.state is State.SKIPPED:
-            yield f"it did not run, because {report.why}"
-            yield from _listed(
-                [
-                    f'"{each.name}" '
-                    + (f"failed: {cause_of(each)}" if each.failure else "was cancelled")
-                    for each in self._failures
-                ]
-            )
+            failures = [
+                f'"{each.name}" {f"failed: {cause_of(each)}" if each.failure else "was cancelled"}'
+                for each in self._failures
+            ]
+            if len(failures) == 1 and failures[0].startswith(report.why):
+                yield f"it did not run, because {failures[0]}"
+            else:
+                yield f"it did not run, because {report.why}"
+                yield from _listed(failures)
         elif report.state is State.WAITING:
             yield f"it {self._awaited[0]}"
         elif report.state is State.QUEUED and report.waits:

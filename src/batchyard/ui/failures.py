@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 from collections.abc import Sequence
 
@@ -124,6 +125,9 @@ def describe_failures(failed: Sequence[Failed], layout: Layout) -> list[str]:
     lines = [line for kind in kinds[:_MOST_KINDS] for line in _entry(kind, layout)]
     if rest := sum(map(len, kinds[_MOST_KINDS:])):
         lines.append(f"and {counted(rest, 'more job')} failed otherwise; see `batchyard status`")
+    if tried := next((kind[0][1] for kind in kinds if kind[0][1].key), None):
+        ending = "-- " * tried.name.startswith("-") + shlex.quote(tried.name)
+        lines.append(f"to try it by hand: batchyard debug {ending}")
     return lines
 
 
