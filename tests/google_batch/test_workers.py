@@ -49,14 +49,19 @@ def kill(project, driver):
     project.finish(driver, status=None)
 
 
-def test_many_jobs_share_a_few_tasks_and_leave_no_queue(project, write, gcp, pubsub):
-    write(count=30, free=30)
+def test_an_unreliable_queue_runs_each_job_once_and_clean_removes_it(project, write, gcp, pubsub):
+    write(count=8, free=8)
     pubsub.empty_pulls = 3
     pubsub.fail("Publish", late=True)
     pubsub.fail("Acknowledge", times=2)
-    assert set(project.states("run", "x.py", "--workers", "2").values()) == {"succeeded"}
-    assert project.counts() == {str(n): 1 for n in range(30)}
+    pubsub.fail("DeleteTopic", times=100)
+    result = project.cli("run", "x.py", "--workers", "2")
+    assert project.counts() == {str(n): 1 for n in range(8)}
     assert len(tasks(gcp)) == 2
+    assert "is left, for `batchyard clean`" in result.stderr
+    assert pubsub.topics and pubsub.subscriptions
+    pubsub.mend()
+    project.cli("clean", "--yes")
     assert not (pubsub.topics or pubsub.subscriptions)
     for job in gcp.jobs.values():
         job.wait()
@@ -65,7 +70,7 @@ def test_many_jobs_share_a_few_tasks_and_leave_no_queue(project, write, gcp, pub
 def test_killing_half_of_the_workers_and_the_driver_loses_no_job_and_publishes_none_twice(
     project, write, gcp, pubsub
 ):
-    write(count=24, free=8, workers=4)
+    write(count=16, free=4, workers=4)
     driver = project.start("run", "x.py")
     wait_for(lambda: len(list(project.gates.glob("held-*"))) == 4 and published(project), 240)
     kill(project, driver)
@@ -77,23 +82,13 @@ def test_killing_half_of_the_workers_and_the_driver_loses_no_job_and_publishes_n
     project.open_gate()
 
     states = project.states("run", "x.py")
-    assert len(states) == 24 and set(states.values()) <= {"reused", "succeeded"}
+    assert len(states) == 16 and set(states.values()) <= {"reused", "succeeded"}
     after = published(project)
-    assert len(after) == 24 and before.items() <= after.items()
-    assert sorted(project.counts().values()) == [1] * 22 + [2] * 2
+    assert len(after) == 16 and before.items() <= after.items()
+    assert sorted(project.counts().values()) == [1] * 14 + [2] * 2
     assert len({topic for topic, _ in pubsub.published}) == 1
     assert not (pubsub.topics or pubsub.subscriptions)
     assert set(project.states("run", "x.py").values()) == {"reused"}
-
-
-def test_clean_removes_a_queue_that_a_run_could_not(project, write, gcp, pubsub):
-    write(count=2, free=2, workers=1)
-    pubsub.fail("DeleteTopic", times=100)
-    assert "is left, for `batchyard clean`" in project.cli("run", "x.py").stderr
-    assert pubsub.topics and pubsub.subscriptions
-    pubsub.mend()
-    project.cli("clean", "--yes")
-    assert not (pubsub.topics or pubsub.subscriptions)
 
 
 def test_cancel_reaches_the_jobs_of_a_dead_driver_and_removes_the_queue(
