@@ -72,7 +72,7 @@ class PubSub:
         return True
 
     def _ours(self, method: str, code: str, words: str) -> Exception:
-        cause = f'Pub/Sub in "{self.project}" cannot {method.replace("_", " ")} ({words})'
+        cause = f'cannot {method.replace("_", " ")} in the Pub/Sub of "{self.project}" ({words})'
         if code == "PERMISSION_DENIED" and ("has not been used" in words or "is disabled" in words):
             step = f"run `gcloud services enable {_HOST} --project {self.project}`"
         elif code == "PERMISSION_DENIED":
