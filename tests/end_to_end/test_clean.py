@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import batchyard.hail as hb
-from batchyard import Batch, BatchFailed, Temp
+from batchyard import Batch, BatchFailed, BatchyardError, Temp
 from batchyard.cli import main
 from support import Project, ran, wait_for
 
@@ -119,6 +119,33 @@ def test_a_removed_directory_still_lists_its_files_and_vouches_for_them(project)
     assert stored("temp") == []
     assert scattered(split).run().counts == {"reused": 3}
     assert scattered(split, 'cp "$i" "$o"').run().counts == {"succeeded": 3}
+
+
+def test_one_program_is_never_given_an_outdated_list_of_a_cleaned_directory(project):
+    project.write("name", "a")
+    batch = Batch("listed")
+    script, outputs = 'mkdir "$d/sub"; touch "$d/$(cat "$n")"', {"d": Temp("d/")}
+    made = batch.shell(script, inputs={"n": "name"}, outputs=outputs)["d"]
+
+    def listed():
+        batch.run()
+        return [path.name for glob in ("**", "**/") for path in made.files(glob)]
+
+    assert listed() == ["a", "sub"]
+    clean()
+    with pytest.raises(BatchyardError, match="was removed after the run"):
+        made.files()
+    assert listed() == ["a", "sub"]
+    project.write("name", "b")
+    assert listed() == ["b", "sub"]
+
+
+def test_a_temp_that_another_batch_reads_stays(project):
+    first, second = chain(), Batch("second")
+    second.shell('cat "$i"', inputs={"i": str(first.run().jobs[0]["t"])})
+    second.run()
+    assert 'the Temps of "a": another batch reads them' in clean().stderr
+    assert stored("temp") == ["a.txt"]
 
 
 def test_jobs_planned_from_files_that_a_revived_job_no_longer_makes_are_not_trusted(project):
@@ -263,6 +290,7 @@ def test_without_keep_temps_a_temp_stays_for_a_reader_that_failed_or_is_left_out
     assert stored("temp") == ["a.txt"]
     chain(other="; false", keep_temps=False).run(check=False)
     assert stored("temp") == ["a.txt"]
+    assert "1 job did not succeed; a run makes the Temps" in clean("-n").stderr
 
 
 def test_without_keep_temps_readers_that_come_up_during_the_run_still_find_it(project):

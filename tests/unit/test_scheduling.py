@@ -139,3 +139,25 @@ def test_limits_of_either_kind_of_cgroup_count(tmp_path, monkeypatch):
             5_000_000,
         )
     assert resources.usable_cpu(str(tmp_path / "none")) == 16_000
+
+
+def test_a_revival_goes_up_a_chain_of_10_000_without_recursion():
+    graph, depth = Graph(str), 10_000
+    graph.extend([JobSpec(str(n), "g", Options(), after=(n - 1,)[:n]) for n in range(depth)])
+    machine, ran, wanted = Machine(graph, "t"), [], {depth - 1}
+    machine.set_target("t", Capacity())
+    machine.add({n: Node("t", Demand(), 0) for n in range(depth)})
+    while orders := machine.instructions(0):
+        for order in orders:
+            if type(order) is Judge and order.job not in wanted:
+                machine.judged(order.job, Verdict.REUSE)
+            elif type(order) is Judge and order.job > len(ran):
+                wanted.add(order.job - 1)
+                machine.revive([order.job - 1])
+            elif type(order) is Judge:
+                machine.judged(order.job, Verdict.RUN)
+            elif type(order) is Submit:
+                ran.append(order.job)
+                machine.ended(order.job, order.key, "ok")
+                machine.published(order.job, order.key)
+    assert (ran, machine.unsettled) == (list(range(depth)), 0)

@@ -232,7 +232,11 @@ class Output:
         if not glob or os.path.isabs(glob) or ".." in glob.split("/"):
             raise InvalidInput(f'"{glob}" is not a pattern for files inside {self!r}')
         self._job._require_done()
-        names, where = self._names(glob), os.fspath(self)
+        where = os.fspath(self)
+        is_known = "://" in where or where in self._job._batch._layout.listings
+        if not (is_known or self._file.optional or os.path.exists(where)):
+            raise NotRun(f"{self!r} was removed after the run; call run() again")
+        names = self._names(glob)
         globbed = self._job._batch._globbed.setdefault(self._job._index, {})
         globbed[self._file, glob] = hash(names)
         if "://" in where:
@@ -249,8 +253,11 @@ class Output:
             # The run has listed it, to publish it or to reuse it.
             names = matching(listings.get(where, ()), glob.removeprefix("./"), hidden=True)
         else:
-            found = (p for p in Path(where).glob(glob) if glob.endswith("/") or p.is_file())
-            names = [str(path)[len(where) + 1 :] + "/" * glob.endswith("/") for path in found]
+            # As in a listing, ** at the end takes in files, and the directory is not in itself.
+            found = Path(where).glob(glob + "/*" * (glob.rpartition("/")[2] == "**"))
+            slash = "/" * glob.endswith("/")
+            inside = (str(path)[len(where) + 1 :] for path in found if slash or path.is_file())
+            names = [name + slash for name in inside if name]
         return tuple(sorted(names, key=lambda name: name.split("/")))
 
 

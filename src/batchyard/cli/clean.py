@@ -104,6 +104,9 @@ def _show(found: Mapping[str, Survey]) -> None:
             _say(f"  {format_size(size):>10}  {_WHAT[kind](count)}{where}")
         for note in _first(survey.kept):
             _say(f"  {'kept':>10}  {note}")
+        if survey.unfinished and any(piece.kind is Kind.TEMPS for piece in survey.pieces):
+            jobs = counted(survey.unfinished, "job")
+            _say(f"  {'note':>10}  {jobs} did not succeed; a run makes the Temps they need again")
 
 
 def _as_json(name: str, survey: Survey) -> dict[str, object]:

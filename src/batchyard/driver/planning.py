@@ -8,7 +8,7 @@ from msgspec import structs
 from batchyard.backends.base import Context
 from batchyard.core.pool import Demand
 from batchyard.core.report import Report
-from batchyard.core.spec import JobSpec, matcher
+from batchyard.core.spec import JobSpec, files_of, matcher
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record
@@ -41,7 +41,7 @@ class Planning:
             else {}
         )
         """By job name, the attempts that earlier drivers left and this one has not taken over."""
-        self._absolute = layout.absolute
+        self._absolute, self._listings = layout.absolute, layout.listings
         self._only = settings.only
         self._is_wanted = matcher(settings.only)
 
@@ -56,6 +56,11 @@ class Planning:
             jobs = graph.order[new.start :]
         for job in jobs:
             self.reports[job] = Report(graph.jobs[job].name)
+        # What an earlier `run()` listed of a removed Temp may have been made again since.
+        for job in jobs if self._listings else ():
+            for _, file, path in files_of(graph.jobs[job].outputs):
+                if file.directory and (where := self._absolute(path))[0] == "/":
+                    self._listings.pop(where, None)
         return jobs
 
     def _may_be_wanted(self, spec: JobSpec) -> object:

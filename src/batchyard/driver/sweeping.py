@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from batchyard.core.errors import explained
@@ -15,6 +15,8 @@ from batchyard.storage.temps import Stock, bucket_stock, link_targets, local_sto
 from .revival import Revival
 from .stage import Stage
 
+Made = tuple[str, str]
+"""An output's location, and the key of the attempt that made it."""
 Taken = tuple[Stock, dict[str, str]] | None
 
 
@@ -36,6 +38,8 @@ class Sweeping(Stage):
         self._due: dict[int, set[str]] = {}
         """By maker, Temps whose readers were all done."""
         self._busy: set[int] = set()
+        # A job that gathers a thousand Temps has its outputs searched once.
+        self._links = lru_cache(maxsize=1000)(lambda made: set(link_targets([made[0]])))
 
     @property
     def is_busy(self) -> bool:
@@ -102,21 +106,22 @@ class Sweeping(Stage):
             work = partial(self._take_stock, maker, temps, self._outputs_below(temps))
             self._loop.offload(work, partial(self._mark, maker, temps, self._reports[maker].key))
 
-    def _outputs_below(self, temps: Sequence[str]) -> list[str]:
+    def _outputs_below(self, temps: Sequence[str]) -> list[Made]:
         """The local outputs that may be links to `temps`, also by way of a removed one."""
         stack = [reader for temp in temps for reader in self._readers[temp]]
         seen = set(stack)
-        found: list[str] = []
+        found: list[Made] = []
         while stack:
             job = stack.pop()
             paths = [path for _, _, path in files_of(self._specs[job].outputs)]
-            found += map(self._layout.absolute, paths)
+            key = self._reports[job].key if job in self._reports else ""
+            found += ((self._layout.absolute(path), key) for path in paths)
             if self._removed.makers_for(job, paths):
                 stack += (more := set(self._graph.children(job)) - seen)
                 seen |= more
-        return [location for location in found if location[0] == "/"]
+        return [made for made in found if made[0][0] == "/"]
 
-    def _take_stock(self, maker: int, temps: Sequence[str], outputs: Sequence[str]) -> Taken:
+    def _take_stock(self, maker: int, temps: Sequence[str], outputs: Sequence[Made]) -> Taken:
         folder = self._layout.temp(self._specs[maker].name)
         location, contents = self._layout.absolute(folder), self._contents
         if location[0] != "/":
@@ -125,7 +130,7 @@ class Sweeping(Stage):
             stock = bucket_stock(folder, location, objects, contents)
         else:
             real = os.path.realpath(location) + "/"
-            if any(target.startswith(real) for target in link_targets(outputs)):
+            if any(target.startswith(real) for made in outputs for target in self._links(made)):
                 return None
             stock = local_stock(folder, location, contents)
         stock = stock.only({temp[len(folder) + 1 :] for temp in temps})

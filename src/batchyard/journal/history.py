@@ -56,6 +56,11 @@ class History(JournalReader):
         rows = self._rows("SELECT id, name, state, record FROM jobs")
         return [PastJob(id, name, state, self.record(stored)) for id, name, state, stored in rows]
 
+    def files_in(self, folder: str) -> list[str]:
+        """Those that this batch has read or made."""
+        query = "SELECT path FROM files WHERE path > ? AND path < ?"
+        return [path for (path,) in self._rows(query, folder + "/", folder + "0")]
+
     def every_target(self) -> list[Target]:
         """As each was set in any run, the latest first."""
         found: list[Target] = []

@@ -45,11 +45,16 @@ class Stock(Struct):
     def manifest(self, contents: Contents) -> dict[str, str]:
         """For `Record.removed`. Only a member that a job has read is worth its digest."""
         known, manifest = contents.records[0], dict.fromkeys(self.sizes, "")
+        listings: dict[str, Listing] = {}
+        for name, entry in self.objects.items():
+            listings.setdefault(name, {})[""] = entry
+            for cut in re.finditer("/", name):
+                listings.setdefault(name[: cut.end()], {})[name[cut.end() :]] = entry
         for name in self.sizes:
             path = f"{self.folder}/{name}".rstrip("/")
             if self.objects:
                 assert contents.remote
-                seen = contents.remote.seen(f"{self.location}/{name}", self._listing(name))
+                seen = contents.remote.seen(f"{self.location}/{name}", listings[name])
             elif path in known and not contents.made(path):
                 seen = contents.study(path)
                 contents.forget(path)
@@ -58,17 +63,12 @@ class Stock(Struct):
             manifest[name] = seen[1] if seen else ""
         return manifest
 
-    def _listing(self, name: str) -> Listing:
-        if not name.endswith("/"):
-            return {"": self.objects[name]}
-        return {n[len(name) :]: entry for n, entry in self.objects.items() if n.startswith(name)}
-
     def remove(self, contents: Contents) -> None:
         if self.objects:
             assert contents.remote
             transfers = contents.remote.transfers
             names = (name for name in self.sizes if name in self.objects and not _is_stamp(name))
-            transfers.flow.each(transfers.delete, [self.objects[name] for name in names])
+            transfers.discard_listed([self.objects[name] for name in names])
             return
         stamps = [name for name in self.sizes if _is_stamp(name)]
         gone = "/"

@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from batchyard.core.errors import explained
 from batchyard.core.spec import STATE_FOLDER
-from batchyard.core.states import DONE
+from batchyard.core.states import DONE, State
 from batchyard.core.units import counted
 from batchyard.journal.history import History, PastAttempt
+from batchyard.journal.layout import layouts_in
 from batchyard.journal.lock import boot_id
 from batchyard.runtime import traces
 from batchyard.storage.contents import Contents
@@ -59,6 +60,8 @@ class Survey:
         layout = self._layout = history.layout
         run = history.last_run()
         self.jobs = {job.id: job for job in history.every_job()}
+        self.unfinished = run.tally.count(*set(State) - DONE) if run else 0
+        """How many jobs of the last run did not succeed."""
         self._targets = history.every_target()
         self._contents = Contents(layout.absolute, history.files(boot_id()))
         self._moved = MovedInputs(layout, self._contents.records[0])
@@ -125,14 +128,26 @@ class Survey:
             return
         layout = self._layout
         linked = self._linked() if shelf.location[0] == "/" else set()
+        borrowed = self._borrowed()
         for job in self.jobs.values():
             folder = layout.temp(job.name)
             if (name := self._name(layout.absolute(folder))) not in sizes:
                 continue
-            if name in linked:
+            if name in borrowed:
+                self.kept.append(f'the Temps of "{job.name}": another batch reads them')
+            elif name in linked:
                 self.kept.append(f'the Temps of "{job.name}": a published output links to them')
             elif not (stock := shelf.stock(name, folder)).is_spent:
                 yield Piece(Kind.TEMPS, shelf, [name], stock.size, stock, job.id)
+
+    def _borrowed(self) -> set[str]:
+        """The Temp folders that other batches of the project read. Those cannot revive them."""
+        layout, paths = self._layout, []
+        for other in layouts_in(layout.root):
+            if other.folder != layout.folder:
+                with History(other) as history:
+                    paths += history.files_in(layout.relative(f"{layout.workdir}/temp"))
+        return {"/".join(self._name(layout.absolute(path)).split("/")[:3]) for path in paths}
 
     def _linked(self) -> set[str]:
         """The Temp folders that published outputs lead into, be it by way of another."""
