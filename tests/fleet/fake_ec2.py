@@ -140,6 +140,8 @@ class FakeEc2:
         first, answer = self._answers[params["ClientToken"]]
         if first != params:
             raise Refusal("IdempotentParameterMismatch")
+        if set(re.findall("<instanceId>([^<]+)", answer[1])) - self._running.keys():
+            raise Refusal("IdempotentInstanceTerminated")
         return answer
 
     def _launch(self, params):

@@ -189,6 +189,28 @@ def test_the_command_run_again_after_an_outage_finishes_the_same_launch(ec2, con
     assert len(command(*launch_flags(config)).splitlines()) == len(ec2.launched()) == 2
 
 
+def test_a_repeated_launch_gives_the_instances_that_are_left(ec2, config):
+    fleet = Fleet("lab", config)
+    ended, *left = ids(fleet.launch("q", "single", 3, token="again"))
+    ec2.end(ended, "Client.VolumeLimitExceeded")
+
+    launch = fleet.launch("q", "single", 3, token="again")
+
+    assert ids(launch) == set(left) == ec2.running()
+    assert (launch.shortfall.kind, launch.shortfall.code) == ("quota", "InstanceEnded")
+
+
+def test_the_command_starts_afresh_when_ec2_has_forgotten_what_it_began(ec2, config, command):
+    ec2.after = failing(LostAnswer(), "RunInstances", "DescribeInstances", times=2)
+    with pytest.raises(BatchyardError):
+        command(*launch_flags(config), "--retries=0")
+    for id in ec2.running():
+        ec2.end(id)
+    ec2.unlisted_for = 100
+
+    assert len(command(*launch_flags(config)).splitlines()) == len(ec2.running()) == 2
+
+
 def test_ctrl_c_gives_instances_back_and_the_next_command_starts_afresh(ec2, config, command):
     def interrupt(action, _):
         if action == "DescribeInstances":

@@ -81,6 +81,19 @@ def test_a_node_that_fails_to_boot_beside_one_that_boots_stops_nothing():
 
 
 @scenario
+def test_an_instance_that_ec2_takes_back_for_lack_of_capacity_is_no_failure_to_boot():
+    with Elastic("--boot-failures=1", boots=False) as cluster:
+        cluster.fleet("resume", "q-a-1")
+        cluster.await_node("q-a-1", "powering_up")
+
+        cluster.ec2.end(*cluster.ec2.running(), "Server.InsufficientInstanceCapacity")
+        cluster.reconcile()
+
+        assert "is gone (Server.InsufficientInstanceCapacity)" in cluster.log()
+        assert "stopped" not in cluster.log()
+
+
+@scenario
 def test_a_rested_resource_is_tried_again():
     with Elastic("--rest-time=1", boots=False) as cluster:
         cluster.ec2.capacity["lab-q-a"] = 0

@@ -20,6 +20,7 @@ from batchyard.fleet import slurm
 from batchyard.fleet.cluster import Access, Cluster
 from batchyard.fleet.config import check_name
 from batchyard.fleet.launch import ADDRESS_WAIT, Launch, Launcher, Order, check_token
+from batchyard.fleet.shortfall import SPENT_TOKEN
 from batchyard.fleet.slurm_conf import Timers, write_folder
 from batchyard.fleet.state import lasting_token
 from batchyard.fleet.status import read_status
@@ -133,10 +134,13 @@ def launch(
                 log.info("the same launch was cut short before, and this finishes it")
             result = launcher.launch(order(lasting.value))
             in_doubt = result.shortfall and result.shortfall.kind == "service"
-            if not in_doubt or result.instances or result.returned:
+            is_spent = result.returned or (
+                result.shortfall and result.shortfall.code == SPENT_TOKEN
+            )
+            if not in_doubt or result.instances or is_spent:
                 lasting.finish()
         # If all that the earlier launch gave has been terminated, this one starts afresh.
-        if not (lasting.unfinished and result.returned and not result.instances):
+        if not (lasting.unfinished and is_spent and not result.instances):
             _report(result, count, as_json)
             return
 

@@ -14,7 +14,7 @@ from batchyard.core.errors import InvalidInput
 from batchyard.fleet.config import Config, Resource, Source, check_name
 from batchyard.fleet.ec2 import Ec2, Ec2Error, Hook, Instance, Sighting, request_id
 from batchyard.fleet.request import OPERATIONS, build_request
-from batchyard.fleet.shortfall import Shortfall, explain
+from batchyard.fleet.shortfall import Shortfall, explain, kind_of_end
 
 log = logging.getLogger(__package__)
 
@@ -245,11 +245,7 @@ class Launcher:
         if not (late := answer.unsettled()):
             ended = next(each for each in answer.seen.values() if each and not each.alive)
             why = f"{ended.id} ended as it started: {ended.state_reason or ended.state}"
-            if "Capacity" in ended.state_reason or "Spot" in ended.state_reason:
-                return Shortfall("capacity", "InstanceEnded", why)
-            # Such as a disk whose encryption key may not be used.
-            is_ours = ended.state_reason.startswith(("Client.Internal", "Client.Invalid"))
-            return Shortfall("setting" if is_ours else "service", "InstanceEnded", why)
+            return Shortfall(kind_of_end(ended.state_reason), "InstanceEnded", why)
         if answer.errors:
             return explain(answer.errors)
         why = f"{' '.join(late)} had no address after {self.address_wait:g} s"

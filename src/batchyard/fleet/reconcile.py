@@ -9,6 +9,7 @@ from batchyard.fleet import slurm
 from batchyard.fleet.cluster import Cluster
 from batchyard.fleet.ec2 import Sighting
 from batchyard.fleet.resume import carry_out, take_over
+from batchyard.fleet.shortfall import kind_of_end
 from batchyard.fleet.state import Backing, Health, State
 
 log = logging.getLogger(__package__)
@@ -89,7 +90,7 @@ def _review_backings(
             why = "did not boot in time" if never_booted else "is no longer needed"
         elif is_gone:
             cause = (seen.state_reason or seen.state) if seen else "not listed"
-            never_booted = node.booting and "Spot" not in cause
+            never_booted = node.booting and kind_of_end(cause) != "capacity"
             why = f"is gone ({cause})"
         elif node.failed:  # it stopped answering, and would be paid for until SuspendTime
             never_booted, why = False, f"is down ({node.reason})"

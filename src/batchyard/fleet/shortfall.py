@@ -7,14 +7,10 @@ from typing import Literal
 Kind = Literal["capacity", "quota", "setting", "service"]
 
 NO_ANSWER = "NoAnswer"
+SPENT_TOKEN = "IdempotentInstanceTerminated"
+"""EC2's answer to a repeated request, if an instance that the first one gave has ended."""
 
 _CAPACITY = {
-    "InsufficientCapacity",
-    "InsufficientFreeAddressesInSubnet",
-    "InsufficientHostCapacity",
-    "InsufficientInstanceCapacity",
-    "InsufficientReservedInstanceCapacity",
-    "InsufficientVolumeCapacity",
     "ReservationCapacityExceeded",
     "SpotMaxPriceTooLow",
     "UnfulfillableCapacity",
@@ -22,6 +18,7 @@ _CAPACITY = {
 }
 _SERVICE = {
     NO_ANSWER,
+    SPENT_TOKEN,
     "InternalError",
     "InternalFailure",
     "RequestLimitExceeded",
@@ -66,8 +63,24 @@ def explain(errors: Sequence[tuple[str, str]]) -> Shortfall:
     return Shortfall(_kind(code), code, message)
 
 
+def kind_of_end(state_reason: str) -> Kind:
+    """Whose fault it is that an instance ended as it started.
+
+    >>> kind_of_end("Client.VolumeLimitExceeded"), kind_of_end("Server.SpotInstanceTermination")
+    ('quota', 'capacity')
+    """
+    if "Capacity" in state_reason or "Spot" in state_reason:
+        return "capacity"
+    if state_reason.endswith("LimitExceeded"):
+        return "quota"
+    # Such as a disk whose encryption key may not be used.
+    return (
+        "setting" if state_reason.startswith(("Client.Internal", "Client.Invalid")) else "service"
+    )
+
+
 def _kind(code: str) -> Kind:
-    if code in _CAPACITY:
+    if code in _CAPACITY or code.startswith("Insufficient"):
         return "capacity"
     if code in _SERVICE or code.isdigit():  # a bare HTTP status comes from a proxy or a gateway
         return "service"
