@@ -26,6 +26,8 @@ class Reporter:
         self.renewed = time.monotonic()
         """When the last report that arrived set out."""
         self.trouble = ""
+        self.is_awaited = True
+        """Whether anybody waits to hear that this worker leaves."""
         self.next: Report = {"format": FORMAT, "took": [], "news": []}
         self._loop, self._access, self._worker = loop, access, worker
         self._beat = lease / _RENEWALS_PER_LEASE
@@ -43,7 +45,8 @@ class Reporter:
             self._unconcluded.append((prepared, news))  # type: ignore[arg-type]
 
     def leaving(self) -> None:
-        self.next["is_leaving"] = self._is_due = True
+        self.next["is_leaving"] = True
+        self._is_due |= self.is_awaited
 
     @property
     def is_behind(self) -> bool:
