@@ -132,6 +132,18 @@ def test_a_bucket_that_holds_data_outlives_down_and_serves_the_next_up(infra, cl
     assert not cloud.buckets()
 
 
+def test_up_makes_the_bucket_again_if_a_kept_one_has_been_removed(infra, cloud):
+    infra("up")
+    s3 = cloud.client("s3")
+    s3.put_object(Bucket=BUCKET, Key="a", Body=b"")
+    infra("down", "--yes")
+    infra("up")
+    s3.delete_object(Bucket=BUCKET, Key="a")
+    s3.delete_bucket(Bucket=BUCKET)
+    infra("up")
+    assert cloud.buckets() == [BUCKET]
+
+
 def test_what_batchyard_did_not_make_is_left_alone(infra, cloud, project):
     theirs = {"Resources": {"Topic": {"Type": "AWS::SNS::Topic"}}}
     cloud.polls = 0

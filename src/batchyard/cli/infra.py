@@ -52,7 +52,12 @@ _choice_flags = _with(
         type=click.Choice(["on-demand", "spot", "both"]),
         help=f"With both, jobs that set `spot` run on Spot. [default: {_DEFAULT.capacity}]",
     ),
-    _many("--instance-type", "instance_types", "TYPE", "A type or family, such as c7i or g6."),
+    _many(
+        "--instance-type",
+        "instance_types",
+        "TYPE",
+        "Such as c7i, g6.xlarge or default_x86_64, the default.",
+    ),
     click.option(
         "--min-vcpus",
         type=click.IntRange(0, MOST_VCPUS),

@@ -96,11 +96,10 @@ def make(site: Site, given: Mapping[str, Any], account: Account, stack: Stack) -
             f'the stack "{stack.name}" cannot move to another VPC; run `down` first, which keeps '
             "your data, or choose another --prefix and --target"
         )
-    if not before:
-        zones = () if choices.vpc else account.zones()
-        choices = changed(
-            choices, {"zones": zones, "bucket_exists": account.has_bucket(site.prefix)}
-        )
+    if not before and not choices.vpc:
+        choices = changed(choices, {"zones": account.zones()})
+    if not before or before.bucket_exists:
+        choices = changed(choices, {"bucket_exists": account.has_bucket(site.prefix)})
     if choices.min_vcpus:
         warnings.append(f"{choices.min_vcpus:,} vCPUs stay on, and are billed, while no job runs.")
 
