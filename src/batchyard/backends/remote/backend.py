@@ -154,16 +154,24 @@ class RemoteBackend(Backend):
 
     def _abandon(self, keys: Collection[str]) -> None:
         """At the end: cancel the whole arrays of these, and do not wait to see them gone."""
-        places, deadline = self._tracker.places, time.monotonic() + _PATIENCE_TO_ABANDON
+        tracker, deadline = self._tracker, time.monotonic() + _PATIENCE_TO_ABANDON
         for key in keys:
             self._loading.remove(key)
             self._sender.gathering.remove(key)
-        arrays = {places[key][0].name for key in keys if key in places}
-        # One that is on its way has no id to cancel it by.
-        while self._tracker.is_sending(arrays) and time.monotonic() < deadline:
+        # One that is on its way, or is inherited and not yet looked up, has no id to cancel it by.
+        while True:
+            arrays = {tracker.places[key][0].name for key in keys if key in tracker.places}
+            is_known = self._sought.keys().isdisjoint(keys) and not tracker.is_sending(arrays)
+            if is_known or time.monotonic() > deadline:
+                break
             with contextlib.suppress(BatchyardError):
+                self._seek(time.monotonic())
                 self.context.loop.turn(0.05)
-        if unended := [array for array in self._tracker.to_poll() if array.name in arrays]:
+        if unanswered := [name for name in arrays if tracker.arrays[name].id is None]:
+            with contextlib.suppress(Trouble, BatchyardError, OSError):
+                for name, id in self._provider.find(unanswered).items():
+                    tracker.identify(name, id, time.monotonic())
+        if unended := [array for array in tracker.to_poll() if array.name in arrays]:
             with contextlib.suppress(Trouble):
                 self._provider.cancel(unended)
 
@@ -182,14 +190,17 @@ class RemoteBackend(Backend):
         self._fallback.hear(reports)
         return reports
 
-    def _step(self) -> None:
-        now, tracker = time.monotonic(), self._tracker
+    def _seek(self, now: float) -> None:
         if self._sought and self._reading.is_free(now):
             keys = list(self._sought)
             tokens = {key.rpartition("-")[0] for key in keys}
             self._reading.call(
                 lambda: list(self._records.stored(tokens)), partial(self._inherit, keys)
             )
+
+    def _step(self) -> None:
+        now, tracker = time.monotonic(), self._tracker
+        self._seek(now)
         if self.context.read_only:
             self._glance(now)
             return
