@@ -21,7 +21,7 @@ def test_entries_that_fail_inside_a_200_are_an_error_and_only_they_are_sent_agai
     queue.create(10)
     messages = [str(number) for number in range(35)]
     sqs.fail_entries("SendMessageBatch", every=4, times=2)
-    with pytest.raises(OSError, match="did not take 6 of 35"):
+    with pytest.raises(OSError, match="6 of 35 messages"):
         queue.put(messages)
     queue.put([*messages, "new"])
     assert sqs.queues() == {NAME: 36}

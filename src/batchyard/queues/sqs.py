@@ -72,7 +72,7 @@ class SqsQueue(Queue):
             failures += answer.get("Failed", ())
         if failures:
             cause = failures[0].get("Message") or failures[0]["Code"]
-            raise OSError(f"SQS did not take {len(failures):,} of {len(left):,} messages ({cause})")
+            raise OSError(f"{len(failures):,} of {len(left):,} messages did not reach SQS: {cause}")
         self._arrived.clear()
 
     def remove(self) -> None:

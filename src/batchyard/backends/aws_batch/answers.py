@@ -34,7 +34,7 @@ _ADVICE = {
     "no space left": "the machine's disk is full",
     "toomanyrequests": "the registry limits pulls, so use a copy in ECR",
     "i/o timeout": "it has no route there, so give its subnet a NAT gateway, or set public_ip",
-    "executable file not found": "the image needs sh, or python3 to stage",
+    "executable file not found": "the image needs sh, and python3 to stage or to be a worker",
     "log group does not exist": "create the group that log_group names",
 }
 
