@@ -59,7 +59,8 @@ def test_a_secret_stays_out_of_a_bucket_workdir(batch_in, project, s3):
     assert job.attempts == 2
 
 
-def test_on_slurm_an_image_runs_in_apptainer_within_the_clusters_limits(bed, project, monkeypatch):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_on_slurm_an_image_runs_in_apptainer_within_the_clusters_limits(bed, project, monkeypatch, workers):
     project.write("token", "correct-horse")
     project.write("refs/genome", "ACGT")
     settings = {"image_cache": bed.settings("apptainer")["image_cache"]}
@@ -74,7 +75,7 @@ def test_on_slurm_an_image_runs_in_apptainer_within_the_clusters_limits(bed, pro
     hog = batch.shell("dd if=/dev/zero of=/dev/null bs=600M count=9", memory="200MiB")
     with Slurm(nodes=1, cgroups=True) as slurm:
         monkeypatch.setenv("SLURM_CONF", str(slurm.conf))
-        batch.run(on="slurm", check=False)
+        batch.run(on="slurm", workers=workers, check=False)
         stored = [*slurm.folder.rglob("*"), *(project / ".batchyard").rglob("*")]
         assert not [path for path in stored if path.is_file() and b"-horse" in path.read_bytes()]
     assert (project.read("out"), hog.reason) == ("exec 13 ACGT\n", "memory")

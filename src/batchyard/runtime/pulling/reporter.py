@@ -52,9 +52,15 @@ class Reporter:
     def is_behind(self) -> bool:
         return bool(self._unwritten or self._is_due or self.next["news"] or self.next["took"])
 
-    def step(self, now: float) -> None:
+    @property
+    def due(self) -> float:
+        """When the next report can set out."""
         pause = self._access.gap * (10 if self.trouble else 1)
-        if self._is_busy or now < self._tried + (pause if self.is_behind else self._beat):
+        pause = pause if self.is_behind else self._beat
+        return float("inf") if self._is_busy else self._tried + pause
+
+    def step(self, now: float) -> None:
+        if now < self.due:
             return
         # One that failed may have arrived, so it is written again just as it was.
         if not self._unwritten:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _LONGEST_IN_LINE = 5.0
 """After that, an attempt that has not started goes back to the driver, for another worker."""
-_TICK, _BUSY_TICK = 0.25, 0.01
+_TICK, _LEAST_TICK = 0.25, 0.02
 
 
 def seconds_in(text: str) -> float:
@@ -175,8 +175,8 @@ class Worker:
             self._step(now)
             if self._is_over(now):
                 break
-            is_busy = runner.reports or self._doubted or self.reporter.is_behind
-            runner.turn(_BUSY_TICK if is_busy else _TICK)
+            due = min(self.reporter.due, self._doubted[0][0] if self._doubted else now + _TICK)
+            runner.turn(0 if runner.reports else min(max(due - now, _LEAST_TICK), _TICK))
             now = time.monotonic()
         runner.launcher.close()
         with contextlib.suppress(OSError):

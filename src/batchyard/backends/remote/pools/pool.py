@@ -121,7 +121,7 @@ class Pool:
         self._held_load += share
 
     def pack(self, workers: int, gap: float, now: float) -> tuple[str, list[list[Attempt]]] | None:
-        """The next file of tickets, if the queue is short. A ticket has `gap` seconds of work."""
+        """The next file of tickets, if the queue is short. A ticket fills a worker for `gap`."""
         while self._ends and self._ends[0] < now - _SECONDS_QUEUED:
             self._ends.popleft()
         queued, load = self._queued_count, self._queued_load
@@ -140,9 +140,9 @@ class Pool:
             self._held_load -= share
             needs = (attempt["cpu"], attempt.get("memory", 0), attempt.get("time", 0))
             seconds = self._seconds.get(group_of(attempt["job"]), NEVER)
-            if attempt["job"] in self._shared.strikes:
-                seconds = NEVER
-            if seconds > room or tickets[-1][0] != needs or len(tickets[-1][2]) >= most:
+            is_short = seconds < gap and attempt["job"] not in self._shared.strikes
+            seconds = seconds * share if is_short else NEVER
+            if seconds >= room or tickets[-1][0] != needs or len(tickets[-1][2]) >= most:
                 tickets.append((needs, share, []))
                 room = gap
             tickets[-1][2].append(attempt)
