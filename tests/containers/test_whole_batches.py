@@ -60,7 +60,9 @@ def test_a_secret_stays_out_of_a_bucket_workdir(batch_in, project, s3):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_on_slurm_an_image_runs_in_apptainer_within_the_clusters_limits(bed, project, monkeypatch, workers):
+def test_on_slurm_an_image_runs_in_apptainer_within_the_clusters_limits(
+    bed, project, monkeypatch, workers
+):
     project.write("token", "correct-horse")
     project.write("refs/genome", "ACGT")
     settings = {"image_cache": bed.settings("apptainer")["image_cache"]}

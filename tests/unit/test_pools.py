@@ -12,6 +12,7 @@ from batchyard.backends.remote.pools.records import Claim, News
 from batchyard.backends.remote.pools.sizing import worker_for
 from batchyard.backends.remote.provider import RemoteSettings
 from batchyard.core.options import Options
+from batchyard.runtime import node
 from batchyard.runtime.cloud import pulling
 from batchyard.runtime.downloads import folder_of
 from batchyard.runtime.files import write_whole
@@ -90,6 +91,18 @@ def test_a_ticket_that_a_dead_worker_claimed_unreported_is_found_by_its_claim():
     assert bench.statuses() == [("run-1", "preempted")]
     bench.pool.inspected({"run-1-2/1": None}, lease=9, now=10.0)
     assert bench.statuses()[1:] == [("run-2", "lost")]
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_the_first_claim_stands_and_says_whose_it_is(tmp_path, monkeypatch, has_links):
+    def refuse(*paths):
+        raise PermissionError
+
+    if not has_links:
+        monkeypatch.setattr("os.link", refuse)
+    path = tmp_path / "claims/0"
+    assert [node.claim(str(path), mark) for mark in (b"first", b"second")] == [True, False]
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == {path: b"first"}
 
 
 def test_an_outcome_waits_for_outputs_that_the_file_system_shows_late():

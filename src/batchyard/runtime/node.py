@@ -69,10 +69,27 @@ def claim(path: str, data: bytes = b"") -> bool:
     with contextlib.suppress(FileExistsError):
         os.mkdir(os.path.dirname(path))
     try:
-        with open(path, "xb", buffering=0) as file:
-            file.write(data)
+        if not (data and _create_whole(path, data)):
+            with open(path, "xb", buffering=0) as file:
+                file.write(data)
     except FileExistsError:
         return False
+    return True
+
+
+def _create_whole(path: str, data: bytes) -> bool:
+    """So that a kill leaves no claim without a name. False where there are no hard links."""
+    partial = f"{path}.{os.urandom(4).hex()}"
+    with open(partial, "wb", buffering=0) as file:
+        file.write(data)
+    try:
+        os.link(partial, path)
+    except FileExistsError:
+        raise
+    except OSError:
+        return False
+    finally:
+        os.unlink(partial)
     return True
 
 
