@@ -86,7 +86,8 @@
       const left = xOf(Math.max(start, from));
       const length = xOf(Math.min(end, to)) - left;
       const y = band.top + lanes[attempt] * band.lane + rise;
-      pen.fillRect(left, y, Math.max(length - (length > 3), least), thickness - rise);
+      const tall = Math.max(thickness - rise, least);
+      pen.fillRect(left, y, Math.max(length - (length > 3), least), tall);
     };
     pen.fillStyle = data.colours.queued;
     for (const attempt of band.own) {
@@ -100,7 +101,7 @@
     )) {
       pen.fillStyle = data.colours[state];
       for (const attempt of own)
-        bar(attempt, startOf(attempt), endOf(attempt), 1 + (state === "failed"));
+        bar(attempt, startOf(attempt), endOf(attempt), state === "failed" ? 4 : 1);
     }
     pen.fillStyle = colour("--critical");
     for (const attempt of band.own.filter((each) => critical.has(each))) {
