@@ -87,7 +87,7 @@ def _rows(survey: Survey) -> list[tuple[str, Kind, int, int]]:
     sizes: dict[tuple[str, Kind], list[int]] = {}
     for piece in survey.pieces:
         sizes.setdefault((piece.shelf.location, piece.kind), []).append(piece.size)
-    return [(*key, len(each), sum(each)) for key, each in sizes.items()]
+    return sorted((*key, len(each), sum(each)) for key, each in sizes.items())
 
 
 def _first(lines: list[str]) -> list[str]:

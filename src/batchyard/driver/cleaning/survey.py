@@ -24,7 +24,9 @@ from .targets import transfers_for
 _FILES = ("scratch", "outputs", traces.KEPT)
 """What an attempt's folder holds beside its logs."""
 _COPIES = frozenset({"downloads", "inputs", "runtime"})
-_NOT_OF_A_BACK_END = _COPIES | {"attempts", "blobs", "checkpoints", "images", "packages", "temp"}
+_NOT_OF_A_BACK_END = _COPIES.union(
+    ("attempts", "blobs", "checkpoints", "debug", "images", "packages", "temp")
+)
 
 
 class Kind(StrEnum):

@@ -162,6 +162,10 @@ class KeptExecution(Execution):
             self.logs.redact_attempt(self.attempt, self._outcome)
 
     def _finish_slowly(self) -> None:
+        if self._news.get("apart"):
+            # The job was no descendant of its keeper, whose figures would pass for the job's.
+            self._outcome.pop("cpu_seconds", None)
+            self._outcome.pop("peak_memory", None)
         self._outcome.update(self._news.get("usage", {}))
         # First, so that no container can still write to what is about to be digested.
         Undo(self._runner.folders.base, self.attempt["key"]).carry_out()

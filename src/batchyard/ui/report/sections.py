@@ -117,7 +117,7 @@ def _fit_row(fit: Fit) -> list[object]:
         share = fit.cores / fit.cores_asked
         cores = _meter(share, f"{fit.cores:.2f} of {fit.cores_asked:g}", share > 1.1)
     peak = format_size(fit.memory) if fit.memory else _NONE
-    memory: object = f"{peak}, none asked for"
+    memory: object = f"{peak}, none asked for" if fit.memory else _NONE
     if "memory" in fit.ran_out:
         asked = f" of {format_size(fit.memory_asked)}" * bool(fit.memory_asked)
         memory = _meter(1, f"ran out{asked}", is_over=True)
