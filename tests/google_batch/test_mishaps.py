@@ -61,6 +61,21 @@ def test_throttling_lost_answers_and_an_outage_cost_no_job(aim, gcp, project):
     assert (project.counts(), len(gcp.jobs)) == ({"0": 1}, 1)
 
 
+def test_a_job_whose_start_the_service_has_not_heard_of_goes_on(aim, gcp, project):
+    write_gated(project, 1)
+    gcp.fail("ListTasks", "NOT_FOUND")
+    driver = project.start("run", "x.py")
+    project.wait_for_ledger(1)
+    looked = gcp.bucket.relay.count("list")
+    wait_for(lambda: gcp.bucket.relay.count("list") >= looked + 3)
+    asked = len(gcp.requests("GetJob"))
+    wait_for(lambda: len(gcp.requests("GetJob")) >= asked + 3)
+    assert not gcp.requests("CancelJob")
+    project.open_gate()
+    project.finish(driver)
+    assert project.counts() == {"0": 1}
+
+
 def test_lost_permission_stops_the_driver_and_leaves_the_job(aim, gcp, project):
     write_gated(project, 1)
     driver = project.start("run", "x.py")

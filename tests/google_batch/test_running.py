@@ -8,6 +8,7 @@ import pytest
 from batchyard import Batch
 from batchyard.backends.abilities import DEFAULT_IMAGE
 from support import needs, wait_for
+from testbeds.google_batch.service import TOKEN
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gcp")]
 
@@ -30,7 +31,9 @@ def test_scripts_share_a_vm_in_any_image_and_a_failure_fails_no_task(aim, gcp, p
 
 
 @needs("samtools")
-def test_a_program_that_seeks_and_renames_writes_to_a_bucket(aim, gcp, project):
+def test_a_program_that_seeks_and_renames_writes_to_a_bucket_as_the_vm(aim, gcp, project):
+    aim(f'[buckets."gs://"]\nendpoint = "{gcp.bucket.relay.url}"')
+    gcp.passed_on.remove("STORAGE_EMULATOR_HOST")
     reads = "".join(f"r{n}\t0\tc\t{9 - n}\t9\t1M\t*\t0\t0\tA\t*\n" for n in range(3))
     project.write("in.sam", f"@SQ\tSN:c\tLN:99\n{reads}")
     batch = Batch("sorting")
@@ -44,6 +47,10 @@ def test_a_program_that_seeks_and_renames_writes_to_a_bucket(aim, gcp, project):
         (project / name).write_bytes(gcp.bucket.get(name))
     found = project.cli("view", "out.bam", "c:8-9", command=["samtools"]).stdout
     assert [line.split()[0] for line in found.splitlines()] == ["r1", "r0"]
+    signed = (r for r in gcp.bucket.relay.requests if r.headers.get("authorization"))
+    assert {(r.kind, r.headers["authorization"]) for r in signed} >= {
+        (kind, f"Bearer {TOKEN}") for kind in ("download", "upload")
+    }
 
 
 @pytest.mark.parametrize("image", ["", "busybox", DEFAULT_IMAGE])

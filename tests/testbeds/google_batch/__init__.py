@@ -12,6 +12,8 @@ mishaps to inject, and `machines` the VMs: scripts run in a mount namespace, con
 
 import json
 import os
+import shutil
+import subprocess
 
 import pytest
 
@@ -23,6 +25,10 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 @pytest.fixture(scope="session")
 def google_containers():
+    from .machines import UNSHARE
+
+    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
+        pytest.skip("unshare cannot make namespaces here")
     with Containers(["podman"], stock=True) as bed:
         yield bed
 

@@ -19,8 +19,8 @@ DISKS = "/mnt/disks"
 TIMEOUT, UNCLASSIFIED = 50005, 50000
 _TOOLBOX = "/var/lib/toolbox"
 """Under Container-Optimized OS, one of the few places on the disk whose files can be run."""
-_UNSHARE = ["unshare", "--mount", "--pid", "--kill-child", "--mount-proc"]
-_UNSHARE += ["--map-root-user"] if os.geteuid() else []
+UNSHARE = ["unshare", "--mount", "--pid", "--kill-child", "--mount-proc"]
+UNSHARE += ["--map-root-user"] if os.geteuid() else []
 
 
 class Unfit(Exception):
@@ -128,7 +128,7 @@ class Machine:
         # Not by exec: the first process of a namespace is deaf to signals, and must reap.
         lines.append(f"{shlex.join([*interpreter, str(path)])}; exit $?")
         base = {"PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", "HOME": str(self.folder)}
-        return [*_UNSHARE, "bash", "-c", "\n".join(lines)], base | variables
+        return [*UNSHARE, "bash", "-c", "\n".join(lines)], base | variables
 
     def _container(self, container, variables, name):
         command = ["podman", "run", "--rm", "--quiet", f"--name={name}", "--network=host"]

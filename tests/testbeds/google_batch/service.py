@@ -36,7 +36,6 @@ QUOTA = (
     "Quota 'CPUS' exceeded.  Limit: 24.0 in region us-central1."
 )
 _ENDS = ("SUCCEEDED", "FAILED", "CANCELLED")
-_PASSED_ON = ("STORAGE_EMULATOR_HOST", "PUBSUB_EMULATOR_HOST", "LEDGER", "GATES")
 _STOPPED = -1
 
 
@@ -79,7 +78,7 @@ class Job:
         count = len(self.group.task_environments) or self.group.task_count or 1
         self.tasks = [Task(self, index) for index in range(count)]
         self.state, self.events, self.machines = "QUEUED", [], []
-        self.variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        self.variables = {name: os.environ[name] for name in fake.passed_on if name in os.environ}
         self.variables |= {"GCE_METADATA_HOST": fake.web.url.removeprefix("http://")}
         self.variables |= {"GCE_METADATA_IP": self.variables["GCE_METADATA_HOST"]}
         ledger = self.variables.get("LEDGER")
@@ -222,6 +221,8 @@ class FakeBatch:
         """An event such as `QUOTA`. While there is one, jobs stay SCHEDULED."""
         self.fatal_error = ""
         """An event with which jobs fail before they have a VM."""
+        self.passed_on = {"STORAGE_EMULATOR_HOST", "PUBSUB_EMULATOR_HOST", "LEDGER", "GATES"}
+        """The test's variables that tasks get. Without the first, they ask for a token."""
         self.failure_stops_siblings = False
         self.before_task = lambda task: None
         """May return an exit code, with which the task then fails before it runs anything."""
