@@ -43,7 +43,7 @@ CASES = {
                 tags={{"grant": 17}},
                 overrides=dict(
                     container={{"linuxParameters": {{"sharedMemorySize": "64"}}}},
-                    task={{"ipcMode": "task"}},
+                    task={{"enableExecuteCommand": True}},
                     definition={{"schedulingPriority": 5}},
                     submit={{"timeout": {{"attemptDurationSeconds": 600}}}},
                 ),
@@ -139,6 +139,7 @@ def test_what_batch_cannot_give_is_refused_with_the_reason(project, options, set
         ({"overrides": {"container": {"privileged": "very"}}}, "must be true or false"),
         ({"overrides": {"container": {"command": ["x"]}}}, "batchyard sets it"),
         ({"overrides": {"submit": {"retryStrategy": {"attempts": 3}}}}, "batchyard sets it"),
+        ({"overrides": {"task": {"pidMode": "host"}}}, "a lone container has none"),
         ({"overrides": {"submit": 3}}, "submit must be a table"),
     ],
 )

@@ -23,6 +23,8 @@ _PARTS = {
     ),
 }
 """For each table: its shape in the model, and the members that are ours to set."""
+_RENAMED = ("taskRoleArn", "platformVersion")
+"""A task's members that a job of one container has under other names."""
 _IDENTIFYING = ("name", "type", "containerPath")
 
 
@@ -46,6 +48,10 @@ def checked(written: Mapping[str, Any]) -> dict[str, Json]:
         found[part] = _typed(_model().shape_for(shape), table, part, is_whole=False)
         for name in found[part].keys() & ours.split():
             raise ValueError(f"{part}.{name} cannot be given, as batchyard sets it")
+        if part in ("container", "task"):
+            alone = {*_model().shape_for("ContainerProperties").members, *_RENAMED}
+            for name in found[part].keys() - alone:
+                raise ValueError(f"{part}.{name} cannot be given, as a lone container has none")
     return found
 
 
