@@ -4,7 +4,7 @@ import pytest
 
 from terminal import Terminal
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 
 SHELL, PDB = "(debug) $ ", "(Pdb) "
 

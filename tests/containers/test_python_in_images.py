@@ -8,6 +8,7 @@ import pytest
 
 from batchyard import Batch, Executor
 from support import ran
+from terminal import Terminal
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 
@@ -121,6 +122,12 @@ def test_requirements_are_installed_once_in_an_image(batch_in, project):
     run = batch.run(check=False)
     assert (first.result(), project.read("out"), missing.reason) == (1, "hello 1\n", "setup")
     assert "No matching distribution found for greeter==2" in run._reports[2].failure.message
+    # Installing again, and going on once it can, is what `debug` is for.
+    write_wheel(project / "wheels", 2)
+    with Terminal("debug", missing.name) as terminal:
+        terminal.expect("(debug) $ ")
+        assert terminal.ask("greet") == "hello 2\n"
+        assert terminal.finish("exit") == 0
 
 
 def test_requirements_need_no_image_and_count_in_the_fingerprint(project):

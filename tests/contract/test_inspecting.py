@@ -58,7 +58,9 @@ def test_a_job_is_followed_explained_and_debugged_while_its_driver_comes_and_goe
     assert '"job" failed: exit code 3' in site.cli("why", "child").stdout
 
 
-def test_a_failed_call_opens_in_pdb(site_with_engine):
+@pytest.mark.xdist_group("aws")
+@pytest.mark.parametrize("site", ["aws_target"], indirect=True)
+def test_a_call_that_failed_in_a_cloud_opens_in_pdb(site_with_engine):
     def work(n):
         return 1 / n
 

@@ -74,7 +74,8 @@ class Rebuilding:
         what = f'attempt {self._story.number_of(self._row)} of job "{self._story.report.name}"'
         try:
             attempt: Attempt = json.loads(data)
-            version = attempt["format"]
+            if attempt["format"] <= FORMAT:
+                return self._rehomed(attempt)
         except (ValueError, KeyError, TypeError):
             cause = "was cleaned away, or never got far enough to leave anything"
             if data:
@@ -82,9 +83,7 @@ class Rebuilding:
             elif self._story.open_key == self._row.key:
                 cause = "ended with no driver, and left nothing to rebuild it from"
             raise BatchyardError(f"{what} {cause}; run the batch again first") from None
-        if version > FORMAT:
-            raise InvalidInput(f'"{path}" was written by a newer batchyard; upgrade this one')
-        return self._rehomed(attempt)
+        raise InvalidInput(f'"{path}" was written by a newer batchyard; upgrade this one')
 
     def _rehomed(self, attempt: "Attempt") -> "Attempt":
         """The project may have been moved or copied since."""
