@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from batchyard import Batch, File, Temp
-from support import BATCHYARD, Project, wait_for
+from support import BATCHYARD, wait_for
 from terminal import Terminal
 
 pytestmark = pytest.mark.slow
@@ -66,7 +66,9 @@ def test_a_shell_has_the_attempts_variables_files_and_setup(project):
 
 
 def test_ctrl_c_ends_the_script_and_not_the_shell(project):
-    failed(f'[ -e "$GATES/again" ]; echo begun; {Project.WAIT}')
+    # One long process: bash forgets an interrupt that comes just as a short one ends well.
+    waiter = "import time; print('begun', flush=True); time.sleep(600)"
+    failed('[ -e "$GATES/again" ]; python3 -c "$waiter"', params={"waiter": waiter})
     project.open_gate("again")
     with Terminal("debug", "job") as terminal:
         terminal.expect(SHELL)
