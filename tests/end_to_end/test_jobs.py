@@ -167,9 +167,22 @@ def test_a_link_as_output_survives_publishing(project):
         inputs={"x": "source"},
         outputs={"a": "a", "b": "b", "d": "d/"},
     )
+    script = 'cd "$BATCHYARD_CHECKPOINT"; echo last > f; ln -s "$PWD/f" "$c"'
+    batch.shell(script, outputs={"c": "c"}, checkpoint=True)
     batch.run()
     assert [project.read(name) for name in ("a", "b", "d/l")] == ["s", "local\n", "in\n"]
-    assert batch.run().counts == {"reused": 1}
+    assert (project.read("c"), os.path.islink("c")) == ("last\n", False)
+    assert batch.run().counts == {"reused": 2}
+
+
+def test_a_rerun_spares_what_a_directory_output_was_a_link_to(project):
+    project.write("data/x", "mine")
+    for script in ('rmdir "$d"; ln -s "$i" "$d"', 'cp "$i/x" "$d/y"'):
+        batch = Batch("links")
+        batch.shell(script, inputs={"i": "data/"}, outputs={"d": "d/"})
+        batch.run()
+        assert [path.read_text() for path in (project / "d").iterdir()] == ["mine"]
+    assert (os.listdir("data"), os.listdir("d")) == (["x"], ["y"])
 
 
 def test_a_graph_grows_from_results_and_old_failures_are_not_retried(project):

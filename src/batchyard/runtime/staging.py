@@ -139,17 +139,25 @@ def _detach_link(path: str, output: str, doomed: tuple[str, ...]) -> None:
     os.unlink(path)
     if inside:
         os.symlink(os.path.relpath(target, os.path.dirname(path)), path)
-    elif not target.startswith(doomed):
-        os.symlink(target, path)
-    elif os.path.isdir(target):
-        shutil.copytree(target, path)
+    elif target.startswith(doomed):
+        if os.path.isdir(target):
+            shutil.copytree(target, path)
+        else:
+            shutil.copy2(target, path)
+    elif path == output and os.path.isdir(target):
+        # A link in a directory output's place is the user's, and a rerun replaces what it leads to.
+        os.mkdir(path)
+        for name in set(os.listdir(target)) - files.IGNORED:
+            os.symlink(os.path.realpath(f"{target}/{name}"), f"{path}/{name}")
     else:
-        shutil.copy2(target, path)
+        os.symlink(target, path)
 
 
 def _digest_with_care(attempt: Attempt, path: str, slot: str, private: str) -> str:
     downloads = [attempt["staging"]["cache"]] if "staging" in attempt else []
     doomed = tuple([os.path.realpath(folder) + "/" for folder in (slot, private, *downloads)])
+    if "checkpoint" in attempt:
+        doomed += (os.path.realpath(attempt["checkpoint"]),)
     real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     if os.path.islink(real):
         _detach_link(real, real, doomed)
