@@ -1,7 +1,6 @@
 """Questions about all that a journal holds, for `clean` and `report`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from msgspec import Struct, json
 
@@ -31,15 +30,6 @@ class PastJob(Struct, gc=False):
 
 
 class History(JournalReader):
-    @contextmanager
-    def at_one_moment(self) -> Iterator[None]:
-        """The answers agree with each other, whatever a live driver commits meanwhile."""
-        self._rows("BEGIN")
-        try:
-            yield
-        finally:
-            self._database.rollback()
-
     def run_starts(self) -> dict[int, float]:
         return dict(self._rows("SELECT id, started FROM runs"))
 

@@ -43,7 +43,7 @@ def queue_seconds(attempt: PastAttempt | None) -> float | None:
 class Facts:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        with History(layout) as history, history.at_one_moment():
+        with History(layout) as history, history.snapshot():
             run = history.last_run()
             assert run
             owner = live_owner(layout.lock)
