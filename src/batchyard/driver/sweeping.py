@@ -125,6 +125,8 @@ class Sweeping(Stage):
         folder = self._layout.temp(self._specs[maker].name)
         location, contents = self._layout.absolute(folder), self._contents
         if location[0] != "/":
+            if location.rpartition("/temp/")[0] not in self._layout.prefixes():
+                return None  # It belongs to the project of which this is a copy.
             assert contents.remote
             objects = contents.remote.transfers.listing(location + "/")
             stock = bucket_stock(folder, location, objects, contents)

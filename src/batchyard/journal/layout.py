@@ -26,6 +26,24 @@ def make_state_folder(folder: str) -> None:
             file.write("*\n")
 
 
+def _read_id(folder: str) -> tuple[str, str]:
+    """A batch's mark, and the folder in which it was last used."""
+    try:
+        with open(f"{folder}/id", "rb") as file:
+            mark, _, home = os.fsdecode(file.read()).partition("\n")
+    except (FileNotFoundError, NotADirectoryError):
+        return "", ""
+    return mark, home
+
+
+def _is_copy(folder: str, original: str, mark: str) -> bool:
+    """Otherwise it was moved, or is the same folder by another route."""
+    try:
+        return _read_id(original)[0] == mark and not os.path.samefile(original, folder)
+    except PermissionError:
+        return True
+
+
 class Layout:
     def __init__(self, root: str, folder: str, state: str = "") -> None:
         """`folder` is the batch's own, from `folder_name`. `state` replaces `.batchyard/`."""
@@ -47,7 +65,7 @@ class Layout:
         directories, by location."""
         self._temp_end = len(self.temp(""))
         self._name = folder
-        self._own_prefix = ""
+        self._own_mark = ""
         self._prefixes: set[str] = set()
 
     def make(self) -> None:
@@ -76,19 +94,25 @@ class Layout:
                     return folder + path[found.end() :]
         return path.removeprefix(self._prefix)
 
+    def _mark(self, create: bool) -> str:
+        """What tells this project's prefixes from all others, a copy's too. "" if there is none."""
+        mark, home = _read_id(self.folder)
+        if home != self.folder:
+            if home and _is_copy(self.folder, home, mark):
+                mark = ""  # It is the original's, whose files a copy must not replace or clean.
+            if create:
+                from batchyard.runtime.files import write_whole
+
+                mark = mark or os.urandom(6).hex()
+                write_whole(f"{self.folder}/id", os.fsencode(f"{mark}\n{self.folder}"))
+        return mark
+
     def prefix_in(self, workdir: str, create: bool = True) -> str:
         """This batch's own part of a bucket workdir, which other projects may share."""
-        if not (self._own_prefix or create or os.path.exists(f"{self.folder}/id")):
-            return f"{workdir.rstrip('/')}/{self._name}-new"
-        if not self._own_prefix:
-            os.makedirs(self.folder, exist_ok=True)
-            with open(f"{self.folder}/id", "a+") as file:
-                file.seek(0)
-                if not (mark := file.read().strip()):
-                    file.write(mark := os.urandom(6).hex())
-            self._own_prefix = f"{self._name}-{mark}"
-        prefix = f"{workdir.rstrip('/')}/{self._own_prefix}"
+        mark = self._own_mark or self._mark(create)
+        prefix = f"{workdir.rstrip('/')}/{self._name}-{mark or 'new'}"
         if create and prefix not in self._prefixes:
+            self._own_mark = mark
             if prefix not in self.prefixes():
                 with open(f"{self.folder}/workdirs", "a") as file:
                     file.write(prefix + "\n")
@@ -97,9 +121,9 @@ class Layout:
 
     def prefixes(self) -> list[str]:
         """All that `prefix_in` has ever given, for `clean`: a job may have a workdir of its own."""
+        ending = f"/{self._name}-{self._mark(create=False)}"
         try:
-            with open(f"{self.folder}/id") as mark, open(f"{self.folder}/workdirs") as file:
-                ending = f"/{self._name}-{mark.read().strip()}"
+            with open(f"{self.folder}/workdirs") as file:
                 return sorted({line for line in file.read().split("\n") if line.endswith(ending)})
         except FileNotFoundError:
             return []
