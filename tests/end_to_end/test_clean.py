@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 import batchyard.hail as hb
 from batchyard import Batch, BatchFailed, BatchyardError, Temp
 from batchyard.cli import main
+from batchyard.journal.layout import Layout
 from support import Project, ran, wait_for
 
 pytestmark = pytest.mark.slow
@@ -57,6 +59,7 @@ def test_cleaning_reruns_nothing_until_a_job_that_must_run_needs_a_chain_of_temp
     chain().run()
     clean()
     assert chain().run(dry_run=True).counts == chain().run().counts == {"reused": 4}
+    assert "but for Temps that were cleaned" in CliRunner().invoke(main, ["why", "a"]).stdout
     foreseen = {job.name: job.why for job in chain(ending=" # new").run(dry_run=True).jobs}
     assert foreseen == {
         "a": 'its Temp "a.txt" was removed, and "b" needs it',
@@ -140,12 +143,19 @@ def test_one_program_is_never_given_an_outdated_list_of_a_cleaned_directory(proj
     assert listed() == ["b", "sub"]
 
 
-def test_a_temp_that_another_batch_reads_stays(project):
-    first, second = chain(), Batch("second")
-    second.shell('cat "$i"', inputs={"i": str(first.run().jobs[0]["t"])})
-    second.run()
-    assert 'the Temps of "a": another batch reads them' in clean().stderr
-    assert stored("temp") == ["a.txt"]
+@pytest.mark.parametrize("reader", ["first", "second"])
+def test_a_temp_stays_that_another_batch_reads_or_that_is_read_through_a_link(project, reader):
+    batches = {"first": Batch("first"), "second": Batch("second")}
+    shell = batches["first"].shell
+    a = shell('echo a > "$t"', name="a", outputs={"t": Temp("a")})
+    b = shell('ln -s "$i" "$t"', name="b", inputs={"i": a["t"]}, outputs={"t": Temp("b")})
+    shell('echo c > "$t"', name="c", outputs={"t": Temp("c")})
+    batches["first"].run()
+    os.symlink(b["t"], "alias")
+    batches[reader].shell('cat "$i"', inputs={"i": "alias" if reader == "first" else str(b["t"])})
+    batches[reader].run()
+    assert 'the Temps of "a": an output or an input links' in clean().stderr
+    assert stored("temp") == ["a", "b"]
 
 
 def test_jobs_planned_from_files_that_a_revived_job_no_longer_makes_are_not_trusted(project):
@@ -209,13 +219,26 @@ def test_a_failed_attempt_that_holds_a_moved_input_is_spared(project, script):
     assert {"x", "other", "x.gz"} & set(stored("attempts")) and "junk" not in stored("attempts")
 
 
+def test_a_file_moved_out_of_a_directory_is_spared_though_a_retry_saw_it_gone(project):
+    project.write("data/x", "the only copy")
+    os.utime("data/x", (0, 0))
+    batch = Batch("mover")
+    batch.shell('mv "$i/x" .', inputs={"i": "data/"})
+    batch.run(check=False)
+    clean()
+    assert "x" in stored("attempts")
+
+
 @pytest.mark.parametrize("keep_temps", [True, False])
 def test_a_temp_that_a_published_output_links_to_stays(project, keep_temps):
+    os.makedirs(".batchyard/links/work")
+    os.mkdir("other-disk")
+    os.symlink(project / "other-disk", ".batchyard/links/work/temp")
     batch = Batch("links", keep_temps=keep_temps)
     made = batch.shell('echo a > "$t"', name="made", outputs={"t": Temp("t")})
     batch.shell('ln -s "$t" "$o/link"', inputs={"t": made["t"]}, outputs={"o": "out/"})
     batch.run()
-    assert "a published output links to them" in clean().stderr
+    assert "an output or an input links to them" in clean().stderr
     assert project.read("out/link") == "a\n"
 
 
@@ -223,15 +246,16 @@ def test_no_link_is_followed_out_of_the_workdir(project):
     project.write("data/x", "mine")
     batch = Batch("links")
     script = 'ln -s "$i" "$t"; ln -s "$i" "$d/link"'
-    batch.shell(script, inputs={"i": "data/"}, outputs={"t": Temp("t/x/"), "d": Temp("d/")})
+    job = batch.shell(script, inputs={"i": "data/"}, outputs={"t": Temp("t/x/"), "d": Temp("d/")})
     batch.shell('ln -s "$i" link; exit 1', inputs={"i": "data/"})
     batch.run(check=False)
+    (beside := Path(job["d"]).with_name("beside")).symlink_to(project / "data")
     clean()
     assert project.read("data/x") == "mine"
-    assert not [path for path in (project / ".batchyard").rglob("*") if path.is_symlink()]
+    assert [path for path in (project / ".batchyard").rglob("*") if path.is_symlink()] == [beside]
 
 
-def test_an_edit_that_was_moved_aside_and_an_unfinished_checkpoint_stay(project):
+def test_an_edit_moved_aside_or_not_and_an_unfinished_checkpoint_stay(project):
     def batch():
         batch = Batch("mine")
         job = batch.shell('echo a > "$t"', outputs={"t": Temp("sub/t")})
@@ -240,9 +264,23 @@ def test_an_edit_that_was_moved_aside_and_an_unfinished_checkpoint_stay(project)
         return job
 
     Path(batch()["t"]).write_text("edited")
+    assert "they were altered" in clean().stderr
     batch()
     assert 'the checkpoint of "long"' in clean().stderr
     assert (stored("temp"), stored("checkpoints")) == (["t.kept-1"], ["step"])
+
+
+def test_a_copied_project_has_no_claim_on_the_original_s_prefix_and_a_moved_one_has(tmp_path):
+    def layout(folder):
+        return Layout(str(tmp_path / folder), "batch")
+
+    prefix = layout("original").prefix_in("s3://work")
+    shutil.copytree(tmp_path / "original", tmp_path / "copy")
+    assert layout("copy").prefixes() == []
+    assert [layout("copy").prefix_in("s3://work")] == layout("copy").prefixes() != [prefix]
+    (tmp_path / "original").rename(tmp_path / "moved")
+    (tmp_path / "alias").symlink_to("moved")
+    assert [layout(each).prefix_in("s3://work") for each in ("moved", "alias")] == [prefix] * 2
 
 
 SLOW = f"""

@@ -94,7 +94,9 @@ class Reasons:
     def _verdict(self) -> Iterator[str]:
         report = self._report
         if report.state is State.REUSED:
-            yield "its outputs are as it left them, and none of these changed:"
+            is_cleaned = self._story.record and self._story.record.removed
+            but = " (but for Temps that were cleaned away)" if is_cleaned else ""
+            yield f"its outputs are as it left them{but}, and none of these changed:"
             yield from _listed(self._compared)
         elif report.state is State.SKIPPED:
             failures = [

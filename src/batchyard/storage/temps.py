@@ -101,17 +101,15 @@ def local_stock(folder: str, location: str, contents: Contents) -> Stock:
         is_elsewhere = is_link or name.startswith(links)
         if not (is_elsewhere and _is_stamp(name)):
             sizes[name + "/" * is_directory] = 0 if is_directory or is_elsewhere else status.st_size
-    return Stock(folder, location, _without_holders(sizes, folder, contents))
+    ours = {name: size for name, size in sizes.items() if _is_in_output(folder, name, contents)}
+    return Stock(folder, location, ours)
 
 
-def _without_holders(sizes: dict[str, int], folder: str, contents: Contents) -> dict[str, int]:
-    """A folder that only holds outputs is none itself, and may hold one that was moved aside."""
-    for name in [name for name in sizes if name.endswith("/")]:
-        parts = name.split("/")
-        stems = ("/".join(parts[:count]) for count in range(1, len(parts)))
-        if not any(contents.made(f"{folder}/{stem}") for stem in stems):
-            del sizes[name]
-    return sizes
+def _is_in_output(folder: str, name: str, contents: Contents) -> bool:
+    """What lies beside the outputs is not ours, and may be reached through somebody's link."""
+    parts = name.rstrip("/").split("/")
+    stems = ("/".join(parts[:count]) for count in range(1, len(parts) + 1))
+    return any(contents.made(f"{folder}/{stem}") for stem in stems)
 
 
 def bucket_stock(folder: str, location: str, objects: Listing, contents: Contents) -> Stock:
@@ -130,16 +128,19 @@ def bucket_stock(folder: str, location: str, objects: Listing, contents: Content
 
 
 def link_targets(locations: Iterable[str]) -> Iterator[str]:
-    """Where the links at or below these local places lead."""
+    """Where the links at or below these local places lead: next, and in the end."""
     stack = list(locations)
     while stack:
         location = stack.pop()
         try:
             mode = os.lstat(location).st_mode
             if stat.S_ISLNK(mode):
-                yield os.path.realpath(location)
+                next_hop = os.path.join(os.path.dirname(location), os.readlink(location))
+                folder, name = os.path.split(next_hop)
+                yield from (f"{os.path.realpath(folder)}/{name}", os.path.realpath(location))
             elif stat.S_ISDIR(mode):
                 with os.scandir(location) as entries:
-                    stack += (e.path for e in entries if e.is_symlink() or e.is_dir())
-        except (FileNotFoundError, NotADirectoryError):
+                    inner = (entry for entry in entries if entry.name not in files.IGNORED)
+                    stack += (e.path for e in inner if e.is_symlink() or e.is_dir())
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             continue

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
+from stat import S_ISDIR
 
 from batchyard.core.spec import STATE_FOLDER
 from batchyard.journal.history import PastAttempt
@@ -10,6 +11,9 @@ from batchyard.journal.layout import Layout
 from batchyard.runtime import files
 
 from .shelves import files_below
+
+_CLOCK_SLACK = 60.0
+"""Seconds by which a file server's clock may be behind ours."""
 
 
 class MovedInputs:
@@ -19,21 +23,25 @@ class MovedInputs:
         self._layout, self._known = layout, known
 
     @cached_property
-    def _lost(self) -> tuple[str, ...]:
-        """The base names of the user's inputs that are gone, or are directories that changed."""
-        lost = set()
-        for path, (stamp, digest, made) in self._known.items():
+    def _changed(self) -> dict[str, float]:
+        """By the base name of a user's input: when it may last have lost a file."""
+        changed: dict[str, float] = {}
+        for path, (_, digest, made) in self._known.items():
             where = self._layout.absolute(path)
             if made or where[0] != "/" or path.startswith(STATE_FOLDER + "/"):
                 continue
             try:
-                os.stat(where)
-                if not digest.startswith(files.DIRECTORY) or files.stamp_tree(where)[0] == stamp:
+                when = os.stat(where).st_mtime
+                if not digest.startswith(files.DIRECTORY):
                     continue
+                # The journal's stamp cannot tell: a retry has looked at the directory again.
+                for _, status in files.walk(where):
+                    when = max(when, status.st_mtime if S_ISDIR(status.st_mode) else 0)
             except OSError:
-                pass
-            lost.add(os.path.basename(where))
-        return tuple(lost)
+                when = float("inf")
+            name = os.path.basename(where)
+            changed[name] = max(when, changed.get(name, 0))
+        return changed
 
     def may_be_in(self, attempt: PastAttempt) -> bool:
         """A moved file is older than the attempt. One worked on since mostly keeps its name."""
@@ -41,10 +49,15 @@ class MovedInputs:
         held = [
             found for part in ("scratch", "outputs") for found in files_below(f"{folder}/{part}")
         ]
-        if not held or not self._lost:
+        if not held:
+            return False
+        since = attempt.submitted - _CLOCK_SLACK
+        if not (lost := tuple(name for name, when in self._changed.items() if when >= since)):
             return False
         message = attempt.ending.message if attempt.ending else None
-        return "was moved or deleted" in (message or "") or any(
-            status.st_mtime < attempt.submitted or os.path.basename(path).startswith(self._lost)
+        if attempt.status == "void" or "was moved or deleted" in (message or ""):
+            return True
+        return any(
+            status.st_mtime < attempt.submitted or os.path.basename(path).startswith(lost)
             for path, status in held
         )

@@ -1,24 +1,22 @@
 """Decides what of a batch's workdirs can go. It changes nothing."""
 
-import os
 from collections.abc import Iterator
 from enum import StrEnum
 
 from msgspec import Struct
 
 from batchyard.core.errors import explained
-from batchyard.core.spec import STATE_FOLDER
 from batchyard.core.states import DONE, State
 from batchyard.core.units import counted
 from batchyard.journal.history import History, PastAttempt
-from batchyard.journal.layout import layouts_in
 from batchyard.journal.lock import boot_id
 from batchyard.runtime import traces
 from batchyard.storage.contents import Contents
-from batchyard.storage.temps import Stock, link_targets
+from batchyard.storage.temps import Stock
 
 from .moved import MovedInputs
 from .shelves import BucketShelf, FolderShelf, Shelf
+from .spared import is_edited, needed_elsewhere
 from .targets import transfers_for
 
 _FILES = ("scratch", "outputs", traces.KEPT)
@@ -122,48 +120,26 @@ class Survey:
             return False
         folder = self._layout.relative(self._layout.attempt(attempt.key))
         name = self.jobs[attempt.job].name
-        self.kept.append(f'{folder}: job "{name}" may have moved an input there, which is missing')
+        self.kept.append(f'{folder}: job "{name}" may have moved an input there')
         return True
 
     def _temps(self, shelf: Shelf) -> Iterator[Piece]:
         if not (sizes := shelf.sizes("temp", 2)):
             return
-        layout = self._layout
-        linked = self._linked() if shelf.location[0] == "/" else set()
-        borrowed = self._borrowed()
+        layout, is_local = self._layout, shelf.location[0] == "/"
+        needed = needed_elsewhere(layout, self._contents.records[0]) if is_local else {}
         for job in self.jobs.values():
             folder = layout.temp(job.name)
             if (name := self._name(layout.absolute(folder))) not in sizes:
                 continue
-            if name in borrowed:
-                self.kept.append(f'the Temps of "{job.name}": another batch reads them')
-            elif name in linked:
-                self.kept.append(f'the Temps of "{job.name}": a published output links to them')
-            elif not (stock := shelf.stock(name, folder)).is_spent:
+            if name in needed:
+                self.kept.append(f'the Temps of "{job.name}": {needed[name]}')
+            elif (stock := shelf.stock(name, folder)).is_spent:
+                continue
+            elif is_local and is_edited(stock, job.record, self._contents):
+                self.kept.append(f'the Temps of "{job.name}": they were altered, in {folder}')
+            else:
                 yield Piece(Kind.TEMPS, shelf, [name], stock.size, stock, job.id)
-
-    def _borrowed(self) -> set[str]:
-        """The Temp folders that other batches of the project read. Those cannot revive them."""
-        layout, paths = self._layout, []
-        for other in layouts_in(layout.root):
-            if other.folder != layout.folder:
-                with History(other) as history:
-                    paths += history.files_in(layout.relative(f"{layout.workdir}/temp"))
-        return {"/".join(self._name(layout.absolute(path)).split("/")[:3]) for path in paths}
-
-    def _linked(self) -> set[str]:
-        """The Temp folders that published outputs lead into, be it by way of another."""
-        layout, real = self._layout, os.path.realpath(self._layout.workdir) + "/"
-        published = (path for path, (_, _, made) in self._contents.records[0].items() if made)
-        places = [layout.absolute(p) for p in published if not p.startswith(STATE_FOLDER + "/")]
-        linked: set[str] = set()
-        while places:
-            targets = link_targets(place for place in places if place[0] == "/")
-            inside = (t[len(real) :] for t in targets if t.startswith(real + "temp/"))
-            more = {"/".join(name.split("/")[:3]) for name in inside} - linked
-            linked |= more
-            places = [real + name for name in more]
-        return linked
 
     def _others(self, shelf: Shelf) -> Iterator[Piece]:
         sizes = self._spare_blobs(shelf) | self._spent_checkpoints(shelf)

@@ -1,0 +1,60 @@
+"""Tells which jobs' `Temp` outputs must stay, because no revival would make up for their loss."""
+
+import os
+from collections.abc import Iterable
+
+from batchyard.core.spec import STATE_FOLDER
+from batchyard.journal.history import History
+from batchyard.journal.layout import Layout, layouts_in
+from batchyard.journal.rows import Record
+from batchyard.storage.contents import Contents
+from batchyard.storage.temps import Stock, link_targets
+
+
+def needed_elsewhere(layout: Layout, known: Iterable[str]) -> dict[str, str]:
+    """By the name of a local `Temp` folder, why it stays. `known` is all the batch's files."""
+    top = f"{layout.workdir}/temp"
+    borrowed = _borrowed(layout, layout.relative(top))
+    places = [layout.absolute(path) for path in known if not path.startswith(STATE_FOLDER + "/")]
+    places += (f"{layout.workdir}/{name}" for name in borrowed)
+    linked = _linked(top, [place for place in places if place[0] == "/"])
+    reasons = dict.fromkeys(linked, "an output or an input links to them")
+    return reasons | dict.fromkeys(borrowed, "another batch reads them")
+
+
+def _folders(top: str, paths: Iterable[str]) -> set[str]:
+    """The names of the `Temp` folders in `top` that hold any of `paths`."""
+    inside = (path[len(top) :] for path in paths if path.startswith(top + "/"))
+    return {"temp" + "/".join(path.split("/")[:3]) for path in inside}
+
+
+def _borrowed(layout: Layout, top: str) -> set[str]:
+    paths = []
+    for other in layouts_in(layout.root):
+        if other.folder != layout.folder:
+            with History(other) as history:
+                paths += history.files_in(top)
+    return _folders(top, paths)
+
+
+def _linked(location: str, places: list[str]) -> set[str]:
+    """The `Temp` folders that `places` lead into, be it by way of another."""
+    top = os.path.realpath(location)
+    above = map(os.path.realpath, set(map(os.path.dirname, places)))
+    more = _folders(top, [*above, *link_targets(places)])
+    linked: set[str] = set()
+    while more:
+        linked |= more
+        more = _folders(top, link_targets(top + name.removeprefix("temp") for name in more))
+        more -= linked
+    return linked
+
+
+def is_edited(stock: Stock, record: Record | None, contents: Contents) -> bool:
+    """Whether a local `Temp` is no longer as its job left it, and we have not begun to remove it."""
+    for name in stock.sizes.keys() - ((record and record.removed) or ()):
+        path = f"{stock.folder}/{name}".rstrip("/")
+        if (made := contents.made(path)) and not os.path.islink(f"{stock.location}/{name}"):
+            if (seen := contents.study(path)) and seen[1] != made:
+                return True
+    return False
