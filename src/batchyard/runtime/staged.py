@@ -35,7 +35,7 @@ _PROGRESS_EVERY = 1.0
 
 @cache
 def _stores(settings: str) -> Stores:
-    return Stores(loads(settings))
+    return Stores(loads(settings), of_a_job=True)
 
 
 def _is_url(location: str) -> bool:

@@ -24,7 +24,7 @@ class Site:
         # Before the image's own packages, whose versions may not go together with these.
         sys.path.insert(0, self._library)
         self._root, self._bucket = split(orders["runtime"])[0], orders["bucket"]
-        stores = Stores({"gs://": {"rest": True}, self._root: self._bucket})
+        stores = Stores({"gs://": {"rest": True}, self._root: self._bucket}, of_a_job=True)
         self.objects = Objects(Transfers(stores))
 
     def localise(self, attempt: Attempt, meeting: str = "") -> Attempt:

@@ -16,15 +16,19 @@ _KINDS = {
     "http": ("web", "WebStore"),
 }
 _WITHOUT_SDK = ("gcs_rest", "GcsRestStore")
+_CLIENTS: dict[Any, Any] = {}
 
 
 class Stores:
-    def __init__(self, settings: Mapping[str, Mapping[str, Any]]) -> None:
-        """`settings` are by bucket, as in "s3://name", or for all of a kind, as in "s3://"."""
+    def __init__(self, settings: Mapping[str, Mapping[str, Any]], of_a_job: bool = False) -> None:
+        """`settings` are by bucket, as in "s3://name", or for all of a kind, as in "s3://".
+
+        A process beside a job never changes its credentials, so its stores share their clients.
+        """
         self.settings = settings
         self._local = LocalStore("", {}, {})
         self._made: dict[str, Store] = {}
-        self._clients: dict[Any, Any] = {}
+        self._clients = _CLIENTS if of_a_job else {}
         self._making = threading.Lock()
 
     def settings_of(self, root: str) -> dict[str, Any]:
