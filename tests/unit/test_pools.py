@@ -185,3 +185,13 @@ def test_a_worker_in_a_cloud_drops_old_downloads_but_none_in_use(tmp_path, monke
     for name in "abcd":
         access.conclude(start("shared", name), {})
     assert {path.name for path in tmp_path.glob("*/*/*")} == {"long", "shared", "d"}
+
+
+def test_workers_that_hang_before_their_first_job_are_not_replaced_for_ever():
+    crew = Bench(jobs=1).pool.crew
+    for number in range(1, 4):
+        assert crew.may_grow
+        worker = crew.hire(f"run-0{number}")
+        crew.end(worker, "lost", "it was silent", now=0.0)
+        crew.gone(crew.workers.pop(worker.key), {"status": "cancelled"}, now=1.0)
+    assert crew.failure["message"] == "it was silent"

@@ -87,6 +87,10 @@ class Crew:
     def gone(self, worker: Worker, outcome: Outcome, now: float) -> None:
         status, worker.is_gone = outcome["status"], True
         self.end(worker, status, outcome.get("message", ""), now)
+        if status == "cancelled":
+            # One that we cancelled for its silence counts as lost, or hung ones would never end.
+            status, message = self._ends[worker.key]
+            outcome = outcome | {"status": status, "message": message}
         if status == "ok" and worker.has_worked:
             self._false_starts = 0
         elif status not in ("ok", "cancelled", "unstarted", "preempted") and not worker.has_worked:
