@@ -26,6 +26,8 @@ from .session import Session
 from .targets import target_finder
 
 if TYPE_CHECKING:
+    from batchyard.driver.driver import Driver
+
     from .batch import Batch
 
 
@@ -81,71 +83,6 @@ def _check_types(session: Session) -> None:
             raise InvalidInput(f"{name} must be a pattern or a list of them, not {patterns!r}")
 
 
-def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
-    _check_types(session)
-    specs, faults = list(batch._drafter.specs), list(batch._drafter.finish())
-    parallel, only = session.parallel, session.only
-    if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
-        faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
-        parallel = None
-    if session.force or only:
-        unmatched, is_for_later = _unmatched(batch, session, specs)
-        faults += unmatched
-        only = () if is_for_later else only
-    earlier = {job: r for job, r in batch._reports.items() if r.state is not State.WAITING}
-    find_target = target_finder(batch._layout.root, session.on, session.workers)
-    choices = (parallel, session.fail_fast, session.force, only, earlier)
-    settings = RunSettings(find_target, *choices, has_other_files=partial(has_other_files, batch))
-    display = Display(batch.name, session.quiet)
-    batch._running = settings.reports
-    with contextlib.closing(Loop()) as loop, display:
-        try:
-            if session.dry_run:
-                return _dry_run(batch, session, settings, loop, specs, faults, display)
-            return _real_run(batch, session, settings, loop, specs, faults, display, check)
-        except OSError as error:
-            raise BatchyardError(f"{explained(error)}; nothing published is lost") from None
-        finally:
-            batch._running = {}
-
-
-def _note(batch: "Batch", session: Session, settings: RunSettings, run: Run) -> None:
-    run._matched_only = bool(settings.only)
-    batch._reports.update(run._reports)
-    for job, before in settings.earlier.items():
-        report = run._reports.get(job, before)
-        # What this program ran a moment ago is not "reused", and a failure keeps its attempts.
-        was_run = report.state is State.REUSED and before.state is State.SUCCEEDED
-        if was_run or (report.failure and report.failure is before.failure):
-            batch._reports[job] = before
-    if session.runs is not None:
-        session.runs.append(run)
-
-
-def _dry_run(
-    batch: "Batch",
-    session: Session,
-    settings: RunSettings,
-    loop: Loop,
-    specs: Sequence[JobSpec],
-    faults: Sequence[str],
-    display: Display,
-) -> Run:
-    from batchyard.driver.dry_run import dry_run, requests_of
-
-    context = Context(batch._layout, loop, parallel=settings.parallel, read_only=True)
-    with without_collection():
-        with JournalReader(batch._layout) as journal:
-            planning = dry_run(journal, settings, context, specs, faults)
-            if session.requests is not None:
-                session.requests += requests_of(planning, journal)
-        reports = planning.reports
-        display.say(summaries.of_dry_run(batch.name, reports.values()))
-        run = Run(batch, reports, ())
-        _note(batch, session, settings, run)
-    return run
-
-
 def _is_news(report: Report, before: Report | None) -> bool:
     """Whether the job did not succeed, and no earlier call has said so."""
     if report.state in DONE:
@@ -153,50 +90,106 @@ def _is_news(report: Report, before: Report | None) -> bool:
     return not before or before.state is not report.state or report.attempts > 0
 
 
-def _real_run(
-    batch: "Batch",
-    session: Session,
-    settings: RunSettings,
-    loop: Loop,
-    specs: Sequence[JobSpec],
-    faults: Sequence[str],
-    display: Display,
-    check: bool,
-) -> Run:
-    from batchyard.driver.driver import Driver
-    from batchyard.journal.writer import Journal
+def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
+    _check_types(session)
+    running = _Running(batch, session)
+    batch._running = running.settings.reports
+    with contextlib.closing(Loop()) as loop, running.display:
+        try:
+            return running.foresee(loop) if session.dry_run else running.drive(loop, check)
+        except OSError as error:
+            raise BatchyardError(f"{explained(error)}; nothing published is lost") from None
+        finally:
+            batch._running = {}
 
-    began = time.monotonic()
-    with Journal(batch._layout, batch.name) as journal:
+
+class _Running:
+    """What a real run and a dry one both start from."""
+
+    def __init__(self, batch: "Batch", session: Session) -> None:
+        self._batch, self._session = batch, session
+        self._specs, self._faults = list(batch._drafter.specs), list(batch._drafter.finish())
+        parallel, only = session.parallel, session.only
+        if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
+            self._faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
+            parallel = None
+        if session.force or only:
+            unmatched, is_for_later = _unmatched(batch, session, self._specs)
+            self._faults += unmatched
+            only = () if is_for_later else only
+        earlier = {job: r for job, r in batch._reports.items() if r.state is not State.WAITING}
+        find_target = target_finder(batch._layout.root, session.on, session.workers)
+        choices = (find_target, parallel, session.fail_fast, session.force, only, earlier)
+        self.settings = RunSettings(*choices, has_other_files=partial(has_other_files, batch))
+        self.display = Display(batch.name, session.quiet)
+
+    def foresee(self, loop: Loop) -> Run:
+        from batchyard.driver.dry_run import dry_run, requests_of
+
+        batch, session = self._batch, self._session
+        context = Context(batch._layout, loop, parallel=self.settings.parallel, read_only=True)
         with without_collection():
-            driver = Driver(journal, loop, settings, display)
-            driver.add(specs, faults)
-        display.old_failures = {r.name for r in settings.earlier.values() if r.failure}
-        with on_interrupt(lambda: loop.post(driver.interrupt)):
-            if session.on_start:
-                driver.save()
-                session.on_start(batch._layout)
-            driver.run()
-    reports, jobs = driver.planning.reports, driver.planning.graph.jobs
-    news = [job for job, r in reports.items() if _is_news(r, settings.earlier.get(job))]
-    run = Run(batch, reports, [job for job in news if not reports[job].tolerated])
-    _note(batch, session, settings, run)
-    failed = [(jobs[job], reports[job]) for job in news if reports[job].state is State.FAILED]
-    summary = summaries.of_run(batch.name, driver.ledger.tally, time.monotonic() - began)
-    details = []
-    if failed:
-        from batchyard.ui.failures import describe_failures
+            with JournalReader(batch._layout) as journal:
+                planning = dry_run(journal, self.settings, context, self._specs, self._faults)
+                if session.requests is not None:
+                    session.requests += requests_of(planning, journal)
+            self.display.say(summaries.of_dry_run(batch.name, planning.reports.values()))
+            return self._noted(Run(batch, planning.reports, ()))
 
-        details = describe_failures([pair for pair in failed if not pair[0].expand], batch._layout)
-    display.say([*details, summary])
-    if driver.fault:
-        raise driver.fault
-    if driver.machine.cancelled:
-        raise briefly(Interrupted(summary), was_shown=not session.quiet)
-    if check and not run.ok:
-        error = BatchFailed("\n".join([summary, *details]))
-        error.run = run
-        raised = (report for _, report in failed if report.failure and report.failure.traceback)
-        cause = next((error_of(report) for report in raised if not report.tolerated), None)
-        raise briefly(error, was_shown=not session.quiet) from cause
-    return run
+    def drive(self, loop: Loop, check: bool) -> Run:
+        from batchyard.driver.driver import Driver
+        from batchyard.journal.writer import Journal
+
+        batch, began = self._batch, time.monotonic()
+        with Journal(batch._layout, batch.name) as journal:
+            with without_collection():
+                driver = Driver(journal, loop, self.settings, self.display)
+                driver.add(self._specs, self._faults)
+            self.display.old_failures = {
+                r.name for r in self.settings.earlier.values() if r.failure
+            }
+            with on_interrupt(lambda: loop.post(driver.interrupt)):
+                if on_start := self._session.on_start:
+                    driver.save()
+                    on_start(batch._layout)
+                driver.run()
+        return self._conclude(driver, time.monotonic() - began, check)
+
+    def _conclude(self, driver: "Driver", seconds: float, check: bool) -> Run:
+        batch, was_shown = self._batch, not self._session.quiet
+        reports, jobs = driver.planning.reports, driver.planning.graph.jobs
+        news = [job for job, r in reports.items() if _is_news(r, self.settings.earlier.get(job))]
+        run = self._noted(Run(batch, reports, [job for job in news if not reports[job].tolerated]))
+        failed = [(jobs[job], reports[job]) for job in news if reports[job].state is State.FAILED]
+        summary = summaries.of_run(batch.name, driver.ledger.tally, seconds)
+        details = []
+        if failed:
+            from batchyard.ui.failures import describe_failures
+
+            details = describe_failures([p for p in failed if not p[0].expand], batch._layout)
+        self.display.say([*details, summary])
+        if driver.fault:
+            raise driver.fault
+        if driver.machine.cancelled:
+            raise briefly(Interrupted(summary), was_shown=was_shown)
+        if check and not run.ok:
+            error = BatchFailed("\n".join([summary, *details]))
+            error.run = run
+            raised = (report for _, report in failed if report.failure and report.failure.traceback)
+            cause = next((error_of(report) for report in raised if not report.tolerated), None)
+            raise briefly(error, was_shown=was_shown) from cause
+        return run
+
+    def _noted(self, run: Run) -> Run:
+        reports = self._batch._reports
+        run._matched_only = bool(self.settings.only)
+        reports.update(run._reports)
+        for job, before in self.settings.earlier.items():
+            report = run._reports.get(job, before)
+            # What this program ran a moment ago is not "reused", and a failure keeps its attempts.
+            was_run = report.state is State.REUSED and before.state is State.SUCCEEDED
+            if was_run or (report.failure and report.failure is before.failure):
+                reports[job] = before
+        if self._session.runs is not None:
+            self._session.runs.append(run)
+        return run
