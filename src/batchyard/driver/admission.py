@@ -24,6 +24,21 @@ if TYPE_CHECKING:
 _MOST_SUGGESTIONS = 40
 
 
+class NoBuckets:
+    """Stands in for `Buckets` until a URL comes up, so that a plain run never imports that."""
+
+    def copied(self, spec: JobSpec, plan: object, key: str) -> None: ...
+    def stage(self, attempt: object, spec: JobSpec, destination: Destination) -> None: ...
+    def publication(self, spec: JobSpec, live: object, publisher: object, tell: object) -> None: ...
+    def dropping(self, job: int, reports: object) -> None: ...
+    def heard(self, news: object) -> None: ...
+    def stop(self) -> None: ...
+    def close(self, open_keys: object) -> None: ...
+
+    def progress(self, live: object) -> str:
+        return ""
+
+
 class Admission:
     def __init__(self, layout: Layout, destinations: Destinations, contents: Contents) -> None:
         locator = self._locator = Locator(layout.absolute, layout.relative)
@@ -38,11 +53,10 @@ class Admission:
         """Those in buckets, and whether to try each. A dry run needs no credentials for one."""
         self.drops_temps = False
         """Whether any job has `keep_temps=False`."""
-        self.buckets: Buckets | None = None
-        """None until a URL comes up."""
+        self.buckets: Buckets | NoBuckets = NoBuckets()
 
     def use_buckets(self) -> "Buckets":
-        if self.buckets is None:
+        if isinstance(self.buckets, NoBuckets):
             from .buckets import Buckets
 
             self.buckets = Buckets(self._layout, self.graph, self._contents, self._destinations)

@@ -138,7 +138,7 @@ class Buckets:
 
     def copied(self, spec: JobSpec, plan: "Plan", key: str) -> "Outcome | None":
         """The outcome of a `save` within one service, which needs no process: publishing copies."""
-        if spec.script is not COPY or not spec.inputs[0].items[0].path:
+        if not spec.inputs[0].items[0].path:
             return None
         paths = [path for _, _, path in files_of(spec.inputs)]
         urls = list(map(self._layout.absolute, paths))
@@ -244,10 +244,10 @@ class Buckets:
         for transfers in (*self._moving.copy(), self._remote.transfers):
             transfers.flow.stopped.set()
 
-    def close(self, is_idle: bool) -> None:
-        """`is_idle` says that no attempt is left that could be reading a download."""
+    def close(self, open_keys: list[str] | None) -> None:
+        """As a back end's. Downloads stay while an attempt is left that could be reading one."""
         self.stop()
-        if is_idle:
+        if open_keys == []:
             with contextlib.suppress(OSError):
                 files.remove(self._layout.downloads)
 

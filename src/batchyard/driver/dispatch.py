@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from batchyard.backends.base import Submission
 from batchyard.core import instructions as orders
 from batchyard.core.machine import Attempt, Node, Phase
+from batchyard.core.spec import COPY
 from batchyard.core.states import State
 from batchyard.journal.rows import OpenAttempt, Request
 from batchyard.runtime import FORMAT, staging
@@ -65,12 +66,11 @@ class Dispatch(Stage):
         report.attempts += 1
         # Not written: the open attempt says as much.
         self._ledger.move(job, State.QUEUED, write=False)
-        buckets = self._admission.buckets
         if not self._observer.may_submit(job):
             self._end(key, "withdrawn")
         elif plan.seen and time.monotonic() > judged + 1 and self._is_out_of_date(plan):
             self._end(key, "unstarted")
-        elif buckets and (copied := buckets.copied(spec, plan, key)):
+        elif spec.script is COPY and (copied := self._admission.buckets.copied(spec, plan, key)):
             self._ledger.commit()
             self.hear(copied)
         else:
@@ -90,8 +90,7 @@ class Dispatch(Stage):
         attempt = self._writer.write(order, spec, plan)
         if destination.provisioners and spec.options in destination.provisioners:
             destination.provisioners[spec.options].provide(attempt, spec)
-        if buckets := self._admission.buckets:
-            buckets.stage(attempt, spec, destination)
+        self._admission.buckets.stage(attempt, spec, destination)
         return attempt
 
     def _keep_told(self, key: str, live: Live, plan: Plan) -> None:
@@ -123,7 +122,7 @@ class Dispatch(Stage):
         report = self._reports[live.job]
         report.waits = ""
         if "status" not in news:
-            if "moved" in news and self._admission.buckets:
+            if "moved" in news:
                 self._admission.buckets.heard(news)  # type: ignore[arg-type]
             if "reason" in news:
                 report.waits = news["reason"]  # type: ignore[typeddict-item]

@@ -101,8 +101,7 @@ class Driver:
         """Cancel the run. A second call does not wait for jobs to end gracefully."""
         if not self.machine.cancelled:
             self.machine.cancel()
-            if self._admission.buckets:
-                self._admission.buckets.stop()
+            self._admission.buckets.stop()
             if self._live:
                 self._observer.tell(
                     f"cancelling {counted(len(self._live), 'job')}; Ctrl-C again kills at once"
@@ -132,8 +131,7 @@ class Driver:
         finally:
             for destination in self.planning.destinations:
                 destination.backend.close(open_keys)
-            if self._admission.buckets:
-                self._admission.buckets.close(is_idle=open_keys == [])
+            self._admission.buckets.close(open_keys)
 
     def _step(self) -> bool:
         machine, handlers = self.machine, self._handlers
@@ -168,8 +166,7 @@ class Driver:
 
     def _tick(self) -> None:
         self._ticked = self._now
-        if self._admission.buckets:
-            self.ledger.tally.transfers = self._admission.buckets.progress(self._live)
+        self.ledger.tally.transfers = self._admission.buckets.progress(self._live)
         self._observer.progress(self.ledger.tally)
         reading = [self.ledger.ids[job] for job in islice(self._judging.reading, _MOST_READING)]
         is_news, self.ledger.tally.reading = reading != self.ledger.tally.reading, reading
@@ -215,9 +212,8 @@ class Driver:
     def _settled(self, order: orders.Settled) -> None:
         job, state = order.job, order.state
         report = self._reports[job]
-        if self._admission.buckets and report.attempts:
-            if drop := self._admission.buckets.dropping(job, self._reports):
-                self._loop.offload(drop, lambda _: None)
+        if report.attempts and (drop := self._admission.buckets.dropping(job, self._reports)):
+            self._loop.offload(drop, lambda _: None)
         if self._sweeping:
             self._sweeping.settled(job)
         if state is not State.SUCCEEDED:

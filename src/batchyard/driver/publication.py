@@ -28,15 +28,14 @@ class Publication(Stage):
     def publish(self, order: orders.Publish) -> None:
         live = self._live[order.key]
         assert live.outcome
-        if buckets := self._admission.buckets:
-            spec = self._specs[order.job]
-            if steps := buckets.publication(spec, live, self._publisher, self._tell_of_move):
-                self._journal.lock.check()
-                done = partial(self._delivered, order, steps[1])
-                self._loop.offload(steps[0], done, crew=buckets.movers)
-                return
+        spec, buckets = self._specs[order.job], self._admission.buckets
+        if steps := buckets.publication(spec, live, self._publisher, self._tell_of_move):
+            self._journal.lock.check()
+            done = partial(self._delivered, order, steps[1])
+            self._loop.offload(steps[0], done, crew=self._admission.use_buckets().movers)
+            return
         if "outputs" in live.outcome:
-            paths = [path for _, _, path in files_of(self._specs[order.job].outputs)]
+            paths = [path for _, _, path in files_of(spec.outputs)]
             moves = list(zip(paths, live.outcome["outputs"], strict=True))
             self._journal.lock.check()
             # What a revived job has made the same is left in place: others may be reading it.
