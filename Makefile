@@ -7,8 +7,8 @@ BIN = $(VENV)/bin
 demo: $(VENV)/installed  ## Run a small real batch.
 	cd examples/demo && $(abspath $(BIN))/batchyard run demo.py
 
-test: $(VENV)/installed-dev  ## All tests. One that needs an absent engine skips, and says so.
-	$(BIN)/pytest -n 3 --dist loadgroup
+test: $(VENV)/installed-dev  ## The tests. One that needs an absent engine skips, and says so.
+	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 quick: $(VENV)/installed-dev  ## The tests that take under a minute together.
 	$(BIN)/pytest -n 2 -m "not slow"

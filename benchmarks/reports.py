@@ -13,7 +13,10 @@ def _in_a_browser(file: Path, count: int) -> str:
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"),
+            args=["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"],
+        )
         page = browser.new_page(offline=True)
         acts = {
             "opens": lambda: page.goto(file.as_uri()),

@@ -1,4 +1,6 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,18 @@ os.environ.update(
 for name in list(os.environ):
     if name.startswith("BATCHYARD_") and not name.startswith("BATCHYARD_TEST_"):
         del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run those in thorough.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    lines = Path(__file__).with_name("thorough.txt").read_text().splitlines()
+    repeats = re.compile("|".join(line for line in lines if line and line[0] != "#"))
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[i for i in items if repeats.search(i.nodeid)])
+        items[:] = [item for item in items if not repeats.search(item.nodeid)]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -109,7 +109,8 @@ def test_a_download_survives_errors_and_goes_on_where_it_broke(source, tmp_path)
     relay.on("download", lambda r: relay.serve(r)._replace(cut_at=(2 << 20) + 9), times=1)
     copy(source / "a", tmp_path / "a")
     assert (tmp_path / "a").read_bytes() == DATA[: 3 << 20]
-    assert relay.requests[-1].headers["range"].startswith("bytes=20971")
+    downloads = [request for request in relay.requests if request.kind == "download"]
+    assert downloads[-1].headers["range"].startswith("bytes=20971")
 
 
 def test_a_service_that_stays_down_is_given_up(source, tmp_path):

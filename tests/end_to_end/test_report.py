@@ -1,5 +1,6 @@
 """`batchyard report`, read in a real browser."""
 
+import os
 import shutil
 
 import pytest
@@ -15,13 +16,14 @@ HOSTILE = """</script><img src=x onerror="document.title='run'"><!-- & 'q' $x$""
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(tmp_path_factory):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=shutil.which("chromium"),
             args=["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"],
+            env=os.environ | {"XDG_CONFIG_HOME": str(tmp_path_factory.mktemp("browser"))},
         )
 
 

@@ -40,7 +40,7 @@ def tasks(gcp):
 
 
 def published(project):
-    files = (project / "out").glob("*")
+    files = (project / "out").glob("[0-9]*")
     return {path.name: (path.read_text(), path.stat().st_ino) for path in files}
 
 

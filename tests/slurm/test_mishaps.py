@@ -108,7 +108,8 @@ def test_a_job_that_slurm_starts_again_without_a_driver_does_not_run_again(site,
     [id] = site.queue("%A")
     site.slurm.run("scontrol", "requeue", id)
     wait_for(lambda: site.queue("%T") == ["PENDING"])
-    site.slurm.run("scontrol", "update", f"job={id}", "starttime=now")
+    # A node refuses a job that starts in the second in which it was killed.
+    site.slurm.run("scontrol", "update", f"job={id}", "starttime=now+3")
     wait_for(lambda: not site.queue())
     assert len(project.ledger()) == 1
     job, errors = only_job(project, project.start("map", STALL_ONCE, "--count", "1"))

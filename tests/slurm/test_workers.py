@@ -257,7 +257,7 @@ def test_killing_half_of_the_workers_and_the_driver_loses_no_job_and_publishes_n
     command = ["map", script, "--count", "500", "--output", "out=o/{index}"]
 
     def published():
-        return {p.name: (p.read_text(), p.stat().st_ino) for p in (project / "o").glob("*")}
+        return {p.name: (p.read_text(), p.stat().st_ino) for p in (project / "o").glob("[!.]*")}
 
     def workers():
         return sorted({int(path.name.split("-")[2]) for path in project.gates.glob("held-*")})

@@ -5,7 +5,7 @@ A module of the user's that imports our names must still load there, for its fun
 
 
 def __getattr__(name: str) -> type:
-    if name.startswith("_") or name == "runtime":
+    if not (name[0].isupper() or name in ("read_sheet", "without_traceback")):
         raise AttributeError(name)
 
     def refuse(*arguments: object, **options: object) -> None:
