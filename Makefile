@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# Tests start thousands of Pythons, which must not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test quick lint check bench peers kills
 
 demo: $(VENV)/installed  ## Run a small real batch.
@@ -44,5 +47,5 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/installed
