@@ -307,8 +307,19 @@ def test_a_running_job_keeps_its_files_and_its_inputs(project, has_driver):
         driver.wait()
     assert "kept  temporary files" in clean().stderr
     assert (stored("temp"), stored("attempts")) == (["t"], [])
-    project.open_gate()
-    project.finish(driver) if has_driver else project.cli("run", "slow.yaml")
+    if has_driver:
+        project.open_gate()
+        project.finish(driver)
+    else:
+        part = Batch("slow", keep_temps=False)
+        made = part.shell('echo a > "$t"', name="make", outputs={"t": Temp("t")})
+        part.shell(":", inputs={"t": made["t"]})
+        assert part.run().counts == {"reused": 1, "succeeded": 1}
+        assert stored("temp") == ["t"]
+        project.open_gate()
+        # Work that is done but not published holds nothing up.
+        wait_for(lambda: clean() and not stored("temp"), seconds=20)
+        project.cli("run", "slow.yaml")
     assert (project.read("out"), project.ledger()) == ("\na\n", ["use"])
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Backend, Context
-from batchyard.core.errors import BatchBusy
+from batchyard.core.errors import BatchBusy, BatchyardError
 from batchyard.core.report import UNSETTLED, Report, Tally
 from batchyard.core.states import State
 from batchyard.core.targets import Target
@@ -60,6 +60,16 @@ def _news(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> dict[str, 
             loop.turn(1)
             reports += [report for backend in found for report in backend.poll()]
     return {report["key"]: report for report in reports}
+
+
+def finished_work(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> "list[Outcome]":
+    """Of those that are known to have succeeded. They stay open until a run publishes them."""
+    try:
+        news = _news(journal, attempts)
+    except (BatchyardError, OSError):
+        return []
+    found = (news.get(attempt.key, {}) for attempt in attempts)
+    return [outcome for outcome in found if outcome.get("status") == "ok"]
 
 
 def present_reports(journal: JournalReader, run: int, has_driver: bool) -> list[tuple[str, Report]]:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from batchyard.core.errors import explained
@@ -12,6 +12,7 @@ from batchyard.core.spec import files_of
 from batchyard.core.states import DONE
 from batchyard.storage.temps import Stock, bucket_stock, link_targets, local_stock
 
+from .leftovers import finished_work
 from .revival import Revival
 from .stage import Stage
 
@@ -91,6 +92,12 @@ class Sweeping(Stage):
         readers = (reader for temp in temps for reader in self._readers[temp])
         return self._is_done(maker) and all(map(self._is_done, readers))
 
+    @cached_property
+    def _has_unknown_readers(self) -> bool:
+        """An earlier driver may have left jobs running that are not in this run."""
+        left = list(self._planning.left.values())
+        return len(finished_work(self._journal, left)) < len(left)
+
     def _begin(self, maker: int) -> None:
         if self._placeholders or maker in self._busy or self._machine.cancelled:
             return
@@ -101,7 +108,7 @@ class Sweeping(Stage):
             and not self._removed.makers_for(maker, [temp])
             and self._are_spent(maker, [temp])
         ]
-        if temps:
+        if temps and not self._has_unknown_readers:
             self._busy.add(maker)
             work = partial(self._take_stock, maker, temps, self._outputs_below(temps))
             self._loop.offload(work, partial(self._mark, maker, temps, self._reports[maker].key))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from batchyard.core.errors import explained
 from batchyard.core.states import DONE, State
 from batchyard.core.units import counted
+from batchyard.driver.leftovers import finished_work
 from batchyard.journal.history import History, PastAttempt
 from batchyard.journal.lock import boot_id
 from batchyard.runtime import traces
@@ -70,19 +71,28 @@ class Survey:
         started = (a for a in self._attempts.values() if a.status not in ("unstarted", "withdrawn"))
         self._latest = {*{attempt.job: attempt.key for attempt in started}.values()}
         self._latest.update(job.record.key for job in self.jobs.values() if job.record)
-        left = sum(attempt.status is None for attempt in self._attempts.values())
-        is_idle = not has_driver and not left
+        left = history.open_attempts()
+        self._unpublished = {attempt.job for attempt in left}
+        finished = [] if has_driver else finished_work(history, left)
+        outputs = (made for outcome in finished for made in outcome.get("outputs", ()))
+        self._files = [*self._contents.records[0], *(layout.rebased(m[0]) for m in outputs if m)]
+        running = len(left) - len(finished)
         if has_driver:
             self.kept.append("temporary files and this run's attempts: the batch is running")
+        elif running:
+            self.kept.append(
+                f"temporary files: the last driver left {counted(running, 'attempt')}; run "
+                "the batch again to collect them, or `batchyard cancel` it"
+            )
         elif left:
             self.kept.append(
-                f"temporary files: the last driver left {counted(left, 'attempt')}; run the batch "
-                "again to collect them, or `batchyard cancel` it"
+                f"what a run needs to collect {counted(len(left), 'finished attempt')}"
             )
         for shelf in self._shelves():
             self.pieces += self._old_attempts(shelf)
-            if is_idle:
+            if not (has_driver or running):
                 self.pieces += self._temps(shelf)
+            if not (has_driver or left):
                 self.pieces += self._others(shelf)
                 for folder in sorted(shelf.folders() - _NOT_OF_A_BACK_END):
                     if size := sum(shelf.sizes(folder, 0).values()):
@@ -127,11 +137,13 @@ class Survey:
         if not (sizes := shelf.sizes("temp", 2)):
             return
         layout, is_local = self._layout, shelf.location[0] == "/"
-        needed = needed_elsewhere(layout, self._contents.records[0]) if is_local else {}
+        needed = needed_elsewhere(layout, self._files) if is_local else {}
         for job in self.jobs.values():
             folder = layout.temp(job.name)
             if (name := self._name(layout.absolute(folder))) not in sizes:
                 continue
+            if job.id in self._unpublished:
+                continue  # They may be partly the new ones.
             if name in needed:
                 self.kept.append(f'the Temps of "{job.name}": {needed[name]}')
             elif (stock := shelf.stock(name, folder)).is_spent:
