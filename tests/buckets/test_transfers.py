@@ -1,5 +1,6 @@
 """Transfers against real servers, with a relay in between that breaks things."""
 
+import json
 import os
 import random
 import sys
@@ -321,3 +322,19 @@ def test_https_is_not_given_up_for_a_redirect_or_a_strange_certificate(web, monk
     monkeypatch.delenv("SSL_CERT_FILE")
     with pytest.raises(StoreError, match="certificate is not trusted"):
         mover().stat(web / "a")
+
+
+@pytest.mark.parametrize("rest", [False, True])
+def test_an_object_under_a_customers_key_has_one_stamp_however_it_is_seen(gcs, rest):
+    def encrypt(request):
+        body = json.loads(gcs.relay.serve(request).body)
+        for item in body.get("items", [body]):
+            item["kmsKeyName"] = "a-key"
+            if request.kind == "list":
+                del item["md5Hash"], item["crc32c"]
+        return Answer(200, {"content-type": "application/json"}, json.dumps(body).encode())
+
+    gcs.put("folder/a", "text")
+    gcs.relay.on("any", encrypt, naming="folder")
+    moving = mover(rest=rest)
+    assert moving.listing(gcs / "folder/")["a"].stamp == moving.stat(gcs / "folder/a").stamp

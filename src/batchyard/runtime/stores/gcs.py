@@ -20,7 +20,7 @@ MOST_AT_ONCE = 8 << 20
 CHUNK = 32 << 20
 """What a longer upload holds in memory, which is why only a few are under way."""
 long_uploads = threading.BoundedSemaphore(4)
-FIELDS = "items(name,size,generation,md5Hash,crc32c,metadata),nextPageToken"
+FIELDS = "items(name,size,generation,md5Hash,crc32c,kmsKeyName,metadata),nextPageToken"
 _LOGIN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 
 
@@ -93,6 +93,7 @@ class Gcs(Store):
     ) -> Entry:
         url, version = f"{self.root}/{name}", str(generation)
         # A composite object has no MD5, and 32 bits of CRC are too few to vouch for contents.
+        # Under a customer's key only a listing lacks it, so for those `md5` must not be given.
         stamp = base.object_stamp(url, size, b64decode(md5).hex() if md5 else version)
         return Entry(url, size, stamp, version, checksum or "", base.EXECUTABLE in (metadata or ()))
 
@@ -147,8 +148,8 @@ class GcsStore(Gcs):
             raise StoreError(f'"{url}": {error}') from None
 
     def _entry(self, blob: Any) -> Entry:
-        facts = (blob.md5_hash, blob.crc32c, blob.generation, blob.metadata)
-        return self._entry_of(blob.name, blob.size, *facts)
+        md5 = None if blob.kms_key_name else blob.md5_hash
+        return self._entry_of(blob.name, blob.size, md5, blob.crc32c, blob.generation, blob.metadata)
 
     def _blob(self, url: str) -> Any:
         return self._bucket.blob(base.split(url)[1])

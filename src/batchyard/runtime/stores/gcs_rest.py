@@ -43,7 +43,8 @@ class GcsRestStore(Gcs):
 
     def _listed(self, item: Mapping[str, Any]) -> Entry:
         md5, facts = item.get("md5Hash"), (item["generation"], item.get("metadata"))
-        return self._entry_of(item["name"], int(item["size"]), md5, md5, *facts)
+        mark = None if "kmsKeyName" in item else md5
+        return self._entry_of(item["name"], int(item["size"]), mark, md5, *facts)
 
     def stat(self, location: str) -> Entry | None:
         with contextlib.suppress(Changed), self._explaining(location, "read"):
