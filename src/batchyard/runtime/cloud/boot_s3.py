@@ -37,7 +37,8 @@ def keys() -> Any:
 
 def fetch(orders: Any) -> Any:
     get, bucket = os.environ.get, orders["bucket"]
-    region = bucket.setdefault("region", get("AWS_REGION", "us-east-1"))
+    here = get("AWS_REGION") or get("AWS_DEFAULT_REGION") or "us-east-1"
+    region = bucket.setdefault("region", here)
     usual = "https://s3." + region + ".amazonaws.com" + ".cn" * region.startswith("cn-")
     base = bucket.get("endpoint") or get("AWS_ENDPOINT_URL_S3") or get("AWS_ENDPOINT_URL") or usual
     url = urlsplit(base.rstrip("/") + quote(orders["runtime"][4:]))

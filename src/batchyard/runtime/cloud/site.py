@@ -15,6 +15,9 @@ from ..transfers import Transfers
 if TYPE_CHECKING:
     from ..formats import Attempt, Orders, Outcome
 
+_RETRIES = 14
+"""About three minutes' worth. A job's work goes with its machine if it cannot be stored."""
+
 
 class Site:
     def __init__(self, orders: Orders, folder: str) -> None:
@@ -23,7 +26,8 @@ class Site:
         self._library = os.path.normpath(f"{script.package_home()}/../sdk")
         # Before the image's own packages, whose versions may not go together with these.
         sys.path.insert(0, self._library)
-        self._root, self._bucket = split(orders["runtime"])[0], orders["bucket"]
+        self._root = split(orders["runtime"])[0]
+        self._bucket = {"retries": _RETRIES} | orders["bucket"]
         stores = Stores({"gs://": {"rest": True}, self._root: self._bucket}, of_a_job=True)
         self.objects = Objects(Transfers(stores))
 

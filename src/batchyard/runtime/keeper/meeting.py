@@ -28,13 +28,14 @@ SILENCE = 120
 """Seconds without a sign of life, after which the other side counts as dead."""
 
 # It needs `sleep`, and uses `ls` and `setsid` where they are. A count of naps stands for the time.
+# The pulse is written in place, or a neighbour that fills the disk for a moment would end the job.
 _WAITER = """\
 meeting={meeting}
 naps=0 stale=0 last= told=
 attend() {{
     naps=$((naps + 1))
     {{ [ $naps -lt 100 ] && sleep 0.1 2>/dev/null; }} || sleep 1
-    {{ echo $naps > "$meeting/pulse" && read -r beat < "$meeting/beat"; }} 2>/dev/null || return
+    {{ echo $naps 1<> "$meeting/pulse" && read -r beat < "$meeting/beat"; }} 2>/dev/null || return
     if [ "$beat" = "$last" ]; then stale=$((stale + 1)); else last=$beat stale=0; fi
     [ ! -e "$meeting/kill" ] && [ $stale -lt {most_naps} ]
 }}
