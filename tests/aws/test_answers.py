@@ -37,6 +37,7 @@ def unable(cause):
         (failed("Host EC2 (instance i-0abc) terminated."), "preempted", "i-0abc"),
         (failed("Your Spot Task was interrupted.") | {"status": "SUCCEEDED"}, "preempted", "Spot"),
         (unable("CannotPullContainerError: toomanyrequests"), "setup", "use a copy in ECR"),
+        (unable("CannotPullContainerError: toomanyrequests: Rate exceeded"), "lost", "machine"),
         (unable("CannotPullContainerError: dial tcp: i/o timeout"), "setup", "set public_ip"),
         (unable("DockerTimeoutError: Could not transition"), "lost", "machine failed"),
         (failed("ResourceInitializationError: unable to pull secrets"), "setup", "its secrets"),

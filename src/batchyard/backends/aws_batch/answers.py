@@ -28,6 +28,7 @@ _PASSING = (
     "CannotInspectContainerError",
     "Timeout waiting for",
     "Rate limit",
+    "Rate exceeded",  # ECR's limit is for each second, unlike Docker Hub's.
 )
 """Faults of one machine, for which another attempt is the cure."""
 _ADVICE = {

@@ -13,6 +13,7 @@ from batchyard.backends.remote.provider import Array
 from batchyard.core.options import Options
 from batchyard.core.spec import group_of
 from batchyard.core.units import format_size, parse_size
+from batchyard.runtime.cloud import ARRAY
 
 from . import overrides, sizes
 from .client import Identity, Json
@@ -206,7 +207,9 @@ def submission(array: Array, launch: Launch, variables: Mapping[str, str], revis
         body["arrayProperties"] = {"size": len(array.submissions)}
     added = {"environment": [{"name": name, "value": text} for name, text in variables.items()]}
     if launch.job:
-        containers = [{"name": name} | added for name in ("stager", "job")]
+        # ECS takes 8,192 characters for all containers, and the boot program may count in.
+        few = [each for each in added["environment"] if each["name"] == ARRAY]
+        containers = [{"name": "stager"} | added, {"name": "job", "environment": few}]
         body["ecsPropertiesOverride"] = {"taskProperties": [{"containers": containers}]}
     else:
         body["containerOverrides"] = added

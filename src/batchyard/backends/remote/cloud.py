@@ -82,7 +82,8 @@ class Launch(Struct, frozen=True):
 
 
 class CloudProvider(Provider):
-    """Its settings derive from `CloudSettings`. All containers of a job get its `variables`."""
+    """Its settings derive from `CloudSettings`. The stager gets its `variables`, and the job's
+    container at least `cloud.ARRAY`."""
 
     scheme: ClassVar[str]
     """Of its workdir: "s3" or "gs"."""
