@@ -152,7 +152,7 @@ def test_a_job_that_stays_runnable_is_diagnosed_and_given_up(aws):
     run = batch.run(check=False)
     assert {job.reason for job in run.jobs} == {"setup"}
     assert '"small" allows 2 vCPUs, and the job needs 3 vCPUs' in messages(run)["large"]
-    assert re.search("queue_wait .* is over.* cannot reach ECS", messages(run)["any"])
+    assert re.search("not start in time: queue_wait .* is over.* cannot reach ECS", messages(run)["any"])
     assert not aws.batch.with_status("RUNNABLE")
 
 

@@ -127,7 +127,8 @@ class Sighting(Struct, frozen=True, gc=False):
     memory: int = 0
     """What it was granted."""
     patience: float | None = None
-    """For how many seconds it may wait for this reason, before it counts as unable to start."""
+    """For how many seconds it may wait for this reason, before it counts as unable to start.
+    0 says that it might still start, but has used up the time that the user allows."""
     unclaimed: str = ""
     """Why it could not be set up, should it turn out to have ended without claiming its attempt."""
 

@@ -208,7 +208,8 @@ class Tracker:
                 self.reports.append({"key": element.key, "reason": sighting.message})
             self.is_curious |= sighting.patience is not None
         elif sighting.patience is not None and began >= element.sighted + sighting.patience:
-            self.doom(element.key, "setup", f"it can never start: {sighting.message}")
+            verdict = "it can never start" if sighting.patience else "it did not start in time"
+            self.doom(element.key, "setup", f"{verdict}: {sighting.message}")
 
     def found(self, news: Iterable[tuple[Wanted, Found]], began: float, now: float) -> None:
         """Take what a look at the workdir showed that began at `began`."""
