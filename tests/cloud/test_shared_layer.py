@@ -87,6 +87,24 @@ def test_files_and_values_go_out_and_come_back(any_cloud, project, tmp_path):
     wait_for(lambda: not os.listdir(tmp_path / "volume"))
 
 
+def test_what_lies_in_the_other_cloud_is_passed_through_the_driver(cloud, s3, project):
+    other = f'[targets.other]\nbackend = "local"\nworkdir = "{s3 / "work"}"\n'
+    project.write("batchyard.toml", project.read("batchyard.toml") + other)
+    s3.put("folder/deep/a.txt", "a\n")
+    batch = Batch("b")
+    made = batch.shell(
+        'echo "echo made" > "$t"; chmod +x "$t"', outputs={"t": Temp("t")}, on="other"
+    )
+    batch.shell(
+        '{ "$tool"; cat "$folder/deep/a.txt"; } > "$out"',
+        inputs={"tool": made["t"], "folder": s3 / "folder/"},
+        outputs={"out": "out.txt"},
+    )
+    batch.run()
+    assert project.read("out.txt") == "made\na\n"
+    assert len([key for key in cloud.keys("work") if key.endswith("/whole")]) == 2
+
+
 def test_the_same_contents_are_uploaded_once_under_any_name(uploads, project):
     def run(*names):
         batch = Batch("b")

@@ -243,16 +243,6 @@ def test_a_job_that_cannot_run_there_is_refused_before_any_starts(project, gcs, 
         batch.run(dry_run=True)
 
 
-@pytest.mark.slow
-def test_an_input_in_s3_is_refused(project, gcs, s3):
-    project.write("batchyard.toml", f'{TARGET}workdir = "{gcs / "work"}"')
-    s3.put("a", "text")
-    batch = Batch("refused")
-    batch.shell('cat "$a"', inputs={"a": s3 / "a"})
-    with pytest.raises(InvalidInput, match=f'no job can read "{s3 / "a"}"'):
-        batch.run(dry_run=True)
-
-
 def test_the_usual_variable_beats_the_file_and_a_workdir_may_lie_under_cwd(project, monkeypatch):
     project.write("batchyard.toml", TARGET + 'workdir = "w"\ndefaults.cwd = "gs://b/study/"')
 

@@ -23,8 +23,6 @@ class Abilities(Struct, frozen=True):
     """Of "env", "file", "aws" and "gcp"."""
     mounts: tuple[str, ...] = ()
     """Of "folder", "gs", "s3" and "nfs"."""
-    cannot_read: tuple[str, ...] = ()
-    """How those URLs begin that its machines have no means to download."""
     shares_files: bool = False
     """Whether jobs see the driver's files and variables, so that those can be checked first."""
     is_here: bool = False

@@ -83,8 +83,6 @@ class Admission:
             for spec in specs if destination.provisioners else ():
                 if provisioner := destination.provisioners.get(spec.options):
                     found += provisioner.clashes(spec)
-            if self._locator.has_met_url and destination.backend.abilities.cannot_read:
-                found += self._out_of_reach(specs, destination)
         if self._locator.has_met_url or self._workdirs or self._layout.elsewhere:
             buckets = self.use_buckets()
             # Later the loop is running, and must not wait. A job then fails when its turn comes.
@@ -161,17 +159,6 @@ class Admission:
         if refusal:
             self._refusals[options] = f'on target "{destination.target.name}", {refusal}'
         return options
-
-    def _out_of_reach(self, specs: Sequence[JobSpec], destination: Destination) -> Iterator[str]:
-        starts, target = destination.backend.abilities.cannot_read, destination.target.name
-        for spec in specs:
-            if self.placements.get(spec.options, (None,))[0] is destination:
-                for _, _, path in files_of(spec.inputs):
-                    if path.startswith(starts):
-                        yield spec.fault(
-                            f'on target "{target}", no job can read "{path}"; '
-                            "copy it to that cloud's own storage first, with save"
-                        )
 
     def _missing_inputs(self, first: int) -> Iterator[str]:
         missing = 0

@@ -92,7 +92,7 @@ class Staging(TypedDict):
     interval: NotRequired[float]
     """Seconds between syncs of its checkpoint."""
     sources: NotRequired[dict[str, str]]
-    """Only on a machine that cannot see the driver's files: the URL of a copy of each."""
+    """Only on a machine that cannot see the driver's files or another cloud's: a copy of each."""
     blobs: NotRequired[str]
     """On such a machine, the URL of the blobs that its call reads and makes."""
 

@@ -151,9 +151,9 @@ class StagedExecution(Execution):
         return _is_url(location) or (self._is_shipped and not location.startswith("/dev/null/"))
 
     def _wanted(self, location: str, stamp: str, digest: str) -> Wanted:
-        if _is_url(location):
-            return Wanted(location, stamp, digest)
-        return Wanted(self._orders["sources"][location], "", digest, os.path.basename(location))
+        if copy := self._orders.get("sources", {}).get(location):
+            return Wanted(copy, "", digest, os.path.basename(location))
+        return Wanted(location, stamp, digest)
 
     def _fetch_blob(self, transfers: Transfers, key: str) -> None:
         path = files.blob_path(self.attempt["call"]["blobs"], key)

@@ -196,6 +196,4 @@ class AwsBatchProvider(CloudProvider):
 class AwsBatchBackend(RemoteBackend):
     Settings = AwsBatchSettings
     Provider = AwsBatchProvider
-    abilities = Abilities(
-        images=True, secrets=("aws",), mounts=("nfs",), cannot_read=("gs://",), confines=True
-    )
+    abilities = Abilities(images=True, secrets=("aws",), mounts=("nfs",), confines=True)

@@ -202,11 +202,6 @@ class GoogleBackend(RemoteBackend):
     Settings = GoogleSettings
     Provider = GoogleProvider
     abilities = Abilities(
-        images=True,
-        bare=True,
-        secrets=("gcp",),
-        mounts=("gs", "nfs"),
-        cannot_read=("s3://",),
-        confines=True,
+        images=True, bare=True, secrets=("gcp",), mounts=("gs", "nfs"), confines=True
     )
     usual_variables = (("project", "GOOGLE_CLOUD_PROJECT"),)

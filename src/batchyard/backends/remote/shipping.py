@@ -1,4 +1,4 @@
-"""Uploads what an attempt needs from the driver's machine, once and by content. Calls block.
+"""Uploads what an attempt needs from the driver's machine or another cloud, once. Calls block.
 
 Under the batch's prefix in the workdir:
 
@@ -8,6 +8,7 @@ Under the batch's prefix in the workdir:
     runtime/             the archives from `bundle`
 """
 
+import contextlib
 import os
 import threading
 from collections import defaultdict
@@ -22,6 +23,9 @@ from batchyard.runtime.downloads import local_stamp
 from batchyard.runtime.formats import Attempt, Staging
 from batchyard.runtime.objects import Objects
 from batchyard.runtime.staging import Refusal
+from batchyard.runtime.stores import Stores
+from batchyard.runtime.stores.base import Changed, stamp_of
+from batchyard.runtime.transfers import Transfers
 
 from . import bundle
 
@@ -38,6 +42,9 @@ class Shipper:
         self._objects, self._transfers = objects, objects.transfers
         self._layout, self._prefix = layout, prefix
         self._scheme = prefix.partition(":")[0]
+        self._far = ("/", *{"s3://", "gs://"} - {f"{self._scheme}://"})
+        """How the locations begin that a job's machine has no means to read."""
+        self._relays: dict[str, Transfers] = {}
         self._done: dict[object, str] = {}
         self._locks: defaultdict[object, threading.Lock] = defaultdict(threading.Lock)
         self._looking_up = threading.Lock()
@@ -54,17 +61,16 @@ class Shipper:
                 self._done[key] = work()
             return self._done[key]
 
-    @staticmethod
-    def _local_files(attempt: Attempt) -> list[tuple[str, str, str]]:
+    def _far_files(self, attempt: Attempt) -> list[tuple[str, str, str]]:
         copied = [(path, "", digest) for path, _, digest in attempt.get("files", ())]
-        return [file for file in (*attempt.get("reads", ()), *copied) if file[0][0] == "/"]
+        return [f for f in (*attempt.get("reads", ()), *copied) if f[0].startswith(self._far)]
 
     def weight(self, attempt: Attempt) -> float:
         """About how many bytes it needs uploaded. A directory may hold any number."""
         return sum(
             float("inf") if digest.startswith(files.DIRECTORY) else int(stamp.partition(":")[0])
             for path, stamp, digest in attempt.get("reads", ())
-            if path[0] == "/" and (path, stamp, digest) not in self._done
+            if path.startswith(self._far) and (path, stamp, digest) not in self._done
             if digest.startswith(files.DIRECTORY) or stamp.partition(":")[0].isdecimal()
         )
 
@@ -72,12 +78,17 @@ class Shipper:
         """Raises `Refusal` if a file is no longer what the driver saw."""
         each, attempt = self._transfers.flow.each, attempt.copy()
         self._once("runtime", self._upload_runtime)
-        local = self._local_files(attempt)
-        urls = each(lambda file: self._once(file, partial(self._upload_input, *file)), local)
+        far, given = self._far_files(attempt), attempt.get("staging", {})
+
+        def upload(location: str, stamp: str, digest: str) -> str:
+            if location[0] == "/":
+                return self._upload_input(location, stamp, digest)
+            return self._relay(self._relay_for(given.get("buckets", {})), location, stamp, digest)
+
+        urls = each(lambda file: self._once(file, partial(upload, *file)), far)
         private = self._layout.in_workdir(attempt["folder"], self._prefix)
-        given = attempt.get("staging", {})
         staging: Staging = {
-            "sources": {file[0]: url for file, url in zip(local, urls, strict=True)},
+            "sources": {file[0]: url for file, url in zip(far, urls, strict=True)},
             "buckets": {name: for_jobs(b) for name, b in given.get("buckets", {}).items()},
             "logs": private,
         }
@@ -117,19 +128,50 @@ class Shipper:
         before, listing = local_stamp(path), transfers.listing(path + slash)
         # A digest leaves out the x bits, and a copy must have them.
         programs = sorted(name for name, entry in listing.items() if entry.executable)
-        key = sha256(os.fsencode("\0".join([digest, *programs]))).hexdigest()[:40]
-        folder = f"{self._prefix}/inputs/{key}"
 
-        def upload() -> str:
+        def copy(target: str) -> None:
+            if before != stamp and files.digest_path(path) != digest:
+                raise changed
+            transfers.copy_all(listing, target + slash)
+            if not os.path.exists(path) or local_stamp(path) != before:
+                raise changed
+
+        return self._store([digest, *programs], copy)
+
+    def _relay_for(self, buckets: Mapping[str, Mapping[str, Any]]) -> Transfers:
+        """With an attempt's settings, among which are the other cloud's credentials."""
+        with self._looking_up:
+            if (key := repr(buckets)) not in self._relays:
+                self._relays[key] = Transfers(Stores(buckets), self._layout.workdir)
+                self._relays[key].flow = self._transfers.flow
+            return self._relays[key]
+
+    def _relay(self, transfers: Transfers, url: str, stamp: str, digest: str) -> str:
+        """It passes through this machine's disk, file by file."""
+        slash = "/" * digest.startswith(files.DIRECTORY)
+
+        def copy(target: str) -> None:
+            listing = transfers.listing(url + slash)
+            with contextlib.suppress(Changed):
+                if listing and stamp in ("", stamp_of(url + slash, listing)):
+                    transfers.copy_all(listing, target + slash)
+                    return
+            raise Refusal("void", f'its input "{url}" changed after it was looked at')
+
+        # A listing does not show the x bits, so equal contents elsewhere are not the same.
+        return self._store([digest, url], copy)
+
+    def _store(self, identity: list[str], copy: Callable[[str], None]) -> str:
+        """The URL of an input. Unless it is whole there, `copy` is given that to fill."""
+        key = sha256(os.fsencode("\0".join(identity))).hexdigest()[:40]
+        transfers, folder = self._transfers, f"{self._prefix}/inputs/{key}"
+
+        def store() -> str:
             there = transfers.listing(f"{folder}/")
             if "whole" not in there:
-                if before != stamp and files.digest_path(path) != digest:
-                    raise changed
                 transfers.flow.each(transfers.delete, there.values())
-                transfers.copy_all(listing, f"{folder}/data{slash}")
-                if not os.path.exists(path) or local_stamp(path) != before:
-                    raise changed
+                copy(f"{folder}/data")
                 self._objects.write(f"{folder}/whole", b"")
             return f"{folder}/data"
 
-        return self._once(folder, upload)
+        return self._once(folder, store)
