@@ -97,7 +97,6 @@ def test_fargate_gets_a_size_that_it_has_and_that_is_enough(has_stager):
 @pytest.mark.parametrize(
     ("options", "settings", "cause"),
     [
-        ({}, {"queue": ""}, '"queue" must name a job queue'),
         ({"gpus": 1}, FARGATE, "Fargate has no GPUs"),
         ({"cpu": 33}, FARGATE, "largest task has 32 vCPUs"),
         ({"memory": "244GiB"}, FARGATE, "largest task"),
@@ -125,6 +124,8 @@ def test_what_batch_cannot_give_is_refused_with_the_reason(project, options, set
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
+        ({}, 'more settings.* queue = "my-queue", workdir = .* infra aws up'),
+        ({"workdir": "gs://b/w"}, 'is not like "s3://my-bucket/work"'),
         ({"queue": "my queue"}, "queue: 'my queue' is not a job queue's name"),
         ({"job_role": "arn:aws:iam::111122223333:user/ada"}, "job_role: .* is not a role's name"),
         ({"region": "eu-west-1a"}, "is not a region"),

@@ -47,10 +47,8 @@ class AwsBatchProvider(CloudProvider):
     settings: AwsBatchSettings
 
     def __init__(self, settings: AwsBatchSettings, context: Context) -> None:
-        file = os.path.expanduser(settings.credentials_file)
-        self._credentials_file = file and context.layout.absolute(file)
         super().__init__(settings, context)
-        self._client = Client(settings.profile, self._credentials_file, settings.region)
+        self._client = Client(settings.profile, self.credentials_file, settings.region)
         queue_wait, gap = map(parse_duration, (settings.queue_wait, settings.poll_interval))
         self._poller = Poller(self._client, queue_wait, queues_age=gap)
         self._revisions: dict[str, str] = {}
@@ -60,15 +58,12 @@ class AwsBatchProvider(CloudProvider):
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         given = {
             "profile": self.settings.profile,
-            "credentials_file": self._credentials_file,
+            "credentials_file": self.credentials_file,
             "region": self.settings.region or os.environ.get("AWS_REGION"),
         }
         return {"s3://": {name: value for name, value in given.items() if value}}
 
     def refusal(self, options: Options, settings: Any) -> str | None:
-        file = self._credentials_file
-        if file and not os.path.isfile(file):
-            return f'the credentials_file "{file}" does not exist'
         return requests.refusal(options, settings) or super().refusal(options, settings)
 
     def shape(self, submission: Submission) -> Hashable:
@@ -104,11 +99,11 @@ class AwsBatchProvider(CloudProvider):
 
     def learn_limits(self) -> Limits:
         # Or else each job would fail, and be retried, for what is one mistake.
-        if name := self.settings.queue:
-            with contextlib.suppress(Denied, Refused):
-                is_fit, cause = checks.queue(self._client, name, self.settings, must_run=False)
-                if not is_fit:
-                    raise InvalidInput(cause)
+        settings = self.settings
+        with contextlib.suppress(Denied, Refused):
+            is_fit, cause = checks.queue(self._client, settings.queue, settings, must_run=False)
+            if not is_fit:
+                raise InvalidInput(cause)
         return self.limits
 
     def _revision(self, body: Json) -> str:

@@ -32,8 +32,6 @@ _IMAGE = re.compile(r"[\w:./#@-]{1,255}", re.ASCII)
 
 
 def refusal(options: Options, settings: AwsBatchSettings) -> str | None:
-    if not settings.queue:
-        return 'the setting "queue" must name a job queue; `batchyard infra aws up` makes one'
     for image in filter(None, (options.image or settings.image, settings.stager_image)):
         if not _IMAGE.fullmatch(image):
             return f'AWS Batch does not take "{image[:80]}" as the name of an image'

@@ -18,6 +18,7 @@ _QUEUE = (
 )
 _ROLE = (rf"({_ARN}iam::\d{{12}}:role/)?[\w+=,.@/-]{{1,576}}", "a role's name or ARN")
 _FORMS = {
+    "workdir": (r"s3://[^/].*", 'like "s3://my-bucket/work"'),
     "queue": _QUEUE,
     "spot_queue": _QUEUE,
     "job_role": _ROLE,
@@ -34,7 +35,6 @@ _MOST_TAGS = 45
 
 class AwsBatchSettings(CloudSettings, frozen=True):
     profile: str = ""
-    credentials_file: str = ""
     region: str = ""
     queue: str = ""
     spot_queue: str = ""
@@ -56,7 +56,6 @@ class AwsBatchSettings(CloudSettings, frozen=True):
     OF_THE_TARGET: ClassVar[tuple[str, ...]] = (
         *CloudSettings.OF_THE_TARGET,
         "profile",
-        "credentials_file",
         "region",
         "queue_wait",
     )
@@ -77,6 +76,8 @@ class AwsBatchSettings(CloudSettings, frozen=True):
                 check(getattr(self, name))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+        advice = "; `batchyard infra aws up` makes a queue and a bucket"
+        self.require(advice, queue="my-queue", workdir="s3://my-bucket/work")
 
 
 def _check_tags(tags: Mapping[str, str | int]) -> None:

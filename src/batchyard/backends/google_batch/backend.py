@@ -68,19 +68,15 @@ class GoogleProvider(CloudProvider):
         self._unwanted: dict[str, set[int]] = {}
         """For each job, the tasks that have been cancelled so far."""
 
-    def _credentials_file(self) -> str:
-        path = os.path.expanduser(self.settings.credentials_file)
-        return path and os.path.join(self.context.layout.root, path)
-
     @cached_property
     def client(self) -> Client:
         settings = self.settings
         return Client(
-            settings.project, settings.region, settings.endpoint, self._credentials_file()
+            settings.project, settings.region, settings.endpoint, self.credentials_file
         )
 
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
-        given = {"project": self.settings.project, "credentials_file": self._credentials_file()}
+        given = {"project": self.settings.project, "credentials_file": self.credentials_file}
         return {"gs://": {name: value for name, value in given.items() if value}}
 
     def refusal(self, options: Options, settings: GoogleSettings) -> str | None:

@@ -71,13 +71,12 @@ class GoogleSettings(CloudSettings, frozen=True):
     job_json: str | dict[str, Any] = ""
     """Merged into each Batch job last. Text is JSON."""
     endpoint: str = ""
-    credentials_file: str = ""
     start_wait: str | float = "5m"
     """Shorter than elsewhere, as the job's image has been pulled by then."""
 
     OF_THE_TARGET: ClassVar[tuple[str, ...]] = (
         *CloudSettings.OF_THE_TARGET,
-        *("project", "region", "job_prefix", "endpoint", "credentials_file"),
+        *("project", "region", "job_prefix", "endpoint"),
     )
 
     def __post_init__(self) -> None:
@@ -88,10 +87,7 @@ class GoogleSettings(CloudSettings, frozen=True):
                     self._check(name, value)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
-        examples = {"project": "my-project", "region": "us-central1", "workdir": "gs://bucket/work"}
-        if lacking := [name for name in examples if not getattr(self, name)]:
-            lines = ", ".join(f'{name} = "{examples[name]}"' for name in lacking)
-            raise ValueError(f"it needs more settings, in batchyard.toml or by --set: {lines}")
+        self.require(project="my-project", region="us-central1", workdir="gs://bucket/work")
 
     def _check(self, name: str, value: Any) -> None:
         for text in value if isinstance(value, tuple) else (value,):

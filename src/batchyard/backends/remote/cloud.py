@@ -5,6 +5,7 @@ in, runs it and stages out. Otherwise a stager on a stock Python image does the 
 job's own container starts at the same time, with `sh`; the two meet on a volume that they share.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -31,6 +32,7 @@ _CANCEL_GAP = 10.0
 class CloudSettings(RemoteSettings, frozen=True):
     workdir: str = ""
     """A prefix in a bucket."""
+    credentials_file: str = ""
     image: str = ""
     """For jobs that name none."""
     stager_image: str = DEFAULT_IMAGE
@@ -44,7 +46,10 @@ class CloudSettings(RemoteSettings, frozen=True):
     max_queued: int = 100_000
     file_wait: str | float = "0s"
 
-    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (*RemoteSettings.OF_THE_TARGET, "workdir")
+    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (
+        *RemoteSettings.OF_THE_TARGET,
+        *("workdir", "credentials_file"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,6 +61,14 @@ class CloudSettings(RemoteSettings, frozen=True):
                 parse(getattr(self, name))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+
+    def require(self, advice: str = "", **examples: str) -> None:
+        """Raises ValueError unless the settings of these names are given."""
+        lacking = [f'{name} = "{examples[name]}"' for name in examples if not getattr(self, name)]
+        if lines := ", ".join(lacking):
+            raise ValueError(
+                f"it needs more settings, in batchyard.toml or by --set: {lines}{advice}"
+            )
 
 
 class Mounted(Struct, frozen=True):
@@ -100,12 +113,13 @@ class CloudProvider(Provider):
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
+        file = os.path.expanduser(settings.credentials_file)
+        self.credentials_file = file and os.path.join(context.layout.root, file)
         self.workdir = Bucket(settings.workdir, self.bucket_settings(), context)
 
     def refusal(self, options: Options, settings: Any) -> str | None:
-        scheme, _, rest = settings.workdir.partition("://")
-        if scheme != self.scheme or not rest.partition("/")[0]:
-            return f'the setting workdir must be like "{self.scheme}://my-bucket/work"'
+        if (file := self.credentials_file) and not os.path.isfile(file):
+            return f'the credentials_file "{file}" does not exist'
         defaults = CloudSettings()
         for name in ("engine", "engine_args", "ports", "image_cache"):
             if getattr(settings, name) != getattr(defaults, name):
