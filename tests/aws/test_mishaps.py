@@ -41,9 +41,10 @@ def test_a_job_that_needs_more_memory_says_so_and_gets_it(aws):
     batch = Batch("memory", memory="40MiB")
     greedy = "dd if=/dev/zero of=/dev/null bs=60M count=1"
     failed, retried = batch.shell(greedy), batch.shell(greedy, retries=1)
-    function = batch.python(lambda: len(b"x" * 2**30), image=DEFAULT_IMAGE)
+    function = batch.python(lambda: len(b"x" * 2**30))  # The target's image has no Python.
     batch.run(check=False)
     assert (failed.reason, function.reason) == ("memory", "memory")
+    assert function.attempts == 2
     assert (retried.state, retried.attempts) == ("succeeded", 2)
 
 
@@ -152,7 +153,9 @@ def test_a_job_that_stays_runnable_is_diagnosed_and_given_up(aws):
     run = batch.run(check=False)
     assert {job.reason for job in run.jobs} == {"setup"}
     assert '"small" allows 2 vCPUs, and the job needs 3 vCPUs' in messages(run)["large"]
-    assert re.search("not start in time: queue_wait .* is over.* cannot reach ECS", messages(run)["any"])
+    assert re.search(
+        "not start in time: queue_wait .* is over.* cannot reach ECS", messages(run)["any"]
+    )
     assert not aws.batch.with_status("RUNNABLE")
 
 

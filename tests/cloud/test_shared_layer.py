@@ -8,6 +8,7 @@ from importlib import import_module
 import pytest
 
 from batchyard import Batch, BatchFailed, Executor, File, InvalidInput, Temp, backends
+from batchyard.runtime.cloud import boot_s3
 from support import ran, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("buckets")]
@@ -103,6 +104,14 @@ def test_what_lies_in_the_other_cloud_is_passed_through_the_driver(cloud, s3, pr
     batch.run()
     assert project.read("out.txt") == "made\na\n"
     assert len([key for key in cloud.keys("work") if key.endswith("/whole")]) == 2
+
+
+def test_the_runtime_is_fetched_in_the_region_that_the_job_runs_in(s3, monkeypatch):
+    monkeypatch.delenv("AWS_REGION", raising=False)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-gov-west-1")
+    s3.put("a b+c.zip", "runtime")
+    assert boot_s3.fetch({"bucket": {}, "runtime": s3 / "a b+c.zip"}) == b"runtime"
+    assert "/us-gov-west-1/s3/" in s3.relay.requests[0].headers["authorization"]
 
 
 def test_the_same_contents_are_uploaded_once_under_any_name(uploads, project):

@@ -210,6 +210,8 @@ class Outcome(TypedDict):
     traceback: NotRequired[str]
     provisional: NotRequired[bool]
     """Whether the provider may know better why it failed."""
+    lacks_program: NotRequired[bool]
+    """Only within the driver: its container did not find the command that starts our runtime."""
     traces: NotRequired[list[str]]
     """The names of what was copied to its `staging`'s `logs`."""
 

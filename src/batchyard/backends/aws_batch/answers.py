@@ -31,11 +31,12 @@ _PASSING = (
     "Rate exceeded",  # ECR's limit is for each second, unlike Docker Hub's.
 )
 """Faults of one machine, for which another attempt is the cure."""
+_NOT_FOUND = "executable file not found"
 _ADVICE = {
     "no space left": "the machine's disk is full",
     "toomanyrequests": "the registry limits pulls, so use a copy in ECR",
     "i/o timeout": "it has no route there, so give its subnet a NAT gateway, or set public_ip",
-    "executable file not found": "the image needs sh, and python3 to stage or to be a worker",
+    _NOT_FOUND: "the image needs sh, and python3 to stage or to be a worker",
     "log group does not exist": "create the group that log_group names",
 }
 
@@ -111,7 +112,9 @@ def end_of(job: Json, parent: Json, last_words: str = "") -> Sighting:
         if "exitCode" in each
     ]
     message = " and ".join(exits) or "its task ended"
-    return Sighting("ended", message, unclaimed=_unclaimed(staging_container(job), last_words))
+    staging = staging_container(job)
+    unclaimed, is_absent = _unclaimed(staging, last_words), staging.get("exitCode") == 127
+    return Sighting("ended", message, unclaimed=unclaimed, lacks_program=is_absent)
 
 
 def _unclaimed(container: Json, last_words: str) -> str:
@@ -150,5 +153,6 @@ def _unable(cause: str, container: Json) -> Sighting | None:
                 meaning = meaning.replace("its ", "its stager's ")
             advice = "".join(f"; {text}" for words, text in _ADVICE.items() if words in cause)
             image = f' ("{container["image"]}")' if "image" in container else ""
-            return Sighting("ended", f"{meaning}{image}: {cause}{advice}", "setup")
+            message = f"{meaning}{image}: {cause}{advice}"
+            return Sighting("ended", message, "setup", lacks_program=_NOT_FOUND in cause)
     return None

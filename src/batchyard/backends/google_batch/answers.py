@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from batchyard.backends.remote.provider import Sighting
 from batchyard.runtime.cloud import EXIT_UNFIT
 from batchyard.runtime.formats import Status
@@ -123,7 +125,8 @@ class Meaning:
         if code < 50000 and code not in _EXITS:
             cause = _START_FAULTS.get(code, _ANY_CAUSE)
             unclaimed = f"its task could not start (exit code {code}): {cause}{self._logs}"
-            return Sighting("ended", f"its task ended with exit code {code}", unclaimed=unclaimed)
+            message = f"its task ended with exit code {code}"
+            return Sighting("ended", message, unclaimed=unclaimed, lacks_program=code == 127)
         status, message = _EXITS.get(code) or ("lost", f"its task ended with the code {code}")
         is_clear = code in MACHINE_FAULTS or status == "memory"
         return Sighting("ended", message + ("" if is_clear else self._logs), status)
@@ -153,7 +156,7 @@ class Meaning:
             cause = self._exit(culprit.code or 50000)
             # What kept the first from starting would keep each of the others, a VM at a time.
             if cause.unclaimed and all(other.state != "SUCCEEDED" for other in tasks):
-                return Sighting("ended", _DRAGGED, unclaimed=cause.unclaimed)
+                return structs.replace(cause, message=_DRAGGED)
             return Sighting("ended", _DRAGGED, "lost")
         notes = list(filter(None, _notes(self._job)))
         message = f"its Batch job failed: {notes[-1] if notes else 'no cause was given'}"

@@ -71,9 +71,7 @@ class GoogleProvider(CloudProvider):
     @cached_property
     def client(self) -> Client:
         settings = self.settings
-        return Client(
-            settings.project, settings.region, settings.endpoint, self.credentials_file
-        )
+        return Client(settings.project, settings.region, settings.endpoint, self.credentials_file)
 
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         given = {"project": self.settings.project, "credentials_file": self.credentials_file}

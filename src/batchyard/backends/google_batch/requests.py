@@ -48,7 +48,7 @@ def shape_of(submission: Submission, launch: Launch, settings: bytes) -> Shape:
         options.gpus,
         options.spot,
         options.mounts,
-        bool(options.image or submission.settings.image),
+        launch.image in (options.image, submission.settings.image),
         settings,
     )
 

@@ -19,12 +19,12 @@ from batchyard.core.pool import UNLIMITED, Capacity
 from batchyard.runtime.formats import Outcome, Start, Wait
 from batchyard.runtime.pulling.records import POOLS
 
+from .fallback import Fallback
 from .loading import Loading
 from .pace import Lane, grown
 from .provider import Provider, Sent, Sighting, Trouble
 from .records import Found, Records, Stored, Wanted
 from .sender import Sender
-from .spot import Fallback
 from .tracker import Element, Tracker
 
 if TYPE_CHECKING:

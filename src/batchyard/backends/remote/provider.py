@@ -131,6 +131,8 @@ class Sighting(Struct, frozen=True, gc=False):
     0 says that it might still start, but has used up the time that the user allows."""
     unclaimed: str = ""
     """Why it could not be set up, should it turn out to have ended without claiming its attempt."""
+    lacks_program: bool = False
+    """Whether the cause of that seems to be that its container's command was not found."""
 
 
 class Trouble(Exception):

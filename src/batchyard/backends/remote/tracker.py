@@ -269,6 +269,8 @@ class Tracker:
         outcome: Outcome = {"format": FORMAT, "key": element.key, "status": status}
         outcome.update(record or outcome)
         outcome["status"], outcome["message"] = status, message
+        if status == "setup" and sighting.lacks_program and element.started == _NEVER:
+            outcome["lacks_program"] = True
         if status == "memory" and sighting.memory:
             outcome["peak_memory"] = sighting.memory
         return outcome

@@ -149,7 +149,9 @@ class GcsStore(Gcs):
 
     def _entry(self, blob: Any) -> Entry:
         md5 = None if blob.kms_key_name else blob.md5_hash
-        return self._entry_of(blob.name, blob.size, md5, blob.crc32c, blob.generation, blob.metadata)
+        return self._entry_of(
+            blob.name, blob.size, md5, blob.crc32c, blob.generation, blob.metadata
+        )
 
     def _blob(self, url: str) -> Any:
         return self._bucket.blob(base.split(url)[1])
