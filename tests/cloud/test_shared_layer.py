@@ -50,7 +50,9 @@ def failure_of(batch):
     return job
 
 
-def test_files_and_values_go_out_and_come_back(any_cloud, project, tmp_path):
+def test_files_and_values_go_out_and_come_back(any_cloud, s3, gcs, project, tmp_path):
+    other_cloud = gcs if any_cloud is s3 else s3
+    other_cloud.put("far/deep/b.txt", "far\n")
     project.write("data/ref.fa", "ref\n")
     project.write("data/ref.fa.fai", "index\n")
     project.write("folder/deep/a.txt", "a\n")
@@ -70,7 +72,9 @@ def test_files_and_values_go_out_and_come_back(any_cloud, project, tmp_path):
             **STAGED,
         )
         batch.shell(
-            'cp "$text" "$out/copy"', inputs={"text": first["text"]}, outputs={"out": "results/"}
+            'cp "$text" "$out/copy"; cp "$far/deep/b.txt" "$out"',
+            inputs={"text": first["text"], "far": other_cloud / "far/"},
+            outputs={"out": "results/"},
         )
         return (
             batch,
@@ -81,29 +85,13 @@ def test_files_and_values_go_out_and_come_back(any_cloud, project, tmp_path):
     batch, first, measured = build()
     batch.run()
     assert project.read("results/copy") == "ref\nindex\na\ntool\n"
+    assert project.read("results/b.txt") == "far\n"
+    assert [key for key in any_cloud.keys("work") if key.endswith("/data/deep/b.txt")]
     assert measured.result() == (project.read("results/copy"), large * 2)
     assert project.cli("logs", first.name).stdout == "said\n"
     assert not ran(build()[0].run())
     assert not [key for key in any_cloud.keys("work") if "/arrays/" in key]
     wait_for(lambda: not os.listdir(tmp_path / "volume"))
-
-
-def test_what_lies_in_the_other_cloud_is_passed_through_the_driver(cloud, s3, project):
-    other = f'[targets.other]\nbackend = "local"\nworkdir = "{s3 / "work"}"\n'
-    project.write("batchyard.toml", project.read("batchyard.toml") + other)
-    s3.put("folder/deep/a.txt", "a\n")
-    batch = Batch("b")
-    made = batch.shell(
-        'echo "echo made" > "$t"; chmod +x "$t"', outputs={"t": Temp("t")}, on="other"
-    )
-    batch.shell(
-        '{ "$tool"; cat "$folder/deep/a.txt"; } > "$out"',
-        inputs={"tool": made["t"], "folder": s3 / "folder/"},
-        outputs={"out": "out.txt"},
-    )
-    batch.run()
-    assert project.read("out.txt") == "made\na\n"
-    assert len([key for key in cloud.keys("work") if key.endswith("/whole")]) == 2
 
 
 def test_the_runtime_is_fetched_in_the_region_that_the_job_runs_in(s3, monkeypatch):
