@@ -284,6 +284,9 @@ def test_without_the_sdk_the_token_is_the_machine_s_and_is_kept(gcs, monkeypatch
     assert moving.stat(gcs / "a") and not moving.stat(gcs / "b")
     given = [request.headers.get("authorization") for request in gcs.relay.requests]
     assert given == [None, "Bearer minted", "Bearer minted"]
+    gcs.relay.fail("stat", 401, times=1)
+    assert moving.stat(gcs / "a")
+    assert sum("/token" in request.path for request in gcs.relay.requests) == 2
 
 
 def test_wrong_keys_are_told_from_a_missing_permission(s3, tmp_path, monkeypatch):

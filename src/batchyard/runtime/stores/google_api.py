@@ -104,8 +104,9 @@ class Api:
                 raise broken(self._endpoint, self._endpoint, error) from None
             raise
         self._idle.append(connection)
-        if answer.status == 401:
-            self._expires = 0.0
+        if answer.status == 401 and not self._anonymous:
+            self._expires = 0.0  # The machine has a new token for the next try.
+            raise Transient(f'"{self._endpoint}": {ApiError(answer.status, data)}')
         if answer.status >= 400:
             raise ApiError(answer.status, data)
         return answer, data
