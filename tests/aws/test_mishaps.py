@@ -54,7 +54,7 @@ def test_what_keeps_a_job_from_starting_is_named(aws):
         "absent": 'its image cannot be pulled ("absent"): CannotPullContainerError',
         "busybox:tool": 'ends in exec "$@"',
         "python:tool": 'exit code 2 and the words "usage: tool COMMAND"',
-        "bash": "the image needs sh, or python3",
+        "bash": "the image needs sh, and python3",
         "secret": "failed to fetch secret",
         "role": "cannot stage: the job's identity cannot read s3://",
     }
