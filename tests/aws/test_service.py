@@ -50,7 +50,8 @@ def test_the_fake_refuses_what_the_service_does(call):
 
 
 def test_a_part_of_an_array_is_cancelled_in_bulk_and_seen_so(aws, call, project):
-    settings = AwsBatchBackend.parse_settings({"region": aws.batch.region})
+    least = {"region": aws.batch.region, "queue": "main", "workdir": aws.bucket / "work"}
+    settings = AwsBatchBackend.parse_settings(least)
     provider = AwsBatchProvider(settings, Context(Layout(str(project.folder), "x"), None))
     id = call("SubmitJob", **job(arrayProperties={"size": 1200}))["jobId"]
     provider.cancel([Sent("a", id, 1200, range(51), is_all=False)])
