@@ -223,3 +223,12 @@ def test_a_module_that_imports_batchyard_loads_there_and_an_executor_leaves_noth
     with Executor() as executor:
         assert executor.submit(import_module("steps").double, 21).result() == 42
     assert not cloud.keys()
+
+
+def test_an_engine_is_refused_of_the_target_and_left_alone_in_a_job(cloud, monkeypatch):
+    batch = Batch("b")
+    batch.shell("true", settings={"engine": "podman"})
+    assert batch.run(dry_run=True).counts == {"waiting": 1}
+    monkeypatch.setenv("BATCHYARD_CLOUD_ENGINE", "podman")
+    with pytest.raises(InvalidInput, match='"engine" has no meaning'):
+        batch.run(dry_run=True)

@@ -288,3 +288,30 @@ def test_a_job_can_give_its_scripts_helpers_to_forked_processes(project):
     """,
     )
     assert project.python("x.py").stdout == "[2, 4]\n"
+
+
+def test_annotations_may_name_what_was_never_imported(project):
+    lazily = "" if sys.version_info >= (3, 14) else "from __future__ import annotations"
+    source = f"""
+        {lazily}
+        import dataclasses
+        from batchyard import Batch
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+            y: Absent | None = None
+
+        def helper(point: Absent) -> Absent:
+            return point.x
+
+        def add(point: Absent) -> Absent:
+            return helper(point) + Point(2).x
+
+        batch = Batch("lazy")
+        job = batch.python(add, Point(1))
+        batch.run()
+        print(job.result(), job.state)
+    """
+    project.write("x.py", source)
+    assert [project.python("x.py").stdout for _ in "12"] == ["3 succeeded\n", "3 reused\n"]

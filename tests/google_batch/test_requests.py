@@ -231,7 +231,6 @@ def test_a_wrong_setting_is_refused_with_its_cause(settings, message):
         ({"secrets": {"A": "gcp:a b"}}, "must be gcp:NAME"),
         ({"mounts": ["s3://b:/data"]}, "no job can mount that bucket"),
         ({"settings": {"region": "us-west1"}}, "one job cannot override it"),
-        ({"settings": {"ports": 80}}, "has no meaning"),
     ],
 )
 @pytest.mark.slow

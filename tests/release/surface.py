@@ -68,8 +68,11 @@ def _commands(command, place):
 
 def _settings():
     for backend in backends._BUILT_IN:
-        for field in msgspec.structs.fields(backends.backend_class(backend).Settings):
-            yield f"setting of {backend}: {field.name}"
+        kind = backends.backend_class(backend)
+        refused = getattr(getattr(kind, "Provider", None), "foreign_settings", ())
+        for field in msgspec.structs.fields(kind.Settings):
+            if field.name not in refused:
+                yield f"setting of {backend}: {field.name}"
     for scheme, names in buckets._SETTINGS.items():
         yield from (f"setting of {scheme} buckets: {name}" for name in names)
 

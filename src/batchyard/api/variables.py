@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from types import FunctionType
 
+from batchyard.core.annotations import signature_of
 from batchyard.core.spec import FileSpec, Shape, Variable
 from batchyard.core.text import is_variable
 from batchyard.runtime.script import ARRAY_SHELLS, PLAIN_SHELLS
@@ -104,14 +105,13 @@ def function_faults(
 
 
 def _bind(function: Callable[..., object], count: int, names: tuple[str, ...]) -> tuple[str, ...]:
-    import inspect
 
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         return (f'"{twice}" is used twice among its inputs, outputs and params',)
     try:
         # A decorator may supply arguments, so what it wraps is no guide.
-        signature = inspect.signature(function, follow_wrapped=False)
+        signature = signature_of(function, follow_wrapped=False)
     except (TypeError, ValueError):
         return ()
     try:

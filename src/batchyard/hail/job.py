@@ -244,6 +244,8 @@ class PythonJob(Job):
             raise refusal(f"{unapplied!r:.60} is not a function")
         try:
             inspect.signature(unapplied, follow_wrapped=False).bind(*args, **kwargs)
+        except NameError:
+            pass  # A lazy annotation names what was never imported. The call itself will tell.
         except TypeError as error:
             name = getattr(unapplied, "__name__", "the function")
             raise refusal(f"cannot call {name} with these arguments: {error}") from None

@@ -51,6 +51,16 @@ def can_serve(text: str, variables: dict[str, str]) -> bool:
     return not _TELLING.search(text) and "\n" not in "".join(variables.values())
 
 
+def _unnamed_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("script")
+    # Some builds of Python, such as conda's, lack that.
+    from tempfile import TemporaryFile
+
+    with TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 class Nursery:
     def __init__(
         self,
@@ -63,7 +73,7 @@ class Nursery:
         self.environment = environment
         self._on_idle = on_idle
         self._execution: Execution | None = None
-        self._text = os.memfd_create("script")
+        self._text = _unnamed_file()
         ours, theirs = socketpair()
         folder = f"/proc/{os.readlink('/proc/self')}/fd"
         serving = (

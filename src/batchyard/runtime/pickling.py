@@ -126,6 +126,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if home_of(value) else self._reduce_code(value)
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
+        if kind is typing.ForwardRef:  # From Python 3.14 it holds all of its module's globals.
+            return kind, (value.__forward_arg__,)
         # These two pickle as a name, which the job's __main__ lacks.
         if kind is typing.NewType and not home_of(value):
             return kind, (value.__name__, value.__supertype__)

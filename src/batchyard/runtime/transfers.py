@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from functools import partial
 from hashlib import sha256
+from itertools import takewhile
 
 from .stores import Stores
 from .stores.base import PAGE, Changed, Denied, Entry, Listing, Store, StoreError, Transient, split
@@ -108,7 +109,8 @@ class Transfers:
 
     def _scan(self, urls: list[str], found: dict[str, Listing | StoreError]) -> None:
         """Answer from pages of a listing, skipping the gaps, for as long as that pays."""
-        prefix, done, poor_pages = os.path.commonprefix(urls), 0, 0  # noqa: RUF071
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(urls[0], urls[-1], strict=False))
+        prefix, done, poor_pages = urls[0][: len(list(shared))], 0, 0
         while len(urls) - done > _FEW and poor_pages < 3:
             entries, has_more = self.page(prefix, urls[done])
             names, before = [entry.location for entry in entries], done

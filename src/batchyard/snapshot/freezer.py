@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec import structs
 
+from batchyard.core.annotations import annotations_of
 from batchyard.core.call import NO_PARTS, Call, Function
 from batchyard.runtime.pickling import culprit
 from batchyard.snapshot.arguments import ArgumentWriter, Bound, Refused
@@ -175,7 +176,7 @@ class Freezer:
             *cells,
             *defaults,
             *(fn.__kwdefaults__ or {}).values(),
-            *fn.__annotations__.values(),
+            *annotations_of(fn).values(),
         )
         key = id(fn.__code__), id(fn.__globals__), fn.__qualname__, fn.__name__, *map(id, rest)
         known = self._known.get(key)

@@ -11,6 +11,7 @@ from types import (
 )
 from typing import Any
 
+from batchyard.core.annotations import annotations_of
 from batchyard.runtime.pickling import HEAP_TYPE, CachedFunction, home_of, is_dispatcher
 from batchyard.runtime.sources import is_user_file
 from batchyard.snapshot.bytecode import Chain, Uses, bytecode_digest, uses_of
@@ -26,6 +27,7 @@ _INCIDENTAL = frozenset(
     """__doc__ __firstlineno__ __static_attributes__ __slotnames__ __abstractmethods__ _abc_impl
     _value2member_map_ __signature__ __pydantic_core_schema__ __pydantic_validator__
     __pydantic_serializer__ __pydantic_parent_namespace__ __pydantic_setattr_handlers__
+    __annotate__ __annotate_func__ __annotations_cache__ __classdictcell__
     """.split()  # noqa: SIM905
 )
 
@@ -221,7 +223,10 @@ class Reach:
             return _named(cls)
         self.guards.namespace(vars(cls))
         family = hasher.value((type(cls), *cls.__bases__))
-        return token(_named(cls), family, self._attributes(vars(cls), hasher, dunders=True))
+        namespace = dict(vars(cls))
+        if sys.version_info >= (3, 14):
+            namespace["__annotations__"] = annotations_of(cls)
+        return token(_named(cls), family, self._attributes(namespace, hasher, dunders=True))
 
     def _attributes(self, namespace: Any, hasher: Hasher, *, dunders: bool) -> bytes:
         tokens = []
@@ -258,7 +263,7 @@ class Reach:
             [self.bound(value, hasher) for value in function.__defaults__ or ()],
             self._attributes(function.__kwdefaults__ or {}, hasher, dunders=True),
             self._attributes(function.__dict__, hasher, dunders=True),
-            hasher.value(function.__annotations__),
+            hasher.value(annotations_of(function)),
         )
 
     def _closed_over(self, function: FunctionType, uses: Uses, hasher: Hasher) -> list[object]:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, ForwardRef, TypeVar
 
 from batchyard.runtime.pickling import Pickler, singleton_name
 from batchyard.runtime.results import SCALARS
@@ -128,6 +128,8 @@ class Hasher:
             return kind, value.func
         if kind is MethodType:
             return "method", value.__func__, value.__self__
+        if kind is ForwardRef:
+            return kind, value.__forward_arg__
         if kind is TypeVar:
             return kind, value.__name__, value.__bound__, value.__constraints__
         try:

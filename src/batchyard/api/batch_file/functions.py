@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.api.batch_file.patterns import RowFault
+from batchyard.core.annotations import signature_of
 from batchyard.core.errors import nearest
 from batchyard.core.options import parse_flag
 from batchyard.readers.text import quoted
@@ -23,7 +24,7 @@ class NamedFunction:
     def __init__(self, reference: str, root: str) -> None:
         self.function = _find(reference, root)
         try:
-            every = list(inspect.signature(self.function).parameters.values())
+            every = list(signature_of(self.function).parameters.values())
         except (TypeError, ValueError):
             every = []
         named = [p for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]

@@ -56,6 +56,7 @@ class GoogleProvider(CloudProvider):
     index_variable = "BATCH_TASK_INDEX"
     volume = VOLUME
     fails_together = True
+    foreign_settings = ("engine", "ports", "image_cache")
     limits = Limits(array_size=100_000, start_lag=300.0)
     settings: GoogleSettings
 
@@ -88,9 +89,7 @@ class GoogleProvider(CloudProvider):
                 return f'its mount "{mount.path}" cannot have a colon in its path'
             if mount.path and mount.path == settings.workdir_mount.rstrip("/"):
                 return f'its mount "{mount.path}" is at the place of workdir_mount'
-        # Those are the options of `docker run` here too.
-        rest = structs.replace(settings, engine_args=()) if settings.engine_args else settings
-        return _machine_refusal(options, settings) or super().refusal(options, rest)
+        return _machine_refusal(options, settings) or super().refusal(options, settings)
 
     def shape(self, submission: Submission) -> requests.Shape:
         settings = submission.settings

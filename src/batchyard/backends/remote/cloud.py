@@ -108,6 +108,7 @@ class CloudProvider(Provider):
     fails_together: ClassVar[bool] = False
     """Whether the provider can only cancel a whole array, and may end one for a failed element.
     Then an element exits 0 once its outcome is stored, and watches for `cancel_by_marker`."""
+    foreign_settings: ClassVar[tuple[str, ...]] = ("engine", "engine_args", "ports", "image_cache")
     probe_patience = 900.0
     workdir: Bucket
 
@@ -120,9 +121,9 @@ class CloudProvider(Provider):
     def refusal(self, options: Options, settings: Any) -> str | None:
         if (file := self.credentials_file) and not os.path.isfile(file):
             return f'the credentials_file "{file}" does not exist'
-        defaults = CloudSettings()
-        for name in ("engine", "engine_args", "ports", "image_cache"):
-            if getattr(settings, name) != getattr(defaults, name):
+        # A job's own are for when it runs where we start its container.
+        for name in self.foreign_settings:
+            if getattr(self.settings, name) != getattr(CloudSettings(), name):
                 return f'the setting "{name}" has no meaning, as {self.title} runs the containers'
         return None
 
