@@ -1,6 +1,6 @@
 """Gathers like attempts into arrays, and says when one should go out. It reads no clock."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -11,6 +11,11 @@ _QUIET = 0.05
 """Seconds without a newcomer that end the wait, when no running job can make more ready."""
 _LONGEST_HOLD = 30.0
 _CEILING_HOLDS = 30.0
+
+
+def chunks(items: Sequence[str], size: int) -> list[list[str]]:
+    """For a call that takes only so many ids at once."""
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
 class _Line(Generic[_T]):

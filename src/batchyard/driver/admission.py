@@ -62,9 +62,6 @@ class Admission:
             self.buckets = Buckets(self._layout, self.graph, self._contents, self._destinations)
         return self.buckets
 
-    def placement(self, options: Options) -> tuple[Destination, Demand]:
-        return self.placements[options]
-
     def admit(
         self,
         specs: Sequence[JobSpec],

@@ -1,12 +1,13 @@
 """The calls to EC2, through boto3. It knows nothing of configs or of Slurm."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from batchyard.core.arrays import chunks
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.fleet.request import CLUSTER_TAG, TOKEN_TAG
 from batchyard.fleet.shortfall import NO_ANSWER
@@ -182,10 +183,6 @@ class Ec2:
 
 def request_id(answer: Mapping[str, Any]) -> str:
     return str(answer.get("ResponseMetadata", {}).get("RequestId", ""))
-
-
-def chunks(items: Sequence[str], size: int) -> list[list[str]]:
-    return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
 @contextmanager

@@ -6,10 +6,11 @@ import uuid
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from batchyard.core.arrays import chunks
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.fleet import slurm
 from batchyard.fleet.cluster import Cluster
-from batchyard.fleet.ec2 import Instance, chunks
+from batchyard.fleet.ec2 import Instance
 from batchyard.fleet.launch import MOST_INSTANCES, Launcher, Order
 from batchyard.fleet.shortfall import Shortfall
 from batchyard.fleet.state import Backing, Intent, Part, State, job_label, job_list

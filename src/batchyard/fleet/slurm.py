@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from batchyard.core.arrays import chunks
 from batchyard.core.errors import BatchyardError, InvalidInput
-from batchyard.fleet.ec2 import Instance, chunks
+from batchyard.fleet.ec2 import Instance
 
 log = logging.getLogger(__package__)
 

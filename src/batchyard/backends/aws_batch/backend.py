@@ -22,6 +22,7 @@ from batchyard.backends.remote.provider import (
     Unavailable,
 )
 from batchyard.backends.remote.records import folder_of
+from batchyard.core.arrays import chunks
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.units import parse_duration
@@ -30,7 +31,7 @@ from batchyard.queues.sqs import SqsQueue
 from . import answers, checks, requests
 from .client import Client, Denied, Identity, Json, Sqs
 from .logs import Stream
-from .polling import Poller, chunks, job_id
+from .polling import Poller, job_id
 from .settings import AwsBatchSettings
 
 _TERMINATED_AT_ONCE = 50

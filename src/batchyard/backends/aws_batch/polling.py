@@ -3,9 +3,10 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from batchyard.backends.remote.provider import Refused, Sent, Sighting, Trouble
+from batchyard.core.arrays import chunks
 from batchyard.core.units import format_duration
 
 from . import answers, diagnosis
@@ -28,10 +29,6 @@ _PHASES = {"SUBMITTED": _IN_LINE, "PENDING": _IN_LINE, "STARTING": _RUNNING, "RU
 
 def job_id(array: Sent, index: int) -> str:
     return f"{array.id}:{index}" if array.size > 1 else array.id
-
-
-def chunks(ids: Sequence[str], size: int) -> Iterator[list[str]]:
-    return (list(ids[first : first + size]) for first in range(0, len(ids), size))
 
 
 def describe_queues(client: Client, names: Iterable[str]) -> list[Queue]:
