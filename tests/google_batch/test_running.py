@@ -104,12 +104,12 @@ def test_an_entrypoint_and_commands_wrap_the_job(aim, gcp, project, tag, setting
 
 def test_extra_runnables_go_before_and_after_and_see_the_workdir(aim, gcp, project):
     gcp.bucket.put("work/note", "third\n")
-    last = {"imageUri": "busybox", "commands": ["sh", "-c", 'cat /work/note >> "$LEDGER"']}
+    last = {"imageUri": "busybox", "commands": ["sh", "-c", 'cat /mounted/note >> "$LEDGER"']}
     runnables = [
         {"container": last},
         {"script": {"text": 'echo first >> "$LEDGER"'}, "order": -1},
     ]
-    aim(runnables=json.dumps(runnables), workdir_mount="/work")
+    aim(runnables=json.dumps(runnables), workdir_mount="/mounted")
     batch = Batch("ordered", image=DEFAULT_IMAGE)
     batch.shell('echo second >> "$LEDGER"')
     batch.run()

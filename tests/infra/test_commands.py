@@ -86,10 +86,11 @@ def test_up_again_changes_only_what_its_flags_say(infra, cloud, project):
     ]
     assert (cloud.operations, project.read("batchyard.toml")) == (["CREATE"], before)
 
-    project.edit("batchyard.toml", "/work", "/work/ada")
+    workdir = target(project)["workdir"]
+    project.edit("batchyard.toml", workdir, f"{workdir}/ada")
     assert "your workdir stays" in infra("up", "--capacity", "both").stderr
     written, machines = target(project), cloud.machines()
-    assert written["workdir"].endswith("/work/ada")
+    assert written["workdir"] == f"{workdir}/ada"
     assert machines[written["queue"]]["type"] == "EC2"
     assert machines[written["spot_queue"]]["type"] == "SPOT"
     assert machines[written["spot_queue"]]["maxvCpus"] == 32
