@@ -177,7 +177,9 @@ def test_a_job_killed_for_memory_succeeds_on_its_larger_retry(accounted, workers
 
 
 def test_accounts_explain_what_the_controller_has_forgotten(accounted, project):
-    accounted.wrap("squeue", "until sacct -nXo state | grep -q CANCELLED; do sleep 0.2; done")
+    # The accounts lag, and they also hold the cancelled jobs of other tests.
+    is_accounted = f"sacct -nXPo state,workdir | grep -q '^CANCELLED.*|{project.folder}/'"
+    accounted.wrap("squeue", f"until {is_accounted}; do sleep 0.2; done")
     script = 'scancel "${SLURM_ARRAY_JOB_ID}_1"; sleep 600'
     jobs = project.jobs("map", f'[ "$index" = 1 ] || exit 0; {script}', "--count", "2", status=1)
     assert [job["state"] for job in jobs.values()] == ["succeeded", "failed"]
