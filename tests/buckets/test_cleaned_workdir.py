@@ -38,3 +38,25 @@ def test_without_keep_temps_they_go_during_the_run(project, bucket):
     run(bucket, keep_temps=False)
     assert names(bucket) == ["published", "stdout"]
     assert run(bucket, keep_temps=False) == (set(), ["a", "b"])
+
+
+def test_a_temp_stays_that_was_edited_or_added_to_or_that_another_batch_reads(project, s3):
+    batch, jobs = Batch("far", settings={"workdir": s3 / "work"}), {}
+    for name in ("edited", "added", "read", "plain"):
+        outputs = {"t": Temp(f"sub/{name}"), "d": Temp("d/")}
+        jobs[name] = batch.shell('echo a > "$t"', name=name, outputs=outputs)
+    batch.run()
+
+    def key(job, output):
+        return str(jobs[job][output]).removeprefix(s3 / "").rstrip("/")
+
+    s3.put(key("edited", "t"), "mine")
+    s3.put(key("added", "d") + "/new", "mine")
+    s3.put(key("plain", "t") + ".beside", "mine")
+    other = Batch("other")
+    other.shell("false", inputs={"i": str(jobs["read"]["t"])})
+    other.run(check=False)
+    told = project.cli("clean", "-y").stderr
+    assert told.count("they were altered, in s3://") == 2
+    assert 'the Temps of "read": another batch reads them' in told
+    assert list(filter(None, names(s3))) == ["added", "edited", "new", "plain.beside", "read"]

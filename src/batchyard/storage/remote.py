@@ -15,6 +15,8 @@ from batchyard.runtime.staging import Slow
 from batchyard.runtime.stores.base import UNVERSIONED, Listing, StoreError, stamp_of
 from batchyard.runtime.transfers import Transfers
 
+from .temps import temp_folder_of
+
 if TYPE_CHECKING:
     from .contents import Row, Seen
 
@@ -46,7 +48,12 @@ class Remote:
         return seen
 
     def want(self, locations: Iterable[str]) -> None:
-        self._wanted.extend(locations)
+        for location in locations:
+            self._wanted.append(location)
+            if location not in self._known and temp_folder_of(location):
+                # It may be another batch's, whose `clean` looks for such a row.
+                self._known[location] = ("", "", "")
+                self._changes.append((location, "", "", "", 0.0))
 
     def study(self) -> None:
         """Look at all that is wanted by now, so that jobs that come up together share listings."""
@@ -97,7 +104,8 @@ class Remote:
         return known is not None and known[0] == stamp
 
     def was_ours(self, location: str) -> bool:
-        return location in self._known
+        known = self._known.get(location)
+        return known is not None and bool(known[2])
 
     def published(self, location: str, stamp: str, digest: str = "") -> None:
         digest = digest or LISTED + stamp

@@ -14,6 +14,17 @@ from batchyard.runtime.stores.base import Listing
 from .contents import Contents
 
 _MOVED_ASIDE = re.compile(r"\.kept-\d+(?=/|$)")
+_FOLDER = re.compile(r"/(temp/[0-9a-f]{2}/[0-9a-f]{16})/")
+
+
+def temp_folder_of(location: str) -> str:
+    """The name in its workdir of the `Temp` folder that `location` lies in, or "".
+
+    >>> temp_folder_of("s3://bucket/work/b-1/temp/ab/0123456789abcdef/parts/a.txt")
+    'temp/ab/0123456789abcdef'
+    """
+    found = _FOLDER.search(location)
+    return found[1] if found else ""
 
 
 class Stock(Struct):
@@ -42,14 +53,35 @@ class Stock(Struct):
         sizes = {n: size for n, size in self.sizes.items() if n in outputs or n.startswith(stems)}
         return Stock(self.folder, self.location, sizes, self.objects)
 
-    def manifest(self, contents: Contents) -> dict[str, str]:
-        """For `Record.removed`. Only a member that a job has read is worth its digest."""
-        known, manifest = contents.records[0], dict.fromkeys(self.sizes, "")
+    def _listings(self) -> dict[str, Listing]:
+        """In a bucket: what is at each name."""
         listings: dict[str, Listing] = {}
         for name, entry in self.objects.items():
             listings.setdefault(name, {})[""] = entry
             for cut in re.finditer("/", name):
                 listings.setdefault(name[: cut.end()], {})[name[cut.end() :]] = entry
+        return listings
+
+    def is_edited(self, contents: Contents, removed: Collection[str]) -> bool:
+        """Whether it is no longer as its job left it, but for what we have begun to remove."""
+        listings = self._listings()
+        for name in self.sizes.keys() - removed:
+            location, path = f"{self.location}/{name}", f"{self.folder}/{name}".rstrip("/")
+            if not (made := contents.made(location if self.objects else path)):
+                continue
+            if self.objects:
+                assert contents.remote
+                seen = contents.remote.seen(location, listings[name])
+            else:
+                seen = None if os.path.islink(location) else contents.study(path)
+            if seen and seen[1] != made:
+                return True
+        return False
+
+    def manifest(self, contents: Contents) -> dict[str, str]:
+        """For `Record.removed`. Only a member that a job has read is worth its digest."""
+        known, manifest = contents.records[0], dict.fromkeys(self.sizes, "")
+        listings = self._listings()
         for name in self.sizes:
             path = f"{self.folder}/{name}".rstrip("/")
             if self.objects:
@@ -93,38 +125,42 @@ def _is_moved_aside(name: str, was_published: Callable[[str], object]) -> bool:
 def local_stock(folder: str, location: str, contents: Contents) -> Stock:
     sizes: dict[str, int] = {}
     links: tuple[str, ...] = ()
+
+    def was_published(stem: str) -> str:
+        return contents.made(f"{folder}/{stem}")
+
     for name, status in files.walk(location) if os.path.isdir(location) else ():
-        if _is_moved_aside(name, lambda stem: contents.made(f"{folder}/{stem}")):
+        if _is_moved_aside(name, was_published):
             continue
         is_directory, is_link = stat.S_ISDIR(status.st_mode), os.path.islink(f"{location}/{name}")
         links += (name + "/",) * (is_link and is_directory)
         is_elsewhere = is_link or name.startswith(links)
         if not (is_elsewhere and _is_stamp(name)):
             sizes[name + "/" * is_directory] = 0 if is_directory or is_elsewhere else status.st_size
-    ours = {name: size for name, size in sizes.items() if _is_in_output(folder, name, contents)}
+    ours = {name: size for name, size in sizes.items() if _is_in_output(name, was_published)}
     return Stock(folder, location, ours)
 
 
-def _is_in_output(folder: str, name: str, contents: Contents) -> bool:
+def _is_in_output(name: str, was_published: Callable[[str], object]) -> bool:
     """What lies beside the outputs is not ours, and may be reached through somebody's link."""
     parts = name.rstrip("/").split("/")
     stems = ("/".join(parts[:count]) for count in range(1, len(parts) + 1))
-    return any(contents.made(f"{folder}/{stem}") for stem in stems)
+    return any(map(was_published, stems))
 
 
 def bucket_stock(folder: str, location: str, objects: Listing, contents: Contents) -> Stock:
     """`objects` is what lies below `location`."""
-    known = contents.records[0]
     sizes: dict[str, int] = {}
 
-    def was_published(stem: str) -> bool:
-        return f"{location}/{stem}" in known or f"{location}/{stem}/" in known
+    def was_published(stem: str) -> str:
+        return contents.made(f"{location}/{stem}") or contents.made(f"{location}/{stem}/")
 
     for name, entry in objects.items():
         if name and not _is_moved_aside(name, was_published):
             sizes |= {name[: cut.end()]: 0 for cut in re.finditer("/", name)}
             sizes[name] = entry.size
-    return Stock(folder, location, sizes, objects)
+    ours = {name: size for name, size in sizes.items() if _is_in_output(name, was_published)}
+    return Stock(folder, location, ours, objects)
 
 
 def link_targets(locations: Iterable[str]) -> Iterator[str]:

@@ -6,20 +6,20 @@ from collections.abc import Iterable
 from batchyard.core.spec import STATE_FOLDER
 from batchyard.journal.history import History
 from batchyard.journal.layout import Layout, layouts_in
-from batchyard.journal.rows import Record
-from batchyard.storage.contents import Contents
-from batchyard.storage.temps import Stock, link_targets
+from batchyard.storage.temps import link_targets
 
 
-def needed_elsewhere(layout: Layout, known: Iterable[str]) -> dict[str, str]:
-    """By the name of a local `Temp` folder, why it stays. `known` is all the batch's files."""
-    top = f"{layout.workdir}/temp"
+def needed_elsewhere(layout: Layout, workdir: str, known: Iterable[str]) -> dict[str, str]:
+    """By the name of a `Temp` folder in `workdir`, why it stays. `known` is the batch's files."""
+    top = f"{workdir}/temp"
     borrowed = _borrowed(layout, layout.relative(top))
+    reasons = dict.fromkeys(borrowed, "another batch reads them")
+    if top[0] != "/":
+        return reasons
     places = [layout.absolute(path) for path in known if not path.startswith(STATE_FOLDER + "/")]
-    places += (f"{layout.workdir}/{name}" for name in borrowed)
+    places += (f"{workdir}/{name}" for name in borrowed)
     linked = _linked(top, [place for place in places if place[0] == "/"])
-    reasons = dict.fromkeys(linked, "an output or an input links to them")
-    return reasons | dict.fromkeys(borrowed, "another batch reads them")
+    return dict.fromkeys(linked, "an output or an input links to them") | reasons
 
 
 def _folders(top: str, paths: Iterable[str]) -> set[str]:
@@ -48,13 +48,3 @@ def _linked(location: str, places: list[str]) -> set[str]:
         more = _folders(top, link_targets(top + name.removeprefix("temp") for name in more))
         more -= linked
     return linked
-
-
-def is_edited(stock: Stock, record: Record | None, contents: Contents) -> bool:
-    """Whether a local `Temp` is no longer as its job left it, and we have not begun to remove it."""
-    for name in stock.sizes.keys() - ((record and record.removed) or ()):
-        path = f"{stock.folder}/{name}".rstrip("/")
-        if (made := contents.made(path)) and not os.path.islink(f"{stock.location}/{name}"):
-            if (seen := contents.study(path)) and seen[1] != made:
-                return True
-    return False

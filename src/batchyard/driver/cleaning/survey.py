@@ -17,7 +17,7 @@ from batchyard.storage.temps import Stock
 
 from .moved import MovedInputs
 from .shelves import BucketShelf, FolderShelf, Shelf
-from .spared import is_edited, needed_elsewhere
+from .spared import needed_elsewhere
 from .targets import transfers_for
 
 _FILES = ("scratch", "outputs", traces.KEPT)
@@ -136,8 +136,8 @@ class Survey:
     def _temps(self, shelf: Shelf) -> Iterator[Piece]:
         if not (sizes := shelf.sizes("temp", 2)):
             return
-        layout, is_local = self._layout, shelf.location[0] == "/"
-        needed = needed_elsewhere(layout, self._files) if is_local else {}
+        layout = self._layout
+        needed = needed_elsewhere(layout, shelf.location, self._files)
         for job in self.jobs.values():
             folder = layout.temp(job.name)
             if (name := self._name(layout.absolute(folder))) not in sizes:
@@ -148,8 +148,9 @@ class Survey:
                 self.kept.append(f'the Temps of "{job.name}": {needed[name]}')
             elif (stock := shelf.stock(name, folder)).is_spent:
                 continue
-            elif is_local and is_edited(stock, job.record, self._contents):
-                self.kept.append(f'the Temps of "{job.name}": they were altered, in {folder}')
+            elif stock.is_edited(shelf.contents, (job.record and job.record.removed) or ()):
+                where = layout.relative(stock.location)
+                self.kept.append(f'the Temps of "{job.name}": they were altered, in {where}')
             else:
                 yield Piece(Kind.TEMPS, shelf, [name], stock.size, stock, job.id)
 
