@@ -339,7 +339,18 @@ def test_without_keep_temps_a_temp_stays_for_a_reader_that_failed_or_is_left_out
     assert stored("temp") == ["a.txt"]
     chain(other="; false", keep_temps=False).run(check=False)
     assert stored("temp") == ["a.txt"]
-    assert "1 job did not succeed; a run makes the Temps" in clean("-n").stderr
+
+
+def test_the_temps_that_a_failed_job_reads_stay_until_it_succeeds_or_is_left_out(project):
+    for way_out in ({}, {"only": "other"}):
+        chain(ending="; false").run(check=False)
+        told = clean().stderr
+        assert 'the Temps of "b": "c" failed, and `debug` needs them' in told
+        assert stored("temp") == ["b.txt"]
+        assert "1 job did not succeed; a run makes the Temps" in told
+        chain().run(**way_out)
+        clean()
+        assert stored("temp") == []
 
 
 def test_without_keep_temps_readers_that_come_up_during_the_run_still_find_it(project):

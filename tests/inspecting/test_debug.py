@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from batchyard import Batch, File, Temp
+from inspecting.commands import printed
 from support import BATCHYARD, wait_for
 from terminal import Terminal
 
@@ -193,6 +194,25 @@ def test_inputs_in_a_bucket_are_fetched_and_the_checkpoint_is_a_copy(project, s3
     assert done.stdout == "other\nindex\nmade\nsaved\n"
     assert done.stderr.count("has changed since it ran") == 1
     assert s3.contents("work/") == before
+
+
+def test_a_temp_outlasts_clean_while_its_reader_stands_failed_and_then_its_maker_is_named(project):
+    def run(script, **choices):
+        batch = Batch("b")
+        made = batch.shell('echo made > "$d/a"', name="the maker", outputs={"d": Temp("d/")})
+        batch.shell(script, name="job", inputs={"a": made["d"] / "a"})
+        batch.run(check=False, quiet=True, **choices)
+
+    run("false")
+    printed("clean", "--yes")
+    assert piped('cat "$a"\n').stdout == "made\n"
+    run("false", only="the maker")
+    printed("clean", "--yes")
+    assert "run the batch with --force 'the maker'" in piped("").stderr
+    run("true", force="the maker")
+    assert piped('cat "$a"\n').stdout == "made\n"
+    printed("clean", "--yes")
+    assert "the job has succeeded since" in piped("", status=1).stderr
 
 
 def test_an_earlier_attempt_can_be_chosen_in_a_project_that_has_moved(project, monkeypatch):

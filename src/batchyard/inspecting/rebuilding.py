@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from batchyard.backends.logs import read_file, transfers_for
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.fingerprint import shown
 from batchyard.core.spec import STATE_FOLDER
+from batchyard.core.states import DONE
+from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import AttemptRow
 from batchyard.runtime import FORMAT, files, staging
 from batchyard.runtime.checkpoints import Checkpoint
@@ -22,6 +25,7 @@ from batchyard.runtime.downloads import LISTED, Downloads, Links, Wanted, local_
 from batchyard.runtime.keeper import engines
 from batchyard.runtime.stores.base import Changed
 from batchyard.runtime.transfers import Transfers
+from batchyard.storage.temps import temp_folder_of
 
 from .story import Story
 
@@ -82,7 +86,9 @@ class Rebuilding:
                 cause = f'is damaged in "{path}"'
             elif self._story.open_key == self._row.key:
                 cause = "ended with no driver, and left nothing to rebuild it from"
-            raise BatchyardError(f"{what} {cause}; run the batch again first") from None
+            is_mended = self._story.report.state in DONE
+            advice = "the job has succeeded since" if is_mended else "run the batch again first"
+            raise BatchyardError(f"{what} {cause}; {advice}") from None
         raise InvalidInput(f'"{path}" was written by a newer batchyard; upgrade this one')
 
     def _rehomed(self, attempt: "Attempt") -> "Attempt":
@@ -161,6 +167,23 @@ class Rebuilding:
     def _name(self, location: str) -> str:
         return shown(self._layout.relative(location))
 
+    @cached_property
+    def _makers(self) -> dict[str, str]:
+        """By the name of a `Temp` folder: its job."""
+        with JournalReader(self._layout) as journal:
+            return {temp_folder_of(self._layout.temp(job) + "/"): job for job in journal.names()}
+
+    def _loss_of(self, location: str, name: str) -> str:
+        folder = temp_folder_of(location)
+        workdir, _, inside = location.rpartition(f"/{folder}/")
+        is_ours = folder and workdir in (self._layout.workdir, *self._layout.prefixes())
+        if not (maker := is_ours and self._makers.get(folder)):
+            return f'"{name}" is no longer there'
+        return (
+            f'the Temp "{inside}" was removed; to have it again, run the batch with '
+            f"--force {shlex.quote(maker)}"
+        )
+
     def _download(self, url: str, stamp: str, digest: str) -> tuple[str, str, str] | None:
         downloads = Downloads(self._transfers, f"{self._folder}/downloads")
         try:
@@ -170,7 +193,7 @@ class Rebuilding:
         try:
             found = downloads.fetch([Wanted(url, "", anything)])[0]
         except Changed:
-            self._warn(f'"{url}" is no longer there')
+            self._warn(self._loss_of(url, url))
             return None
         if found[2] != digest:
             self._warn(f'"{url}" has changed since it ran')
@@ -189,7 +212,7 @@ class Rebuilding:
 
     def _is_there(self, path: str, stamp: str, digest: str) -> bool:
         if not os.path.exists(path):
-            self._warn(f'"{self._name(path)}" is no longer there')
+            self._warn(self._loss_of(path, self._name(path)))
             return False
         if digest != "special" and local_stamp(path) != stamp and files.digest_path(path) != digest:
             self._warn(f'"{self._name(path)}" has changed since it ran')

@@ -63,6 +63,10 @@ class Survey:
         self.jobs = {job.id: job for job in history.every_job()}
         self.unfinished = run.tally.count(*set(State) - DONE) if run else 0
         """How many jobs of the last run did not succeed."""
+        reports = (
+            history.reports(run.id, most_failed=self.unfinished) if run and self.unfinished else {}
+        )
+        self._failed = [r for _, r in reports.values() if r.state is State.FAILED and r.key]
         self._targets = history.every_target()
         self._contents = Contents(layout.absolute, history.files(boot_id()))
         self._moved = MovedInputs(layout, self._contents.records[0])
@@ -137,7 +141,7 @@ class Survey:
         if not (sizes := shelf.sizes("temp", 2)):
             return
         layout = self._layout
-        needed = needed_elsewhere(layout, shelf.location, self._files)
+        needed = needed_elsewhere(layout, shelf.location, self._files, self._failed)
         for job in self.jobs.values():
             folder = layout.temp(job.name)
             if (name := self._name(layout.absolute(folder))) not in sizes:
