@@ -30,6 +30,14 @@ def test_the_id_is_found_among_a_sites_notices(site, project):
     assert "cancelled from outside" in job["message"]
 
 
+def test_a_wrapper_that_prints_no_id_is_judged_by_the_queue(site, project):
+    site.wrap("sbatch", '[ "$call" = 1 ] && "$real" "$@" > /dev/null || echo "Renew your account"')
+    project.cli("map", "true", "--count", "1")
+    [job] = project.jobs("map", "echo", "--count", "1", status=1).values()
+    assert (job["reason"], len(site.calls("sbatch"))) == ("setup", 2)
+    assert "Renew your account" in job["message"]
+
+
 def test_a_submission_whose_answer_is_lost_is_not_repeated(site, project):
     site.wrap("sbatch", f'"$real" "$@" > /dev/null; {TIMED_OUT}; exit 1')
     driver = project.start("map", f"{NOTE}; {Project.WAIT}", "--count", "2")

@@ -16,6 +16,7 @@ from batchyard.backends.remote.provider import (
     Array,
     Limits,
     Provider,
+    Refused,
     Sent,
     Sighting,
     Trouble,
@@ -82,9 +83,19 @@ class SlurmProvider(Provider):
         code, stdout, stderr = commands.run("sbatch", *arguments, stdin=script, stop_at=_RETRYING)
         if code > 0:
             raise answers.trouble_of(stderr or stdout)
-        if not (id := answers.job_id(stdout)):
-            raise Unanswered(f"sbatch printed no job id: {answers.gist(stdout + stderr)}")
-        return id
+        if id := answers.job_id(stdout):
+            return id
+        cause = f"sbatch printed no job id: {answers.gist(stdout + stderr) or 'it was silent'}"
+        if code:
+            raise Unanswered(cause)
+        # A site's wrapper may hide the id, or a refusal. It is done, so the queue tells which.
+        try:
+            found = self.find([array.name])
+        except Trouble:
+            raise Unanswered(cause) from None
+        if not found:
+            raise Refused(cause)
+        return found[array.name]
 
     def _queue(self) -> list[Row]:
         # Not by ids: squeue fails for one that it has forgotten, and fetches all jobs for several.
