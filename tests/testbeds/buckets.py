@@ -270,14 +270,14 @@ def _bytes(data):
 class Bucket:
     """A new bucket. Its methods go around the relay, so they are neither counted nor sabotaged."""
 
-    def __init__(self, server):
+    def __init__(self, server, name=None):
         self.relay, self.client = self._server = server
-        self.name = f"b-{uuid.uuid4().hex[:12]}"
+        self.name = name or f"b-{uuid.uuid4().hex[:12]}"
         self.url = f"{self.SCHEME}://{self.name}"
         self._create()
 
-    def another(self):
-        return type(self)(self._server)
+    def another(self, name=None):
+        return type(self)(self._server, name)
 
     def __truediv__(self, key):
         return f"{self.url}/{key}"
