@@ -200,6 +200,16 @@ def test_a_repeated_launch_gives_the_instances_that_are_left(ec2, config):
     assert (launch.shortfall.kind, launch.shortfall.code) == ("quota", "InstanceEnded")
 
 
+def test_a_token_that_is_given_for_another_request_yields_nothing(ec2, config):
+    fleet = Fleet("lab", config)
+    first = fleet.launch("q", "narrow", 1, token="again")
+
+    launch = fleet.launch("q", "wide", 1, token="again")
+
+    assert (launch.instances, launch.shortfall.kind) == ((), "setting")
+    assert ec2.running() == ids(first)
+
+
 def test_the_command_starts_afresh_when_ec2_has_forgotten_what_it_began(ec2, config, command):
     ec2.after = failing(LostAnswer(), "RunInstances", "DescribeInstances", times=2)
     with pytest.raises(BatchyardError):

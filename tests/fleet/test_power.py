@@ -1,6 +1,7 @@
 """resume, suspend, reconcile and status under a real Slurm, whose instances mostly never boot."""
 
 import json
+import os
 import re
 import signal
 import threading
@@ -128,6 +129,33 @@ def test_resume_twice_launches_one_instance_whether_the_first_is_under_way_or_do
 
         cluster.fleet("suspend", "q-b-1")
         assert not cluster.ec2.running()
+
+
+@scenario
+def test_a_launch_is_taken_over_though_the_config_was_edited_since_its_resume_died():
+    with Elastic(boots=False) as cluster:
+        killed = threading.Event()
+
+        def kill_resume(action, _):
+            if action in LAUNCHES and not killed.is_set():
+                os.kill(int(re.search(r"resume\[(\d+)\]", cluster.log())[1]), signal.SIGKILL)
+                killed.set()
+
+        def is_taken_over():
+            cluster.reconcile()
+            return "taking over" in cluster.log()
+
+        cluster.ec2.after = kill_resume
+        cluster.submit("-w", "q-a-1")
+        wait_for(killed.is_set, "the launch")
+        config = json.loads(cluster.config.read_text())
+        config["q"]["a"]["MaxPrice"] = 0.5
+        cluster.config.write_text(json.dumps(config))
+        wait_for(is_taken_over, "the take-over")
+
+        assert "rests" not in cluster.log()
+        assert [cluster.await_instance("q-a-1")] == list(cluster.ec2.launched())
+        assert cluster.ec2.running()
 
 
 @scenario

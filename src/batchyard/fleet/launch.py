@@ -14,7 +14,7 @@ from batchyard.core.errors import InvalidInput
 from batchyard.fleet.config import Config, Resource, Source, check_name
 from batchyard.fleet.ec2 import Ec2, Ec2Error, Hook, Instance, Sighting, request_id
 from batchyard.fleet.request import OPERATIONS, build_request
-from batchyard.fleet.shortfall import Shortfall, explain, kind_of_end
+from batchyard.fleet.shortfall import CONFIG_CHANGED, OTHER_REQUEST, Shortfall, explain, kind_of_end
 
 log = logging.getLogger(__package__)
 
@@ -119,6 +119,8 @@ class Order:
     all_or_nothing: bool
     token: str
     job: str | None = None
+    owns_token: bool = False
+    """No other order has had its token, so all that was launched with that is this one's."""
 
     def __post_init__(self) -> None:
         if type(self.count) is not int or not 1 <= self.count <= MOST_INSTANCES:
@@ -220,6 +222,8 @@ class Launcher:
             return _Answer.of(self.ec2.launch(operation, order.request(self.cluster), self.hook))
         except Ec2Error as error:
             answer = _Answer(errors=[(error.code, error.message)], request_id=error.request_id)
+            if order.owns_token and error.code == OTHER_REQUEST:
+                answer.errors = [(CONFIG_CHANGED, "the config was edited since this launch began")]
         if explain(answer.errors).kind == "service":  # it may have launched all the same
             try:
                 answer.seen = {each.id: each for each in self.ec2.instances(order.token)}

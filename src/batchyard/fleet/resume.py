@@ -173,7 +173,9 @@ def _serve(cluster: Cluster, launcher: Launcher, key: str, intent: Intent) -> bo
         try:
             resource = cluster.settings.access.read_config().resource(*part.resource.split("/"))
             job = job_list(intent.jobs)
-            order = Order(resource, part.count, intent.all_or_nothing, part.token, job)
+            order = Order(
+                resource, part.count, intent.all_or_nothing, part.token, job, owns_token=True
+            )
             launch = launcher.launch(order)
             got[part.token], shortfall = list(launch.instances), launch.shortfall
         except InvalidInput as error:

@@ -9,6 +9,9 @@ Kind = Literal["capacity", "quota", "setting", "service"]
 NO_ANSWER = "NoAnswer"
 SPENT_TOKEN = "IdempotentInstanceTerminated"
 """EC2's answer to a repeated request, if an instance that the first one gave has ended."""
+OTHER_REQUEST = "IdempotentParameterMismatch"
+"""EC2's answer to a token that it has seen with another request."""
+CONFIG_CHANGED = "ConfigChanged"
 
 _CAPACITY = {
     "ReservationCapacityExceeded",
@@ -19,6 +22,7 @@ _CAPACITY = {
 _SERVICE = {
     NO_ANSWER,
     SPENT_TOKEN,
+    CONFIG_CHANGED,
     "InternalError",
     "InternalFailure",
     "RequestLimitExceeded",
