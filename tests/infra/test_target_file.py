@@ -71,7 +71,22 @@ def test_a_target_in_another_spelling_is_edited(tmp_path, text):
     assert tomllib.loads(after.decode()) == wanted
 
 
-@pytest.mark.parametrize("data", [THEIRS.encode("utf-16"), b'targets = {a = {backend = "local"}}'])
+@pytest.mark.parametrize("heading", ["[targets.laptop]", "[targets.aws.defaults]"])
+def test_a_new_setting_does_not_part_a_comment_from_the_heading_below_it(tmp_path, heading):
+    ours, rest = '[targets.aws]\nqueue = "old"\n', f"\n# About\n# this.\n{heading}\ncpu = 1\n"
+    after = written(tmp_path, (ours + rest).encode(), queue="new", region="r", profile="p")
+    assert after.decode() == f'[targets.aws]\nqueue = "new"\nregion = "r"\nprofile = "p"\n{rest}'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        THEIRS.encode("utf-16"),
+        b'targets = {a = {backend = "local"}}',
+        b"targets = 3",
+        b"[[targets.aws]]\nqueue = 1",
+    ],
+)
 def test_a_file_that_cannot_be_edited_safely_is_left_alone(tmp_path, data):
     with pytest.raises(InvalidInput, match="without harm"):
         written(tmp_path, data, queue="main")
@@ -87,3 +102,12 @@ def test_a_link_and_a_mode_survive(tmp_path):
     assert link.is_symlink()
     assert 'queue = "main"' in real.read_text()
     assert real.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_owner_and_the_group_survive(tmp_path):
+    path = tmp_path / "batchyard.toml"
+    path.touch()
+    owners = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max(os.getgroups()))
+    os.chown(path, *owners)
+    written(tmp_path, THEIRS.encode(), queue="main")
+    assert (path.stat().st_uid, path.stat().st_gid) == owners

@@ -17,6 +17,8 @@ from batchyard.readers.text import read_bytes
 
 Changes = Mapping[str, str | None]
 """Settings to write, and with None those to remove."""
+# A line with three quotes may be the end of a long string.
+_COMMENT_OR_BLANK = re.compile(r"""(?!.*(?:"{3}|'{3}))\s*(?:#.*)?""")
 
 
 def path_in(root: str) -> str:
@@ -39,7 +41,7 @@ def write(path: str, name: str, changes: Changes) -> None:
     try:
         with open(draft, "xb") as file:
             with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(real, draft)
+                _copy_access(real, draft)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -48,6 +50,15 @@ def write(path: str, name: str, changes: Changes) -> None:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise InvalidInput(f'cannot write "{path}": {explained(error)}; run `up` again') from None
+
+
+def _copy_access(original: str, draft: str) -> None:
+    """Under sudo, or in a team's folder, a new file would shut out those who had the old one."""
+    status = os.stat(original)
+    for user, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(draft, user, group)
+    shutil.copymode(original, draft)
 
 
 def as_table(name: str, settings: Mapping[str, str]) -> str:
@@ -77,8 +88,8 @@ def _edited(path: str, name: str, changes: Changes) -> bytes:
             edited = re.sub(r"(?<!\r)\n", "\r\n", edited)
         if tomllib.loads(edited, parse_float=str) == wanted:
             return mark + edited.encode()
-    except ValueError:
-        pass
+    except (ValueError, TypeError, AttributeError):
+        pass  # The last two: it was edited while the stack came up, and a target is no table.
     raise InvalidInput(
         f'cannot add the target to "{path}" without harm; save it as plain UTF-8, with each target '
         "under a heading of its own, [targets.NAME]"
@@ -103,5 +114,25 @@ def _in_place(text: str, name: str, changes: Changes) -> str:
     import tomlkit
 
     document: Any = tomlkit.parse(text)
-    _apply(document["targets"][name], changes)
-    return tomlkit.dumps(document)
+    for key, value in changes.items():
+        _apply(document["targets"][name], {key: value})
+        text = _raised(text, tomlkit.dumps(document))
+        document = tomlkit.parse(text)
+    return text
+
+
+def _raised(before: str, after: str) -> str:
+    """tomlkit adds a setting below the comments that introduce the next table. Move it above."""
+    old, new = before.split("\n"), after.split("\n")
+    at = next((n for n, line in enumerate(old) if new[n : n + 1] != [line]), 0)
+    added = new[at : at + len(new) - len(old)]
+    is_inserted = new == old[:at] + added + old[at:]
+    if not is_inserted or _begins_table(added) or not _begins_table(old[at:]):
+        return after
+    while at and _COMMENT_OR_BLANK.fullmatch(old[at - 1]):
+        at -= 1
+    return "\n".join([*old[:at], *filter(str.strip, added), *old[at:]])
+
+
+def _begins_table(lines: list[str]) -> bool:
+    return "".join(lines).lstrip().startswith("[")
