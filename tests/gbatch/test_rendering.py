@@ -60,6 +60,13 @@ def test_the_project_is_the_flags_then_the_variables_then_the_files(config, gbat
     assert "projects/from-flag/global" in gbatch("--project_id", "from-flag").stdout
 
 
+@pytest.mark.parametrize("nothing", ["", "~", "null", "''"])
+def test_an_entry_point_with_no_value_leaves_the_image_its_own(config, gbatch, nothing):
+    config(container=f"{{image_uri: busybox, entry_point: {nothing}, commands: ['null']}}")
+    container = task_of(gbatch().job)["runnables"][0]["container"]
+    assert (container.get("entrypoint"), container["commands"]) == (None, ["null"])
+
+
 def test_the_volumes_flag_replaces_the_buckets_and_keeps_nfs(config, gbatch):
     config("render")
     task = task_of(gbatch("--volumes", "one:/mnt/disks/1  gs://two/x/:/mnt/disks/2").job)
@@ -130,6 +137,10 @@ FAULTS = [
     ({"install_gpu_drivers": "maybe"}, [], "must be true or false"),
     ({"install_gpu_drivers": ""}, [], "has no value; write true or false"),
     ({"container": "{image_uri: busybox}"}, [], "container needs the key entry_point"),
+    ({"container": CONTAINER.replace("busybox", "''")}, [], "line 7: image_uri is empty"),
+    ({"container": CONTAINER.replace("busybox", "~")}, [], "line 7: image_uri is empty"),
+    ({"nfs_server": "10.0.0.2:/share"}, [], "put the export in nfs_remote_path"),
+    ({}, ["--volumes", "gs://bucket"], 'write the volume "gs://bucket" as BUCKET:/PATH'),
     ({"jobs": "{}"}, [], "not a python-batch config"),
     ({}, ["--volumes", "bucket"], 'write the volume "bucket" as BUCKET:/PATH'),
     ({}, ["--volumes", "a:data"], "must start with /"),

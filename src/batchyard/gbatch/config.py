@@ -132,6 +132,11 @@ def read_config(path: str, given: Mapping[str, str], warnings: Faults) -> Config
     lines = {key: node.line for key, node in nodes.items()}
     if "volumes" in given:
         del nodes["volumes"]
+    if "container" in nodes and isinstance(parts := nodes["container"].value, dict):
+        # python-batch demands every key, so this is how an image keeps its own entrypoint.
+        empty = [key for key in ("image_uri", "entry_point") if key in parts]
+        blanks = {key: Node("", parts[key].line) for key in empty if parts[key].value in _NOTHING}
+        nodes["container"] = Node(parts | blanks, lines["container"])
     known = _without_unknown(Node(nodes), _Written, warnings)
     written: _Written | None = Checker(faults).convert(known, _Written, "the file")
     if written is None or written.damaged:
@@ -182,6 +187,8 @@ class _Values:
         written = self._written
         if not (written.container or (written.script_text or "").strip()):
             self._faults.add(0, "it does not say what to run; add script_text or container")
+        if written.container and not (image := written.container.image_uri).strip():
+            self._faults.add(image.line, "image_uri is empty; name an image")
         if not (written.machine_type or written.template_link):
             self._faults.add(0, "it names no machine; add machine_type or template_link")
         gpu = None if written.template_link else written.accelerator
@@ -226,12 +233,15 @@ class _Values:
     def _volumes(self, given: str | None) -> tuple[Volume, ...]:
         written, pairs = self._written, []
         if written.nfs_server:
+            if "/" in written.nfs_server:
+                cause = "nfs_server must be an address alone; put the export in nfs_remote_path"
+                self._faults.add(written.nfs_server.line, cause)
             export = written.nfs_remote_path.removeprefix("/")
             pairs.append((f"nfs://{written.nfs_server}/{export}", written.nfs_path))
         pairs += [(_bucket(each.bucket_name), each.gcs_path) for each in written.volumes]
         for pair in (given or "").split():
             source, _, path = pair.rpartition(":")
-            if source:
+            if source and not path.startswith("//"):
                 pairs.append((source if source[0] in "./~" else _bucket(source), Text(path)))
             else:
                 self._faults.add(0, f"write the volume {quoted(pair)} as BUCKET:/PATH")
