@@ -5,6 +5,8 @@ import concurrent.futures
 import os
 import subprocess
 import warnings
+from collections import deque
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +34,23 @@ def test_jobs_run_at_once(project):
         """,
     )
     assert set(project.states("run", "x.py", "-j", "2").values()) == {"succeeded"}
+
+
+@pytest.mark.slow
+def test_a_job_that_moves_or_deletes_inside_a_directory_leaves_the_original_alone(project):
+    for name in ("one/a", "two/a", "file"):
+        project.write(name, name)
+    b = hb.Batch()
+    mover, remover = b.new_job(), b.new_job()
+    mover.command(f"mv {b.read_input('one')}/a {mover.o}; [ -L {b.read_input('file')} ]")
+    remover.command(f"cd {b.read_input('two/.')}; rm a")
+    b.write_output(mover.o, "moved")
+    b.run()
+    assert [(project / n).read_text() for n in ("one/a", "two/a", "moved")] == [
+        "one/a",
+        "two/a",
+        "one/a",
+    ]
 
 
 def logged(sample):
@@ -250,9 +269,12 @@ def test_what_asks_for_nothing_is_not_warned_of():
         ("as memory", lambda b: b.new_job().memory("4 gigs")),
         ("inside text", lambda b: b.new_python_job().call(print, f"{b.read_input('a')}.bai")),
         ("cannot hold a resource", lambda b: b.new_job().env("A", b.read_input("a"))),
+        ("inside text", lambda b: b.new_python_job().call(print, Path(b.read_input("a")))),
+        ("must be an argument", lambda b: b.new_python_job().call(len, {b.read_input("a")})),
+        ("must be an argument", lambda b: b.new_python_job().call(len, {b.read_input("a"): 1})),
         (
             "must be an argument",
-            lambda b: (b.new_python_job().call(len, {b.read_input("a")}), b.run()),
+            lambda b: (b.new_python_job().call(len, deque([b.read_input("a")])), b.run()),
         ),
         ("same batch", lambda b: b.new_job().depends_on([b.new_job()])),
         ("branching_factor", lambda b: hb.concatenate(b, [b.read_input("a")], None, 1)),

@@ -112,6 +112,7 @@ class Batch:
         """A file or directory from outside the pipeline. Jobs get it under its base name."""
         where = _located(path, "read_input")
         name = where.partition("?")[0] if where.startswith("http") else where
+        name = name if "://" in name else os.path.normpath(name)
         file = InputResourceFile._new(self, None, name.rstrip("/").rpartition("/")[2] or "input")
         file._path, file._written = where, os.fspath(path)
         return file

@@ -2,13 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from . import amounts
 from .backend import warn_of_regions
 from .exceptions import here, refusal, warn, warn_of_unused
-from .resource import TOKEN, JobResourceFile, PythonResult, Resource, ResourceGroup
+from .resource import MISPLACED, TOKEN, JobResourceFile, PythonResult, Resource, ResourceGroup
 
 if TYPE_CHECKING:
     from .batch import Batch
@@ -264,8 +265,14 @@ class PythonJob(Job):
                 self._use(value)
             elif isinstance(value, Job):
                 raise refusal(f"{value._label()} cannot be an argument; pass its file or result")
-            elif isinstance(value, str) and TOKEN.search(value):
+            elif isinstance(value, str | PurePath) and TOKEN.search(str(value)):
                 raise refusal("a resource inside text is no path in a call; pass the resource")
+            elif isinstance(value, set | frozenset | dict) and _has_resource(value):
+                raise refusal(f"{MISPLACED}, and not in a set or as a key")
             elif isinstance(value, list | tuple | dict) and id(value) not in seen:
                 seen.add(id(value))
                 waiting += value.values() if isinstance(value, dict) else value
+
+
+def _has_resource(values: Iterable[object]) -> bool:
+    return any(isinstance(value, Resource) for value in values)

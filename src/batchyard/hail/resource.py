@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 TOKEN = re.compile(r"(__BATCHYARD_(?:RESOURCE_\d+|JOB|BATCH)__)")
 """What a resource, a job or a batch is as text. No token reaches a script or a fingerprint."""
+MISPLACED = "a resource must be an argument, alone or in a list, tuple or dict"
 _numbers = itertools.count(1)
 
 
@@ -48,7 +49,7 @@ class Resource:
         return self._token
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise TypeError("a resource must be an argument, alone or in a list, tuple or dict")
+        raise TypeError(MISPLACED)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -18,6 +18,7 @@ _MINDS_LINKS = re.compile(
       | (?:gzip | gunzip | bzip2 | bunzip2 | xz | unxz | zstd) (?!\ +-\w*c)
     ) \s"""
 )
+_REMOVES = re.compile(r"(?<![\w.-])(?:rm|mv|rmdir|unlink)\s")
 
 # Hail's paths lie in /tmp, so its pipelines get away with `f=PATH; cat $f`. Where the project's
 # own path would not survive that, they reach it through a link with a plain name.
@@ -63,9 +64,14 @@ def _laying_out(job: BashJob, placing: Placing) -> list[str]:
         for first in range(0, len(folders), _FOLDERS_PER_LINE)
     ]
     copies = placing.files and _needs_copies(job)
+    removes = any(not isinstance(part, Resource) and _REMOVES.search(part) for part in job._parts)
     for number, placed in enumerate(placing.files):
         source, path = f'"${input_variable(number)}"', _scratch(placed.path)
-        line = f"cp -RLp {source} {path}" if copies else f"ln -s {source} {path}"
+        copy, link = f"cp -RLp {source} {path}", f"ln -s {source} {path}"
+        line = copy if copies else link
+        if removes and not copies:
+            # Removing a link is harmless, but what lies behind a directory's is the original.
+            line = f"if [ -d {source} ]; then {copy}; else {link}; fi"
         lines.append(f"[ -z {source} ] || {line}" if placed.is_optional else line)
     return lines + [
         f"ln -s {_scratch(path)} {_scratch(alias)}" for alias, path in placing.aliases.items()
