@@ -91,7 +91,56 @@ def test_a_task_that_the_service_repeats_keeps_its_cause(state, phase):
 def test_an_exit_code_is_also_read_from_an_event_s_words():
     event = {"description": "Task state is updated due to Spot Preemption with exit code 50001."}
     task = api.Task(name="tasks/7", status={"state": "PENDING", "status_events": [event]})
-    assert answers.tasks_of([task]) == {7: ("PENDING", 50001)}
+    assert answers.tasks_of([task]) == {7: answers.Task("PENDING", 50001)}
+
+
+RUNNABLES = [
+    {"display_name": "mine", "script": {"text": "true"}},
+    {"display_name": "pull", "container": {"image_uri": "tool:1"}},
+    {"display_name": "job", "container": {"image_uri": "tool:1"}, "ignore_exit_status": True},
+    {
+        "display_name": "stager",
+        "container": {"image_uri": "python"},
+        "environment": {"secret_variables": {"A": "projects/p/secrets/a/versions/1"}},
+    },
+]
+
+
+def after(state, *ends, runnables=RUNNABLES):
+    """Each of `ends` is the task's exit code, or a runnable's name and its code."""
+    finished = "container at index #1 with display name [{}] finished with exit code {}."
+    events = [
+        {"task_execution": {"exit_code": end}}
+        if isinstance(end, int)
+        else {"type_": "RUNNABLE_EVENT", "description": finished.format(*end)}
+        for end in ends
+    ]
+    task = api.Task(name="tasks/0", status={"state": state, "status_events": events})
+    groups = [{"task_spec": {"runnables": runnables}}]
+    job = api.Job(status={"state": "RUNNING"}, task_groups=groups)
+    return answers.Meaning(job, answers.tasks_of([task])).of(0)
+
+
+def test_a_runnable_s_exit_code_is_not_its_task_s():
+    assert after("SUCCEEDED", ("stager", 0), ("job", 137)).status is None
+    assert after("SUCCEEDED", 50001, ("pull", 0), ("stager", 0)).status == "preempted"
+
+
+@pytest.mark.parametrize(
+    ("ends", "named", "cleared"),
+    [
+        ([("mine", 127), 127], 'its runnable "mine" failed', "image"),
+        ([("mine", 0), ("pull", 125), 125], 'the image "tool:1" could not be pulled', "secret"),
+        ([("pull", 127), 127], 'the image "tool:1" lacks sh or sleep', "python"),
+        ([("job", 1), ("stager", 1), 1], "projects/p/secrets/a/versions/1", "tool"),
+        ([("stager", 82), 82], "roles/storage.objectAdmin", "pulled"),
+        ([("mine", 0), ("pull", 0), 1], 'the image "python" could not be pulled', "tool"),
+        ([1], '"tool:1" or "python" could not be pulled', "objectAdmin"),
+    ],
+)
+def test_a_task_that_could_not_start_names_what_its_events_leave_in_doubt(ends, named, cleared):
+    said = after("FAILED", *ends).unclaimed
+    assert named in said and cleared not in said
 
 
 def test_a_sibling_is_tried_again_unless_nothing_could_start():

@@ -177,7 +177,8 @@ def test_what_cannot_start_fails_at_once_and_says_why(aim, gcp, project, capsys)
     batch.run(check=False)
     assert [(job.reason, job.attempts) for job in jobs] == [("setup", 1)] * 4
     said = capsys.readouterr().err
-    for words in ("could not be pulled", "10.0.0.9:/none", "job_uid", "priority is out of range"):
+    assert 'the image "no-such-image" could not be pulled; ' in said
+    for words in ("secrets/absent", "10.0.0.9:/none", "job_uid", "priority is out of range"):
         assert words in said
 
 

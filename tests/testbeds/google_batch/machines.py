@@ -173,15 +173,18 @@ class Machine:
         deadline, code, started = time.monotonic() + limit, 0, []
         with open(task.log_file, "ab", buffering=0) as log:
             try:
-                for runnable in self.spec.runnables:
+                for index, runnable in enumerate(self.spec.runnables):
                     if runnable.HasField("barrier") or (code and not runnable.always_run):
                         continue
                     try:
+                        task.tell(runnable, index)
                         started.append(running := self.start(task, runnable, log))
                         status = 0 if runnable.background else running.wait(task, deadline)
                     except Unfit as error:
                         log.write(f"{error}\n".encode())
                         status = 1
+                    if status or not runnable.background:
+                        task.tell(runnable, index, status)
                     if task.halt is not None or time.monotonic() >= deadline:
                         return TIMEOUT if task.halt is None else task.halt
                     code = code or (0 if runnable.ignore_exit_status else status)

@@ -61,6 +61,14 @@ class Task:
         self.events.append(event)
         self.state = state
 
+    def tell(self, runnable, index, code=None):
+        """A runnable with a display name has an event when it starts, and one when it ends."""
+        if runnable.display_name and self.halt is None:
+            kind = runnable.WhichOneof("executable")
+            what = "started" if code is None else f"finished with exit code {code}"
+            words = f"{kind} at index #{index} with display name [{runnable.display_name}] {what}."
+            self.events.append({"type_": "RUNNABLE_EVENT", "description": words})
+
     def shown(self):
         status = {"state": self.state, "status_events": list(self.events)}
         return api.Task.pb()(name=self.name, status=status)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from batchyard.backends.remote.provider import Sighting
-from batchyard.runtime.cloud import EXIT_UNFIT
 from batchyard.runtime.formats import Status
+
+from .starts import why_not_started
 
 MACHINE_FAULTS: Mapping[int, tuple[Status, str]] = {
     50001: ("preempted", "its Spot VM was preempted"),
@@ -27,12 +28,6 @@ _EXITS: Mapping[int, tuple[Status, str]] = {
     137: ("memory", "its task was killed, most likely for lack of memory"),
     143: ("lost", "its VM told it to stop"),
 }
-_START_FAULTS = {
-    EXIT_UNFIT: "the service account needs roles/storage.objectAdmin on the workdir's bucket, and "
-    "an image that stages needs Python 3.11 or later",
-    **dict.fromkeys((126, 127), "its image lacks sh, sleep or python3, or a runnable's program"),
-}
-_ANY_CAUSE = "an image could not be pulled, a secret could not be read, or a runnable failed"
 _ADVICE = {
     "agent reporting": "the service account needs roles/batch.agentReporter, and the VMs a route "
     "to Google's APIs",
@@ -44,6 +39,7 @@ _QUOTAS = (
     r"Quota '?(\w+)'? exceeded\.\s+Limit: ([\d.]*\d)",
     r"Quota: (\w+), limit: ([\d.]*\d)",
 )
+_RUNNABLE_END = re.compile(r"with display name \[(.*)\] finished with exit code (\d+)")
 _DRAGGED = "its Batch job ended, as another of its tasks had failed"
 _PATIENCE_WITHOUT_QUOTA = 600.0
 _LONGEST_MESSAGE = 600
@@ -56,6 +52,8 @@ class Task(NamedTuple):
     state: str
     code: int = 0
     """Of its latest failure, though it may have been started again since."""
+    ends: tuple[tuple[str, int], ...] = ()
+    """If it failed, the display names and exit codes of the runnables that ended."""
 
     @property
     def is_over(self) -> bool:
@@ -74,12 +72,16 @@ def state_of(message: Any) -> str:
 def tasks_of(messages: Iterable[Any]) -> dict[int, Task]:
     found = {}
     for task in messages:
-        code = 0
+        code, ends = 0, {}
         # The plain message is read many times faster.
         for event in type(task).pb(task).status.status_events:
+            if end := _RUNNABLE_END.search(event.description):
+                ends[end[1]] = int(end[2])
+                continue
             said = re.search(r"with exit code (\d+)", event.description)
             code = event.task_execution.exit_code or (int(said[1]) if said else code)
-        found[int(task.name.rpartition("/")[2])] = Task(state_of(task), code)
+        index = int(task.name.rpartition("/")[2])
+        found[index] = Task(state_of(task), code, tuple(ends.items()) if code else ())
     return found
 
 
@@ -121,9 +123,11 @@ class Meaning:
             self._known[task] = self._sighting(task)
         return self._known[task]
 
-    def _exit(self, code: int) -> Sighting:
+    def _exit(self, task: Task) -> Sighting:
+        code = task.code or 50000
         if code < 50000 and code not in _EXITS:
-            cause = _START_FAULTS.get(code, _ANY_CAUSE)
+            runnables = [r for group in self._job.task_groups for r in group.task_spec.runnables]
+            cause = why_not_started(code, runnables, dict(task.ends))
             unclaimed = f"its task could not start (exit code {code}): {cause}{self._logs}"
             message = f"its task ended with exit code {code}"
             return Sighting("ended", message, unclaimed=unclaimed, lacks_program=code == 127)
@@ -140,7 +144,7 @@ class Meaning:
         if state in STOPPING:
             return Sighting("unclear")
         if task.is_over or task.is_requeued:
-            return self._exit(task.code or 50000)
+            return self._exit(task)
         if state == "FAILED":
             return self._dragged_along(task)
         if state == "SUCCEEDED":
@@ -153,7 +157,7 @@ class Meaning:
         """The job has failed, and this task was not at fault."""
         tasks = self._tasks.values()
         if culprit := next((other for other in tasks if other.state == "FAILED"), None):
-            cause = self._exit(culprit.code or 50000)
+            cause = self._exit(culprit)
             # What kept the first from starting would keep each of the others, a VM at a time.
             if cause.unclaimed and all(other.state != "SUCCEEDED" for other in tasks):
                 return structs.replace(cause, message=_DRAGGED)
