@@ -1,5 +1,7 @@
 """A wrong batch file is refused before any job starts, with the file, the line and the cause."""
 
+import json
+
 import pytest
 
 from batchyard import InvalidInput
@@ -80,6 +82,8 @@ ONE_FAULT = {
     "a: {run: x, each: {sheet: s.csv, distinct: [lanes]}}": 'no column "lanes"; did you mean',
     "a: {run: echo $lane, each: {sheet: s.csv, distinct: sample}}": "not among the distinct",
     "a: {run: cat $fastqs, each: s.csv}": 'script reads "fastqs", but s.csv has no column',
+    "a: {run: 'echo {sample}.bam', each: s.csv}": 'write "$sample", or put the braces in single',
+    """a: {run: 'x > "{o}"', outputs: {o: o.txt}}""": "{o} is not filled in in a script",
     "a: {run: x, each: s.csv, uses: [lame]}": 'no column "lame"; did you mean "lane"?',
     "a: {run: echo $index, each: [{count: 2}, {count: 3}]}": "comes from two parts of each",
     "a: {run: x, each: s.csv, env: {A: '{smaple}'}}": "To keep the braces, double them",
@@ -133,6 +137,22 @@ def test_a_cell_cannot_lead_an_output_out_of_its_folder(faults, pattern, cell):
     entry = f"a: {{run: x, each: s.csv, outputs: {{o: '{pattern}'}}}}"
     (fault,) = faults(jobs(entry), sheet=f"s,n\n{cell},1\n")
     assert f's.csv, row 2: column "s" holds "{cell}", which would lead output "o" out' in fault
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "tool -o '{sample}.fq'",
+        "tool -o {other}.fq {{lane}} # {sample}",
+        'sed "s/{sample}/$sample/"',
+        """python -c "for lane in 1, 2: print(f'{lane}')" """,
+        "cat <<END\n{sample}\nEND",
+    ],
+)
+def test_braces_that_are_meant_for_a_program_stay_in_a_script(project, script):
+    project.write("s.csv", SHEET)
+    project.write("b.yaml", jobs(f"a: {{each: s.csv, run: {json.dumps(script)}}}"))
+    assert len(load_batch("b.yaml", ()).run(dry_run=True, quiet=True).jobs) == 3
 
 
 def test_a_value_is_never_code_in_setup(faults):

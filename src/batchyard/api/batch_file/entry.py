@@ -212,6 +212,8 @@ class Prepared:
             needed = []
             if scope.sources and _HIDE_VARIABLES.isdisjoint(options):
                 needed = scripts.needed_variables(code)
+            if entry.run and "shell" not in options:
+                self._refuse_braces(entry.run, {*own, *scope.variables, *scope.params})
         for name in dict.fromkeys(named):
             with self.resolver.checking((entry.python or entry.run or Text()).line):
                 if name in own or self._pass(name) or name not in needed:
@@ -222,6 +224,16 @@ class Prepared:
             with self.resolver.checking(name.line):
                 if name not in own and not self._pass(str(name)):
                     raise NameFault(scope.missing(name))
+
+    def _refuse_braces(self, script: Text, known: set[str]) -> None:
+        """Every job would get the same literal text, and might well succeed."""
+        for name in scripts.braced_names(script):
+            if name in known:
+                self.resolver.fault(
+                    script.line,
+                    f"{{{name}}} is not filled in in a script, where values are variables: "
+                    f'write "${name}", or put the braces in single quotes to keep them',
+                )
 
     def _pass(self, name: str) -> bool:
         scope = self.scope

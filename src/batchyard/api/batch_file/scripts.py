@@ -13,6 +13,7 @@ _LOOKED_UP = re.compile(rf"(?i:environ(?:\.get)?|getenv|\$ENV)[\[({{]\\?[\"']?({
 
 _PIECE = re.compile(r"""\\.|(?<!\S)\#[^\n]*|'[^']*'|"((?:\\.|[^"\\])*+)"|\$\{?\w+\}?""", re.DOTALL)
 _NEEDED = re.compile(r"\\.|\$([a-z]\w*)|\$\{([a-z]\w*)\}", re.ASCII | re.DOTALL)
+_BRACED = re.compile(rf"(?<![${{%@\\])\{{({_NAME})\}}", re.ASCII)
 _UNFORESEEABLE = re.compile(r"<<|\b(?:source|eval|module|conda)\b|(?:^|[\s;&|(])\.\s|set \+\w*[uo]")
 
 INHERITED = frozenset(
@@ -52,3 +53,16 @@ def needed_variables(script: str) -> list[str]:
     # A name that also stands without $, or with a default, may be set or tested somewhere.
     handled = set(re.findall(r"(?<![\w${])\w+", script) + re.findall(r"\$\{(\w+):?[-=+?]", script))
     return [name for name in dict.fromkeys(names) if name and name not in handled]
+
+
+def braced_names(script: str) -> list[str]:
+    """Names written as `{name}` that it never reads, outside what may be another program's code.
+
+    >>> braced_names('''cp {a} "{b}.txt" '{c}' {d} "$d"''')
+    ['a', 'b']
+    """
+    if "<<" in script:
+        return []
+    plain = _PIECE.sub(lambda piece: piece[1] if piece[1] and "'" not in piece[1] else " ", script)
+    named = named_variables(script)
+    return [name for name in dict.fromkeys(_BRACED.findall(plain)) if name not in named]
