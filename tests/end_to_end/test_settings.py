@@ -113,6 +113,9 @@ WRONG = {
     'default = "far"': "missing required field `queue`",
     "a" + ".a" * 50_000 + " = 1": "nested too deeply",
     "a = " + "[" * 50_000: "nested too deeply",
+    '[targets.t]\nbackend = "slurm"\ndefault = "t"': "line 3: default chooses the target only",
+    '[targets.t.defaults]\ntime = "1h"\ndefault = "t"': "move it above the first [table]",
+    '[targets.local]\nengine = "singularity"': 'is not one of "auto", "docker", "podman"',
 }
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import msgspec
 
@@ -116,7 +116,10 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
         try:
             values[key] = _fitted(value, types[key], origin(key).typed)
         except msgspec.ValidationError as error:
-            faults.append(fault(f"{key}: {error}", key))
+            cause = str(error)
+            if get_origin(types[key]) is Literal:
+                cause = f"{quoted(str(value))} is not one of {listed(get_args(types[key]))}"
+            faults.append(fault(f"{key}: {cause}", key))
     cwd, workdir = defaults.get("cwd"), values.get("workdir")
     if "://" in str(cwd) and isinstance(workdir, str) and "://" not in workdir:
         if workdir[:1] not in ("", "/", "~"):

@@ -177,6 +177,12 @@ def _read_file(path: str, label: str) -> Settings:
         targets[name] = {
             key: Setting(value, origin("targets", name, *key)) for key, value in _leaves(table, ())
         }
+        # TOML puts a line at the file's end in the last table, and jobs would run elsewhere.
+        for key in targets[name].keys() & {("default",), ("defaults", "default")}:
+            faults.append(
+                f"{targets[name][key].origin}: default chooses the target only at the top of the "
+                "file; move it above the first [table]"
+            )
     if faults:
         raise InvalidInput(*sorted(faults))
     leaves = _leaves({"buckets": document.get("buckets", {})}, ())
