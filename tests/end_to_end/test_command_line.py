@@ -122,6 +122,12 @@ def test_a_thousand_like_failures_are_one_entry(project):
     [
         ("""b.shell("sh scripts/foo.sh")""", 'add files=["scripts/foo.sh"]'),
         ("""b.python(lambda: open("scripts/foo.sh"))""", 'add files=["scripts/foo.sh"]'),
+        ("""b.shell("cat {x}", inputs={"x": "scripts/foo.sh"})""", 'write "$x" in its place'),
+        (
+            """a = b.shell("false", outputs={"o": "o"}); b.shell(f"cat {a['o']}")""",
+            'the path of "o" is pasted into the script',
+        ),
+        ("""b.shell("echo $nope", shell="sh")""", '"$nope" is not among its inputs'),
         ("""b.shell("seq 1 100000 | head -1")""", "strict=False"),
         ("""b.shell("touch o", outputs={"out": "o"})""", 'write to "$out"'),
     ],
@@ -129,6 +135,12 @@ def test_a_thousand_like_failures_are_one_entry(project):
 def test_common_failures_say_the_way_out(project, job, words):
     project.write("scripts/foo.sh", "")
     assert words in failing(project, job)
+
+
+def test_debug_is_not_suggested_for_a_job_that_could_not_be_started(project):
+    stderr = failing(project, """b.shell("true", name="a", shell="no-such-shell")""")
+    assert 'job "a" failed' in stderr
+    assert "batchyard debug" not in stderr
 
 
 def test_a_log_keeps_its_bytes_and_cannot_drive_the_terminal(project):

@@ -18,6 +18,7 @@ _NOT_FOUND = (
     r"(?i)no such file|not found|can't open|cannot (open|access|stat|find)|could not (open|find)"
     r"|couldn't open|does not exist|failed to open|unable to open|no module named"
 )
+_UNSET = r"(\w+): (?:unbound variable|parameter not set)"
 
 Failed = tuple[JobSpec, Report]
 
@@ -76,6 +77,15 @@ def _undeclared_file(spec: JobSpec, stderr: str, root: str) -> str | None:
     return None
 
 
+def _pasted_path(spec: JobSpec, stderr: str, root: str) -> str | None:
+    """A path in the project that the script spells out, as an f-string does, and did not find."""
+    for line in reversed(stderr.splitlines()):
+        found = re.search(re.escape(root) + r"/([^\s'\":]+)", line)
+        if found and found[0] in spec.script and re.search(_NOT_FOUND, line):
+            return os.path.basename(found[1]) if found[1].startswith(".") else found[1]
+    return None
+
+
 def _hint(spec: JobSpec, report: Report, layout: Layout) -> str | None:
     assert report.failure
     reason, stderr = report.failure.reason, report.failure.stderr
@@ -86,6 +96,11 @@ def _hint(spec: JobSpec, report: Report, layout: Layout) -> str | None:
             f'"{path}" is in the project, but a job starts in an empty folder; '
             f'add files=["{path}"], or declare it as an input or output'
         )
+    if path := _pasted_path(spec, stderr, layout.root):
+        return (
+            f'the path of "{path}" is pasted into the script, so the job neither waits for it nor '
+            "is given it; declare it as an input or output, and use that variable"
+        )
     if reason == "exit" and report.exit_code == 141 and not spec.call:
         return (
             "a broken pipe: a program was still writing when the next one (head?) had stopped "
@@ -93,8 +108,13 @@ def _hint(spec: JobSpec, report: Report, layout: Layout) -> str | None:
         )
     if reason == "memory":
         return "ask for more memory, or set retries: each retry after this gets twice as much"
-    if reason == "exit" and (match := re.search(r"(\w+): unbound variable", stderr)):
+    if reason == "exit" and (match := re.search(_UNSET, stderr)):
         return f'"${match[1]}" is not among its inputs, outputs, params or env'
+    is_scripts_own = reason in ("exit", "missing-output") and spec.options.shell == "bash"
+    for variable in spec.inputs + spec.outputs + spec.params if is_scripts_own else ():
+        name = variable.name
+        if f"{{{name}}}" in spec.script and not re.search(rf"\$\{{?{name}\b", spec.script):
+            return f'{{{name}}} is not filled in in a script; write "${name}" in its place'
     return None
 
 
@@ -125,10 +145,16 @@ def describe_failures(failed: Sequence[Failed], layout: Layout) -> list[str]:
     lines = [line for kind in kinds[:_MOST_KINDS] for line in _entry(kind, layout)]
     if rest := sum(map(len, kinds[_MOST_KINDS:])):
         lines.append(f"and {counted(rest, 'more job')} failed otherwise; see `batchyard status`")
-    if tried := next((kind[0][1] for kind in kinds if kind[0][1].key), None):
+    if tried := next((kind[0][1] for kind in kinds if _was_started(kind[0][1])), None):
         ending = "-- " * tried.name.startswith("-") + shlex.quote(tried.name)
         lines.append(f"to try it by hand: batchyard debug {ending}")
     return lines
+
+
+def _was_started(report: Report) -> bool:
+    """If not, as when Slurm refused it, trying it by hand shows nothing."""
+    assert report.failure
+    return bool(report.key) and (report.failure.reason != "setup" or report.exit_code is not None)
 
 
 def _entry(kind: Sequence[Failed], layout: Layout) -> list[str]:
