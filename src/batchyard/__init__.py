@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from .api.files import File, Temp
     from .api.job import Job, JobFailed, Output
     from .api.run import BatchFailed, Run, TargetInfo
+    from .api.sheets import read_sheet
     from .core.errors import BatchBusy, BatchyardError, InvalidInput
-    from .readers.sheets import read_sheet
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,7 +48,7 @@ _HOMES = {
     "Run": "api.run",
     "TargetInfo": "api.run",
     "Temp": "api.files",
-    "read_sheet": "readers.sheets",
+    "read_sheet": "api.sheets",
     "without_traceback": "api.exits",
 }
 

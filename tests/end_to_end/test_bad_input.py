@@ -19,6 +19,7 @@ CASES = [
         lambda b: b.shell("true", inputs={"x": "dta.txt"}),
         'does not exist, and no job makes it; did you mean "data.txt"',
     ),
+    (lambda b: b.shell("true", inputs={"x": "*.txt"}), "a pattern is not expanded here"),
     (lambda b: b.shell("true", inputs={"x": "data.txt/"}), "is not a directory"),
     (
         lambda b: b.shell("true", inputs={"x": File("data", suffixes=[".txt", ".i"])}),
@@ -74,7 +75,10 @@ CASES = [
     (lambda b: b.shell("true", inputs={"x": File("f", suffixes=3)}), "suffixes must be a list"),
     (lambda b: b.python("f"), "is not a function"),
     (lambda b: b.python(lambda x: x, params={"y": 1}), "cannot be called so"),
+    (lambda b: b.python(lambda x: x), "arguments go after the function, or by name in params"),
+    (lambda b: b.python(abs(1)), "pass it without calling it"),
     (lambda b: b.python(id, threading.Lock()), "lock"),
+    (lambda b: b.python(lambda x: x, threading.Lock()), 'job "lambda/'),
     (lambda b: b.save("nowhere", "copy"), '"nowhere" does not exist'),
 ]
 
@@ -110,6 +114,36 @@ def test_a_list_may_be_named_where_the_shell_does_not_expand_it(batch):
 def test_a_misspelt_output_is_refused_where_it_is_asked_for(batch):
     with pytest.raises(KeyError, match='did you mean "bam"'):
         batch.shell("true", outputs={"bam": "a.bam"})["bma"]
+    with pytest.raises(KeyError, match='no output "out"; it has "bam"'):
+        batch.shell("true", outputs={"bam": "b.bam"})["out"]
+
+
+@pytest.mark.slow
+def test_a_result_before_the_run_says_the_next_step_with_no_traceback(project):
+    code = "import batchyard; batchyard.Batch('b').shell('true', name='a').result()"
+    assert project.python("-c", code, status=1).stderr == (
+        'batchyard: job "a" has not run, so its results are not there yet; call run() first\n'
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("read_sheet('absent.csv')", "absent.csv: no such file"),
+        ("Executor(mem='1G')", 'Executor: there is no option "mem"'),
+        ("Executor(on='nowhere')", 'there is no target "nowhere"'),
+    ],
+)
+def test_a_fault_outside_a_batch_has_no_traceback_either(project, call, words):
+    stderr = project.python("-c", f"import batchyard; batchyard.{call}", status=2).stderr
+    assert stderr.startswith(f"batchyard: {words}")
+
+
+def test_a_misspelt_group_in_a_pattern_suggests_the_group(batch):
+    batch.shell("true", name="words/a")
+    with pytest.raises(InvalidInput, match='did you mean "words"'):
+        batch.run(only=["word"])
 
 
 @pytest.mark.slow

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchyard.core.errors import InvalidInput
+from batchyard import InvalidInput, read_sheet
 from batchyard.readers import sheets
-from batchyard.readers.sheets import read_sheet, table, workbook
+from batchyard.readers.sheets import table, workbook
 
 CLEAN = "sample_id,fastq,dose\n007,data/größe.fq,1.10\nno,data/b.fq,1e3\n"
 ROWS = [

@@ -157,7 +157,10 @@ class Drafter:
         call = None
         try:
             if not callable(function):
-                raise ValueError(f"{function!r:.60} is not a function")
+                raise ValueError(
+                    f"{function!r:.60} is not a function; "
+                    "pass it without calling it, as in batch.python(fn, 1, 2)"
+                )
             names = (*[v.name for v in ins + outs], *keywords) if ins or outs or keywords else ()
             self._causes += function_faults(function, len(args), names)
             call = (self._freezer or self._make_freezer()).freeze(function, args, keywords)
@@ -165,7 +168,7 @@ class Drafter:
             self._causes.append(str(error))
         if call and options.cache and (cause := call.function.unstable or call.unstable):
             warnings.warn(f'"{call.function.label}" is never reused: {cause}', stacklevel=3)
-        label = "" if call else str(getattr(function, "__name__", "python"))
+        label = "" if call else str(getattr(function, "__name__", "python")).strip("<>")
         return self._add(name, options, label, call, ins, outs, (), after, place)
 
     def placeholder(

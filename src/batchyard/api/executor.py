@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from msgspec import structs
 
-from batchyard.core.errors import InvalidInput
+from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.report import Report
 from batchyard.core.spec import STATE_FOLDER, JobSpec
 from batchyard.core.states import State
@@ -30,6 +30,7 @@ from batchyard.snapshot.freezer import Freezer
 
 from . import session
 from .batch import Batch
+from .exits import without_traceback
 from .job import error_of
 from .targets import target_finder
 
@@ -169,14 +170,18 @@ class Executor(concurrent.futures.Executor):
         if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
             faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
         if faults:
-            raise InvalidInput(*(f"Executor: {fault}" for fault in faults))
+            raise without_traceback(InvalidInput(*(f"Executor: {fault}" for fault in faults)))
         self._template = JobSpec("each call", "calls", parsed)
         self._freezer = Freezer(root, lambda handle: None, (), hashing=False)
         self._lock = threading.Lock()
         self._submitted = 0
         self._is_shut = False
         settings = RunSettings(target_finder(root, on or session.current.on), parallel)
-        self._calls = _Calls(root, settings, self._template)
+        try:
+            self._calls = _Calls(root, settings, self._template)
+        except BatchyardError as error:
+            without_traceback(error)
+            raise
         atexit.register(self._at_exit)
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:

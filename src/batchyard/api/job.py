@@ -150,7 +150,10 @@ class Job:
                 if variable.shape == "one":
                     return Output(self, variable.items[0])
                 return self._collection(variable).copy()
-        hint = nearest(str(name), [variable.name for variable in outputs])
+        from batchyard.readers.text import listed
+
+        names = [variable.name for variable in outputs]
+        hint = nearest(str(name), names) or f"; it has {listed(names) or 'none'}"
         fault = self._spec.fault(f'it has no output "{name}"{hint}')
         raise without_traceback(NoSuchOutput(*self._batch._drafter.faults, fault))
 
@@ -168,7 +171,9 @@ class Job:
         if report.state in DONE:
             return report
         if report.state is State.WAITING:
-            raise NotRun(f'job "{self.name}" has not run, so its results are not there yet')
+            cause = f'job "{self.name}" has not run, so its results are not there yet'
+            step = "" if self._batch._reports else "; call run() first"
+            raise without_traceback(NotRun(cause + step))
         raise error_of(report)
 
     def log(self, stream: Literal["stdout", "stderr"] = "stdout") -> str:
@@ -228,14 +233,18 @@ class Output:
         from pathlib import Path
 
         if not self._file.directory:
-            raise InvalidInput(f"{self!r} is not a directory, so it has no files()")
+            raise without_traceback(
+                InvalidInput(f"{self!r} is not a directory, so it has no files()")
+            )
         if not glob or os.path.isabs(glob) or ".." in glob.split("/"):
-            raise InvalidInput(f'"{glob}" is not a pattern for files inside {self!r}')
+            raise without_traceback(
+                InvalidInput(f'"{glob}" is not a pattern for files inside {self!r}')
+            )
         self._job._require_done()
         where = os.fspath(self)
         is_known = "://" in where or where in self._job._batch._layout.listings
         if not (is_known or self._file.optional or os.path.exists(where)):
-            raise NotRun(f"{self!r} was removed after the run; call run() again")
+            raise without_traceback(NotRun(f"{self!r} was removed after the run; call run() again"))
         names = self._names(glob)
         globbed = self._job._batch._globbed.setdefault(self._job._index, {})
         globbed[self._file, glob] = hash(names)

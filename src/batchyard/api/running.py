@@ -64,8 +64,9 @@ def _unmatched(
     for layout in layouts_in(batch._layout.root) if absent else ():
         with JournalReader(layout) as journal:
             names += journal.names()
+    known = [*names[:2000], *(name.partition("/")[0] for name in names[:2000])]
     faults = [
-        f'--{flag} "{pattern}" matches no job{nearest(pattern, names[:2000])}'
+        f'--{flag} "{pattern}" matches no job{nearest(pattern, known)}'
         for flag, pattern in absent
         if not _matches_any(pattern, names)
     ]

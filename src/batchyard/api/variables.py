@@ -117,5 +117,6 @@ def _bind(function: Callable[..., object], count: int, names: tuple[str, ...]) -
     try:
         signature.bind(*range(count), **dict.fromkeys(names))
     except TypeError as error:
-        return (f"its function cannot be called so: {error}",)
+        step = "; arguments go after the function, or by name in params"
+        return (f"its function cannot be called so: {error}{step * ('missing' in str(error))}",)
     return ()

@@ -206,6 +206,8 @@ def _has_entries(folder: str) -> bool:
 
 def _similar(where: str) -> str:
     folder, name = os.path.split(where)
+    if "*" in where:
+        return "; a pattern is not expanded here, so list the files or name their directory"
     try:
         with os.scandir(folder) as entries:
             return nearest(name, [entry.name for entry in islice(entries, 500)])

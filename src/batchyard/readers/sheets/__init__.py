@@ -1,10 +1,10 @@
 """Sample sheets: CSV, TSV, xlsx and JSON Lines in, named columns of text out."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from batchyard.core.errors import InvalidInput
-from batchyard.readers.sheets.table import Sheet, find_column, missing_column
+from batchyard.readers.sheets.table import Sheet
 from batchyard.readers.text import MIB, decode, read_bytes
 from batchyard.storage.paths import is_url
 
@@ -14,35 +14,6 @@ _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file; save it as plain xlsx or CSV",
     b"\x1f\x8b": "compressed; unpack it first",
 }
-
-
-def read_sheet(
-    path: str | os.PathLike[str], *, columns: Iterable[str] | None = None
-) -> list[dict[str, str]]:
-    """The rows of a CSV, TSV, xlsx or JSON Lines file, with every cell as text.
-
-    Keys are the header's names in lower case with underscores: `Sample ID` gives `sample_id`.
-    With `columns`, rows hold just those, spelt as you give them, and a missing one is refused.
-
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "samples.csv")
-    ...     _ = path.write_text("Sample ID;Dose\\n007;1.10\\n")
-    ...     read_sheet(path)
-    [{'sample_id': '007', 'dose': '1.10'}]
-    """
-    label = os.fspath(path)
-    wanted = [columns] if isinstance(columns, str) else list(columns or ())
-    sheet = load_sheet(os.path.expanduser(label), label, wanted)
-    if columns is None:
-        return [dict(zip(sheet.columns, row, strict=True)) for row in sheet.rows]
-    places: dict[str, int] = {}
-    for name in wanted:
-        if (found := find_column(name, sheet.columns)) is not None:
-            places[name] = sheet.columns.index(found)
-    if faults := [missing_column(name, sheet) for name in wanted if name not in places]:
-        raise InvalidInput(*faults)
-    return [{name: row[place] for name, place in places.items()} for row in sheet.rows]
 
 
 def load_sheet(path: str, label: str, expected: Collection[str] = (), root: str = "") -> Sheet:
