@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support import wait_for
 from testbeds.slurm import Slurm
 
 COMMANDS = ("sbatch", "squeue", "scancel", "scontrol", "sacct")
@@ -51,7 +52,11 @@ class Site:
 
 
 def _site(slurm, project, monkeypatch):
-    yield Site(slurm, project, monkeypatch)
+    site = Site(slurm, project, monkeypatch)
+    # An earlier test's jobs may still be ending, or its driver may have sent one more.
+    slurm.run("scancel", "--me")
+    wait_for(lambda: not site.queue())
+    yield site
     print(slurm.run("squeue", "--states=all"), slurm.run("sinfo"), slurm.logs(), sep="\n")
     subprocess.run(["scancel", "--me"], env=slurm.env, check=False)
 
