@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,11 @@ os.environ.update(
 for name in list(os.environ):
     if name.startswith("BATCHYARD_") and not name.startswith("BATCHYARD_TEST_"):
         del os.environ[name]
+
+# `nohup` and `&` ignore these, and so would the commands that tests send them to.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_addoption(parser):

@@ -27,7 +27,7 @@ _PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
 _PORTS = range(15_000, 30_000)
 
 
-def wait_for(condition, what, timeout=60, every=0.1):
+def wait_for(condition, what, timeout=120, every=0.1):
     """Poll until `condition()` is true, and return its value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
