@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from batchyard import Batch, Temp
 from batchyard.cli import main
-from support import Project, needs
+from support import Project, needs, wait_for
 
 pytestmark = [pytest.mark.slow, needs("chromium"), pytest.mark.xdist_group("browser")]
 
@@ -167,6 +167,11 @@ def test_a_batch_is_reported_while_it_runs_and_after_its_driver_has_died(project
     assert "Its driver is gone" in page.inner_text("header")
     assert [row[:2] for row in rows(page, "#jobs")] == [["first", "running"], ["second", "waiting"]]
     assert "running" in page.inner_text("#legend")
+    project.open_gate()
+    wait_for(lambda: project.states("status")["first"] == "succeeded")
+    page = opened()
+    assert [row[1] for row in rows(page, "#critical-path")] == ["first"]
+    assert [row[0] for row in rows(page, "#resources")] == ["first"]
 
 
 def test_the_latest_batch_is_reported_even_an_empty_one_and_a_bad_place_is_refused(project, opened):

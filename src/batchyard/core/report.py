@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 _MOST_GROUPS = 12
 OTHER_GROUPS = "(others)"
+UNPUBLISHED = "the next run publishes its outputs"
+"""The `why` of a job that succeeded with no driver."""
 
 
 class Failure(Struct, gc=False):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Backend, Context
 from batchyard.core.errors import BatchBusy, BatchyardError
-from batchyard.core.report import UNSETTLED, Report, Tally
+from batchyard.core.report import UNPUBLISHED, UNSETTLED, Report, Tally
 from batchyard.core.states import State
 from batchyard.core.targets import Target
 from batchyard.core.text import printable
@@ -72,13 +72,6 @@ def finished_work(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> "l
     return [outcome for outcome in found if outcome.get("status") == "ok"]
 
 
-def present_reports(journal: JournalReader, run: int, has_driver: bool) -> list[tuple[str, Report]]:
-    """A run's jobs with their groups, as they stand now even if its driver has died."""
-    reports = journal.reports(run)
-    bring_up_to_date(journal, reports, journal.open_attempts(), has_driver)
-    return list(reports.values())
-
-
 def bring_up_to_date(
     journal: JournalReader,
     reports: Mapping[int, tuple[str, Report]],
@@ -111,7 +104,7 @@ def _hear(report: Report, news: "Outcome") -> None:
         report.state, report.attempts = State.WAITING, report.attempts - 1
     elif status == "ok":
         report.state, report.exit_code, report.failure = State.SUCCEEDED, 0, None
-        report.why = "the next run publishes its outputs"
+        report.why = UNPUBLISHED
     else:
         report.state, report.exit_code = State.FAILED, news.get("exit_code")
         report.failure = failure_of(news, "")
@@ -164,7 +157,7 @@ def _cancel_leftovers(journal: Journal) -> int:
         if report.state in UNSETTLED:
             report.state = State.SUCCEEDED if job in finished else State.CANCELLED
             if job in finished:
-                report.why = "the next run publishes its outputs"
+                report.why = UNPUBLISHED
             journal.put_job(job, group, report)
     journal.put_tally(tally_of(list(reports.values())), ended=True, active=run.active)
     journal.commit()

@@ -29,7 +29,10 @@ def _header(facts: Facts) -> Markup:
     run, total = facts.run, facts.total()
     end, standing = run.ended, ""
     if end is None:
-        end = facts.now if facts.has_driver else run.active
+        # Jobs may have outlasted their driver.
+        endings = (a.ending for a in facts.attempts if a.ending and a.run == run.id)
+        ends = [e.started + e.seconds for e in endings if e.started and e.seconds]
+        end = facts.now if facts.has_driver else max([run.active, *ends])
         standing = " It is still running." if facts.has_driver else " Its driver is gone."
     counts = [
         tag("button", tag("b", f"{count:,}"), state, data_state=state, style=f"--state:{colour}")

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from batchyard.core.report import OTHER_GROUPS, UNSETTLED, Group, Report
 from batchyard.core.states import State
-from batchyard.driver.leftovers import present_reports
+from batchyard.driver.leftovers import bring_up_to_date
 from batchyard.journal.history import History, PastAttempt
 from batchyard.journal.layout import Layout
 from batchyard.journal.lock import live_owner
@@ -52,11 +52,15 @@ class Facts:
             reports, parents = history.reports(run.id), history.parents(run.id)
             attempts = [a for a in history.every_attempt() if a.job in reports]
             self.starts = history.run_starts()
-            present = [] if run.ended else present_reports(history, run.id, self.has_driver)
+            left = [] if run.ended else history.open_attempts()
+            news = bring_up_to_date(history, reports, left, self.has_driver) if left else {}
+        for attempt in attempts if news else ():
+            if "status" in (outcome := news.get(attempt.key, {})):
+                attempt.status = outcome["status"]
+                attempt.ending = Ending(*map(outcome.get, Ending.__struct_fields__))
         self.now = time.time()
-        latest = {report.name: report for _, report in present}
         self.by_id = {
-            id: JobFacts(number, group, latest.get(report.name, report))
+            id: JobFacts(number, group, report)
             for number, (id, (group, report)) in enumerate(sorted(reports.items()))
         }
         self.jobs = list(self.by_id.values())
