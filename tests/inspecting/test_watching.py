@@ -5,10 +5,12 @@ import os
 import signal
 
 import pytest
+from click.testing import CliRunner
 
 from batchyard import Batch
+from batchyard.cli import main
 from inspecting.commands import printed
-from support import Project, wait_for
+from support import BATCHYARD, Project, wait_for
 from terminal import Terminal
 
 ALL = os.cpu_count() + 2
@@ -90,6 +92,9 @@ def test_a_waiting_job_says_what_it_waits_for_with_or_without_a_driver(project, 
     assert 'waits for "first"' in printed("status")
     assert printed("list").endswith("its driver died\n")
     assert "is not running" in project.cli("logs", "-f", "child").stderr
+    project.open_gate()
+    wait_for(lambda: jobs("status")["first"]["state"] == "succeeded")
+    assert printed("status", "first").endswith("first  the next run publishes its outputs\n")
 
 
 @pytest.mark.slow
@@ -150,3 +155,47 @@ def test_follow_goes_on_through_a_retry_and_cannot_drive_the_terminal(project):
     project.finish(process)
     assert printed("logs", "job", "--attempt", "1") == "try 1\x1b[2J\n"
     assert printed("logs", "job", "--stdout") == ""
+
+
+def told(*arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False).stderr
+
+
+def test_logs_says_when_they_are_of_an_earlier_run_or_may_have_been_cleaned(project):
+    for first, second in [("true", "echo one"), ("true", "echo two"), ("false", "echo three")]:
+        batch = Batch("b")
+        batch.shell(second, name="job", after=[batch.shell(first)])
+        batch.run(quiet=True, check=False)
+    assert printed("logs", "job") == "two\n"
+    assert "this is from run 2; in run 3 its state is skipped" in told("logs", "job")
+    printed("clean", "--yes")
+    for flags in ([], ["--follow"]):
+        assert "`batchyard clean` removed it" in told("logs", "job", "--attempt", "1", *flags)
+
+
+def test_a_name_in_two_batches_is_pointed_out_and_a_damaged_one_blocks_no_other(project):
+    for name in ("One", "two"):
+        batch = Batch(name)
+        batch.shell(f"echo {name}", name="job")
+        batch.run(quiet=True)
+    assert 'this is "job" of batch "two"; "One" has one too' in told("logs", "job")
+    project.write(".batchyard/two/journal.sqlite", "junk")
+    assert "is damaged" in printed("status", status=1)
+    assert printed("logs", "job", "--batch", "One") == "One\n"
+
+
+def test_a_removed_current_folder_is_explained(project):
+    project.folder.rmdir()
+    assert "the current folder no longer exists" in printed("status", status=2)
+
+
+@pytest.mark.slow
+def test_an_output_that_lacks_a_character_or_room_gives_no_traceback(project):
+    batch = Batch("b")
+    batch.shell("true", name="日本")
+    batch.run(quiet=True)
+    assert "\\u65e5\\u672c" in project.cli("status", env={"PYTHONIOENCODING": "latin-1"}).stdout
+    shell = ["sh", "-c", 'exec "$@" 1</dev/null', "sh", *BATCHYARD]
+    assert project.cli("status", "--json", command=shell, status=1).stderr == (
+        "batchyard: cannot write to standard output: bad file descriptor\n"
+    )

@@ -6,9 +6,11 @@ import click
 
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.core.spec import matcher
-from batchyard.journal.layout import Layout, layouts_in
+from batchyard.journal.layout import Layout, folder_name, layouts_in
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import RunRow
+
+from .output import tell
 
 batch_option = click.option(
     "-b", "--batch", metavar="NAME", help="Which batch, if there are several."
@@ -23,11 +25,16 @@ attempt_option = click.option(
 
 def find_batches(name: str | None) -> list[tuple[Layout, RunRow]]:
     """Those of the nearest folder, from here up, that has any; the latest to run comes last."""
-    folder = os.getcwd()
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        raise InvalidInput("the current folder no longer exists; `cd` to the project") from None
     while not (layouts := layouts_in(folder)) and folder != "/":
         folder = os.path.dirname(folder)
+    # One that is named is not held up by another's damaged journal.
+    named = [each for each in layouts if name and each.folder.endswith(f"/{folder_name(name)}")]
     found = []
-    for layout in layouts:
+    for layout in named or layouts:
         with JournalReader(layout) as journal:
             if run := journal.last_run():
                 found.append((layout, run))
@@ -42,13 +49,18 @@ def find_batches(name: str | None) -> list[tuple[Layout, RunRow]]:
 
 def find_job(job: str, batch: str | None) -> tuple[Layout, int]:
     """By its name, in the latest batch that has it; or by a pattern that matches one job."""
-    known = []
-    for layout, _ in reversed(find_batches(batch)):
+    known, exact = [], []
+    for layout, run in reversed(find_batches(batch)):
         with JournalReader(layout) as journal:
             names = journal.names()
         if job in names:
-            return layout, names[job]
-        known += [(layout, number, name) for name, number in names.items()]
+            exact.append((layout, names[job], run.batch))
+        elif not exact:
+            known += [(layout, number, name) for name, number in names.items()]
+    if len(exact) > 1:
+        tell(f'this is "{job}" of batch "{exact[0][2]}"; "{exact[1][2]}" has one too: see --batch')
+    if exact:
+        return exact[0][:2]
     is_match = matcher([job])
     matches = [entry for entry in known if is_match(entry[2])]
     if len(matches) == 1:

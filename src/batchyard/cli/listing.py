@@ -17,7 +17,7 @@ from batchyard.journal.rows import RunRow
 from batchyard.ui import summaries
 
 from .batches import batch_option, find_batches
-from .output import as_lines, json_option, print_json
+from .output import json_option, print_json, print_lines
 
 _MOST_RUNS = 10
 _NOTES = {"running": "; under way", "abandoned": "; its driver died", "finished": ""}
@@ -60,7 +60,7 @@ def listing(batch: str | None, list_all: bool, as_json: bool) -> None:
         ]
         print_json({"batches": entries})
     else:
-        print(as_lines(line for name, _, runs in batches for line in _lines(name, runs, list_all)))
+        print_lines(line for name, _, runs in batches for line in _lines(name, runs, list_all))
 
 
 def _runs(layout: Layout) -> list[_Run]:

@@ -1,5 +1,6 @@
 """`batchyard logs`: what an attempt of a job printed, or is printing."""
 
+import os
 from contextlib import closing
 from tempfile import SpooledTemporaryFile
 
@@ -39,6 +40,8 @@ def logs(
             for stream, data in following.follow(story, chosen, bool(only), tell):
                 if only in ("", stream):
                     printer.write(data, "" if only or stream == "both" else stream)
+            if chosen and not printer.has_printed:
+                _tell_of_silence(story, chosen, has_ended=True)
         elif chosen := chosen or following.attempt_to_show(story):
             _print(story, chosen, only)
         else:
@@ -53,6 +56,9 @@ def _print(story: Story, attempt: AttemptRow, only: str) -> None:
     printer, count = LogPrinter(), len(story.attempts)
     if count > 1:
         tell(f"attempt {story.number_of(attempt)} of {count}; --attempt N shows another")
+    if not story.report.attempts and story.report.state != "reused" and attempt.run != story.run.id:
+        state = story.report.state
+        tell(f"this is from run {attempt.run}; in run {story.run.id} its state is {state}")
     if attempt.key != story.open_key:
         for name in [only] if only else STREAMS:
             printer.copy(f"{story.layout.attempt(attempt.key)}/{name}", name)
@@ -68,5 +74,13 @@ def _print(story: Story, attempt: AttemptRow, only: str) -> None:
             while data := errors.read(1 << 20):
                 printer.write(data, "stderr")
     if not printer.has_printed:
-        so_far = attempt.status is None
-        tell(f'job "{story.report.name}" has no output to show{" yet" * so_far}')
+        _tell_of_silence(story, attempt, has_ended=attempt.status is not None)
+
+
+def _tell_of_silence(story: Story, attempt: AttemptRow, has_ended: bool) -> None:
+    message = f'job "{story.report.name}" has no output to show{" yet" * (not has_ended)}'
+    # A quiet success leaves no folder either, so the two cannot be told apart.
+    is_spared = attempt.key in (story.attempts[-1].key, story.record and story.record.key)
+    if not is_spared and not os.path.exists(story.layout.attempt(attempt.key)):
+        message += ": that attempt printed nothing, or `batchyard clean` removed it"
+    tell(message)

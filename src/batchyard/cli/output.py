@@ -1,6 +1,7 @@
 """Prints what users and their jobs wrote, so that it cannot drive a terminal."""
 
 import codecs
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from collections.abc import Iterable
 import click
 import msgspec
 
+from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.text import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
@@ -15,6 +17,26 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 def as_lines(lines: Iterable[str]) -> str:
     return printable("\n".join(line.replace("\n", "\\n") for line in lines))
+
+
+def put(data: str | bytes) -> None:
+    """To standard output, at once. What its encoding lacks is spelt out."""
+    if isinstance(data, str):
+        data = data.encode(sys.stdout.encoding, "backslashreplace")
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        # Or Python would try the rest again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise BatchyardError(f"cannot write to standard output: {explained(error)}") from None
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    put(as_lines(lines) + "\n")
 
 
 def tell(message: str) -> None:
@@ -27,7 +49,7 @@ def print_json(document: object) -> None:
         # JSON escapes only the first 32 controls.
         controls = "[\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
         data = re.sub(controls, lambda m: f"\\u{ord(m[0]):04x}", data.decode()).encode()
-    sys.stdout.buffer.write(data + b"\n")
+    put(data + b"\n")
 
 
 class LogPrinter:
@@ -43,8 +65,7 @@ class LogPrinter:
     def write(self, data: bytes, heading: str = "") -> None:
         self.has_printed = True
         if not self._is_terminal:
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
+            put(data)
             return
         if heading != self._heading:
             self._heading = heading
@@ -53,8 +74,7 @@ class LogPrinter:
             self._decoders[heading] = codecs.getincrementaldecoder("utf-8")("replace")
         text = self._decoders[heading].decode(data).replace("\r\n", "\n").replace("\r", "\n")
         self._is_midline = not text.endswith("\n")
-        sys.stdout.write(printable(text))
-        sys.stdout.flush()
+        put(printable(text))
 
     def copy(self, path: str, heading: str = "") -> None:
         try:

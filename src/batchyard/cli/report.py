@@ -10,6 +10,7 @@ from batchyard.core.text import printable
 from batchyard.ui.report import page
 
 from .batches import batch_option, find_batches
+from .output import put
 
 
 @click.command()
@@ -24,7 +25,7 @@ def report(output: str, batch: str | None) -> None:
     with without_collection():
         html = page(layout).encode()
     if output == "-":
-        sys.stdout.buffer.write(html)
+        put(html)
         return
     try:
         with open(output, "wb") as file:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from batchyard.core.errors import InvalidInput, nearest
-from batchyard.core.report import Report
+from batchyard.core.report import UNPUBLISHED, Report
 from batchyard.core.spec import matcher
 from batchyard.core.states import State
 from batchyard.core.units import counted, format_duration
@@ -19,7 +19,7 @@ from batchyard.journal.reader import JournalReader
 from batchyard.ui import summaries
 
 from .batches import batch_option, find_batches
-from .output import as_lines, json_option, print_json
+from .output import as_lines, json_option, print_json, print_lines
 
 _MOST_LISTED = 30
 _Jobs = list[tuple[int, Report]]
@@ -144,7 +144,7 @@ def _detail(present: Present, job: int, report: Report) -> str:
 
         return cause_of(report).partition("\n")[0]
     attempts = f"{report.attempts} attempts" * (report.attempts > 1)
-    return report.why if report.state is State.SKIPPED else attempts
+    return report.why if report.state is State.SKIPPED or report.why == UNPUBLISHED else attempts
 
 
 def _watch(look_again: Callable[[], _Look]) -> _Look:
@@ -220,4 +220,4 @@ def status(
     if as_json:
         print_json(look.document)
     else:
-        print(as_lines(look.lines))
+        print_lines(look.lines)

@@ -6,7 +6,7 @@ from batchyard.inspecting.reasons import Reasons
 from batchyard.inspecting.story import story_of
 
 from .batches import batch_option, find_job
-from .output import as_lines, json_option, print_json
+from .output import json_option, print_json, print_lines
 
 
 @click.command()
@@ -22,4 +22,4 @@ def why(job: str, batch: str | None, as_json: bool) -> None:
     if as_json:
         print_json(reasons.as_json())
     else:
-        print(as_lines(reasons.lines()))
+        print_lines(reasons.lines())
