@@ -40,7 +40,8 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def tell(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    # In one write, as threads tell of their downloads at the same time.
+    print(printable(message) + "\n", end="", file=sys.stderr, flush=True)
 
 
 def print_json(document: object) -> None:
