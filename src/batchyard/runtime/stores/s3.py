@@ -75,8 +75,9 @@ class _Slice(io.RawIOBase):
         return self._size
 
     def read(self, size: int = -1) -> bytes:
-        self._flow.check()
-        left = self._size - self._at
+        # A part that is wholly sent awaits its answer, or it could outlast the upload's abort.
+        if left := self._size - self._at:
+            self._flow.check()
         wanted = left if size < 0 else min(size, left)
         data = os.pread(self._file.fileno(), wanted, self._start + self._at)
         self._at += len(data)
