@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
-from batchyard.core.errors import BatchyardError, InvalidInput
+from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.report import Report
 from batchyard.core.spec import COPY, FileSpec
@@ -16,7 +16,7 @@ from batchyard.journal.layout import Layout, folder_name
 
 from . import session
 from .drafts import Drafter
-from .exits import without_traceback
+from .exits import no_tracebacks, without_traceback
 from .files import File, PathLike, base_name
 from .job import Job, Output
 
@@ -170,11 +170,8 @@ class Batch:
         """
         from .targets import target_info
 
-        try:
+        with no_tracebacks():
             return target_info(self._layout, default)
-        except BatchyardError as error:
-            without_traceback(error)
-            raise
 
     def _later(
         self, name: str, after: Iterable[Job], expand: Callable[[], None], always: bool = False
@@ -220,9 +217,5 @@ class Batch:
             "quiet": quiet,
         }
         changes = {name: value for name, value in given.items() if value is not None}
-        try:
+        with no_tracebacks():
             return run_batch(self, structs.replace(session.current, **changes), check)
-        except BatchyardError as error:
-            if not hasattr(error, "_was_shown"):
-                without_traceback(error)
-            raise

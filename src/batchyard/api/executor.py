@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from msgspec import structs
 
-from batchyard.core.errors import BatchyardError, InvalidInput
+from batchyard.core.errors import InvalidInput
 from batchyard.core.report import Report
 from batchyard.core.spec import STATE_FOLDER, JobSpec
 from batchyard.core.states import State
@@ -30,7 +30,7 @@ from batchyard.snapshot.freezer import Freezer
 
 from . import session
 from .batch import Batch
-from .exits import without_traceback
+from .exits import no_tracebacks, without_traceback
 from .job import error_of
 from .targets import target_finder
 
@@ -177,11 +177,8 @@ class Executor(concurrent.futures.Executor):
         self._submitted = 0
         self._is_shut = False
         settings = RunSettings(target_finder(root, on or session.current.on), parallel)
-        try:
+        with no_tracebacks():
             self._calls = _Calls(root, settings, self._template)
-        except BatchyardError as error:
-            without_traceback(error)
-            raise
         atexit.register(self._at_exit)
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:

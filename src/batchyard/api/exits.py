@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import TypeVar
 
-from batchyard.core.errors import last_words
+from batchyard.core.errors import BatchyardError, last_words
 from batchyard.core.text import printable
 
 _Error = TypeVar("_Error", bound=BaseException)
@@ -30,6 +30,17 @@ def without_traceback(error: _Error) -> _Error:
     >>> raise without_traceback(InvalidInput("a.csv, row 7: it is empty"))  # doctest: +SKIP
     """
     return briefly(error, was_shown=False)
+
+
+@contextlib.contextmanager
+def no_tracebacks() -> Iterator[None]:
+    """`without_traceback` for each of our errors that passes through, unless that is arranged."""
+    try:
+        yield
+    except BatchyardError as error:
+        if not hasattr(error, "_was_shown"):
+            without_traceback(error)
+        raise
 
 
 def briefly(error: _Error, was_shown: bool) -> _Error:

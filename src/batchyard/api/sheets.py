@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable
 
-from batchyard.core.errors import BatchyardError, InvalidInput
+from batchyard.core.errors import InvalidInput
 from batchyard.readers.sheets import load_sheet
 from batchyard.readers.sheets.table import find_column, missing_column
 
-from .exits import without_traceback
+from .exits import no_tracebacks, without_traceback
 
 
 def read_sheet(
@@ -27,11 +27,8 @@ def read_sheet(
     """
     label = os.fspath(path)
     wanted = [columns] if isinstance(columns, str) else list(columns or ())
-    try:
+    with no_tracebacks():
         sheet = load_sheet(os.path.expanduser(label), label, wanted)
-    except BatchyardError as error:
-        without_traceback(error)
-        raise
     if columns is None:
         return [dict(zip(sheet.columns, row, strict=True)) for row in sheet.rows]
     places: dict[str, int] = {}
