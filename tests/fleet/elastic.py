@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
-from fleet.fake_ec2 import REGION, FakeEc2
+from fleet.fake_ec2 import LAUNCHES, REGION, FakeEc2
 from testbeds.slurm import Slurm, wait_for
 
 BATCHYARD = [sys.executable, "-m", "batchyard"]
@@ -129,6 +131,18 @@ class Elastic(contextlib.ExitStack):
         """The id of a node's instance, once Slurm has its address."""
         pattern = rf"{name} is (i-\w+) at"
         return wait_for(lambda: re.findall(pattern, self.log()), f"an instance for {name}")[-1]
+
+    def kill_resume_at_its_launch(self):
+        """The first `resume` dies before it hears from EC2. Returns an event that tells when."""
+        killed = threading.Event()
+
+        def kill(action, _):
+            if action in LAUNCHES and not killed.is_set():
+                os.kill(int(re.search(r"resume\[(\d+)\]", self.log())[1]), signal.SIGKILL)
+                killed.set()
+
+        self.ec2.after = kill
+        return killed
 
     def await_log(self, text):
         wait_for(lambda: text in self.log(), f"{text!r} in the log")

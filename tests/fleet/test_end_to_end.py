@@ -2,9 +2,6 @@
 
 import contextlib
 import json
-import os
-import re
-import signal
 import threading
 
 from fleet.elastic import Elastic
@@ -106,18 +103,12 @@ def test_a_batch_finishes_when_a_spot_instance_is_reclaimed():
 @scenario
 def test_a_batch_finishes_when_resume_is_killed_before_it_hears_from_ec2():
     with Elastic() as cluster:
-        killed = threading.Event()
-
-        def kill_resume(action, _):
-            if action in LAUNCHES and not killed.is_set():
-                os.kill(int(re.search(r"resume\[(\d+)\]", cluster.log())[1]), signal.SIGKILL)
-                killed.set()
+        killed = cluster.kill_resume_at_its_launch()
 
         def reconcile():
             killed.wait(60)
             cluster.reconcile()
 
-        cluster.ec2.after = kill_resume
         with meanwhile(reconcile):
             finish_batch(cluster, jobs=1)
 

@@ -1,7 +1,6 @@
 """resume, suspend, reconcile and status under a real Slurm, whose instances mostly never boot."""
 
 import json
-import os
 import re
 import signal
 import threading
@@ -134,18 +133,12 @@ def test_resume_twice_launches_one_instance_whether_the_first_is_under_way_or_do
 @scenario
 def test_a_launch_is_taken_over_though_the_config_was_edited_since_its_resume_died():
     with Elastic(boots=False) as cluster:
-        killed = threading.Event()
-
-        def kill_resume(action, _):
-            if action in LAUNCHES and not killed.is_set():
-                os.kill(int(re.search(r"resume\[(\d+)\]", cluster.log())[1]), signal.SIGKILL)
-                killed.set()
+        killed = cluster.kill_resume_at_its_launch()
 
         def is_taken_over():
             cluster.reconcile()
             return "taking over" in cluster.log()
 
-        cluster.ec2.after = kill_resume
         cluster.submit("-w", "q-a-1")
         wait_for(killed.is_set, "the launch")
         config = json.loads(cluster.config.read_text())
