@@ -7,7 +7,7 @@ import time
 from functools import partial
 
 from .. import FORMAT
-from .records import reports_folder
+from .records import ORDERS, reports_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,8 +26,6 @@ class Reporter:
         self.renewed = time.monotonic()
         """When the last report that arrived set out."""
         self.trouble = ""
-        self.is_awaited = True
-        """Whether anybody waits to hear that this worker leaves."""
         self.next: Report = {"format": FORMAT, "took": [], "news": []}
         self._loop, self._access, self._worker = loop, access, worker
         self._beat = lease / _RENEWALS_PER_LEASE
@@ -46,7 +44,7 @@ class Reporter:
 
     def leaving(self) -> None:
         self.next["is_leaving"] = True
-        self._is_due |= self.is_awaited
+        self._is_due = True
 
     @property
     def is_behind(self) -> bool:
@@ -69,7 +67,13 @@ class Reporter:
         self._is_busy, self._tried = True, now
         self._loop.offload(partial(self._write, *self._unwritten), self._written, urgent=True)
 
-    def _write(self, report: Report, unconcluded: list[tuple[Attempt, Outcome]]) -> None:
+    def _write(self, report: Report, unconcluded: list[tuple[Attempt, Outcome]]) -> bool:
+        """Returns whether it was worth writing."""
+        if report.get("is_leaving") and not (report["news"] or report["took"]):
+            # A closed pool is being removed, and a report of leaving would outlast it.
+            orders = self._access.read(ORDERS)
+            if orders is None or json.loads(orders)["is_closed"]:
+                return False
         while unconcluded:
             self._access.conclude(*unconcluded[-1])
             unconcluded.pop()
@@ -77,9 +81,11 @@ class Reporter:
         text = json.dumps(report, ensure_ascii=False, check_circular=False)
         name = f"{reports_folder(self._worker, self.number)}/{self.number}"
         self._access.write(name, text.encode(errors="replace"))
+        return True
 
-    def _written(self, error: OSError | None) -> None:
+    def _written(self, result: bool | OSError) -> None:
+        error = result if isinstance(result, OSError) else None
         self._is_busy, self.trouble = False, str(error or "")
         if not error:
             self._unwritten, self.renewed = None, self._tried
-            self.number += 1
+            self.number += bool(result)

@@ -103,8 +103,6 @@ class Worker:
             self._pool_is_gone = True
         elif isinstance(data, bytes):
             orders: Orders = json.loads(data)
-            # A closed pool is being removed, and a report of leaving would outlast it.
-            self.reporter.is_awaited = not orders["is_closed"]
             if orders["is_closed"] or self.key in orders["leave"] or orders["format"] > FORMAT:
                 self.leave("it was no longer needed")
             for force in (False, True):

@@ -335,10 +335,11 @@ class Pools:
     def _dismiss(self, pool: Pool) -> None:
         """Idle workers leave by themselves, which the provider books as a success."""
         alive, pool.is_closed = pool.crew.workers.values(), True
-        self._direct.abandon([w.key for w in alive if pool.sent or w.heard == NEVER])
         with contextlib.suppress(OSError):
             if self._records.orders(pool.name):
                 self._records.write_orders(pool.name, pool.orders())
+        # Only now, so that a worker that is stopped finds its pool closed.
+        self._direct.abandon([w.key for w in alive if pool.sent or w.heard == NEVER])
         self._remove_queue(pool.name)
 
     def _clear(self, name: str, open_keys: Collection[str]) -> list[str]:

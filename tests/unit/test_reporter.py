@@ -1,0 +1,31 @@
+"""What a worker writes as it leaves."""
+
+import contextlib
+import json
+
+import pytest
+
+from batchyard.runtime.loop import Loop
+from batchyard.runtime.pulling.access import FolderAccess
+from batchyard.runtime.pulling.reporter import Reporter
+
+
+@pytest.mark.parametrize(
+    ("is_closed", "news", "count"),
+    [(False, [], 1), (True, [], 0), (None, [], 0), (True, [{"key": "k", "status": "ok"}], 1)],
+    ids=["open", "closed", "removed", "closed, with news"],
+)
+def test_a_bare_goodbye_is_only_for_an_open_pool(tmp_path, is_closed, news, count):
+    if is_closed is not None:
+        (tmp_path / "orders").write_text(json.dumps({"is_closed": is_closed}))
+    access = FolderAccess(0, {"key": "w", "pull": {"pool": str(tmp_path)}}, f"{tmp_path}/scratch")
+    with contextlib.closing(Loop()) as loop:
+        reporter = Reporter(loop, access, "w", lease=60)
+        for each in news:
+            reporter.add(each)
+        reporter.leaving()
+        reporter.step(0)
+        while loop.busy:
+            loop.turn(1)
+    assert not reporter.is_behind
+    assert len(list(tmp_path.glob("w/0/*"))) == reporter.number == count
