@@ -44,6 +44,9 @@ class Options(Struct, frozen=True, cache_hash=True):
     always_run: bool = False
     cache: bool = True
     keep_temps: bool = True
+    stage_in: str = ""
+    isolate: bool = True
+    track: tuple[str, ...] = ()
     limit: tuple[tuple[str, int], ...] = ()
     on: str = ""
     settings: tuple[tuple[str, Any], ...] = ()
@@ -117,6 +120,12 @@ def _word(value: object) -> str:
 
 def _texts(value: object) -> tuple[str, ...]:
     return tuple(map(_text, value)) if isinstance(value, list | tuple) else (_text(value),)
+
+
+def _stage_in(value: object) -> str:
+    if value not in ("link", "copy"):
+        raise ValueError(f'must be "link" or "copy", not {value!r}')
+    return str(value)
 
 
 def _files(value: object) -> tuple[str, ...]:
@@ -196,6 +205,15 @@ OPTIONS = {
     "cwd": Option(_word, str, "The folder to start in, in place of the scratch folder.", True),
     "shell": Option(_word, str, "The program that runs the script.", True),
     "strict": Option(parse_flag, bool, "Run the script under set -euo pipefail.", True),
+    "stage_in": Option(
+        _stage_in, str, "link or copy: put its inputs side by side in a folder of its own.", True
+    ),
+    "isolate": Option(parse_flag, bool, "Give a Python job a process of its own.", True),
+    "track": Option(
+        lambda v: tuple(sorted(set(map(_word, _texts(v))))),
+        list,
+        "Installed Python packages whose versions count for reuse.",
+    ),
     "retries": Option(_count, str, "Further attempts after the job's own failures."),
     "spot": Option(parse_flag, bool, "Use machines that may be taken away, where there are any."),
     "checkpoint": Option(parse_flag, bool, "Give a folder that outlives an attempt."),

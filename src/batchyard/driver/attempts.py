@@ -73,6 +73,8 @@ class AttemptWriter:
                 "python": sys.executable,
                 "version": _VERSION,
             }
+            if spec.options.isolate:
+                attempt["isolate"] = True
             if call.needs:
                 attempt["call"]["results"] = [self._reports[need.job].result for need in call.needs]
         else:
@@ -161,6 +163,8 @@ class AttemptWriter:
             attempt["shell"] = options.shell
         if not options.strict:
             attempt["strict"] = False
+        if options.stage_in:
+            attempt["stage_in"] = options.stage_in
         if options.cwd:
             attempt["cwd"] = os.path.normpath(layout.absolute(options.cwd))
         if options.checkpoint:

@@ -75,7 +75,6 @@ class Child:
         """`inherits` maps descriptors of the child to ours."""
         self.logs: Logs | None = None
         self.exited = False
-        self._lent: int | None = None
         self.before_copy: Callable[[], None] | None = None
         """Called while output waits in a pipe, to bring `logs` up to date."""
         self._loop = loop
@@ -129,20 +128,7 @@ class Child:
                 if not self._copy(descriptor):
                     break
 
-    def renew_lifeline(self) -> int:
-        """For a process that forks for each job: a new pipe, whose other end the fork opens."""
-        os.close(self._lifeline)
-        self._lifeline, self._lent = os.pipe()
-        os.set_blocking(self._lifeline, False)
-        return self._lent
-
-    def _take_back(self) -> None:
-        if self._lent is not None:
-            os.close(self._lent)
-            self._lent = None
-
     def is_lifeline_held(self) -> bool:
-        self._take_back()
         try:
             os.read(self._lifeline, 1)
         except BlockingIOError:
@@ -161,7 +147,6 @@ class Child:
         return True
 
     def close(self) -> None:
-        self._take_back()
         os.close(self._lifeline)
         while self._streams:
             self._loop.forget(self._streams.popitem()[0])

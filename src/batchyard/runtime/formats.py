@@ -158,6 +158,9 @@ class Attempt(TypedDict):
     setup: NotRequired[str]
     shell: NotRequired[str]
     strict: NotRequired[bool]
+    stage_in: NotRequired[str]
+    isolate: NotRequired[bool]
+    """Whether its call gets a process of its own."""
     cwd: NotRequired[str]
     checkpoint: NotRequired[str]
     provisions: NotRequired[Provisions]
@@ -199,6 +202,8 @@ class Outcome(TypedDict):
     result: NotRequired[Result]
     strays: NotRequired[dict[str, str]]
     """Digests of the user's source files that a function imported from outside its snapshot."""
+    packages: NotRequired[dict[str, str]]
+    """The version of each installed distribution that a function imported."""
     logged: NotRequired[bool]
     """Whether it printed anything."""
     exit_code: NotRequired[int]

@@ -1,10 +1,9 @@
-"""Gives each attempt its process: a shell or an interpreter, either of which may be warm."""
+"""Gives each attempt its process: a new shell, or an interpreter that may be warm."""
 
 from __future__ import annotations
 
 import marshal
 import os
-import time
 from _socket import socketpair
 from collections import deque
 
@@ -13,7 +12,6 @@ from .child import Child, reserve_descriptors
 from .convoy import LONGEST, REPLIES, TICKETS, Convoy, board, frame
 from .interpreter import CHANNEL
 from .loop import Channel
-from .nursery import ORDERS, QUICK, Nursery, can_serve, is_possible
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -82,7 +80,7 @@ class Launcher:
     ) -> None:
         """Calls at the front of `queue` may be taken along with one that is launched."""
         self.queue = queue
-        reserve_descriptors(jobs, CHANNEL, TICKETS, REPLIES, ORDERS)
+        reserve_descriptors(jobs, CHANNEL, TICKETS, REPLIES)
         self.loop = loop
         self.idle: list[_Interpreter] = []
         self._inherited = inherited
@@ -90,10 +88,6 @@ class Launcher:
         self._programs: dict[tuple[str, str], str] = {}
         self._shells: dict[int, Execution] = {}
         self._interpreters: dict[int, _Interpreter] = {}
-        self._nurseries: dict[int, Nursery] = {}
-        self._idle_nurseries: list[Nursery] = []
-        self._may_fork = is_possible(inherited)
-        self._last_was_quick = False
 
     def launch(self, execution: Execution) -> Child:
         attempt, slot = execution.attempt, execution.slot
@@ -107,32 +101,10 @@ class Launcher:
             return self._call(execution, likeness, variables)
         command, exported = script.shell_command(attempt, execution.private, slot)
         command[0] = self._find(command[0], attempt)
-        environment = self._surroundings[likeness]
-        variables |= exported
-        is_plain = "shell" not in attempt and "env" not in attempt
-        if self._last_was_quick and is_plain and can_serve(command[-2], variables):
-            nursery = self._take_nursery(command, environment)
-            nursery.begin(execution, command[-2], variables)
-            child = nursery.child
-        else:
-            child = Child(self.loop, command, environment | _encoded(variables), variables["PWD"])
+        environment = self._surroundings[likeness] | _encoded(variables | exported)
+        child = Child(self.loop, command, environment, variables["PWD"])
         self._shells[child.pid] = execution
         return child
-
-    def _take_nursery(self, command: list[str], environment: dict[bytes, bytes]) -> Nursery:
-        for nursery in self._idle_nurseries:
-            if nursery.environment is environment:
-                self._idle_nurseries.remove(nursery)
-                return nursery
-        if len(self._idle_nurseries) > 2:
-            self._idle_nurseries.pop(0).dismiss()
-        nursery = Nursery(self.loop, command, environment, self._rest)
-        self._nurseries[nursery.child.pid] = nursery
-        return nursery
-
-    def _rest(self, nursery: Nursery) -> None:
-        del self._shells[nursery.child.pid]
-        self._idle_nurseries.append(nursery)
 
     def spawn(self, execution: Execution, command: list[str], inherits: dict[int, int]) -> Child:
         """Start a process that sees to the attempt's surroundings itself."""
@@ -213,22 +185,11 @@ class Launcher:
 
     def reap(self) -> None:
         """Tell each execution whose process has ended."""
-        while self._shells or self._interpreters or self._nurseries:
+        while self._shells or self._interpreters:
             pid, status, usage = os.wait4(-1, os.WNOHANG)
             if not pid:
                 return
             execution = self._shells.pop(pid, None)
-            if execution:
-                is_quick = not status and time.monotonic() - execution.began < QUICK
-                self._last_was_quick = self._may_fork and is_quick
-            if nursery := self._nurseries.pop(pid, None):
-                nursery.close()
-                if nursery.owes_an_answer and not status:
-                    status = 1 << 8  # It left without running the job, which is no success.
-                if nursery in self._idle_nurseries:
-                    self._idle_nurseries.remove(nursery)
-                if not execution:
-                    nursery.child.close()
             if interpreter := self._interpreters.pop(pid, None):
                 interpreter.child.exited = True
                 while interpreter.channel.is_open and interpreter.channel.pump():
@@ -251,8 +212,7 @@ class Launcher:
         """End the processes that wait for more work, and wait until they are gone."""
         from _signal import SIGKILL  # type: ignore[import-not-found]
 
-        idle = [*self._interpreters, *self._nurseries]
-        for pid in idle:
+        for pid in self._interpreters:
             os.killpg(pid, SIGKILL)
-        for pid in idle:
+        for pid in self._interpreters:
             os.waitpid(pid, 0)
