@@ -133,6 +133,8 @@ class Dispatch(Stage):
             return
         outcome: Outcome = news  # type: ignore[assignment]
         live.outcome = outcome
+        for warning in outcome.get("warnings", ()):
+            self._observer.tell(f'warning: job "{report.name}": {warning}', "warning")
         if live.inherited and "outputs" in outcome:
             rebased = self._layout.rebased
             outcome["outputs"] = [

@@ -204,6 +204,8 @@ class Outcome(TypedDict):
     """Digests of the user's source files that a function imported from outside its snapshot."""
     packages: NotRequired[dict[str, str]]
     """The version of each installed distribution that a function imported."""
+    warnings: NotRequired[list[str]]
+    """Sentences about the job, which the driver shows after its name."""
     logged: NotRequired[bool]
     """Whether it printed anything."""
     exit_code: NotRequired[int]

@@ -24,9 +24,11 @@ _LIVE_AFTER = 0.3
 """Seconds. A shorter run is over before a table could be read, and is spared loading one."""
 _FIRST_LINE_AFTER, _LONGEST_SILENCE = 10.0, 900.0
 _FAILURE_NOTICE_AFTER = 2.0
-_MOST_OF_A_KIND = {"moved aside": 20}
+_MOST_OF_A_KIND = {"moved aside": 20, "warning": 5}
+_EVEN_IF_QUIET = ("moved aside", "warning")
 _REST_OF_A_KIND = {
     "moved aside": "and {:,} more were moved aside, each to its own name with .kept-N added",
+    "warning": "and {:,} more warnings",
     "retried": "and {:,} more attempts were retried",
 }
 
@@ -81,7 +83,7 @@ class Display(Observer):
             self._write("\n".join(lines))
 
     def tell(self, message: str, kind: str = "") -> None:
-        if self._quiet and kind != "moved aside":
+        if self._quiet and kind not in _EVEN_IF_QUIET:
             return
         if kind:
             self._told[kind] += 1
