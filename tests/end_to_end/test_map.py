@@ -84,3 +84,12 @@ def test_every_option_has_a_flag():
 )
 def test_a_slip_is_explained(project, arguments, message):
     assert message in project.cli("map", *arguments, status=2).stderr
+
+
+def test_a_sheet_without_a_header_is_named_by_flags_or_keys(project):
+    project.write("r.bed", "chr1\t0\t9\nchr2\t5\t7\n")
+    flags = ("--each", "r.bed", "--columns", "chrom,start,end", "--no-header", "--print")
+    assert project.cli("map", 'echo "$chrom:$end"', *flags).stdout == "chr1:9\nchr2:7\n"
+    each = "{sheet: r.bed, columns: [chrom, start, end], header: false}"
+    project.write("b.yaml", f"jobs: {{a: {{each: {each}, run: echo $chrom}}}}")
+    assert list(project.states("run", "b.yaml")) == ["a/chr1", "a/chr2"]

@@ -200,3 +200,26 @@ def test_lists_that_would_grow_with_the_square_are_refused(faults, monkeypatch):
     monkeypatch.setattr(planner, "MOST_LISTED", 8)
     (fault,) = faults(jobs(MAKE, "a: {run: x, each: s.csv, inputs: {i: {all: make.out, by: []}}}"))
     assert "more than the limit of 8 files" in fault
+
+
+def test_a_flawed_column_is_a_fault_only_of_the_job_that_uses_it(faults):
+    text = jobs("a: {each: s.csv, run: echo $s}", "b: {each: s.csv, run: 'echo ${note:-}'}")
+    assert faults(text, sheet="s,note,note\n1,x,y\n") == [
+        'b.yaml, line 3: job "b": s.csv, row 1: more than one column is called "note"; rename one'
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"x-s: &s {'a' * 20_000}\nx-l: &l [{'*s,' * 100}]\nx-m: [{'*l,' * 100}]",
+        f"params: {{p: {'a' * 20_000}}}\n"
+        + jobs(f"a: {{params: {{q: '{'{p}' * 5000}'}}, run: ls}}"),
+        f"params: {{p: {'a' * 20_000}}}\n"
+        + jobs(f"a: {{each: {{count: 200}}, params: {{q: '{'{p}' * 100}'}}, run: ls}}"),
+        jobs(f"a: {{each: s.csv, params: {{q: '{'{p}' * 3000}'}}, run: ls}}"),
+    ],
+    ids=["aliases", "a param", "many jobs", "a cell"],
+)
+def test_a_small_file_cannot_stand_for_too_much_text(faults, text):
+    assert "MiB of text" in faults(text, sheet="p\n" + "a" * 100_000)[0]

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from batchyard import InvalidInput, read_sheet
 from batchyard.readers import sheets
-from batchyard.readers.sheets import table, workbook
+from batchyard.readers.sheets import sheet, workbook
+from batchyard.readers.text import warn
 
 CLEAN = "sample_id,fastq,dose\n007,data/größe.fq,1.10\nno,data/b.fq,1e3\n"
 ROWS = [
@@ -24,6 +25,8 @@ BODY = CLEAN.partition("\n")[2]
 
 @pytest.fixture
 def read(tmp_path):
+    warn.cache_clear()
+
     def read(contents, name="s.csv", **more):
         path = tmp_path / name
         path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
@@ -57,6 +60,22 @@ SAME = {
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "a final Ctrl-Z": CLEAN + "\x1a",
+    "Markdown": "| sample_id | fastq | dose |\n|:--|---|--:|\n"
+    + BODY.replace(",", " | ")
+    .replace("007", "| 007")
+    .replace("no ", "| no ")
+    .replace("\n", " |\n"),
+    "Markdown without outer bars": ("sample_id,fastq,dose\n--- , --- , ---\n" + BODY).replace(
+        ",", "|"
+    ),
+    "an underlined header": "sample_id,fastq,dose\n-----,-----,----\n" + BODY,
+    "comments below a marked header": "#sample_id,fastq,dose\n#a note\n#q2:types,a,b\n# more\n"
+    + BODY,
+    "a padded comment": CLEAN + "#to do,,\n",
+    "sections": "[Header]\nRun,7\nDate,today\n\n[Data]\n" + CLEAN + "[Settings]\nA,1\nB,2\n",
+    "padded sections": "[Header],,\nRun,7,\nBy,me,\n,,\n[Data],,\n" + CLEAN + "[Reads],,\n151,,\n",
     "empty rows": "\n,,\n" + CLEAN.replace("\n", "\n , ,\n\n"),
     "trailing empty columns": CLEAN.replace("\n", ",,\n"),
     "title": "My samples\n" + CLEAN,
@@ -82,8 +101,9 @@ SAME = {
 
 
 @pytest.mark.parametrize("form", SAME)
-def test_a_variation_gives_the_clean_rows(read, form):
+def test_a_variation_gives_the_clean_rows(read, form, capsys):
     assert read(SAME[form]) == ROWS
+    assert bool(capsys.readouterr().err) == (form == "Windows-1252")
 
 
 REFUSED = {
@@ -92,16 +112,17 @@ REFUSED = {
     "a\tb\n1\t2\n3 4\n5\t6\n": 'row 3: "3 4" is one cell',
     'a,b\n1,2\n3,"4\n5,6\n': "row 3: a quote is not closed",
     "a,b\n1,2\n#3,4\n": 'row 3: "#3" may be a value or a comment',
-    "a,b,a\n1,2,3\n": 'row 1: more than one column is called "a"',
+    "colour,note\nred,x\n#ff0000,\n": 'row 3: "#ff0000" may be a value or a comment',
+    "sign,name\n+,plus\n#,hash\n": 'row 3: "#" may be a value or a comment',
+    "[a]\nx,y\n1,2\n[b]\nx,y\n3,4\n": 'the sections "a", "b" each hold a table',
+    "[Data]\nx,y\n1,2\n[Data]\nx,y\n3,4\n": 'row 4: a second section is called "Data"',
     "s,fq,n\na,a.fq,1\nb,b.fq,2\nTotal,,3\n": "row 4: it looks like totals",
     "s,n\na,1\nb,2\nc,4\nSum,7\n": "row 5: it looks like totals",
     "s,n\n,(mg)\na,1\n": "row 2: it looks like units",
     "": "it is empty",
     '{"a": 1}\n{"a": }\n': "row 2: not valid JSON",
     '{"a": 1}\n[1]\n': 'row 2: "[1]" is not an object',
-    '{"a": 1, "a": 2}\n': 'row 1: more than one column is called "a"',
     '{"a": ' + "[" * 100_000: "row 1: it is nested too deeply",
-    "a\né\n".encode() + "é\n".encode("cp1252"): "line 3: its encoding is mixed",
     b"\xd0\xcf\x11\xe0\xa1\xb1": "an old or password-protected Excel file",
     b"PK\x03\x04 cut short": "not a readable xlsx file",
     b"\x7fELF\x02\x01\x01" + bytes(range(256)): "save it as UTF-8",
@@ -120,6 +141,7 @@ def test_separators_inside_cells_stay_there(read):
     assert read("s;dose\na;1,5\nb;2,5\n") == [{"s": "a", "dose": "1,5"}, {"s": "b", "dose": "2,5"}]
     assert read("s,tags\na,x;y;z\n") == [{"s": "a", "tags": "x;y;z"}]
     assert read("tags\nx;y\nz\nw\n") == [{"tags": "x;y"}, {"tags": "z"}, {"tags": "w"}]
+    assert read("tags\nx;y\nz;w\n") == [{"tags": "x;y"}, {"tags": "z;w"}]
     assert read("tags\nx;y\nz;w\n", columns=["tags"]) == [{"tags": "x;y"}, {"tags": "z;w"}]
 
 
@@ -178,9 +200,136 @@ def test_xlsx_cells_merged_downwards_serve_each_of_their_rows(read):
     assert [row["sample"] for row in found] == ["a", "a", ""]
 
 
-def test_an_xlsx_formula_that_was_never_calculated_is_refused(read):
-    with pytest.raises(InvalidInput, match="cell B2: its formula has no stored value"):
-        read(xlsx([["a", "b"], [1, "=A2+1"]]), "s.xlsx")
+FLAWED = {
+    "cell B2: its formula has no stored value": xlsx([["a", "b"], [1, "=A2+1"]]),
+    'row 1: more than one column is called "b"': "a,b,b\n1,2,3\n",
+    'more than one column is called "b"': '{"a": 1, "b": 2, "b": 3}',
+    'row 1: "b" is nested too deeply, or is not valid Unicode': '{"a": 1, "b": "\\ud800"}',
+}
+
+
+@pytest.mark.parametrize("cause", FLAWED)
+def test_a_flawed_column_is_refused_only_where_it_is_used(read, cause, capsys):
+    assert read(FLAWED[cause], columns=["a"]) == [{"a": "1"}]
+    assert not capsys.readouterr().err
+    with pytest.raises(InvalidInput, match=cause):
+        read(FLAWED[cause], columns=["a", "B"])
+    assert read(FLAWED[cause]) == [{"a": "1"}]
+    assert cause in capsys.readouterr().err
+
+
+def test_a_long_cell_is_read(read):
+    limit = csv.field_size_limit()
+    assert read("a,b\n1," + "x" * 200_000) == [{"a": "1", "b": "x" * 200_000}]
+    assert csv.field_size_limit() == limit
+
+
+WARNED = {
+    "data/a.bam\ndata/b.bam\n": 'row 1: "data/a.bam" is taken for the header',
+    "SRR001\nSRR002\n": 'row 1: "SRR001" is taken for the header',
+    "NA12878\nHG00096\n": 'row 1: "NA12878" is taken for the header',
+    "Boston\nParis\nRome\n": 'row 1: "Boston" is taken for the header',
+    "chrM\t0\t100\nchr1\t100\t200\n": 'row 1: "chrM", "0", "100" is taken for the header',
+    "F1 I1 0 0 1 -9\nF2 I2 0 0 2 -9\n": 'row 1: "F1 I1 0 0 1 -9" is taken for the header',
+    "a,.,b\n1,2,3\n": 'column 2, headed ".", has values but no name',
+    "a,,b\n1,2,3\n": "column 2 has values but no name",
+    '{"a": 1, "%": 2}': 'the key "%" is no name',
+    "sample\na\nsample\n": 'a row that repeats the header "sample" is left out',
+    "2019,2020\n1,2\n\na,b\nc,3\n": '"2019", "2020" in row 1 is left out',
+    "My tags\nx;y\nz;w\n": 'row 1: "My tags" may be a title',
+    "a\nжизнь\n".encode("cp1251"): 'read as Windows-1252, so line 2 has "æèçíü"',
+    "a\né\n".encode() + "é\n".encode("cp1252"): 'read as Windows-1252, so line 2 has "Ã©"',
+}
+
+
+@pytest.mark.parametrize("contents", WARNED, ids=WARNED.values())
+def test_what_may_be_lost_or_garbled_gets_one_line(read, contents, capsys):
+    read(contents)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "s.csv" in line
+    assert WARNED[contents] in line
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "sample\nliver\nbrain\n",
+        "city\nBoston\n",
+        "run\nSRR1\n",
+        "s,r1,r2\na,x1,y1\n",
+        "fq1\na/b.fq",
+    ],
+)
+def test_a_plain_header_is_not_warned_of(read, contents, capsys):
+    assert read(contents)
+    assert not capsys.readouterr().err
+
+
+HEADERLESS = {
+    "my data/a,1.bam\nb;c.bam\n": [["my data/a,1.bam"], ["b;c.bam"]],
+    "x;y\nz;w\nx;y\n": [["x;y"], ["z;w"], ["x;y"]],
+    'track name="a b"\n# c\nchr1\t0\t9\nchr1\t0\t9\n': [["chr1", "0", "9"]] * 2,
+    "F1 I1  0\n  F2\tI2 -9 \n": [["F1", "I1", "0"], ["F2", "I2", "-9"]],
+    "a b,1\nc d,\n": [["a b", "1"], ["c d", ""]],
+    "a;1,5\nb;2\n": [["a", "1,5"], ["b", "2"]],
+    xlsx([["a", 1], ["b", 2]]): [["a", "1"], ["b", "2"]],
+}
+
+
+@pytest.mark.parametrize("contents", HEADERLESS, ids=range(len(HEADERLESS)))
+def test_a_file_without_a_header_keeps_every_row(read, contents, capsys):
+    names = ["One", "two", "three"][: len(HEADERLESS[contents][0])]
+    rows = [dict(zip(names, row, strict=True)) for row in HEADERLESS[contents]]
+    assert read(contents, columns=names, header=False) == rows
+    assert not capsys.readouterr().err
+
+
+def test_the_names_must_fit_a_file_without_a_header(read, capsys):
+    assert read("c\t0\t9\n", columns=["x", "y"], header=False) == [{"x": "c", "y": "0"}]
+    assert "column 3 has values but no name" in capsys.readouterr().err
+    for contents, columns, cause in [
+        ("a,1\n", None, "without a header it needs columns"),
+        ("a,1\n", ["x", "x"], "a name is repeated"),
+        ("a,1\n", ["x", "y", "z"], "3 columns are named, but its rows have 2"),
+        ("a 1\nb 2\nc d 3\n", ["x", "y"], "row 3: it has 3 cells, but most have 2"),
+        ("a 1 x\nb 2\nc 3 z\n", ["x", "y", "z"], "row 2: it has 2 cells, but most have 3"),
+    ]:
+        with pytest.raises(InvalidInput, match=cause):
+            read(contents, columns=columns, header=False)
+
+
+def test_columns_that_blanks_separate_are_found_by_their_names(read):
+    assert read("FID IID  y\nf i  1\n", columns=["iid", "y"]) == [{"iid": "i", "y": "1"}]
+
+
+def test_a_section_is_chosen_by_its_columns_or_its_name(read, tmp_path):
+    rows = [["[Header]"], ["Run", "7"], ["[BCL_Data]"], ["Sample_ID", "Index"], ["a", "AC;GT"]]
+    rows += [["[Cloud_Data]"], ["Sample_ID", "Project"], ["a", "p"]]
+    text = "".join(",".join(row) + "\n" for row in rows)
+    for name, contents in {"s.csv": text, "s.xlsx": xlsx(rows)}.items():
+        assert read(contents, name, columns=["index"]) == [{"index": "AC;GT"}]
+        assert read_sheet(f"{tmp_path}/{name}#Cloud_Data") == [{"sample_id": "a", "project": "p"}]
+    assert read_sheet(f"{tmp_path}/s.xlsx#Tab1#BCL_Data") == [{"sample_id": "a", "index": "AC;GT"}]
+    with pytest.raises(InvalidInput, match='no section is called "Cloud"; did you mean'):
+        read_sheet(f"{tmp_path}/s.csv#Cloud")
+    assert read("dose\n[a]\nb\n") == [{"dose": "[a]"}, {"dose": "b"}]
+
+
+def test_quotes_that_enclose_no_cell_of_a_tsv_are_text(read):
+    rows = read('s\tnote\na\t"\nb\t"\nc\t"x\nd\ty"\ne\t"q"\n')
+    assert [row["note"] for row in rows] == ['"', '"', '"x', 'y"', "q"]
+    assert read('s\tnote\na\t"x\ny"\n') == [{"s": "a", "note": "x\ny"}]
+
+
+def test_a_small_workbook_cannot_stand_for_too_many_cells(read, monkeypatch):
+    monkeypatch.setattr(sheet, "MOST_CELLS", 100_000)
+    with pytest.raises(InvalidInput, match="100,000 cells"):
+        read(xlsx([["s"], ["a"], *[{"XFD": 1}] * 10]))
+    with pytest.raises(InvalidInput, match="100,000 cells"):
+        read("a,b" + "," * 1000 + "\n" + "1,2\n" * 1000)
+    monkeypatch.setattr(workbook, "MOST_BYTES", 5000)
+    with pytest.raises(InvalidInput, match="its cells hold more than the limit"):
+        read(xlsx([["x" * 1000]] * 10))
 
 
 def test_an_xlsx_tab_is_chosen_only_where_that_is_clear(read, tmp_path):
@@ -197,7 +346,7 @@ def test_a_sheet_past_a_limit_is_refused(read, tmp_path, monkeypatch):
         file.truncate(sheets.MOST_BYTES + 1)
     with pytest.raises(InvalidInput, match="limit of 256 MiB"):
         read_sheet(tmp_path / "huge.csv")
-    monkeypatch.setattr(table, "MOST_ROWS", 1)
+    monkeypatch.setattr(sheet, "MOST_ROWS", 1)
     with pytest.raises(InvalidInput, match="limit of 1 rows"):
         read(CLEAN)
     monkeypatch.setattr(workbook, "MOST_UNPACKED_BYTES", 1000)

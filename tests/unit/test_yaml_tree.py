@@ -70,7 +70,7 @@ REFUSED = {
     "a: ! grep x\n": "reads as a YAML tag",
     "a: !!python/name:os.getcwd x\n": "reads as a YAML tag",
     "a: 1\n---\nb: 2\n": "line 2: a second document",
-    "a: 1\nb: \x1b[0m\n": "line 2: it holds a control character",
+    "#" * 200 + "a: 1\nb: \x1b[0m\n": "line 2: it holds a control character",
     "[" * 100: "deeper than the limit of 40",
     TOWER: "line 40: nested deeper",
     BOMB: "limit of 1,000,000 values",

@@ -42,6 +42,8 @@ def _option_flags(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("script")
 @click.argument("extra", nargs=-1, metavar="")
 @click.option("--each", type=click.Path(), metavar="SHEET", help="A job for each row; - is stdin.")
+@click.option("--columns", metavar="A,B", help="The sheet's columns to read.")
+@click.option("--no-header", is_flag=True, help="The sheet has no header; --columns names them.")
 @click.option("--count", metavar="N", help="N jobs, with $index from 0.")
 @click.option(
     "--files",
@@ -73,7 +75,8 @@ def map(script: str, extra: tuple[str, ...], prints: bool, batch: str | None, **
     from batchyard.readers.nodes import Faults
     from batchyard.readers.typed import Text
 
-    own = ("each", "count", "files", "inputs", "outputs", "params", "uses", "name")
+    own: tuple[str, ...] = ("each", "count", "files", "inputs", "outputs", "params", "uses", "name")
+    own += ("columns", "no_header")
     given = {key: flags.pop(key) for key in (*own, *(f"option_{name}" for name in _FLAG_NAMES))}
     if extra:
         raise InvalidInput(f"{quoted(extra[0])} is left over; put the script and globs in quotes")
@@ -109,7 +112,12 @@ def _entry(script: str, given: dict[str, Any]) -> "Entry":
 
     each: list[written.Source] = []
     if given["each"] is not None:
-        each.append(Text("/dev/stdin" if given["each"] == "-" else given["each"]))
+        sheet = Text("/dev/stdin" if given["each"] == "-" else given["each"])
+        names = given["columns"].split(",") if given["columns"] else []
+        columns = [Text(name.strip()) for name in names]
+        each.append(written.EachRow(sheet, columns=columns, header=not given["no_header"]))
+    elif given["columns"] or given["no_header"]:
+        raise InvalidInput("--columns and --no-header describe a sheet; name it with --each")
     if given["files"]:
         each.append(written.EachFile([Text(glob) for glob in given["files"]]))
     if given["count"] is not None:

@@ -52,6 +52,8 @@ class FilesFrom(Record):
 class EachRow(Record):
     sheet: Annotated[Text, "A CSV, TSV, xlsx or JSON Lines file: a job for each row."]
     distinct: Annotated[Names, "A job for each combination of these columns instead."] = []
+    columns: Annotated[Names, "The columns to read; without a header, their names in order."] = []
+    header: Annotated[bool, "Whether the sheet has a row that names its columns."] = True
 
 
 class EachIndex(Record):

@@ -1,21 +1,17 @@
 """Reads a user's file within a size limit, and decodes it however it was saved."""
 
-import codecs
 import os
+import re
+import sys
 from collections.abc import Iterable
+from functools import cache
 
 from batchyard.core.errors import InvalidInput
+from batchyard.core.text import printable
 
 MIB = 1 << 20
 
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_bytes(path: str, label: str, most: int) -> bytes:
@@ -36,28 +32,42 @@ def read_bytes(path: str, label: str, most: int) -> bytes:
 
 def decode(data: bytes, label: str) -> str:
     """Text with plain line feeds, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    encoding = _unmarked_encoding(data)
-    for mark, marked in _MARKS:
-        if data.startswith(mark):
-            data, encoding = data[len(mark) :], marked
-            break
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = _as_windows_1252(data) if encoding == "utf-8" else ""
-        if not text:
-            line = data[: error.start].decode(encoding).count("\n") + 1
-            raise InvalidInput(
-                f"{label}, line {line}: its encoding is mixed or unknown; save it as UTF-8"
-            ) from None
-    if "\0" in text:
-        raise InvalidInput(f"{label}: not a text file; save it as UTF-8 text")
+    import chardet
+
     # A final Ctrl-Z is how some Windows tools end a file.
+    encoding = chardet.detect(
+        data.removesuffix(b"\x1a"),
+        max_bytes=len(data) + 1,
+        include_encodings=_ENCODINGS,
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+    try:
+        text = data.decode(encoding) if encoding else None
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise InvalidInput(
+            f"{label}: it holds control characters, or its encoding is unknown; "
+            "save it as UTF-8 text"
+        )
     text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    if encoding == "cp1252" and (odd := re.search(r"\w{0,20}[^\0-\x7f][^\s,;]{0,20}", text)):
+        line = text.count("\n", 0, odd.start()) + 1
+        warn(
+            f"{label} is read as Windows-1252, so line {line} has {quoted(odd[0])}; "
+            "if that is wrong, save it as UTF-8"
+        )
     if text.startswith("```") and text.rstrip().endswith("\n```"):
         # Pasted from a chat or a README, fence and all. Its first line stays, to keep the numbers.
         return text[text.index("\n") : text.rindex("```")]
     return text
+
+
+@cache
+def warn(message: str) -> None:
+    """Tell the user of a likely slip in their input, once."""
+    print(f"batchyard: warning: {printable(message)}", file=sys.stderr)
 
 
 def quoted(text: str, most: int = 80) -> str:
@@ -86,22 +96,3 @@ def assignments(flag: str, given: Iterable[str]) -> dict[str, list[str]]:
             raise InvalidInput(f"{flag} {quoted(assignment)}: write it as NAME=VALUE")
         found.setdefault(name.strip(), []).append(value)
     return found
-
-
-def _unmarked_encoding(data: bytes) -> str:
-    head = data[:200]
-    if head[1::2].count(0) > len(head) // 4:
-        return "utf-16-le"
-    if head[0::2].count(0) > len(head) // 4:
-        return "utf-16-be"
-    return "utf-8"
-
-
-def _as_windows_1252(data: bytes) -> str:
-    """Empty where that would garble it: some of it is UTF-8, or it is neither."""
-    if not data.decode("utf-8", "ignore").isascii():
-        return ""
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return ""

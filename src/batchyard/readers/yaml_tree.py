@@ -16,6 +16,8 @@ MOST_BYTES = 4 * MIB
 MOST_DEPTH = 40
 MOST_VALUES = 1_000_000
 """In one file, with each alias counted as all that it stands for."""
+MOST_TEXT = 32 * MIB
+"""Characters, counted in the same way."""
 
 _PLAIN_TAGS = {None} | {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")
@@ -69,9 +71,9 @@ class _Builder:
         self._stream = stream
         self._faults = faults
         self._replaced = replaced
-        self._anchors: dict[str, tuple[Node, int, int]] = {}
-        """Each anchor's node, with how many values it holds and how deep they go."""
-        self._values = 0
+        self._anchors: dict[str, tuple[Node, int, int, int]] = {}
+        """Each anchor's node, with how many values and characters it holds, and how deep it is."""
+        self._values = self._characters = 0
         self._deepest = 0
 
     def document(self) -> Node:
@@ -96,11 +98,16 @@ class _Builder:
                     f"{quoted('*' + event.anchor)} refers to no anchor that ends above it; "
                     "put quotes around a value that starts with *",
                 )
-            node, values, height = self._anchors[event.anchor]
-            self._count(values, depth + height, line)
+            node, values, characters, height = self._anchors[event.anchor]
+            self._count(values, characters, depth + height, line)
             return Node(node.value, line)
-        before, deepest, self._deepest = self._values, self._deepest, 0
-        self._count(1, depth, line)
+        values, characters, deepest, self._deepest = (
+            self._values,
+            self._characters,
+            self._deepest,
+            0,
+        )
+        self._count(1, len(getattr(event, "value", "")), depth, line)
         if event.tag not in _PLAIN_TAGS:
             self._faults.add(
                 line, f"{quoted(str(event.tag))} reads as a YAML tag; put quotes around the value"
@@ -112,7 +119,8 @@ class _Builder:
         else:
             node = Node(self._mapping(depth + 1), line)
         if event.anchor:
-            self._anchors[event.anchor] = (node, self._values - before, self._deepest - depth)
+            sizes = (self._values - values, self._characters - characters, self._deepest - depth)
+            self._anchors[event.anchor] = (node, *sizes)
         self._deepest = max(self._deepest, deepest)
         return node
 
@@ -157,14 +165,15 @@ class _Builder:
                 own[key.value] = Node(node.value, key.line)
         return merged | own
 
-    def _count(self, values: int, depth: int, line: int) -> None:
+    def _count(self, values: int, characters: int, depth: int, line: int) -> None:
         self._values += values
+        self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MOST_DEPTH:
             raise self._faults.fatal(line, f"nested deeper than the limit of {MOST_DEPTH} levels")
-        if self._values > MOST_VALUES:
+        if self._values > MOST_VALUES or self._characters > MOST_TEXT:
             raise self._faults.fatal(
                 line,
                 f"with its aliases written out it has more than the limit of {MOST_VALUES:,} "
-                "values; move long lists to a sheet",
+                f"values or {MOST_TEXT // MIB} MiB of text; move long lists to a sheet",
             )

@@ -42,6 +42,8 @@ class Prepared:
         self.made, self.entry, self.resolver, self.scope = made, entry, resolver, made.scope
         self._earlier = earlier
         self._passed: list[int] = []
+        self.passed_items = 0
+        """How many items the top-level lists have that each of its jobs gets."""
         self.links: list[Link] = []
         self.published: list[Pattern] = []
         self.splits: dict[int, Link] = {}
@@ -249,6 +251,7 @@ class Prepared:
             name = name.removesuffix("_file")
         if name in scope.params:
             self._params[name] = lambda values: scope.params[name]
+            self.passed_items += len(value) if isinstance(value := scope.params[name], list) else 0
         return name in scope.params
 
 

@@ -58,6 +58,10 @@ class Pattern:
                 self.fixed[match[2]] = found
         self._parts = [*parts, text[end:]]
 
+    def size(self, lengths: Callable[[int], int], rows: int) -> int:
+        """How many characters it gives for `rows` rows, if `lengths` tells each place's total."""
+        return sum(lengths(p) if isinstance(p, int) else len(p) * rows for p in self._parts)
+
     def fill(self, values: Values) -> str:
         return "".join([values[part] if isinstance(part, int) else part for part in self._parts])
 

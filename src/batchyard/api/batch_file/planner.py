@@ -3,13 +3,14 @@
 import itertools
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 
 from batchyard.api.batch import Batch
 from batchyard.api.batch_file.entry import Prepared
 from batchyard.api.batch_file.links import Link, Row
 from batchyard.api.batch_file.naming import default_names
 from batchyard.api.batch_file.patterns import RowFault, Values
+from batchyard.api.batch_file.resolver import FILLED_PER_JOB, MOST_FILLED
 from batchyard.api.batch_file.sources import MOST_JOBS, Source, file_row
 from batchyard.core.errors import InvalidInput
 from batchyard.core.fingerprint import digest
@@ -32,7 +33,7 @@ class Planner:
         self._promised: dict[str, list[set[str]]] = {}
         """For each entry, the splits that its placeholders wait for."""
         self._entries = entries
-        self._jobs = self._listed = 0
+        self._jobs = self._listed = self._filled = 0
         self._is_lenient = all(entry.reads_its_splits for entry in self._pending.values())
         """Whether a failed split can have a stand-in row, whose job is then skipped."""
         self._own_outputs = _outputs_of_globs(self._pending.values(), batch._layout.root)
@@ -113,6 +114,15 @@ class Planner:
         return len(mine) == mine_before and not causes
 
     def _check_size(self, entry: Prepared) -> None:
+        rows = entry.made.rows
+        lengths = cache(lambda place: sum(len(row.values[place]) for row in rows))
+        # An item of a list takes room even if it is empty.
+        self._filled += sum(
+            p.size(lengths, len(rows)) + 8 * len(rows) for p in entry.resolver.patterns
+        )
+        self._filled += 8 * len(rows) * entry.passed_items
+        if self._filled > MOST_FILLED + FILLED_PER_JOB * self._jobs:
+            raise entry.resolver.too_much_text(entry.entry.line, MOST_FILLED)
         for link in entry.links:
             if link.word != "from":
                 self._listed += sum(len(link.agreeing(row.values)) for row in entry.made.rows)

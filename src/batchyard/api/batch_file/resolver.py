@@ -5,8 +5,15 @@ from contextlib import contextmanager
 
 from batchyard.api.batch_file.patterns import Pattern
 from batchyard.api.batch_file.scope import NameFault, Scope
+from batchyard.core.errors import InvalidInput
 from batchyard.readers.nodes import Faults
+from batchyard.readers.text import MIB
 from batchyard.readers.typed import Text
+
+MOST_FILLED = 256 * MIB
+"""Characters in all of a batch's texts once they are filled in, beyond `FILLED_PER_JOB`."""
+FILLED_PER_JOB = 2048
+_MOST_IN_ONE_JOB = 64 * MIB
 
 
 class Resolver:
@@ -17,6 +24,8 @@ class Resolver:
     ) -> None:
         self.scope = scope
         self.failures = 0
+        self.patterns: list[Pattern] = []
+        self._characters = 0
         self.used: list[int] = []
         """The places of the variables in patterns that make one row's job differ from another's."""
         self.subject, self._faults, self._fixed = subject, faults, fixed or {}
@@ -24,6 +33,13 @@ class Resolver:
     def fault(self, line: int, cause: str) -> None:
         self._faults.add(line, self.subject + cause)
         self.failures += 1
+
+    def too_much_text(self, line: int, most: int) -> InvalidInput:
+        return self._faults.fatal(
+            line,
+            f"{self.subject}with its params and columns filled in, this is more than the limit of "
+            f"{most // MIB} MiB of text; put long values in a file, and make that an input",
+        )
 
     @contextmanager
     def checking(self, line: int) -> Iterator[None]:
@@ -52,6 +68,10 @@ class Resolver:
             return None
 
         pattern = Pattern(text, resolve)
+        self.patterns.append(pattern)
+        self._characters += pattern.size(lambda place: 0, 1)
+        if self._characters > _MOST_IN_ONE_JOB:
+            raise self.too_much_text(text.line, _MOST_IN_ONE_JOB)
         if counts:
             self.used += pattern.names
         return pattern

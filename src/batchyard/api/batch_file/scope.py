@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from batchyard.api.batch_file.sources import Source
 from batchyard.core.errors import nearest
-from batchyard.readers.sheets.table import find_column
+from batchyard.readers.sheets.sheet import find_column
 from batchyard.readers.text import listed, quoted
 
 Params = Mapping[str, str | list[str]]
@@ -35,7 +35,11 @@ class Scope:
         places = [place for place, variable in enumerate(self.variables) if variable == name]
         if not places and loosely and name not in self.params:
             for source, span in self.spans():
-                if source.sheet and (column := find_column(name, source.variables)):
+                if not source.sheet:
+                    continue
+                if fault := source.sheet.fault_of(name):
+                    raise NameFault(fault)
+                if column := find_column(name, source.variables):
                     places.append(span[source.variables.index(column)])
         if len(places) > 1:
             raise NameFault(

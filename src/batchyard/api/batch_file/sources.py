@@ -9,7 +9,7 @@ from typing import NamedTuple
 from batchyard.core.errors import InvalidInput
 from batchyard.readers import batch_file as written
 from batchyard.readers.sheets import load_sheet
-from batchyard.readers.sheets.table import Sheet, find_column, missing_column
+from batchyard.readers.sheets.sheet import Request, Sheet
 from batchyard.readers.text import quoted
 from batchyard.readers.typed import Text
 from batchyard.storage.paths import is_url
@@ -60,15 +60,15 @@ class Sources:
         expected: Callable[[str], Collection[str]],
     ) -> None:
         self._root, self._fill, self._expected = root, fill, expected
-        self._sheets: dict[str, Sheet | InvalidInput] = {}
+        self._sheets: dict[Hashable, Sheet | InvalidInput] = {}
         self._globs: dict[str, list[tuple[str, ...]]] = {}
 
     def read(self, source: written.Source) -> list[Source]:
         match source:
             case Text():
-                return [self._rows(source, [])]
+                return [self._rows(written.EachRow(source))]
             case written.EachRow():
-                return [self._rows(source.sheet, as_list(source.distinct))]
+                return [self._rows(source)]
             case written.EachIndex():
                 return [self._count(source)]
             case written.EachFile():
@@ -83,19 +83,20 @@ class Sources:
             raise SourceFault(f"{quoted(text)} is a list, where one value is needed")
         return filled[0]
 
-    def _rows(self, name: Text, distinct: list[Text]) -> Source:
-        label = self._one(name)
+    def _rows(self, source: written.EachRow) -> Source:
+        label, distinct = self._one(source.sheet), as_list(source.distinct)
         path = label
         if not is_url(label):
             path = os.path.normpath(os.path.join(self._root, os.path.expanduser(label)))
-        if path not in self._sheets:
+        given = tuple(name for text in as_list(source.columns) for name in self._fill(text))
+        if (key := (path, given, source.header)) not in self._sheets:
+            shown, expected = quoted(label, 200)[1:-1], self._expected(source.sheet)
             try:
-                self._sheets[path] = load_sheet(
-                    path, quoted(label, 200)[1:-1], self._expected(name), self._root
-                )
+                request = Request(shown, expected, given, source.header)
+                self._sheets[key] = load_sheet(path, request, self._root)
             except InvalidInput as error:
-                self._sheets[path] = error
-        sheet = self._sheets[path]
+                self._sheets[key] = error
+        sheet = self._sheets[key]
         if isinstance(sheet, InvalidInput):
             if is_url(label) and "*" not in label:
                 raise sheet
@@ -110,11 +111,8 @@ class Sources:
             raise SourceFault(f"{sheet.label} has a header but no rows; add one")
         if not distinct:
             return Source(path, sheet.columns, len(sheet.rows), sheet.rows.__getitem__, (), sheet)
-        found = {name: find_column(name, sheet.columns) for name in distinct}
-        if missing := [name for name, column in found.items() if column is None]:
-            raise InvalidInput(*(missing_column(name, sheet) for name in missing))
-        columns = tuple(dict.fromkeys(filter(None, found.values())))
-        places = [sheet.columns.index(column) for column in columns]
+        places = list(dict.fromkeys(sheet.places(distinct)))
+        columns = tuple(sheet.columns[place] for place in places)
         first: dict[tuple[str, ...], int] = {}
         for row, number in zip(sheet.rows, sheet.numbers, strict=True):
             first.setdefault(tuple([row[place] for place in places]), number)

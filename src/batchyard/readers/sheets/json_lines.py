@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator
 
 from batchyard.core.errors import InvalidInput
-from batchyard.readers.sheets import table
-from batchyard.readers.sheets.table import BLANKS, Sheet
-from batchyard.readers.text import quoted
+from batchyard.readers.sheets.sheet import BLANKS, Request, Sheet, check_size, column_names
+from batchyard.readers.text import quoted, warn
 
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?:#|//).*)*+")
 
@@ -24,32 +23,45 @@ def looks_like(text: str) -> bool:
     return re.match(r'\s*+\[?\s*+\{\s*+"', text) is not None
 
 
-def read_json_lines(text: str, label: str) -> Sheet:
+def read_json_lines(text: str, request: Request) -> Sheet:
+    label = request.label
+    if request.part is not None:
+        raise InvalidInput(f"{label}: JSON has no tabs or sections to choose with #")
+    if not request.header:
+        raise InvalidInput(f"{label}: in JSON the keys name the columns; leave header as it is")
+    check_size(text.count("\n{"), 0, label)
     places: dict[str, int] = {}
+    unusable: dict[str, str] = {}
     layouts: dict[tuple[str, ...], list[int]] = {}
     records: list[dict[int, str]] = []
     numbers: list[int] = []
     for number, pairs in _objects(text, label):
         keys = tuple([key for key, _ in pairs])
         if (layout := layouts.get(keys)) is None:
-            names = table.column_names(keys, f"{label}, row {number}")
+            names, repeated = column_names(keys, f"{label}, row {number}")
+            unusable = repeated | unusable if repeated else unusable
             layout = layouts[keys] = [places.setdefault(name, len(places)) for name in names]
-        try:
-            record = {at: _cell(value) for at, (_, value) in zip(layout, pairs, strict=True)}
-            "".join(record.values()).encode()
-        except (RecursionError, UnicodeEncodeError):
-            raise InvalidInput(
-                f"{label}, row {number}: a value is nested too deeply, or is not valid Unicode"
-            ) from None
-        if any(record.values()):
+            if "" in names and not request.columns:
+                warn(
+                    f"{label}: the key {quoted(keys[names.index('')])} is no name, and is left out"
+                )
+        record = {}
+        for at, (key, value) in zip(layout, pairs, strict=True):
+            try:
+                record[at] = _cell(value)
+            except (RecursionError, UnicodeEncodeError):
+                cause = f"{quoted(key)} is nested too deeply, or is not valid Unicode"
+                unusable.setdefault(list(places)[at], f"{label}, row {number}: {cause}")
+        if any(record.values()) or len(record) < len(pairs):
             records.append(record)
             numbers.append(number)
-            table.check_size(len(records), len(places), label)
-    places.pop("", None)
-    if not places:
+            check_size(len(records), len(records) * len(places), label)
+    if not any(places):
         raise InvalidInput(f"{label}: it is empty; it needs an object for each job")
-    rows = [tuple([record.get(at, "") for at in places.values()]) for record in records]
-    return Sheet(label, tuple(places), rows, numbers)
+    unusable.pop("", None)
+    kept = {name: at for name, at in places.items() if name and name not in unusable}
+    rows = [tuple([record.get(at, "") for at in kept.values()]) for record in records]
+    return Sheet(label, tuple(kept), rows, numbers, unusable)
 
 
 def _objects(text: str, label: str) -> Iterator[tuple[int, _Object]]:
@@ -84,9 +96,11 @@ def _objects(text: str, label: str) -> Iterator[tuple[int, _Object]]:
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, str):
-        return str(value).strip(BLANKS)
-    return "" if value is None else _as_json(value)
+    if value is None:
+        return ""
+    text = str(value).strip(BLANKS) if isinstance(value, str) else _as_json(value)
+    text.encode()  # An escape may stand for half of a character.
+    return text
 
 
 def _as_json(value: object) -> str:

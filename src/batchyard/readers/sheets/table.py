@@ -1,190 +1,143 @@
-"""Finds the header among rows of cells and names the columns, whatever the file's format."""
+"""Makes a sheet of rows of cells, whatever the file's format. What is left out is warned of."""
 
 import math
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
 
-from batchyard.core.errors import InvalidInput, nearest
-from batchyard.readers.text import listed, quoted
+from batchyard.core.errors import InvalidInput
+from batchyard.readers.sheets.header import HEAD_ROWS, count_expected, find_header, looks_like_data
+from batchyard.readers.sheets.parts import within_section
+from batchyard.readers.sheets.sheet import Line, Request, Sheet, check_size, column_names, loose
+from batchyard.readers.text import listed, quoted, warn
 
-MOST_ROWS = 2_000_000
-MOST_CELLS = 50_000_000
-HEAD_ROWS = 100
-"""How far down a header is looked for."""
-MOST_FAULTS = 100
-
-BLANKS = " \t\n\xa0\u2007\u202f\u200b\u3000\ufeff"
-_DATUM = re.compile(r"[-+]?\d[\d.,:/ T-]*|.*\w/\w.*\.\w+|.*\w\.[a-z]\w{1,4}")
+_MOST_FAULTS = 100
 _UNIT = re.compile(r"|-|%|\(.*\)|\[.*\]")
 _TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
-class Line(NamedTuple):
-    """A row that is not empty, as the file has it."""
+def make_sheet(
+    lines: Iterable[Line], request: Request, height: int = 0, flaws: Mapping[int, str] = {}
+) -> Sheet:
+    """The table in `lines`. A row that could be read in two ways is refused.
 
-    number: int
-    cells: list[str]
-    remark: bool = False
-    """Whether it starts with a bare `#`."""
-    ragged: bool = True
-    """Whether a stray or missing separator could have moved its cells to other columns."""
-
-
-class Sheet(NamedTuple):
-    """A table of text. `numbers` has each row's number in the file, for messages."""
-
-    label: str
-    columns: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-    numbers: list[int]
-
-
-def loose(name: str) -> str:
-    """What is left of a name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def find_column(name: str, columns: Collection[str]) -> str | None:
-    """The one column that `name` means: the same spelling, else the same letters and digits."""
-    if name in columns:
-        return name
-    key = loose(name)
-    alike = [column for column in columns if loose(column) == key]
-    return alike[0] if len(alike) == 1 else None
-
-
-def missing_column(name: str, sheet: Sheet) -> str:
-    hint = nearest(name, sheet.columns) or f"; it has {listed(sheet.columns)}"
-    return f"{sheet.label} has no column {quoted(name)}{hint}"
-
-
-def column_names(header: Sequence[str], place: str) -> list[str]:
-    """A variable's name for each cell of a header, or "" for a cell without one."""
-    cased = ["_".join(re.findall(r"\w+", unicodedata.normalize("NFKC", cell))) for cell in header]
-    # Columns such as "n" and "N" keep their case, since only that tells them apart.
-    uses = Counter(name.lower() for name in cased)
-    names = [name.lower() if uses[name.lower()] == 1 else name for name in cased]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InvalidInput(
-            f"{place}: more than one column is called {listed(repeated)}; rename one"
-        )
-    return names
-
-
-def check_size(rows: int, columns: int, label: str) -> None:
-    if rows > MOST_ROWS or rows * columns > MOST_CELLS:
-        raise InvalidInput(
-            f"{label}: more than the limit of {MOST_ROWS:,} rows or {MOST_CELLS:,} cells; split it"
-        )
-
-
-def filled(line: Line) -> int:
-    return len(line.cells) - line.cells.count("")
-
-
-def count_expected(line: Line, expected: Collection[str]) -> int:
-    """How many of the `expected` names are among a row's cells."""
-    return len({loose(cell) for cell in line.cells if cell} & {loose(name) for name in expected})
-
-
-def find_header(head: Sequence[Line], expected: Collection[str]) -> int:
-    """Which of a sheet's first rows is the header. Those above it are titles and comments."""
-    plain = [at for at, line in enumerate(head) if not line.remark]
-    if not plain:
-        return 0
-    guess = _header_by_shape(head, plain)
-    if expected and not count_expected(head[guess], expected):
-        for at, line in enumerate(head):
-            as_wide = filled(line) >= filled(head[guess])
-            if as_wide and at + 1 < len(head) and count_expected(line, expected):
-                return at
-    return guess
-
-
-def _header_by_shape(head: Sequence[Line], plain: list[int]) -> int:
-    widths = Counter(filled(head[at]) for at in plain[len(plain) // 2 :])
-    usual = max(widths, key=lambda width: (widths[width], width))
-    # A title fills one cell, or at most half as many as the rows of the table.
-    # A header's first cell may be empty, above a column of row numbers.
-    start = next(
-        at
-        for at in plain
-        if filled(head[at]) > usual // 2 or (len(head[at].cells) == 2 and not head[at].cells[0])
-    )
-    if start and head[start - 1].remark and _is_marked_header(head[start - 1], head[start]):
-        return start - 1
-    if _heads_groups(head[start : start + 3]):
-        return start + 1
-    # A few rows that an empty row sets off from the rest may be a title block too.
-    for at in range(start + 1, min(start + 10, len(head) - 1)):
-        if head[at].number > head[at - 1].number + 1:
-            above, below = head[start], head[at]
-            wider = filled(below) > max(filled(line) for line in head[start:at])
-            if _all_names(below) and (wider or not _all_names(above)):
-                return at
-            break
-    return start
-
-
-def _all_names(line: Line) -> bool:
-    return not any(_DATUM.fullmatch(cell[:200]) for cell in line.cells)
-
-
-def _heads_groups(lines: Sequence[Line]) -> bool:
-    """Whether the first of three rows only labels groups of the columns that the second names."""
-    if len(lines) < 3 or not _all_names(lines[1]) or _all_names(lines[2]):
-        return False
-    return filled(lines[1]) - filled(lines[0]) > (not lines[0].cells[0])
-
-
-def _is_marked_header(remark: Line, below: Line) -> bool:
-    """Whether a row such as `#chrom start end` is the header rather than a comment."""
-    if len(remark.cells) < len(below.cells) or filled(remark) < 2 or not _all_names(remark):
-        return False
-    return not _all_names(below) or re.match(r"#\w", remark.cells[0]) is not None
-
-
-def make_sheet(lines: Iterable[Line], label: str, expected: Collection[str]) -> Sheet:
-    """The table in `lines`. A row that could be read in two ways is refused."""
-    rest = iter(lines)
+    `height` is about how many rows there are, if that is known. `flaws` has, by their places, the
+    columns in which a cell could not be read.
+    """
+    label, rest = request.label, within_section(lines, request)
     head = list(islice(rest, HEAD_ROWS))
     if not head:
-        raise InvalidInput(f"{label}: it is empty; it needs a header and a row for each job")
-    start = find_header(head, expected)
+        needs = "a header and a row" if request.header else "a row"
+        raise InvalidInput(f"{label}: it is empty; it needs {needs} for each job")
+    if request.header:
+        start = find_header(head, request.expected)
+        _warn_of_header(head, start, request)
+        header, head = head[start], head[start + 1 :]
+        if head and all(re.fullmatch(r"-{3,}|={3,}|", cell) for cell in head[0].cells):
+            del head[0]  # It underlines the header.
+        names, unusable = column_names(header.cells, f"{label}, row {header.number}")
+        if not any(names):
+            raise InvalidInput(f"{label}, row {header.number}: the header names no column")
+    else:
+        header, names, unusable = None, _given_names(head, request), {}
+    unusable |= {names[at]: fault for at, fault in flaws.items() if at < len(names) and names[at]}
+    check_size(0, height * len(names), label)
+    kept = [at for at, name in enumerate(names) if name and name not in unusable]
+    sheet = Sheet(label, tuple(names[at] for at in kept), [], [], unusable)
+    nameless = _fill(sheet, chain(head, rest), header, names, kept)
+    if faults := _strays(sheet):
+        raise InvalidInput(*faults)
+    if nameless and not (request.columns and header):
+        _warn_of_nameless(nameless, header, label)
+    return sheet
+
+
+def _warn_of_header(head: Sequence[Line], start: int, request: Request) -> None:
+    """Where no column that was asked for confirms the header, a row of values may be lost."""
     header = head[start]
-    names = column_names(header.cells, f"{label}, row {header.number}")
-    kept = [at for at, name in enumerate(names) if name]
-    if not kept:
-        raise InvalidInput(f"{label}, row {header.number}: the header names no column")
-    sheet = Sheet(label, tuple(names[at] for at in kept), [], [])
+    if header.remark or count_expected(header, request.expected):
+        return
+    above = [line for line in head[:start] if not line.remark and line.filled >= header.filled]
+    if looks_like_data(header, [line for line in head[start + 1 :] if not line.remark]):
+        warn(
+            f"{request.label}, row {header.number}: {listed(header.cells, 4)} is taken for the "
+            "header, but looks like the other rows; if the file has no header, give columns and "
+            "set header to false (for map, --columns and --no-header)"
+        )
+    elif above:
+        warn(
+            f"{request.label}: row {header.number} is taken for the header, and "
+            f'{listed(above[0].cells, 4)} in row {above[0].number} is left out; start it with "# " '
+            "if it is a note"
+        )
+
+
+def _given_names(head: Sequence[Line], request: Request) -> list[str]:
+    """For a file without a header: a name for each of its columns, or "" beyond those given."""
+    given, rows = list(request.columns), [line for line in head if not line.remark] or head
+    widths = Counter(len(line.cells) for line in rows)
+    if max(widths) < len(given):
+        raise InvalidInput(
+            f"{request.label}: {len(given)} columns are named, but its rows have {max(widths)}"
+        )
+    if list(map(loose, rows[0].cells[: len(given)])) == list(map(loose, given)):
+        warn(f"{request.label}, row {rows[0].number}: it looks like a header, but is read as a job")
+    return given + [""] * (widths.most_common(1)[0][0] - len(given))
+
+
+def _fill(
+    sheet: Sheet, lines: Iterable[Line], header: Line | None, names: list[str], kept: list[int]
+) -> set[int]:
+    """Adds the rows. Returns the places of the columns that have values but no name."""
+    label, width = sheet.label, len(names)
+    named = max(at for at, name in enumerate(names) if name) + 1
+    blank = [at for at, name in enumerate(names) if not name]
+    nameless: set[int] = set()
     faults: list[str] = []
-    for line in chain(head[start + 1 :], rest):
+    for line in lines:
         cells = line.cells
-        if cells == header.cells or (line.remark and _is_comment(line, len(kept))):
+        if header and cells == header.cells:
+            if header.filled == 1:
+                warn(f"{label}: a row that repeats the header {listed(cells, 1)} is left out")
             continue
-        if line.remark or len(cells) != len(names):
-            if doubt := _doubt(line, header, kept[-1] + 1):
+        if line.remark and _is_comment(line, named):
+            continue
+        if line.remark or len(cells) != width:
+            if doubt := _doubt(line, header, width, named):
                 faults.append(f"{label}, row {line.number}: {doubt}")
-                if len(faults) == MOST_FAULTS:
+                if len(faults) == _MOST_FAULTS:
                     break
-            cells = cells + [""] * (len(names) - len(cells))
+            if any(cells[width:]):
+                nameless.add(next(at for at in range(width, len(cells)) if cells[at]))
+            cells = cells + [""] * (width - len(cells))
+        for at in blank:
+            # Row numbers, as pandas and R write them in front, say nothing.
+            if cells[at] and (at or not cells[at].isdigit()):
+                nameless.add(at)
         row = tuple([cells[at] for at in kept])
-        if any(row):
+        if any(row) or sheet.unusable:
             sheet.rows.append(row)
             sheet.numbers.append(line.number)
-            check_size(len(sheet.rows), len(kept), label)
-    if faults := faults or _strays(sheet):
+            check_size(len(sheet.rows), len(sheet.rows) * width, label)
+        else:
+            nameless.update(at for at in blank if cells[at])
+    if faults:
         raise InvalidInput(*faults)
-    return sheet
+    return nameless
+
+
+def _warn_of_nameless(places: set[int], header: Line | None, label: str) -> None:
+    first = min(places)
+    cell = header.cells[first] if header and first < len(header.cells) else ""
+    which = f"column {first + 1}" + (f", headed {quoted(cell)}," if cell else "")
+    more = f", as are {len(places) - 1:,} more" if len(places) > 1 else ""
+    warn(f"{label}: {which} has values but no name, and is left out{more}; give it a name")
 
 
 def _strays(sheet: Sheet) -> list[str]:
     """Rows that spreadsheets put around their data: units below the header, totals at the end."""
-    if len(sheet.rows) < 2:
+    if len(sheet.rows) < 2 or not sheet.columns:
         return []
     first, second, last = sheet.rows[0], sheet.rows[1], sheet.rows[-1]
     found = []
@@ -211,10 +164,16 @@ def _ends_as_total(column: tuple[str, ...]) -> bool:
 
 
 def _is_comment(line: Line, columns: int) -> bool:
-    return re.match(r"#(\s|#|$)", line.cells[0]) is not None or filled(line) == 1 < columns
+    """Whether a row that starts with `#` cannot be values, as `#ff0000,` can."""
+    first = line.cells[0]
+    if first == "#":
+        return line.filled < max(columns, 2)
+    if re.match(r"#(\s|#|q2:)", first):
+        return True
+    return line.filled == 1 < columns and (len(line.cells) == 1 or " " in first)
 
 
-def _doubt(line: Line, header: Line, named: int) -> str | None:
+def _doubt(line: Line, header: Line | None, width: int, named: int) -> str | None:
     cells = line.cells
     if line.remark:
         return (
@@ -222,14 +181,17 @@ def _doubt(line: Line, header: Line, named: int) -> str | None:
         )
     if not line.ragged:
         return None
-    if len(cells) > len(header.cells) and any(cells[named:]):
+    others = f"the header in row {header.number} has {named}" if header else f"most have {width}"
+    if len(cells) > width and any(cells[named if header else width :]):
         return (
-            f"it has {len(cells)} cells, but the header in row {header.number} has {named}; "
+            f"it has {len(cells)} cells, but {others}; "
             "name the extra column, or put quotes around a cell that holds the separator"
         )
+    if line.spaced:
+        return f"it has {len(cells)} cells, but {others}; write a value in each column"
     if len(cells) == 1 < named:
         return (
-            f"{quoted(cells[0])} is one cell, but the header in row {header.number} has {named}; "
-            'separate its cells as the header does, or start a comment with "# "'
+            f"{quoted(cells[0])} is one cell, but {others}; "
+            'separate its cells as in the other rows, or start a comment with "# "'
         )
     return None
