@@ -65,7 +65,7 @@ def test_an_abrupt_end_fails_that_job_alone_among_many_quick_ones():
         with open(os.environ["LEDGER"], "a") as ledger:
             print(n, file=ledger)
 
-    batch = Batch("abrupt")
+    batch = Batch("abrupt", isolate=False)
     jobs = [batch.python(maybe, n) for n in range(400)]
     run = batch.run(check=False)
     assert run.failed == [jobs[150], jobs[250]]
@@ -85,7 +85,7 @@ def test_each_quick_call_keeps_its_own_output_and_an_empty_folder(project):
             Path("litter").touch()
         return found, os.environ["BATCHYARD_JOB"]
 
-    batch = Batch("convoy")
+    batch = Batch("quick", isolate=False)
     jobs = [batch.python(sometimes, n, name=f"call/{n}") for n in range(600)]
     batch.run()
     assert [job.result() for job in jobs] == [([], job.name) for job in jobs]
@@ -106,7 +106,7 @@ def test_quick_calls_do_not_wait_behind_a_slow_one(project):
         while n == 200 and len(Path(os.environ["LEDGER"]).read_text().split()) < 300:
             time.sleep(0.01)
 
-    batch = Batch("overtaken")
+    batch = Batch("overtaken", isolate=False)
     for n in range(300):
         batch.python(step, n)
     batch.run(parallel=2)
@@ -129,7 +129,7 @@ def test_a_call_leaves_nothing_to_the_next(project):
     def spawn():
         return subprocess.Popen(["sleep", "600"]).pid
 
-    batch = Batch("clean")
+    batch = Batch("clean", isolate=False)
     first = batch.python(meddle)
     second = batch.python(lambda: (os.environ.get("LEFT"), os.getcwd(), print()), after=[first])
     child = batch.python(spawn, after=[second])

@@ -165,7 +165,7 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         root = os.getcwd()
         drafter = Batch("executor")._drafter
-        parsed, faults = drafter.standalone_options(options)
+        parsed, faults = drafter.standalone_options({"isolate": False} | options)
         parallel = session.current.parallel if parallel is None else parallel
         if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
             faults.append(f"parallel must be a whole number from 1, not {parallel!r}")

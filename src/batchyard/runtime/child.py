@@ -63,37 +63,38 @@ class Logs:
             os.close(self._files.popitem()[1])
 
 
+def spawn(
+    command: list[str], environment: dict[bytes, bytes], cwd: str, descriptors: dict[int, int]
+) -> int:
+    """Start a program that has our `descriptors` under their keys, and return its id."""
+    # posix_spawn cannot change folder. Nothing else here uses a relative path.
+    os.chdir(cwd)
+    return os.posix_spawn(
+        command[0],
+        command,
+        environment,
+        file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()],
+        setpgroup=0,
+        setsigdef=_DEFAULT_SIGNALS,
+    )
+
+
 class Child:
     def __init__(
         self,
         loop: Loop,
-        command: list[str],
-        environment: dict[bytes, bytes],
-        cwd: str,
+        start: Callable[[dict[int, int]], int],
         inherits: dict[int, int] | None = None,
     ) -> None:
-        """`inherits` maps descriptors of the child to ours."""
+        """`start` is a `spawn` or a fork. `inherits` maps descriptors of the child to ours."""
         self.logs: Logs | None = None
         self.exited = False
         self.before_copy: Callable[[], None] | None = None
         """Called while output waits in a pipe, to bring `logs` up to date."""
         self._loop = loop
-        # posix_spawn cannot change folder. Nothing else here uses a relative path.
-        os.chdir(cwd)
         (stdout, out), (stderr, err), (self._lifeline, life) = os.pipe(), os.pipe(), os.pipe()
-        actions = [(os.POSIX_SPAWN_DUP2, out, 1), (os.POSIX_SPAWN_DUP2, err, 2)]
-        actions.append((os.POSIX_SPAWN_DUP2, life, LIFELINE))
-        if inherits:
-            actions += [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in inherits.items()]
         try:
-            self.pid = os.posix_spawn(
-                command[0],
-                command,
-                environment,
-                file_actions=actions,
-                setpgroup=0,
-                setsigdef=_DEFAULT_SIGNALS,
-            )
+            self.pid = start({1: out, 2: err, LIFELINE: life, **(inherits or {})})
         except BaseException:
             for descriptor in (stdout, stderr, self._lifeline):
                 os.close(descriptor)

@@ -57,7 +57,12 @@ class Convoy:
     def __init__(self) -> None:
         self.followers: deque[Attempt] = deque()
         self._tickets, self._issue = os.pipe()
-        self._replies, self._reply_end = os.pipe()
+        try:
+            self._replies, self._reply_end = os.pipe()
+        except OSError:
+            os.close(self._tickets)
+            os.close(self._issue)
+            raise
         os.set_blocking(self._tickets, False)
         os.set_blocking(self._replies, False)
 

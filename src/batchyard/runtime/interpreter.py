@@ -1,4 +1,4 @@
-"""A warm Python process that makes one job's call after another, each from a clean start.
+"""A Python process that makes one job's call, or stays warm and makes one after another.
 
 It knows nothing of limits or outcomes. Requests and replies are marshalled over one socket.
 """
@@ -11,14 +11,15 @@ import resource
 import sys
 import time
 from binascii import a2b_base64, b2a_base64
+from functools import cache
 from hashlib import sha256
 
-from . import files
+from . import files, packages
 from .convoy import REPLIES, TICKETS, frame, go_on
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Sequence, Set
     from typing import Any
 
     from .formats import Call, Result, Value
@@ -42,13 +43,7 @@ def _paths(value: Value) -> object:
     return Path(value) if value else None
 
 
-def _global_of(function: Any, name: str) -> object:
-    namespace = getattr(function, "__globals__", {})
-    if name.startswith("__") or name not in namespace:
-        raise AttributeError(f"module '__main__' has no attribute '{name}'")
-    return namespace[name]
-
-
+@cache
 def _c_flusher() -> Callable[[None], object]:
     try:
         import ctypes
@@ -60,9 +55,12 @@ def _c_flusher() -> Callable[[None], object]:
 
 class Caller:
     def __init__(self, call: Call, first: Sequence[str] = (), new_blobs: str = "") -> None:
-        from . import thaw
+        from . import process_pools, thaw
 
-        self._thaw = thaw
+        self._thaw, self._share = thaw, process_pools.share
+        self._first = first
+        self._module_count = 0
+        self._packages: dict[str, str] = {}
         self._blobs = call["blobs"]
         self._new_blobs = new_blobs or self._blobs
         self._thawer = thaw.Thawer(self._read_blob, call["root"], first)
@@ -97,8 +95,7 @@ class Caller:
         )
         for name, value in paths.items():
             keywords[name] = _paths(value)
-        # A script's functions are pickled by name in `__main__`, as by multiprocessing.
-        vars(sys.modules["__main__"])["__getattr__"] = lambda name: _global_of(function, name)
+        self._share(call, self._first, (function, args, keywords))
         return function, args, keywords
 
     def _call(self, call: Call, paths: dict[str, Value]) -> Result:
@@ -201,6 +198,10 @@ class Caller:
             os._exit(reply.get("exit_code", 0))
         if strays := self._thawer.strays():
             reply["strays"] = strays
+        if len(sys.modules) != self._module_count:
+            self._module_count, self._packages = len(sys.modules), packages.versions(sys.modules)
+        if self._packages:
+            reply["packages"] = self._packages
         if environ != before:
             os.environb.clear()
             os.environb.update(before)
@@ -228,10 +229,11 @@ def refusal(call: Call) -> dict[str, Any] | None:
     return {"status": "setup", "message": message, "leaving": True}
 
 
-def _settle_in() -> None:
+def settle_in() -> None:
     import faulthandler
 
     faulthandler.enable()
+    _c_flusher()
     del sys.argv[1:]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
@@ -243,7 +245,7 @@ def first_folders(request: dict[str, Any]) -> list[str]:
 
 def call_once(request: dict[str, Any]) -> dict[str, Any]:
     """Make the one call of a process that a keeper started, and return the reply."""
-    _settle_in()
+    settle_in()
     first = first_folders(request)
     alone = {"variables": {}, "cwd": "", "last": True, "followers": ()}
     reply = refusal(request["call"])
@@ -253,7 +255,12 @@ def call_once(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    _settle_in()
+    settle_in()
+    serve()
+
+
+def serve(preloaded: Set[str] = frozenset()) -> None:
+    """Answer requests. The last reply names the modules that a fork server could have imported."""
     for descriptor in (CHANNEL, TICKETS, REPLIES):
         os.set_inheritable(descriptor, False)
     caller = None
@@ -264,6 +271,11 @@ def main() -> None:
             if reply is None:
                 caller = caller or Caller(request["call"])
                 reply = caller.serve_all(request)
+            if request["isolate"] and not sys.modules.keys() <= preloaded:
+                from .preloading import safe_among
+
+                modules = safe_among([name for name in list(sys.modules) if name not in preloaded])
+                reply["imported"] = ([*map(str, sys.path)], modules)
             data = frame(reply)
             while data:
                 data = data[os.write(CHANNEL, data) :]

@@ -1,21 +1,27 @@
-"""Gives each attempt its process: a new shell, or an interpreter that may be warm."""
+"""Gives each attempt its process: a new shell, or an interpreter that is new, forked or warm."""
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import os
 from _socket import socketpair
 from collections import deque
+from functools import partial
 
 from . import script
-from .child import Child, reserve_descriptors
+from .child import Child, reserve_descriptors, spawn
 from .convoy import LONGEST, REPLIES, TICKETS, Convoy, board, frame
+from .forks import ForkServers
 from .interpreter import CHANNEL
 from .loop import Channel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from resource import struct_rusage
+
     from .execution import Execution
+    from .forks import Server
     from .formats import Attempt
     from .loop import Loop
 
@@ -67,6 +73,12 @@ class _Interpreter:
         reply = marshal.loads(buffer[8:])
         buffer.clear()
         self.recall()
+        if "unforkable" in reply:
+            self._launcher.servers.rule_out(self.execution.attempt)
+            self.execution.stop("lost", reply["unforkable"], force=True)
+            return
+        if "imported" in reply:
+            self._launcher.servers.learn(self.execution.attempt, *reply.pop("imported"))
         if self.child.exited:
             reply["leaving"] = True
         if self.execution.replied(reply):
@@ -83,33 +95,43 @@ class Launcher:
         reserve_descriptors(jobs, CHANNEL, TICKETS, REPLIES)
         self.loop = loop
         self.idle: list[_Interpreter] = []
+        self.servers = ForkServers(loop, self._ended)
         self._inherited = inherited
         self._surroundings: dict[_Likeness, dict[bytes, bytes]] = {}
         self._programs: dict[tuple[str, str], str] = {}
         self._shells: dict[int, Execution] = {}
         self._interpreters: dict[int, _Interpreter] = {}
 
-    def launch(self, execution: Execution) -> Child:
-        attempt, slot = execution.attempt, execution.slot
+    def _surroundings_of(self, attempt: Attempt) -> dict[bytes, bytes]:
         likeness = _likeness(attempt)
         if likeness not in self._surroundings:
             if len(self._surroundings) > 64:
                 self._surroundings.clear()
             self._surroundings[likeness] = _encoded(script.surroundings(attempt, self._inherited))
+        return self._surroundings[likeness]
+
+    def is_ready_for(self, attempt: Attempt) -> bool:
+        """False while its fork server starts or imports. The loop is woken when that is done."""
+        if "isolate" not in attempt or "provisions" in attempt:
+            return True
+        return self.servers.prepare(attempt, self._surroundings_of(attempt))
+
+    def launch(self, execution: Execution) -> Child:
+        attempt, slot = execution.attempt, execution.slot
         variables = script.own_variables(attempt, f"{slot}/scratch")
         if "call" in attempt:
-            return self._call(execution, likeness, variables)
+            return self._call(execution, variables)
         command, exported = script.shell_command(attempt, execution.private, slot)
         command[0] = self._find(command[0], attempt)
-        environment = self._surroundings[likeness] | _encoded(variables | exported)
-        child = Child(self.loop, command, environment, variables["PWD"])
+        environment = self._surroundings_of(attempt) | _encoded(variables | exported)
+        child = Child(self.loop, partial(spawn, command, environment, variables["PWD"]))
         self._shells[child.pid] = execution
         return child
 
     def spawn(self, execution: Execution, command: list[str], inherits: dict[int, int]) -> Child:
         """Start a process that sees to the attempt's surroundings itself."""
         environment = _encoded(self._inherited | script.names(execution.attempt))
-        child = Child(self.loop, command, environment, execution.slot, inherits)
+        child = Child(self.loop, partial(spawn, command, environment, execution.slot), inherits)
         self._shells[child.pid] = execution
         return child
 
@@ -126,13 +148,20 @@ class Launcher:
                 raise ValueError(f'its shell "{program}" is not on PATH')
         return self._programs[program, extra]
 
-    def _call(self, execution: Execution, likeness: _Likeness, variables: dict[str, str]) -> Child:
+    def _call(self, execution: Execution, variables: dict[str, str]) -> Child:
         attempt = execution.attempt
         # Setup lines belong to one job, and so does the process that they prepare.
-        alone = "setup" in attempt
-        interpreter = None if alone else self._take_idle(likeness)
+        is_prepared = "setup" in attempt
+        alone = is_prepared or "isolate" in attempt
+        interpreter = None if alone else self._take_idle(_likeness(attempt))
+        if "isolate" in attempt and (server := self.servers.server_for(attempt)):
+            # A server serves jobs with any amount of memory.
+            if memory := self._surroundings_of(attempt).get(b"BATCHYARD_MEMORY_MIB"):
+                variables["BATCHYARD_MEMORY_MIB"] = memory.decode()
+            with contextlib.suppress(ChildProcessError):
+                interpreter = self._start_interpreter(execution, variables, alone, server)
         if interpreter is None:
-            interpreter = self._start_interpreter(execution, likeness, variables, alone)
+            interpreter = self._start_interpreter(execution, variables, alone)
         interpreter.execution = execution
         # Half at most, so that the other interpreters get their share.
         followers = board(attempt, self.queue, min(interpreter.stride, len(self.queue) // 2))
@@ -142,11 +171,12 @@ class Launcher:
         request = {
             "followers": [(_encoded(script.names(other)), other["call"]) for other in followers],
             "call": attempt["call"],
-            "variables": {} if alone else _encoded(variables),
-            "cwd": "" if alone else variables["PWD"],
+            "variables": {} if is_prepared else _encoded(variables),
+            "cwd": "" if is_prepared else variables["PWD"],
             "paths": script.file_values(attempt, execution.private),
             "private": execution.private,
             "last": alone,
+            "isolate": "isolate" in attempt,
         }
         interpreter.channel.send(frame(request))
         return interpreter.child
@@ -160,23 +190,30 @@ class Launcher:
         return None
 
     def _start_interpreter(
-        self, execution: Execution, likeness: _Likeness, variables: dict[str, str], alone: bool
+        self,
+        execution: Execution,
+        variables: dict[str, str],
+        alone: bool,
+        server: Server | None = None,
     ) -> _Interpreter:
-        command = script.python_command(execution.attempt, execution.slot)
-        command[0] = self._find(command[0], execution.attempt)
-        # A shared interpreter must not bear the marker of its first attempt for life.
-        environment = self._surroundings[likeness] | (_encoded(variables) if alone else {})
-        (ours, theirs), convoy = socketpair(), Convoy()
-        try:
-            inherits = {CHANNEL: theirs.fileno(), **convoy.inherited}
-            child = Child(self.loop, command, environment, variables["PWD"], inherits)
-            interpreter = _Interpreter(self, likeness, child, ours.detach(), convoy)
-        except BaseException:
-            convoy.close()
-            raise
-        finally:
-            ours.close()
-            theirs.close()
+        attempt = execution.attempt
+        if server:
+            start = partial(server.fork, attempt["key"])
+        else:
+            command = script.python_command(attempt, execution.slot)
+            command[0] = self._find(command[0], attempt)
+            # A shared interpreter must not bear the marker of its first attempt for life.
+            environment = self._surroundings_of(attempt) | (_encoded(variables) if alone else {})
+            start = partial(spawn, command, environment, variables["PWD"])
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_error:
+            ours, theirs = socketpair()
+            always.callback(ours.close)
+            always.callback(theirs.close)
+            convoy = Convoy()
+            on_error.callback(convoy.close)
+            child = Child(self.loop, start, {CHANNEL: theirs.fileno(), **convoy.inherited})
+            on_error.pop_all()
+            interpreter = _Interpreter(self, _likeness(attempt), child, ours.detach(), convoy)
         self._interpreters[child.pid] = interpreter
         return interpreter
 
@@ -185,34 +222,48 @@ class Launcher:
 
     def reap(self) -> None:
         """Tell each execution whose process has ended."""
-        while self._shells or self._interpreters:
-            pid, status, usage = os.wait4(-1, os.WNOHANG)
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
             if not pid:
                 return
-            execution = self._shells.pop(pid, None)
-            if interpreter := self._interpreters.pop(pid, None):
-                interpreter.child.exited = True
-                while interpreter.channel.is_open and interpreter.channel.pump():
-                    pass
-                interpreter.channel.close()
-                interpreter.recall()
-                # One may be left that it had claimed, but died before it began.
-                self.queue.extendleft(interpreter.convoy.followers)
-                interpreter.convoy.followers.clear()
-                interpreter.convoy.close()
-                execution = interpreter.execution
-                if interpreter in self.idle:
-                    self.idle.remove(interpreter)
-                if not execution:
-                    interpreter.child.close()
-            if execution:
-                execution.exited(status, usage)
+            if server := self.servers.processes.pop(pid, None):
+                server.child.exited = True
+            else:
+                self._ended(pid, status, usage)
+
+    def _ended(self, pid: int, status: int | None, usage: struct_rusage) -> None:
+        """A fork has no `status` if its server died, and may then still be running."""
+        execution = self._shells.pop(pid, None)
+        if interpreter := self._interpreters.pop(pid, None):
+            interpreter.child.exited = True
+            while interpreter.channel.is_open and interpreter.channel.pump():
+                pass
+            interpreter.channel.close()
+            interpreter.recall()
+            # One may be left that it had claimed, but died before it began.
+            self.queue.extendleft(interpreter.convoy.followers)
+            interpreter.convoy.followers.clear()
+            interpreter.convoy.close()
+            execution = interpreter.execution
+            if interpreter in self.idle:
+                self.idle.remove(interpreter)
+            if not execution:
+                interpreter.child.close()
+        if execution:
+            if status is None:
+                execution.stop("lost", "the process that it was forked from has ended")
+            execution.exited(status or 0, usage)
 
     def close(self) -> None:
         """End the processes that wait for more work, and wait until they are gone."""
         from _signal import SIGKILL  # type: ignore[import-not-found]
 
         for pid in self._interpreters:
-            os.killpg(pid, SIGKILL)
-        for pid in self._interpreters:
-            os.waitpid(pid, 0)
+            # A fork is not our child.
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.killpg(pid, SIGKILL)
+                os.waitpid(pid, 0)
+        self.servers.close()

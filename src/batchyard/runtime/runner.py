@@ -116,6 +116,8 @@ class Runner:
             cpu, memory = attempt["cpu"], attempt.get("memory", 0)
             if self.running and (cpu > self._cpu or memory > self._memory or not self._jobs):
                 return
+            if not self.launcher.is_ready_for(attempt):
+                return
             self.queue.popleft()
             self._cpu -= cpu
             self._memory -= memory

@@ -152,11 +152,11 @@ def package_home() -> str:
     return os.path.normpath(package + "/.." * (1 + str(__package__).count(".")))
 
 
-def python_command(attempt: Attempt, folder: str) -> list[str]:
-    """The command that starts an interpreter."""
+def python_command(attempt: Attempt, folder: str, module: str = "interpreter") -> list[str]:
+    """The command that runs one of our modules in the Python of a call."""
     boot = (
         "import sys; sys.path.append(sys.argv[1]); "
-        f"from {__package__}.interpreter import main; sys.path.pop(); main()"
+        f"from {__package__}.{module} import main; sys.path.pop(); main()"
     )
     python, arguments = attempt["call"]["python"], ["-c", boot, package_home()]
     if "setup" not in attempt:
