@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from batchyard import Batch, BatchFailed, InvalidInput, Temp, read_sheet
-from batchyard.api.batch_file import load_batch
+from batchyard.batch_file import load_batch
 from batchyard.readers.batch_file import schema
 from support import ran
 

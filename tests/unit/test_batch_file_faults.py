@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchyard import InvalidInput
-from batchyard.api.batch_file import load_batch, planner
+from batchyard.batch_file import load_batch, planner
 
 SHEET = "sample,lane,fastq\na,1,a1.fq\na,2,\nb,1,b1.fq\n"
 MAKE = 'make: {each: s.csv, outputs: {out: {temp: x}}, run: echo $sample $lane > "$out"}'

@@ -70,7 +70,7 @@ def map(script: str, extra: tuple[str, ...], prints: bool, batch: str | None, **
 
     Values reach the script as variables. {column} is filled in in paths and options.
     """
-    from batchyard.api.batch_file import build_batch
+    from batchyard.batch_file import build_batch
     from batchyard.readers.batch_file import BatchFile
     from batchyard.readers.nodes import Faults
     from batchyard.readers.typed import Text
@@ -105,7 +105,7 @@ def _one_or_all(values: list[Any]) -> Any:
 
 
 def _entry(script: str, given: dict[str, Any]) -> "Entry":
-    from batchyard.api.batch_file.scripts import named_variables
+    from batchyard.batch_file.scripts import named_variables
     from batchyard.readers import batch_file as written
     from batchyard.readers.nodes import Node
     from batchyard.readers.typed import Text

@@ -65,7 +65,7 @@ def _run_config(file: str, params: tuple[str, ...]) -> None:
 
 
 def _run_batch_file(file: str, params: tuple[str, ...]) -> None:
-    from batchyard.api.batch_file import load_batch
+    from batchyard.batch_file import load_batch
 
     load_batch(file, params).run()
 

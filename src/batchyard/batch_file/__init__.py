@@ -8,12 +8,12 @@ import os
 from collections.abc import Sequence
 
 from batchyard.api.batch import Batch
-from batchyard.api.batch_file.entries import prepare_entries
-from batchyard.api.batch_file.options import WrittenOptions, varies
-from batchyard.api.batch_file.planner import Planner
-from batchyard.api.batch_file.resolver import Resolver
-from batchyard.api.batch_file.scope import Params, Scope
 from batchyard.api.running import without_collection
+from batchyard.batch_file.entries import prepare_entries
+from batchyard.batch_file.options import WrittenOptions, varies
+from batchyard.batch_file.planner import Planner
+from batchyard.batch_file.resolver import Resolver
+from batchyard.batch_file.scope import Params, Scope
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.readers.batch_file import BatchFile, read_batch_file
 from batchyard.readers.nodes import Faults

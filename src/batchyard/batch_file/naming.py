@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from hashlib import sha256
 
-from batchyard.api.batch_file.links import Row
-from batchyard.api.batch_file.scope import Scope
+from batchyard.batch_file.links import Row
+from batchyard.batch_file.scope import Scope
 
 _LONGEST_PART = 60
 

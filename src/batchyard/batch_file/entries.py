@@ -4,14 +4,14 @@ import graphlib
 import math
 from collections.abc import Iterator, Mapping
 
-from batchyard.api.batch_file import scripts
-from batchyard.api.batch_file.entry import Prepared
-from batchyard.api.batch_file.links import Made, split_reference
-from batchyard.api.batch_file.options import WrittenOptions, texts_in, varies
-from batchyard.api.batch_file.patterns import placeholders
-from batchyard.api.batch_file.resolver import Resolver
-from batchyard.api.batch_file.scope import Params, Scope
-from batchyard.api.batch_file.sources import (
+from batchyard.batch_file import scripts
+from batchyard.batch_file.entry import Prepared
+from batchyard.batch_file.links import Made, split_reference
+from batchyard.batch_file.options import WrittenOptions, texts_in, varies
+from batchyard.batch_file.patterns import placeholders
+from batchyard.batch_file.resolver import Resolver
+from batchyard.batch_file.scope import Params, Scope
+from batchyard.batch_file.sources import (
     MOST_FACTORS,
     MOST_JOBS,
     Source,

@@ -6,18 +6,18 @@ from typing import Any
 
 from batchyard.api import session
 from batchyard.api.batch import Batch
-from batchyard.api.batch_file import scripts
-from batchyard.api.batch_file.functions import NamedFunction
-from batchyard.api.batch_file.links import Link, Made, flat, split_reference
-from batchyard.api.batch_file.naming import naming_places
-from batchyard.api.batch_file.options import WrittenOptions, texts_in
-from batchyard.api.batch_file.patterns import Maker, Pattern, Values
-from batchyard.api.batch_file.resolver import Resolver
-from batchyard.api.batch_file.scope import NameFault
-from batchyard.api.batch_file.sources import as_list
 from batchyard.api.files import File, Temp
 from batchyard.api.job import Job
 from batchyard.api.targets import target_finder
+from batchyard.batch_file import scripts
+from batchyard.batch_file.functions import NamedFunction
+from batchyard.batch_file.links import Link, Made, flat, split_reference
+from batchyard.batch_file.naming import naming_places
+from batchyard.batch_file.options import WrittenOptions, texts_in
+from batchyard.batch_file.patterns import Maker, Pattern, Values
+from batchyard.batch_file.resolver import Resolver
+from batchyard.batch_file.scope import NameFault
+from batchyard.batch_file.sources import as_list
 from batchyard.readers import batch_file as written
 from batchyard.readers.nodes import Node
 from batchyard.readers.text import quoted
