@@ -50,7 +50,14 @@ _HOMES = {
     "Temp": "api.files",
     "read_sheet": "api.sheets",
     "without_traceback": "api.exits",
+    # Private, but users get hold of instances, so stored results may name them.
+    "Interrupted": "core.errors",
+    "NoSuchOutput": "api.job",
+    "NotRun": "api.job",
+    "RemoteTraceback": "api.job",
+    "Url": "api.files",
 }
+"""The module of each name. Pickles and fingerprints do not hold these, so the modules can move."""
 
 if not TYPE_CHECKING:
 

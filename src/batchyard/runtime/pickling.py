@@ -6,7 +6,6 @@ Only this module and `results` use cloudpickle's private names. A job imports it
 import functools
 import io
 import operator
-import os
 import sys
 import types
 import typing
@@ -14,6 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cloudpickle import cloudpickle
+
+from .references import reduce_reference
 
 CachedFunction: Any = type(functools.cache(len))
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -55,21 +56,6 @@ def home_of(value: Any) -> types.ModuleType | None:
     for part in getattr(value, "__qualname__", "").split("."):
         found = getattr(found, part, None)
     return module if found is value else None
-
-
-def singleton_name(value: Any) -> tuple[str, str] | None:
-    """Where a process has its own `value`: a copy of `random.random` would repeat its numbers."""
-    if value is os.environ:
-        return "os", "environ"
-    if isinstance(value, types.MethodType | types.BuiltinMethodType):
-        module = type(value.__self__).__module__
-        name = getattr(value, "__name__", "")
-        if (
-            module not in ("__main__", "builtins")
-            and getattr(sys.modules.get(module), name, None) is value
-        ):
-            return module, name
-    return None
 
 
 def name_class(cls: type, name: Callable[[type], str]) -> None:
@@ -123,7 +109,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType or kind is CachedFunction or issubclass(kind, type):
-            return NotImplemented if home_of(value) else self._reduce_code(value)
+            return reduce_reference(value) if home_of(value) else self._reduce_code(value)
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
         if kind is typing.ForwardRef:  # From Python 3.14 it holds all of its module's globals.
@@ -133,9 +119,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (value.__name__, value.__supertype__)
         if kind is _TYPE_ALIAS and value.__module__ == "__main__":
             return kind, (value.__name__, value.__value__)
-        if name := singleton_name(value):
-            return getattr, (sys.modules[name[0]], name[1])
-        return NotImplemented
+        return reduce_reference(value)
 
     def _reduce_code(self, value: Any) -> Any:
         if isinstance(value, type):

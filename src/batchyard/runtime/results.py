@@ -8,10 +8,12 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+from .references import PACKAGE, reduce_reference, released
 from .sources import Importer
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CLOUDPICKLE = "cloudpickle.cloudpickle"
+_OURS = f"{PACKAGE}.".encode()
 _found: dict[tuple[str, str], Any] = {}
 
 
@@ -29,7 +31,7 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module != _CLOUDPICKLE:
-            return super().find_class(module, name)
+            return released(module, name) or super().find_class(module, name)
         found = _found.get((module, name))
         if found is None:
             found = _found[module, name] = super().find_class(module, name)
@@ -39,6 +41,11 @@ class Unpickler(pickle.Unpickler):
         if name == "_class_setstate":
             return partial(_fill_class, found, self._new)
         return found
+
+
+def needs_unpickler(data: bytes) -> bool:
+    """Whether a pickle may hold a class by value or one of our names, which `Unpickler` is for."""
+    return b"_make_skeleton_" in data or _OURS in data
 
 
 def _make_class(
@@ -86,7 +93,7 @@ class _Plain(pickle.Pickler):
             if value.__module__ == "__main__":
                 raise pickle.PicklingError("the driver's __main__ is another module")
             self.modules.add(value.__module__)
-        return NotImplemented
+        return reduce_reference(value)
 
 
 def _dumps(value: object) -> bytes:
@@ -160,6 +167,6 @@ def load_value(data: bytes) -> object:
     >>> load_value(dump_result(1))
     1
     """
-    if b"cloudpickle" not in data:
+    if not needs_unpickler(data):
         return pickle.loads(data)
     return Unpickler(data, {}, by_name=True).load()

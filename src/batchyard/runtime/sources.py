@@ -16,9 +16,7 @@ _SNAPSHOTS_KEPT = 8
 
 @cache
 def _installed_folders() -> tuple[str, ...]:
-    ours = os.path.dirname(__file__)
-    if os.path.basename(os.path.dirname(ours)) == "batchyard":
-        ours = os.path.dirname(ours)
+    ours = sys.modules[__name__.partition(".")[0]].__path__[0]
     folders = [os.path.dirname(os.__file__), ours]
     # On Windows and in some old virtual environments this list holds the bare prefix too.
     folders += [folder for folder in site.getsitepackages() if folder != sys.prefix]

@@ -12,7 +12,14 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
-from .results import Unpickler, dump_exception, dump_result, forget_classes, load_value
+from .results import (
+    Unpickler,
+    dump_exception,
+    dump_result,
+    forget_classes,
+    load_value,
+    needs_unpickler,
+)
 from .sources import Importer, Snapshot, show_lines
 
 __all__ = ["Thawer", "dump_exception", "dump_result", "load_value"]
@@ -38,7 +45,7 @@ class _Parcel:
         self.constants: bytes | None = fields[4]
         self.inner: tuple[str, ...] = fields[5]
         self.payload: bytes = fields[6]
-        self.is_simple = not self.inner and b"_make_skeleton_" not in self.payload
+        self.is_simple = not self.inner and not needs_unpickler(self.payload)
         if self.python not in (None, sys.version_info[:2]):
             raise RuntimeError(
                 "the function was compiled by Python {}.{}, and the job has {}.{}; ".format(

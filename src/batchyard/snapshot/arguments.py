@@ -8,24 +8,25 @@ from typing import Any
 from zlib import crc32
 
 from batchyard.core.call import NO_PARTS, Blob, Call, Function, Need
-from batchyard.runtime.pickling import Pickler, home_of
+from batchyard.runtime.pickling import home_of
 from batchyard.runtime.results import SCALARS
 from batchyard.runtime.thaw import LINKED
-from batchyard.snapshot.parcels import Packer, Parcel
+from batchyard.snapshot.parcels import Packer, Parcel, ValueWriter
 from batchyard.snapshot.sizes import CODE
-from batchyard.snapshot.values import Hasher, token
+from batchyard.snapshot.values import Hasher, named, token
 
 Bound = dict[int, object]
 """The scalars of a closure, by the places that `runtime.thaw` fills."""
 _MOST_PARTS = 100
+_IMMUTABLE_TYPE = 256
 
 
 def _parts(hasher: Hasher, args: tuple[object, ...], params: dict[str, object]) -> dict[str, int]:
     if len(args) + len(params) > _MOST_PARTS or (len(args) < 2 and not params):
         return NO_PARTS
-    named = {f"argument {number}": value for number, value in enumerate(args, 1)}
-    named |= {f'param "{name}"': value for name, value in params.items()}
-    return {name: crc32(hasher.value(value)) for name, value in named.items()}
+    labelled = {f"argument {number}": value for number, value in enumerate(args, 1)}
+    labelled |= {f'param "{name}"': value for name, value in params.items()}
+    return {name: crc32(hasher.value(value)) for name, value in labelled.items()}
 
 
 def parts_of(call: Call, root: str) -> dict[str, int]:
@@ -40,7 +41,7 @@ class Refused(Exception):
     """Carries the ValueError with which `job_of` refused a handle."""
 
 
-class ArgumentWriter(Pickler):
+class ArgumentWriter(ValueWriter):
     """Writes one call's arguments, with references to parcels and to other jobs."""
 
     def __init__(
@@ -154,6 +155,9 @@ class ArgumentWriter(Pickler):
             return token("parcel", self._parcels[id(value)][1].digest)
         if isinstance(value, CODE):
             if self._is_installed(value):
-                return token("named", value.__module__, value.__qualname__)
+                return named(value)
+            if isinstance(value, type) and value.__flags__ & _IMMUTABLE_TYPE:
+                # Only hashing meets such a class, that of Cython's functions say: none can be sent.
+                return token("parcel", self._packer.digest_of(value))
             return token("parcel", self._parcel_of(value).digest)
         return None

@@ -5,6 +5,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from batchyard.runtime.pickling import home_of
+from batchyard.runtime.references import module_label
 from batchyard.snapshot.guards import MISSING, contents
 from batchyard.snapshot.parcels import Packer
 from batchyard.snapshot.sizes import CODE
@@ -33,7 +34,7 @@ def identity_of(function: object, packer: Packer) -> str:
             return token("module", value.__name__)
         if not isinstance(value, CODE):
             return None
-        fields: list[object] = [value.__module__, value.__qualname__]
+        fields: list[object] = [module_label(value), value.__qualname__]
         if isinstance(value, FunctionType) and not home_of(value):
             cells = (contents(cell) for cell in value.__closure__ or ())
             fields += [cell for cell in cells if cell is not MISSING]

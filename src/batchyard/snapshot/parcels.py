@@ -17,6 +17,7 @@ from batchyard.runtime.pickling import Pickler, globals_sent, name_class, reduce
 from batchyard.runtime.sources import is_user_file
 from batchyard.runtime.thaw import FORMAT
 from batchyard.snapshot.guards import Guards
+from batchyard.snapshot.libraries import reduce_value
 from batchyard.snapshot.modules import Module
 from batchyard.snapshot.reach import Library, Reach
 from batchyard.snapshot.sizes import CODE, Scale, is_immutable
@@ -67,7 +68,15 @@ def _constants(by_module: dict[str, dict[str, object]]) -> bytes | None:
     return pickle.dumps({name: dict(sorted(by_module[name].items())) for name in names}, 5)
 
 
-class _Writer(Pickler):
+class ValueWriter(Pickler):
+    """Pickles the values that the script gives to jobs."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = reduce_value(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+class _Writer(ValueWriter):
     """Pickles code by value, with all the globals that it may use."""
 
     def __init__(self, packer: "Packer", *, every_global: bool = True) -> None:
@@ -178,6 +187,10 @@ class Packer:
             self._shared[id(value)] = _Shared(value, place, parcel, link, is_immutable(value))
         return self._shared[id(value)]
 
+    def digest_of(self, value: object) -> str:
+        """The digest that `value` would have if it were packed, which it need not allow."""
+        return self._walk(self._reach(), [value])[0]
+
     def digest_if_shared(self, value: object) -> str | None:
         """The digest of a large value that has been packed already."""
         shared = self._shared.get(id(value))
@@ -207,7 +220,7 @@ class Packer:
         if payload == pickle.loads(shared.parcel.blob.data)[-1]:
             return False
         # Equal values may pickle differently.
-        return self._walk(self._reach(), [shared.value])[0] != shared.parcel.digest
+        return self.digest_of(shared.value) != shared.parcel.digest
 
     def _pack_whole(self, value: object) -> Parcel:
         writer = _Writer(self)

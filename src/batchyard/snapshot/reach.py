@@ -13,14 +13,16 @@ from typing import Any
 
 from batchyard.core.annotations import annotations_of
 from batchyard.runtime.pickling import HEAP_TYPE, CachedFunction, home_of, is_dispatcher
+from batchyard.runtime.references import module_label
 from batchyard.runtime.sources import is_user_file
 from batchyard.snapshot.bytecode import Chain, Uses, bytecode_digest, uses_of
 from batchyard.snapshot.guards import MISSING, Guards, contents
 from batchyard.snapshot.imported import Imported
+from batchyard.snapshot.libraries import is_salted
 from batchyard.snapshot.modules import Module, Modules
 from batchyard.snapshot.sizes import CODE, Scale, is_plain
 from batchyard.snapshot.syntax import CodeDigests
-from batchyard.snapshot.values import Hasher, token
+from batchyard.snapshot.values import Hasher, named, token
 
 # Documentation, positions, and caches that fill as a class is used or that hold addresses.
 _INCIDENTAL = frozenset(
@@ -144,7 +146,7 @@ class Reach:
         digest = self.bound(value, self._live, [chain[1:]])
         statements = module.binders.get(name, [])
         is_bare = isinstance(value, ModuleType) or (
-            isinstance(value, CODE) and digest == _named(value)
+            isinstance(value, CODE) and digest == named(value)
         )
         if is_bare and all(each.is_definition or each.is_import for each in statements):
             return
@@ -189,10 +191,10 @@ class Reach:
         """A function or class that the job imports. What it gathered at import counts too."""
         module = self._library.modules.get(home.__name__)
         if module is None:
-            return _named(value)
+            return named(value)
         self.imported.follow(module.name, (value.__qualname__.partition(".")[0],))
         if module.namespace is None:
-            return _named(value)
+            return named(value)
         gathered: list[object]
         if isinstance(value, type):
             gathered = [item for name, item in vars(value).items() if not _is_special(name)]
@@ -207,7 +209,7 @@ class Reach:
         tokens = [self.bound(item, self._live) for item in gathered]
         if isinstance(value, type):
             self._subclasses(value)
-        return token(_named(value), tokens) if tokens else _named(value)
+        return token(named(value), tokens) if tokens else named(value)
 
     def _subclasses(self, cls: type) -> None:
         """Follow the subclasses of a class that looks them up, as plug-in schemes do."""
@@ -220,13 +222,13 @@ class Reach:
 
     def _class(self, cls: type, hasher: Hasher) -> bytes:
         if not cls.__flags__ & HEAP_TYPE:
-            return _named(cls)
+            return named(cls)
         self.guards.namespace(vars(cls))
         family = hasher.value((type(cls), *cls.__bases__))
         namespace = dict(vars(cls))
         if sys.version_info >= (3, 14):
             namespace["__annotations__"] = annotations_of(cls)
-        return token(_named(cls), family, self._attributes(namespace, hasher, dunders=True))
+        return token(named(cls), family, self._attributes(namespace, hasher, dunders=True))
 
     def _attributes(self, namespace: Any, hasher: Hasher, *, dunders: bool) -> bytes:
         tokens = []
@@ -252,11 +254,12 @@ class Reach:
         self.guards.function(function)
         code = function.__code__
         uses, digest = Uses(locals={(name,) for name in code.co_freevars}), code.co_qualname
-        if is_user_file(code.co_filename) or code.co_filename.startswith("<string"):
+        is_users = is_user_file(code.co_filename) or code.co_filename.startswith("<string")
+        if is_users and not is_salted(code):
             uses, digest = self._library.read(code)
             self._globals_of(function, uses, hasher)
         return token(
-            function.__module__,
+            module_label(function),
             function.__name__,
             digest,
             self._closed_over(function, uses, hasher),
@@ -297,10 +300,6 @@ class Reach:
             if (id(namespace), chain) not in self._seen:
                 self._seen.add((id(namespace), chain))
                 self._waiting.append((namespace, chain))
-
-
-def _named(value: Any) -> bytes:
-    return token("named", str(value.__module__), value.__qualname__)
 
 
 def _is_importable(module: ModuleType) -> bool:

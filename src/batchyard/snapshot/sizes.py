@@ -9,6 +9,7 @@ from typing import Any
 
 from batchyard.runtime.pickling import CachedFunction
 from batchyard.runtime.results import SCALARS
+from batchyard.snapshot.libraries import size_of
 
 LARGE = 64 * 1024
 CODE = (type, FunctionType, CachedFunction, ModuleType)
@@ -115,8 +116,8 @@ class Scale:
             parts = [*value, *value.values()] if isinstance(value, dict) else value
         elif kind.__module__ == "logging":
             return _ITEM  # A logger leads to all the others, and is pickled as its name.
-        elif hasattr(kind, "__array_interface__"):
-            return int(getattr(value, "nbytes", 0)) + _ITEM
+        elif (size := size_of(value)) is not None:
+            return size + _ITEM
         elif kind.__sizeof__ is not object.__sizeof__ and sys.getsizeof(value, 0) > LARGE:
             return LARGE + 1
         else:

@@ -10,8 +10,10 @@ from pathlib import PurePath
 from types import MethodType
 from typing import Any, ForwardRef, TypeVar
 
-from batchyard.runtime.pickling import Pickler, singleton_name
+from batchyard.runtime.pickling import Pickler
+from batchyard.runtime.references import module_label, singleton_name
 from batchyard.runtime.results import SCALARS
+from batchyard.snapshot.libraries import reduce_value, without_noise
 from batchyard.snapshot.sizes import CODE, LARGE
 
 _LONGEST_TOKEN = 64
@@ -24,6 +26,11 @@ MARSHAL_VERSION = 2
 def token(*fields: Any) -> bytes:
     """A digest of scalars and of other tokens, in tuples and lists."""
     return b"#" + hashlib.sha256(marshal.dumps(fields, MARSHAL_VERSION)).digest()[:16]
+
+
+def named(value: Any) -> bytes:
+    """The token of a class or function that counts by its name alone."""
+    return token("named", str(module_label(value)), value.__qualname__)
 
 
 def root_mark(root: str) -> bytes:
@@ -108,7 +115,7 @@ class Hasher:
         if kind is set or kind is frozenset:
             return token(kind.__name__, sorted(map(self.value, value)))
         if issubclass(kind, CODE):
-            return token("code", getattr(value, "__module__", ""), value.__name__)
+            return token("code", module_label(value), value.__name__)
         if name := singleton_name(value):
             return token("singleton", name)
         if issubclass(kind, PurePath):
@@ -133,8 +140,9 @@ class Hasher:
         if kind is TypeVar:
             return kind, value.__name__, value.__bound__, value.__constraints__
         try:
-            reducer = Pickler.dispatch_table.get(kind)
-            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+            if (reduced := reduce_value(value)) is NotImplemented:
+                reducer = Pickler.dispatch_table.get(kind)
+                reduced = reducer(value) if reducer else without_noise(value).__reduce_ex__(4)
             if isinstance(reduced, str):
                 inner = (getattr(value, name, None) for name in _BEHIND_A_NAME)
                 return "global", reduced, kind, *inner

@@ -13,6 +13,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER, find_spec
 
 from batchyard import runtime
+from batchyard.runtime.keeper import stand_in
 
 _SDKS = {"s3": ("botocore", "jmespath", "dateutil", "six", "urllib3"), "gs": ()}
 """All are pure Python. Google's are not, so `runtime.stores.gcs_rest` does without."""
@@ -57,7 +58,7 @@ def _files_of(package: str, place: str) -> Iterator[tuple[str, str]]:
 def _files(scheme: str) -> dict[str, str]:
     """Code in a folder called site-packages is not taken for the user's own."""
     found = dict(_files_of(runtime.__name__, "site-packages"))
-    found["site-packages/batchyard/__init__.py"] = f"{runtime.__path__[0]}/keeper/stand_in.py"
+    found["site-packages/batchyard/__init__.py"] = stand_in.__file__
     found |= _files_of("cloudpickle", "site-packages")
     for package in _SDKS.get(scheme, ()):
         found |= _files_of(package, "sdk")

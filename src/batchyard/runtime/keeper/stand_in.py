@@ -14,4 +14,6 @@ def __getattr__(name: str) -> type:
             "imported, move that into a function"
         )
 
-    return type(name, (Exception,), {"__init__": refuse})
+    # Kept, so that a pickle and an import give the same class.
+    found = globals()[name] = type(name, (Exception,), {"__init__": refuse})
+    return found
