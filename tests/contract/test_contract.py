@@ -226,3 +226,19 @@ def test_cancelled_means_gone(site, how):
     assert not any(map(is_alive, children))
     assert set(site.states("status").values()) == {"cancelled"}
     assert site.read("all") == "the earlier file"
+
+
+def test_each_retry_gets_the_next_memory_and_time(site):
+    batch = Batch("growing")
+    job = batch.shell(
+        """case $BATCHYARD_TRY in 1) sleep 600;; 2) exit 104;; esac
+        sleep 2.5; echo "$BATCHYARD_TRY $BATCHYARD_MEMORY_MIB" > "$out" """,
+        outputs={"out": "out"},
+        memory=["100MiB", "150MiB", "200MiB"],
+        time=["2s", "2m"],
+        retry_on=[104, "timeout"],
+    )
+    other = batch.shell("exit 3", retries=2, retry_on=[104, "timeout"], allow_failure=True)
+    batch.run()
+    assert site.read("out") == "3 200\n"
+    assert (job.attempts, other.attempts) == (3, 1)

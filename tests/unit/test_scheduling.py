@@ -87,6 +87,14 @@ def test_memory_doubles_after_each_memory_kill_up_to_the_ceiling():
     assert states == {0: State.FAILED}
 
 
+def test_a_list_of_memory_replaces_doubling_and_a_free_retry_does_not_advance_it():
+    endings = iter(["preempted", "exit", "lost", "memory", "memory", "memory"])
+    specs = [job(0, memory=100, later_memory=(150, 900), retries=3)]
+    submitted, _ = simulate(specs, Capacity(memory=800), lambda _: next(endings))
+    asked = [(order.retry, order.demand.memory) for order, _ in submitted]
+    assert asked == [(0, 100), (0, 100), (1, 150), (1, 150), (2, 800), (3, 800)]
+
+
 def test_preemption_does_not_use_up_the_jobs_own_retries():
     endings = iter(["preempted", "lost", "exit", "preempted", "ok"])
     assert simulate([job(0, retries=1)], Capacity(), lambda _: next(endings))[1] == {

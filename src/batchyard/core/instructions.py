@@ -19,6 +19,8 @@ class Submit(Struct, gc=False):
     key: str
     demand: Demand
     devices: tuple[str, ...]
+    retry: int = 0
+    """How many of the job's own failures came before it in this run."""
 
 
 class Cancel(Struct, gc=False):

@@ -60,6 +60,7 @@ class Attempt(Struct, gc=False):
     status: str | None = None
     """How it ended. Until then it holds its room."""
     peak_memory: int = 0
+    exit_code: int | None = None
 
 
 class Node(Struct, gc=False):
@@ -157,14 +158,20 @@ class Machine:
             self._conclude(job, node, None)
 
     def ended(
-        self, job: int, key: str, status: str, seconds: float = 1.0, peak_memory: int = 0
+        self,
+        job: int,
+        key: str,
+        status: str,
+        seconds: float = 1.0,
+        peak_memory: int = 0,
+        exit_code: int | None = None,
     ) -> None:
         """An attempt is over, and nothing of it is left running. A repeat is ignored."""
         node = self.nodes[job]
         attempt = node.attempt
         if attempt is None or attempt.key != key or attempt.status:
             return
-        attempt.status, attempt.peak_memory = status, peak_memory
+        attempt.status, attempt.peak_memory, attempt.exit_code = status, peak_memory, exit_code
         self._pools[attempt.target].release(attempt.demand, attempt.devices)
         may_line_up = status == "ok" and not self._fail_fast
         rounds = int(_LINED_UP / max(seconds, 1e-4)) if may_line_up else 0
@@ -301,7 +308,9 @@ class Machine:
         key = f"{self._token}-{self._submitted}"
         node.attempt = Attempt(key, node.target, node.demand, devices)
         node.phase = Phase.SUBMITTED
-        self._out.append(Submit(job, key, node.demand, devices))
+        self._out.append(
+            Submit(job, key, node.demand, devices, node.budget.own if node.budget else 0)
+        )
 
     def _take_outcome(self, job: int, node: Node, attempt: Attempt) -> None:
         status = attempt.status or "lost"
@@ -315,12 +324,16 @@ class Machine:
             self._settle(job, node, State.CANCELLED)
             return
         node.budget = node.budget or Budget()
-        pause = node.budget.spend(status, self._graph.jobs[job].options.retries)
+        options = self._graph.jobs[job].options
+        pause = node.budget.spend(status, options, attempt.exit_code)
         if pause is None or self._is_halted(job):
             self._settle(job, node, State.FAILED if pause is None else State.CANCELLED)
             return
-        if status == "memory":
-            capacity = self._pools[node.target].capacity
+        capacity = self._pools[node.target].capacity
+        if options.later_memory:
+            memory = min(options.for_retry(node.budget.own).memory_bytes, capacity.memory)
+            node.demand = structs.replace(node.demand, memory=memory)
+        elif status == "memory":
             ceiling = min(capacity.most_memory, capacity.memory)
             asked = max(node.demand.memory, min(attempt.demand.memory, ceiling))
             memory = doubled(asked, attempt.peak_memory, ceiling)

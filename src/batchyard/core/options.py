@@ -1,6 +1,7 @@
 """A job's options: one table says how each is read, and whether it is part of the fingerprint."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,6 +9,7 @@ from msgspec import Struct, structs
 
 from . import units
 from .errors import nearest
+from .states import REASONS
 from .text import checked, is_variable
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 PROVISIONS = frozenset({"image", "requirements", "secrets", "mounts"})
 """The options that take a keeper to provide."""
+_MOST_STEPS = 100
 _MEMORY_PER_CORE = {"lowmem": units.GIB, "standard": 4 * units.GIB, "highmem": 7 * units.GIB}
 
 
@@ -26,6 +29,9 @@ class Options(Struct, frozen=True, cache_hash=True):
     memory: int | str = 0
     disk: int = 0
     time: float = 0.0
+    later_memory: tuple[int | str, ...] = ()
+    later_time: tuple[float, ...] = ()
+    """With `later_memory`: what the retries get, where the option was given as a list."""
     files: tuple[str, ...] = ()
     setup: str = ""
     image: str = ""
@@ -38,6 +44,7 @@ class Options(Struct, frozen=True, cache_hash=True):
     shell: str = "bash"
     strict: bool = True
     retries: int = 0
+    retry_on: tuple[int | str, ...] = ()
     spot: bool = False
     checkpoint: bool = False
     allow_failure: bool = False
@@ -58,6 +65,22 @@ class Options(Struct, frozen=True, cache_hash=True):
         if isinstance(self.memory, str):
             return _MEMORY_PER_CORE[self.memory] * self.cpu // 1000
         return self.memory
+
+    @property
+    def steps(self) -> int:
+        """How many retries it takes to reach the last `memory` and `time`."""
+        return max(len(self.later_memory), len(self.later_time))
+
+    def for_retry(self, number: int) -> "Options":
+        """The options after so many of the job's own failures. A list's last value stays.
+
+        >>> parse_options({"time": ["1m", "5m"]})[0].for_retry(3).time
+        300.0
+        """
+        if not (number and self.steps):
+            return self
+        memory = (self.memory, *self.later_memory[:number])[-1]
+        return structs.replace(self, memory=memory, time=(self.time, *self.later_time[:number])[-1])
 
     def over(self, defaults: "Options") -> "Options":
         """These options, with `defaults` for those not given. Dicts but `limit` merge by key."""
@@ -128,6 +151,28 @@ def _stage_in(value: object) -> str:
     return str(value)
 
 
+def _items(value: object) -> list[object]:
+    """A list may come as text in brackets, from a flag or a cell."""
+    if isinstance(value, str) and (listed := re.fullmatch(r"\s*\[(.*)\]\s*", value)):
+        return [item.strip("\"' ") for item in listed[1].split(",")]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _retry_on(value: object) -> tuple[int | str, ...]:
+    causes: list[int | str] = []
+    for word in (str(item).strip() for item in _items(value)):
+        if word not in REASONS and not (word.isdecimal() and 0 < int(word) < 256):
+            hint = nearest(word, REASONS)
+            raise ValueError(
+                f"{word!r} is neither an exit code from 1 to 255 nor a reason"
+                + (hint or f"; those are {', '.join(REASONS)}")
+            )
+        causes.append(word if word in REASONS else int(word))
+    if not causes:
+        raise ValueError("is empty; for no retries, set retries to 0")
+    return tuple(causes)
+
+
 def _files(value: object) -> tuple[str, ...]:
     paths = {path if "://" in path else os.path.normpath(_word(path)) for path in _texts(value)}
     return tuple(sorted(paths))
@@ -181,14 +226,26 @@ class Option(NamedTuple):
     """`str`, `bool`, `list` or `dict`: how it is written."""
     help: str
     fingerprinted: bool = False
+    grows: bool = False
+    """Whether a list gives each retry the next value. `Options` keeps those as `later_NAME`."""
 
 
 OPTIONS = {
     "cpu": Option(_above_zero(units.parse_thousandths), str, "Cores: 2, 0.5 or 250m."),
     "gpus": Option(_gpus, str, "GPUs: 2, or a share of one."),
-    "memory": Option(_memory, str, "Memory: 4GiB, 500M, lowmem, standard or highmem."),
+    "memory": Option(
+        _memory,
+        str,
+        "Memory: 4GiB, 500M, lowmem, standard or highmem; [8G, 32G] for a retry.",
+        grows=True,
+    ),
     "disk": Option(units.parse_size, str, "Scratch space, where the target allots it."),
-    "time": Option(_above_zero(units.parse_duration), str, "Time limit: 90s, 1h30m or 01:30:00."),
+    "time": Option(
+        _above_zero(units.parse_duration),
+        str,
+        "Time limit: 90s, 1h30m or 01:30:00; [4h, 24h] for a retry.",
+        grows=True,
+    ),
     "files": Option(_files, list, "Project files and folders to put in the scratch folder."),
     "setup": Option(lambda v: "\n".join(_texts(v)), list, "Shell lines to run first.", True),
     "image": Option(_provision("image", _text), str, "The container image to run in.", True),
@@ -215,6 +272,7 @@ OPTIONS = {
         "Installed Python packages whose versions count for reuse.",
     ),
     "retries": Option(_count, str, "Further attempts after the job's own failures."),
+    "retry_on": Option(_retry_on, list, "The only exit codes and reasons that are retried."),
     "spot": Option(parse_flag, bool, "Use machines that may be taken away, where there are any."),
     "checkpoint": Option(parse_flag, bool, "Give a folder that outlives an attempt."),
     "allow_failure": Option(parse_flag, bool, "Let the batch succeed even if this job fails."),
@@ -243,10 +301,20 @@ def parse_options(written: Mapping[str, object]) -> tuple[Options, list[str]]:
             faults.append(f'there is no option "{name}"{nearest(ALIASES.get(name, name), known)}')
         elif value is not None:
             try:
-                parsed[name] = OPTIONS[name].parse(value)
+                parsed |= _parse(name, value)
             except (ValueError, OverflowError) as error:
                 faults.append(f"{name}: {error}")
     return Options(given=frozenset(parsed), **parsed), faults
+
+
+def _parse(name: str, value: object) -> dict[str, object]:
+    option = OPTIONS[name]
+    if not option.grows:
+        return {name: option.parse(value)}
+    values = tuple(map(option.parse, _items(value)))
+    if not 0 < len(values) <= _MOST_STEPS:
+        raise ValueError(f"a list must have from 1 to {_MOST_STEPS} values")
+    return {name: values[0], f"later_{name}": values[1:]}
 
 
 # What other runners call the same thing.

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from .options import Options
+
 MACHINE_RETRIES = 5
 """For preemption and lost machines, which are not the job's fault."""
 _VOID_RETRIES = 1
@@ -16,11 +18,11 @@ class Budget(Struct, gc=False):
     machine: int = 0
     void: int = 0
 
-    def spend(self, status: str, retries: int) -> float | None:
+    def spend(self, status: str, options: Options, exit_code: int | None = None) -> float | None:
         """The pause before the next attempt after one that ended as `status`, or None to give up.
 
         >>> budget = Budget()
-        >>> [budget.spend("exit", retries=2) for _ in range(3)]
+        >>> [budget.spend("exit", Options(retries=2)) for _ in range(3)]
         [0.5, 1.0, None]
         """
         if status == "unstarted":
@@ -33,8 +35,14 @@ class Budget(Struct, gc=False):
         if status in ("preempted", "lost", "cancelled"):
             self.machine += 1
             return _pause(self.machine - 1) if self.machine <= MACHINE_RETRIES else None
+        if (
+            options.retry_on
+            and status not in options.retry_on
+            and exit_code not in options.retry_on
+        ):
+            return None
         self.own += 1
-        return _pause(self.own) if self.own <= retries else None
+        return _pause(self.own) if self.own <= max(options.retries, options.steps) else None
 
 
 def _pause(failures: int) -> float:

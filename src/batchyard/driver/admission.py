@@ -149,8 +149,9 @@ class Admission:
             return options
         try:
             self.placements[options] = (destination, destination.grant(options, settings))
-            refusal = destination.backend.refusal(options, settings)
-            refusal = refusal or destination.capacity.refusal(demand)
+            tries = map(options.for_retry, range(options.steps + 1))
+            refusals = (destination.backend.refusal(each, settings) for each in tries)
+            refusal = next(filter(None, refusals), None) or destination.capacity.refusal(demand)
         except ValueError as error:
             refusal = str(error)
         if refusal:

@@ -95,8 +95,10 @@ class AttemptWriter:
             attempt["memory"] = order.demand.memory
         if order.devices:
             attempt["devices"] = list(order.devices)
+        if order.retry:
+            attempt["retry"] = order.retry
         if spec.options.given:
-            self._add_options(attempt, spec.options, plan)
+            self._add_options(attempt, spec.options.for_retry(order.retry), plan)
         return attempt
 
     def _input(self, variable: Variable, plan: Plan, absent: str | None) -> "Value":

@@ -62,7 +62,7 @@ class Dispatch(Stage):
             plan.digest, destination.name, order.demand, order.devices, report.why, plan.causes
         )
         number = self._journal.open_attempt(self._ledger.ids[job], key, request)
-        self._live[key] = Live(job, number, destination, request, plan)
+        self._live[key] = Live(job, number, destination, request, plan, retry=order.retry)
         report.attempts += 1
         # Not written: the open attempt says as much.
         self._ledger.move(job, State.QUEUED, write=False)
@@ -82,7 +82,9 @@ class Dispatch(Stage):
             if spec.options.checkpoint:
                 self._drop_checkpoints(spec, keep=request.fingerprint)
             settings = destination.settings_for(spec.options)
-            submission = Submission(attempt, settings, spec.options, node.priority)
+            submission = Submission(
+                attempt, settings, spec.options.for_retry(order.retry), node.priority
+            )
             self._submissions.setdefault(destination, []).append(submission)
 
     def _write(self, order: orders.Submit, plan: Plan, destination: Destination) -> "Told":
@@ -96,7 +98,9 @@ class Dispatch(Stage):
     def _keep_told(self, key: str, live: Live, plan: Plan) -> None:
         """For `debug`, unless the runtime could. It is written anew, so a success pays nothing."""
         if not os.path.exists(f"{self._layout.attempt(key)}/{staging.TOLD}"):
-            order = orders.Submit(live.job, key, live.request.demand, live.request.devices)
+            order = orders.Submit(
+                live.job, key, live.request.demand, live.request.devices, live.retry
+            )
             with contextlib.suppress(OSError, ValueError):
                 staging.keep_told(self._write(order, plan, live.destination))
 
@@ -149,6 +153,7 @@ class Dispatch(Stage):
             outcome["status"],
             outcome.get("seconds", 1.0),
             outcome.get("peak_memory", 0),
+            outcome.get("exit_code"),
         )
 
     def close(self, order: orders.Close) -> None:

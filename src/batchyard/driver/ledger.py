@@ -33,6 +33,7 @@ class Live(Struct, gc=False):
     """An inherited attempt has none unless it is adopted."""
     inherited: bool = False
     outcome: "Outcome | None" = None
+    retry: int = 0
 
 
 def failure_of(outcome: "Outcome", fingerprint: str) -> Failure:
@@ -133,7 +134,7 @@ class Ledger:
         if "strays" in outcome:
             relative = self._journal.layout.relative
             record.strays = {relative(path): digest for path, digest in outcome["strays"].items()}
-        if live.request.demand.memory > spec.options.memory_bytes:
+        if live.request.demand.memory > spec.options.memory_bytes and not spec.options.later_memory:
             record.memory = (spec.options.memory_bytes, live.request.demand.memory)
         self.tally.time(spec.group, seconds)
         self._journal.put_record(self.ids[live.job], record)

@@ -82,7 +82,8 @@ class Planning:
     def place(self, spec: JobSpec, record: Record | None) -> tuple[Destination, Demand]:
         """Where a job runs and what it asks for: more memory, if it needed that last time."""
         destination, demand = self.admission.placements[spec.options]
-        if record and record.memory and record.memory[0] == demand.memory:
+        is_doubled = not spec.options.later_memory
+        if is_doubled and record and record.memory and record.memory[0] == demand.memory:
             capacity = destination.capacity
             worked = min(record.memory[1], capacity.memory, capacity.most_memory)
             demand = structs.replace(demand, memory=max(worked, demand.memory))

@@ -220,9 +220,14 @@ def json_schema(root: type[Record], title: str) -> dict[str, Any]:
             for key, about in keys.items()
         }
         if issubclass(record, WithOptions):
-            shapes = {list: ["array", "string"], dict: ["object"], bool: ["boolean", "string"]}
+            shapes = {
+                list: ["array", "string", "number"],
+                dict: ["object"],
+                bool: ["boolean", "string"],
+            }
             for name, option in OPTIONS.items():
                 kinds = shapes.get(option.shape, _SCALAR["type"])
+                kinds = [*kinds, *["array"] * option.grows]
                 properties[name] = {"description": option.help, "type": [*kinds, "null"]}
         return {
             "type": "object",

@@ -137,6 +137,8 @@ class Attempt(TypedDict):
     job: str
     folder: str
     """For its logs and, after a failure, its files. It is made only if there is something."""
+    retry: NotRequired[int]
+    """How many of the job's own failures came before it."""
     script: NotRequired[str]
     call: NotRequired[Call]
     inputs: NotRequired[dict[str, Value]]

@@ -41,7 +41,11 @@ def surroundings(attempt: Attempt, inherited: dict[str, str]) -> dict[str, str]:
 
 
 def names(attempt: Attempt) -> dict[str, str]:
-    return {"BATCHYARD_JOB": attempt["job"], "BATCHYARD_ATTEMPT": attempt["key"]}
+    return {
+        "BATCHYARD_JOB": attempt["job"],
+        "BATCHYARD_ATTEMPT": attempt["key"],
+        "BATCHYARD_TRY": str(attempt.get("retry", 0) + 1),
+    }
 
 
 def own_variables(attempt: Attempt, scratch: str) -> dict[str, str]:
