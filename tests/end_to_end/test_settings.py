@@ -180,3 +180,42 @@ def test_bash_completes_commands_flags_and_targets(project):
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     done = project.cli("-c", script, command=["bash"], env={"PATH": path})
     assert done.stdout.splitlines() == ["doctor", "--memory", "laptop local"]
+
+
+def test_a_target_and_a_flag_override_the_options_of_matching_jobs(project):
+    project.write(
+        "batchyard.toml",
+        """
+        [targets.local.jobs."align"]
+        memory = "20MiB"
+        env.B = "site"
+        [targets.local.jobs."*/b"]
+        memory = "30MiB"
+        [targets.local.jobs."of-another-batch"]
+        cpu = 64
+        """,
+    )
+    project.write(
+        "b.yaml",
+        """
+        defaults: {memory: 10MiB, env: {A: own, B: own}, cache: false}
+        jobs:
+          align:
+            each: {grid: {s: [a, b]}}
+            run: &say echo $BATCHYARD_JOB $BATCHYARD_MEMORY_MIB $A $B >> "$LEDGER"
+          v1.2: {run: *say}
+        """,
+    )
+    project.cli("run", "b.yaml")
+    expected = ["align/a 20 own site", "align/b 30 own site", "v1.2 10 own own"]
+    assert sorted(project.ledger()) == expected
+    flags = ("--set", "jobs.align.memory=40MiB", "--set", 'jobs."v1.2".env.A=flag')
+    project.cli("run", "b.yaml", *flags)
+    expected = ["align/a 40 own site", "align/b 40 own site", "v1.2 10 flag own"]
+    assert sorted(project.ledger()[3:]) == expected
+    for flag, cause in {
+        "jobs.aling.cpu=1": '"aling" matches no job; did you mean "align"',
+        "jobs.align.threads=1": 'jobs.align: there is no option "threads"; did you mean "cpu"',
+        "jobs.memory=1G": "write jobs.PATTERN.OPTION",
+    }.items():
+        assert cause in project.cli("run", "b.yaml", "--set", flag, status=2).stderr

@@ -15,6 +15,7 @@ from batchyard.core.states import DONE, State
 from batchyard.driver.observer import RunSettings
 from batchyard.journal.layout import layouts_in
 from batchyard.journal.reader import JournalReader
+from batchyard.readers.settings import from_flags
 from batchyard.runtime.loop import Loop
 from batchyard.ui import summaries
 from batchyard.ui.display import Display
@@ -44,8 +45,13 @@ def without_collection() -> Iterator[None]:
 
 
 def _matches_any(pattern: str, names: Sequence[str]) -> bool:
-    stem = pattern.partition("/")[0] + "/..."
-    return any(map(matcher([pattern]), names)) or stem in names
+    stems = (name.rstrip("./") + "/" for name in names if name.endswith("/..."))
+    return any(map(matcher([pattern]), names)) or pattern.startswith(tuple(stems))
+
+
+def _overridden(session: Session) -> list[str]:
+    """The patterns in `--set jobs.PATTERN.OPTION=...`. A site's file may name other batches' jobs."""
+    return [key[1] for key in from_flags(session.settings) if key[0] == "jobs" and len(key) > 2]
 
 
 def _unmatched(
@@ -57,6 +63,7 @@ def _unmatched(
     """
     names = [spec.name for spec in specs]
     patterns = [("force", p) for p in session.force] + [("only", p) for p in session.only]
+    patterns += [("set", pattern) for pattern in _overridden(session)]
     absent = [(flag, pattern) for flag, pattern in patterns if not _matches_any(pattern, names)]
     is_for_later = sum(flag == "only" for flag, _ in absent) == len(session.only)
     if absent and session.runs:
@@ -114,7 +121,7 @@ class _Running:
         if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
             self._faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
             parallel = None
-        if session.force or only:
+        if session.force or only or _overridden(session):
             unmatched, is_for_later = _unmatched(batch, session, self._specs)
             self._faults += unmatched
             only = () if is_for_later else only

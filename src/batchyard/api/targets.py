@@ -57,7 +57,8 @@ def target_finder(root: str, on: str | None, workers: int | None = None) -> Call
         own = read().choose(on, os.environ)
         if name in ("", own.value):
             return _with_workers(trace_target(own, read(), flags).target, workers)
-        return trace_target(Setting(name, "on"), read(), ()).target
+        for_jobs = [flag for flag in flags if flag.lstrip().startswith("jobs.")]
+        return trace_target(Setting(name, "on"), read(), for_jobs).target
 
     return find
 
@@ -103,12 +104,26 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
         defaults = {}
     for option, value in defaults.items():
         faults += [fault(cause, "defaults", option) for cause in parse_options({option: value})[1]]
+    written.pop("jobs", None)
+    jobs = []
+    for path, setting in merged.items():
+        if path[0] != "jobs":
+            continue
+        if len(path) < 3:
+            faults.append(fault("write jobs.PATTERN.OPTION, as in jobs.align.memory", *path))
+            continue
+        options = reader.nested({path[2:]: _as_option(setting, path[2:])})
+        faults += [fault(f"jobs.{path[1]}: {cause}", *path) for cause in parse_options(options)[1]]
+        jobs.append((path[1], options))
     fields = msgspec.structs.fields(kind.Settings) if written else ()
     types = {field.name: field.type for field in fields}
     values = {}
     for key, value in written.items():
         if key not in types:
-            hint = nearest(key, [*known, "backend", "defaults"]) or f"; it has {listed(known, 40)}"
+            hint = (
+                nearest(key, [*known, "backend", "defaults", "jobs"])
+                or f"; it has {listed(known, 40)}"
+            )
             if key in OPTIONS:
                 hint = f'; a default for its jobs is "defaults.{key}"'
             faults.append(fault(f"{backend} has no setting {quoted(key)}{hint}", key))
@@ -133,7 +148,13 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
             faults.append(fault(str(error), key))
     if faults:
         raise InvalidInput(*faults)
-    return Traced(Target(name, backend, values, defaults), merged)
+    return Traced(Target(name, backend, values, defaults, jobs), merged)
+
+
+def _as_option(setting: Setting, key: Key) -> object:
+    """A flag's text is read as TOML where the option takes a list or a table."""
+    is_whole = len(key) == 1 and key[0] in OPTIONS and OPTIONS[key[0]].shape in (list, dict)
+    return next(_readings(setting.value, setting.typed)) if is_whole else setting.value
 
 
 def _backend_of(chosen: Setting, written: Mapping[Key, Setting], settings: Settings) -> str:

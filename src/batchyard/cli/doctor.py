@@ -61,7 +61,7 @@ def _rows(traced: Traced) -> list[tuple[str, Any, str]]:
     parsed = backend_class(target.backend).parse_settings(target.settings)
     unset = {"backend": target.backend} | msgspec.structs.asdict(parsed)
     rows: list[tuple[str, Any, str]] = []
-    for name in (*unset, "defaults"):
+    for name in (*unset, "defaults", "jobs"):
         given = [(".".join(key), s.value, s.origin) for key, s in origins.items() if key[0] == name]
         if not given and name in unset:
             given = [(name, msgspec.to_builtins(unset[name], enc_hook=str), "default")]

@@ -1,6 +1,6 @@
 """A target: a back end with settings, under a name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -13,3 +13,5 @@ class Target(Struct, frozen=True):
     """As written. The back end's `Settings` type checks them."""
     defaults: Mapping[str, Any] = {}
     """Job options, as written, for jobs that do not set them."""
+    jobs: Sequence[tuple[str, Mapping[str, Any]]] = ()
+    """Patterns of names, each with options that replace those jobs' own. Later ones win."""

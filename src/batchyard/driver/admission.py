@@ -1,5 +1,6 @@
 """Takes jobs into the graph, and finds every reason to refuse them before any starts."""
 
+import contextlib
 import os
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
@@ -74,7 +75,7 @@ class Admission:
         """
         graph = self.graph
         first, sources = len(graph.jobs), len(graph.sources)
-        specs = self._with_defaults(specs)
+        specs = self._with_defaults(self._with_overrides(specs))
         found = [*faults, *graph.extend(specs), *self._missing_inputs(sources)]
         for destination in self._destinations:
             for spec in specs if destination.provisioners else ():
@@ -105,6 +106,23 @@ class Admission:
         if found:
             raise InvalidInput(*found)
         return range(first, len(graph.jobs))
+
+    def _with_overrides(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
+        tuned: dict[str, Destination] = {}
+        for on in {spec.options.on for spec in specs}:
+            with contextlib.suppress(InvalidInput):  # `_place` reports it.
+                if (destination := self._destinations.named(on)).overrides:
+                    tuned[on] = destination
+        if not tuned:
+            return specs
+        return [
+            structs.replace(
+                spec, options=tuned[spec.options.on].overridden(spec.name, spec.options)
+            )
+            if spec.options.on in tuned and not spec.expand
+            else spec
+            for spec in specs
+        ]
 
     def _with_defaults(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
         defaulted, changes = self._defaulted, False

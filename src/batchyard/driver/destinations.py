@@ -9,6 +9,7 @@ from batchyard.backends.base import Context
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import PROVISIONS, Options, parse_options
 from batchyard.core.pool import Capacity, Demand
+from batchyard.core.spec import matcher
 from batchyard.core.targets import Target
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ class Destination:
         self.target = target
         kind = backend_class(target.backend)
         self.defaults, faults = parse_options(target.defaults)
+        self.overrides = [(matcher([name]), parse_options(some)[0]) for name, some in target.jobs]
+        self._overridden: dict[tuple[Options, tuple[int, ...]], Options] = {}
         try:
             settings = kind.parse_settings(target.settings)
         except ValueError as error:
@@ -42,6 +45,15 @@ class Destination:
         if self.needs_gpus not in self._capacities:
             self._capacities[self.needs_gpus] = self.backend.capacity(self.needs_gpus)
         return self._capacities[self.needs_gpus]
+
+    def overridden(self, job: str, options: Options) -> Options:
+        """A job's options, under those that the target has for jobs of its name."""
+        chosen = tuple(at for at, (matches, _) in enumerate(self.overrides) if matches(job))
+        if (key := (options, chosen)) not in self._overridden:
+            for at in chosen:
+                options = self.overrides[at][1].over(options)
+            self._overridden[key] = options
+        return self._overridden[key]
 
     def settings_for(self, options: Options) -> Any:
         """A job's overrides that belong to another back end are for when it runs there."""

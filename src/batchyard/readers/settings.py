@@ -15,6 +15,7 @@ FILE_NAME = "batchyard.toml"
 TARGET_VARIABLE = "BATCHYARD_ON"
 MOST_BYTES = MIB
 MOST_DEPTH = 20
+_KEY_PART = "\"[^\"]*\"|'[^']*'|[^.]+"
 
 Key = tuple[str, ...]
 """A setting's path within its target: `("partition",)` or `("defaults", "memory")`."""
@@ -98,7 +99,7 @@ def overlaid(below: Mapping[Key, Setting], above: Mapping[Key, Setting]) -> dict
     kept = {
         key: setting
         for key, setting in below.items()
-        if key not in tables and not any(key[:end] in above for end in range(1, len(key)))
+        if key not in tables and not any(key[: end + 1] in above for end in range(len(key)))
     }
     return kept | dict(above)
 
@@ -119,7 +120,7 @@ def from_flags(given: Sequence[str]) -> dict[Key, Setting]:
     """
     found = {}
     for name, values in assignments("--set", given).items():
-        first, *rest = name.split(".")
+        first, *rest = [part.strip("\"'") for part in re.findall(_KEY_PART, name)] or [""]
         found[(first.replace("-", "_"), *rest)] = Setting(values[-1], "--set", False)
     return found
 
@@ -164,6 +165,8 @@ def _read_file(path: str, label: str) -> Settings:
         )
         if name == "defaults":
             hint = "; defaults for jobs go under [targets.NAME.defaults]"
+        if name == "jobs":
+            hint = '; options for some jobs go under [targets.NAME.jobs."PATTERN"]'
         faults.append(f"{origin(name)}: unknown key {quoted(name)}{hint}")
     default = document.get("default")
     if not isinstance(default, str | None):
