@@ -242,3 +242,19 @@ def test_each_retry_gets_the_next_memory_and_time(site):
     batch.run()
     assert site.read("out") == "3 200\n"
     assert (job.attempts, other.attempts) == (3, 1)
+
+
+def test_a_log_is_published_whatever_the_outcome_and_reruns_nothing(site):
+    def run(folder):
+        batch = Batch("logged")
+        batch.shell("echo out; echo err >&2", name="good", log=f"{folder}/good")
+        batch.shell("echo try $BATCHYARD_TRY; false", name="bad", retries=1, log=f"{folder}/bad")
+        batch.shell("true", name="quiet", log=f"{folder}/quiet")
+        return ran(batch.run(check=False))
+
+    site.write("logs/good", "mine")
+    run("logs")
+    logs = [site.read(f"logs/{name}") for name in ("good", "bad", "quiet", "good.kept-1")]
+    assert logs == ["out\nerr\n", "try 2\n", "", "mine"]
+    assert run("moved") == {"bad"}
+    assert site.read("moved/good") == "out\nerr\n"

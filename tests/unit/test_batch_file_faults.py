@@ -223,3 +223,19 @@ def test_a_flawed_column_is_a_fault_only_of_the_job_that_uses_it(faults):
 )
 def test_a_small_file_cannot_stand_for_too_much_text(faults, text):
     assert "MiB of text" in faults(text, sheet="p\n" + "a" * 100_000)[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ("each: {count: 2}, log: one.log", '"one.log" is also the log of job "a/0"'),
+        ("inputs: {i: s.csv}, log: s.csv", "is an input, or is or overlaps an output"),
+        ("outputs: {o: d/}, log: d/x.log", "is an input, or is or overlaps an output"),
+        ("log: logs/", "is not the path of a file on this machine"),
+        ("memory: []", "a list must have from 1 to 100 values"),
+        ("retry_on: [time]", 'nor a reason; did you mean "timeout"'),
+    ],
+)
+def test_a_wrong_log_or_retry_is_refused(faults, keys, cause):
+    (fault,) = faults(jobs(f"a: {{{keys}, run: ls}}"))
+    assert cause in fault

@@ -91,11 +91,13 @@ class Batch:
         outputs: Mapping[str, Any] | None = None,
         params: Mapping[str, Any] | None = None,
         after: Iterable[Job] = (),
+        log: PathLike | None = None,
         place: str | None = None,
         **options: Any,
     ) -> Job:
         """Add a script, which gets `inputs`, `outputs` and `params` as variables.
 
+        `log` is a file for what it prints, which is published also when it fails.
         `place` is what messages name in place of the calling line, for code that generates jobs.
 
         >>> job = Batch("example").shell('echo "$word"', params={"word": "it's text"}, time="1m")
@@ -103,7 +105,10 @@ class Batch:
         drafter = self._drafter
         parsed = drafter.options(options)
         place = place or self._here()
-        return Job(self, drafter.shell(script, name, inputs, outputs, params, after, parsed, place))
+        job = drafter.shell(script, name, inputs, outputs, params, after, parsed, place)
+        if log is not None:
+            drafter.add_log(job, log)
+        return Job(self, job)
 
     def python(
         self,
@@ -115,6 +120,7 @@ class Batch:
         outputs: Mapping[str, Any] | None = None,
         params: Mapping[str, Any] | None = None,
         after: Iterable[Job] = (),
+        log: PathLike | None = None,
         place: str | None = None,
         **options: Any,
     ) -> Job:
@@ -128,9 +134,10 @@ class Batch:
         drafter = self._drafter
         parsed = drafter.options(options)
         place = place or self._here()
-        return Job(
-            self, drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
-        )
+        job = drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
+        if log is not None:
+            drafter.add_log(job, log)
+        return Job(self, job)
 
     def save(
         self, file: Output | File | PathLike, destination: PathLike, *, place: str | None = None

@@ -171,6 +171,18 @@ class Drafter:
         label = "" if call else str(getattr(function, "__name__", "python")).strip("<>")
         return self._add(name, options, label, call, ins, outs, (), after, place)
 
+    def add_log(self, job: int, written: object) -> None:
+        spec = self.specs[job]
+        try:
+            file = self._output(written) if isinstance(written, str | os.PathLike) else None
+            if file is None or file.directory or "://" in file.path:
+                raise ValueError(f"{written!r:.200} is not the path of a file on this machine")
+            if os.path.isdir(self._layout.absolute(file.path)):
+                raise ValueError(f'"{file.path}" is a folder; name a file')
+            self.specs[job] = structs.replace(spec, log=file.path)
+        except ValueError as error:
+            self.faults.append(spec.fault(f"log: {error}"))
+
     def placeholder(
         self, name: str, after: object, expand: Callable[[], None], options: Options, place: str
     ) -> int:

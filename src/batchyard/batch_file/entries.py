@@ -190,7 +190,13 @@ def _expected_columns(file: written.BatchFile, sheet: str) -> set[str]:
         names |= set(as_list(entry.uses))
         for source in over:
             names |= set(as_list(getattr(source, "distinct", [])))
-        items = [entry.name, *_items(entry.inputs), *_items(entry.outputs), *_items(entry.params)]
+        items = [
+            entry.name,
+            entry.log,
+            *_items(entry.inputs),
+            *_items(entry.outputs),
+            *_items(entry.params),
+        ]
         texts = [getattr(item, "path", None) or getattr(item, "temp", item) for item in items]
         for text in (*texts, *texts_in(Node(entry.options))):
             names |= set(placeholders(text)) if isinstance(text, str) else set()

@@ -55,6 +55,7 @@ class Prepared:
                 with resolver.checking(source.split.line):
                     self.splits[at] = self._split_link(at, source.split)
         self.name = resolver.pattern(entry.name) if entry.name else None
+        self._log = resolver.pattern(entry.log, counts=False) if entry.log else None
         self._inputs = {str(n): self._input(n, value) for n, value in entry.inputs.items()}
         self._outputs = {str(n): self._output(n, value) for n, value in entry.outputs.items()}
         self._params = {str(n): self._param(value) for n, value in entry.params.items()}
@@ -85,6 +86,8 @@ class Prepared:
             "outputs": {key: make(values) for key, make in self._outputs.items()},
             "after": self._after(values),
         }
+        if self._log:
+            arguments["log"] = self._log.fill_output(values, "its log", self.scope.cells)
         if self._function is None:
             return batch.shell(str(self.entry.run), params=params, **arguments)
         params = {key: self._function.fitted(key, value) for key, value in params.items()}

@@ -58,6 +58,7 @@ def _option_flags(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--uses", metavar="COLUMN", multiple=True, help="Pass a column it does not name.")
 @click.option("-k", "--print", "prints", is_flag=True, help="Print the jobs' output, in order.")
 @click.option("--name", metavar="PATTERN", help="The jobs' names.")
+@click.option("--log", metavar="PATH", help="A file for what each job prints.")
 @click.option("-b", "--batch", metavar="NAME", help="The batch's name.")
 @run_flags
 @_option_flags
@@ -76,7 +77,7 @@ def map(script: str, extra: tuple[str, ...], prints: bool, batch: str | None, **
     from batchyard.readers.typed import Text
 
     own: tuple[str, ...] = ("each", "count", "files", "inputs", "outputs", "params", "uses", "name")
-    own += ("columns", "no_header")
+    own += ("columns", "no_header", "log")
     given = {key: flags.pop(key) for key in (*own, *(f"option_{name}" for name in _FLAG_NAMES))}
     if extra:
         raise InvalidInput(f"{quoted(extra[0])} is left over; put the script and globs in quotes")
@@ -144,6 +145,7 @@ def _entry(script: str, given: dict[str, Any]) -> "Entry":
         run=Text(script),
         each=each,
         name=Text(given["name"]) if given["name"] else None,
+        log=Text(given["log"]) if given["log"] else None,
         inputs=files("input"),
         outputs=files("output"),
         options=options,

@@ -29,6 +29,7 @@ class Graph:
         self._makers_below: dict[str, list[int]] = {}
         self._output_folders: dict[str, list[int]] = {}
         self._children: list[list[int]] = []
+        self._logs: dict[str, int] = {}
 
     def extend(self, specs: Sequence[JobSpec]) -> list[str]:
         """Add jobs. Returns the faults; with any, the new jobs must not be run."""
@@ -49,6 +50,7 @@ class Graph:
             self.parents.append(parents)
             if parents and parents[-1] > job:
                 backward = False
+        faults += self._claim_logs(first)
         if backward:
             self.order += range(first, len(self.jobs))
         else:
@@ -121,6 +123,18 @@ class Graph:
             else:
                 name = self.jobs[other].name + '"' + self._at(other)
                 faults.append(spec.fault(f'output "{path}" is also an output of job "{name}'))
+
+    def _claim_logs(self, first: int) -> Iterator[str]:
+        for job, spec in enumerate(self.jobs[first:], first):
+            if spec.log and (twin := self._logs.setdefault(self._locate(spec.log), job)) != job:
+                yield spec.fault(f'"{spec.log}" is also the log of job "{self.jobs[twin].name}"')
+        read = set(map(self._locate, self.sources)) if self._logs else ()
+        for where, job in self._logs.items():
+            if where in read or self._makers_at(where):
+                yield self.jobs[job].fault(
+                    f'its log "{self.jobs[job].log}" is an input, or is or overlaps an output; '
+                    "give the log a place of its own"
+                )
 
     def _nested_outputs(self, first: int) -> Iterator[str]:
         for folder, jobs in self._output_folders.items():

@@ -298,7 +298,9 @@ def parse_options(written: Mapping[str, object]) -> tuple[Options, list[str]]:
     for name, value in written.items():
         if name not in OPTIONS:
             known = (*OPTIONS, "name", "inputs", "outputs", "params", "after")
-            faults.append(f'there is no option "{name}"{nearest(ALIASES.get(name, name), known)}')
+            hint = "; each job names its own" if name == "log" else ""
+            hint = hint or nearest(ALIASES.get(name, name), known)
+            faults.append(f'there is no option "{name}"{hint}')
         elif value is not None:
             try:
                 parsed |= _parse(name, value)

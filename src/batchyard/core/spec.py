@@ -74,6 +74,8 @@ class JobSpec(Struct, frozen=True, gc=False):
     """Where it was written, for messages."""
     expand: Callable[[], Sequence["JobSpec"]] | None = None
     """Set on a placeholder, which stands for jobs that are known only when `after` has finished."""
+    log: str = ""
+    """Where to publish what it prints."""
 
     def fault(self, cause: str) -> str:
         return fault_at(self.place, self.name, cause)

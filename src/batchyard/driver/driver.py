@@ -25,6 +25,7 @@ from .planning import Planning
 from .publication import Publication
 
 if TYPE_CHECKING:
+    from .log_files import LogFiles
     from .sweeping import Sweeping
 
 _TICK = 0.1
@@ -58,6 +59,7 @@ class Driver:
         self._now = self._ticked = self._saved = time.monotonic()
         self._give_up_at: float | None = None
         self._sweeping: Sweeping | None = None
+        self._log_files: LogFiles | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
             orders.Judge: self._judge,
             orders.Submit: self._dispatch.submit,
@@ -145,6 +147,8 @@ class Driver:
         self._dispatch.flush(force=self._give_up_at is not None)
         if self._give_up_at and self._now > self._give_up_at:
             return False
+        if self._log_files and self._log_files.writing:
+            return True
         if machine.unsettled or machine.cancelled:
             return bool(machine.unsettled)
         return self.expects_more or bool(self._sweeping and self._sweeping.is_busy)
@@ -229,6 +233,11 @@ class Driver:
             self.ledger.move(job, state)
         elif report.state is not state:
             self.ledger.move(job, state)  # It was reopened, and what it made is still right.
+        if self._specs[job].log:
+            from .log_files import LogFiles
+
+            self._log_files = self._log_files or LogFiles(*self._shared)
+            self._log_files.settled(job)
         self._observer.settled(job, report)
 
     def _why_skipped(self, job: int) -> str:

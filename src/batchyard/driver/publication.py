@@ -88,6 +88,3 @@ class Publication(Stage):
                 # Its record stands, so the next run plans from what is there now.
                 report.failure = Failure("setup", _OTHER_FILES)
         self._machine.published(job, key, "failed" if report.failure else "ok")
-
-    def _tell_of_move(self, message: str) -> None:
-        self._loop.post(partial(self._observer.tell, message, "moved aside"))

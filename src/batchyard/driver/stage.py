@@ -32,6 +32,9 @@ class Stage:
         self._specs, self._reports = planning.graph.jobs, planning.reports
         self._live, self._plans = ledger.live, ledger.plans
 
+    def _tell_of_move(self, message: str) -> None:
+        self._loop.post(partial(self._observer.tell, message, "moved aside"))
+
     def _drop_checkpoints(self, spec: JobSpec, keep: str = "") -> None:
         folder = self._layout.checkpoints(spec.name)
         for name in os.listdir(folder) if os.path.isdir(folder) else ():

@@ -93,6 +93,7 @@ class Entry(WithOptions):
         "Values that always reach the job. from and all give Python jobs' return values.",
     ] = {}
     uses: Annotated[Names, "Columns and params that reach the job though it names none."] = []
+    log: Annotated[Text | None, "A file for what the job prints, also when it fails."] = None
     after: Annotated[Names, "Jobs that must finish first."] = []
 
 
