@@ -171,6 +171,10 @@ class Drafter:
         label = "" if call else str(getattr(function, "__name__", "python")).strip("<>")
         return self._add(name, options, label, call, ins, outs, (), after, place)
 
+    def amend(self, job: int, **changes: Any) -> None:
+        """Sets what only batch files can say of a job."""
+        self.specs[job] = structs.replace(self.specs[job], **changes)
+
     def add_log(self, job: int, written: object) -> None:
         spec = self.specs[job]
         try:
@@ -179,7 +183,7 @@ class Drafter:
                 raise ValueError(f"{written!r:.200} is not the path of a file on this machine")
             if os.path.isdir(self._layout.absolute(file.path)):
                 raise ValueError(f'"{file.path}" is a folder; name a file')
-            self.specs[job] = structs.replace(spec, log=file.path)
+            self.amend(job, log=file.path)
         except ValueError as error:
             self.faults.append(spec.fault(f"log: {error}"))
 
@@ -195,7 +199,7 @@ class Drafter:
 
         # Another name than the jobs that it stands for, one of which may take `name` itself.
         job = self._add(f"{name}/...", options, "", None, (), (), (), after, place)
-        self.specs[job] = structs.replace(self.specs[job], expand=new_specs)
+        self.amend(job, expand=new_specs)
         return job
 
     def describe(self, file: object) -> FileSpec:

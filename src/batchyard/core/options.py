@@ -33,6 +33,8 @@ class Options(Struct, frozen=True, cache_hash=True):
     later_time: tuple[float, ...] = ()
     """With `later_memory`: what the retries get, where the option was given as a list."""
     files: tuple[str, ...] = ()
+    files_folder: str = ""
+    """Those of `files` that lie in this folder are placed as if it were the project's."""
     setup: str = ""
     image: str = ""
     requirements: tuple[str, ...] = ()

@@ -74,6 +74,10 @@ class JobSpec(Struct, frozen=True, gc=False):
     """Where it was written, for messages."""
     expand: Callable[[], Sequence["JobSpec"]] | None = None
     """Set on a placeholder, which stands for jobs that are known only when `after` has finished."""
+    sheets: tuple[str, ...] = ()
+    """Of a placeholder: the outputs that `expand` reads, which are made again if they were removed."""
+    refusal: str = ""
+    """Set on a job that came up during the run and cannot be run. It fails with this message."""
     log: str = ""
     """Where to publish what it prints."""
 

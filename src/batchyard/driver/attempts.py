@@ -49,6 +49,10 @@ def _private_folders(spec: JobSpec) -> Mapping[str, str]:
     return {folder: f"{number}/" for number, folder in enumerate(folders)}
 
 
+def _placed(path: str, folder: str) -> str:
+    return os.path.relpath(path, folder) if folder and f"{path}/".startswith(f"{folder}/") else path
+
+
 class AttemptWriter:
     def __init__(self, layout: Layout, reports: Mapping[int, Report]) -> None:
         self._layout = layout
@@ -151,7 +155,7 @@ class AttemptWriter:
         layout = self._layout
         if options.files:
             attempt["files"] = [
-                (layout.absolute(path), path, seen[1])
+                (layout.absolute(path), _placed(path, options.files_folder), seen[1])
                 for path in options.files
                 if (seen := plan.seen.get(path))
             ]

@@ -196,10 +196,14 @@ class Driver:
             return False
 
     def _judge(self, order: orders.Judge) -> None:
-        if not (expand := self._specs[order.job].expand):
-            self._judging.judge(order.job)
-        elif self.machine.nodes[order.job].phase is Phase.JUDGING:
-            self._expand(order.job, expand)
+        job, spec, revival = order.job, self._specs[order.job], self._judging.revival
+        if spec.refusal:
+            self._judging.fail(job, spec.refusal)
+        elif not spec.expand:
+            self._judging.judge(job)
+        elif self.machine.nodes[job].phase is Phase.JUDGING:
+            if not (revival and revival.revives(job, spec.sheets)):
+                self._expand(job, spec.expand)
 
     def _expand(self, job: int, expand: Callable[[], Sequence[JobSpec]]) -> None:
         try:

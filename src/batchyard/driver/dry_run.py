@@ -37,12 +37,18 @@ def dry_run(
         job = jobs.popleft()
         spec, report = graph.jobs[job], reports[job]
         if spec.expand:
+            if removed := planning.judge.removed:
+                for maker, why in removed.makers_for(job, spec.sheets).items():
+                    reports[maker].state, reports[maker].why = State.WAITING, why
+                    pending.add(maker)
             if pending.isdisjoint(spec.after):
                 del reports[job]
                 jobs += planning.take(spec.expand())
                 continue
             first = next(graph.jobs[parent].name for parent in spec.after if parent in pending)
             report.why = f'its jobs are known when "{first}" has run'
+        elif spec.refusal:
+            report.why = spec.refusal
         elif spec.name not in planning.stored:
             report.why = NEW
         else:

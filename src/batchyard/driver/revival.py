@@ -1,6 +1,6 @@
 """Has removed `Temp` outputs made again for a job that must run, and answers `Reopened`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchyard.core.machine import Verdict
@@ -44,10 +44,7 @@ class Revival(Stage):
         if plan.verdict not in (Verdict.RUN, Verdict.REPEAT):
             return False
         paths = (path for path, seen in plan.seen.items() if seen and seen[0] == REMOVED)
-        if makers := self._removed.makers_for(job, paths):
-            for maker, why in makers.items():
-                self._judge.wanted.setdefault(maker, why)
-            self._machine.revive(makers)
+        if self.revives(job, paths):
             return True
         if job in self._reopened:
             self._reports[job].why = ""
@@ -56,6 +53,14 @@ class Revival(Stage):
             for path in self._removed.among(self._specs[job], plan.record):
                 files.remove(self._layout.in_workdir(path, ""))
         return False
+
+    def revives(self, job: int, paths: Iterable[str]) -> bool:
+        """Has those of `paths` made again that were removed. True if `job` now waits for that."""
+        if makers := self._removed.makers_for(job, paths):
+            for maker, why in makers.items():
+                self._judge.wanted.setdefault(maker, why)
+            self._machine.revive(makers)
+        return bool(makers)
 
     def reopened(self, job: int) -> None:
         has_run = self._reports[job].state is State.SUCCEEDED
