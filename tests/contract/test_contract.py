@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -165,6 +166,25 @@ def test_an_executor_returns_values_output_and_tracebacks(site, capsys):
     assert isinstance(failed.exception(), ZeroDivisionError)
     assert "1 / 0" in str(failed.exception().__cause__)
     assert "at work" in capsys.readouterr().out
+
+
+def test_an_executors_call_can_be_cancelled_until_it_starts(site):
+    def work(n):
+        with open(os.environ["LEDGER"], "a") as ledger:
+            print(n, file=ledger)
+        while not os.path.exists(os.environ["GATES"] + "/open"):
+            time.sleep(0.02)
+
+    with Executor(**site.equipped) as executor:
+        futures = [executor.submit(work, n) for n in range(40)]
+        try:
+            site.wait_for_ledger(1)
+            kept = [n for n in reversed(range(40)) if not futures[n].cancel()]
+        finally:
+            site.open_gate()
+    assert 0 < len(kept) < 40
+    assert sorted(map(int, site.ledger())) == sorted(kept)
+    assert [futures[n].result() for n in kept] == [None] * len(kept)
 
 
 def test_jobs_outlive_their_driver_and_run_once(site):

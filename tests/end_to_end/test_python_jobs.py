@@ -1,7 +1,6 @@
-"""Python jobs and the executor, through real interpreters."""
+"""Python jobs, through real interpreters."""
 
 import asyncio
-import concurrent.futures
 import ctypes
 import os
 import subprocess
@@ -12,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from batchyard import Batch, BatchFailed, Executor, InvalidInput, JobFailed
-from support import is_alive, wait_for
+from batchyard import Batch, BatchFailed, JobFailed
+from support import is_alive
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -199,71 +198,6 @@ def test_a_large_shared_value_is_stored_once(project, table):
     assert [job.result() for job in jobs] == list(range(6))
     stored = [p.stat().st_size for p in (project / ".batchyard").rglob("*") if p.is_file()]
     assert sum(size > 500_000 for size in stored) == 1
-
-
-def test_an_executor_works_with_the_standard_helpers():
-    async def from_asyncio(executor):
-        return await asyncio.get_running_loop().run_in_executor(executor, pow, 2, 5)
-
-    with Executor(parallel=2) as executor:
-        futures = [executor.submit(pow, n, 2) for n in range(5)]
-        assert {f.result() for f in concurrent.futures.as_completed(futures)} == {0, 1, 4, 9, 16}
-        assert not concurrent.futures.wait(futures).not_done
-        assert list(executor.map(abs, [-1, -2])) == [1, 2]
-        assert asyncio.run(from_asyncio(executor)) == 32
-        assert executor.submit(dict, name="a keyword").result() == {"name": "a keyword"}
-        assert isinstance(executor.submit(id, threading.Lock()).exception(), InvalidInput)
-        assert executor.submit(os._exit, 3).exception().exit_code == 3
-        assert executor.submit(os.urandom, 8).result() != executor.submit(os.urandom, 8).result()
-    with pytest.raises(RuntimeError, match="after shutdown"):
-        executor.submit(abs, 1)
-    assert os.listdir() == []
-
-
-def test_an_executor_takes_calls_while_others_run_and_lets_waiting_ones_be_cancelled(project):
-    def gated():
-        while not Path(os.environ["GATES"], "open").exists():
-            time.sleep(0.01)
-
-    with Executor(parallel=2) as executor:
-        first = executor.submit(gated)
-        assert executor.submit(abs, -1).result() == 1
-        second = executor.submit(gated)
-        wait_for(second.running)
-        third = executor.submit(lambda: Path(os.environ["LEDGER"]).touch())
-        assert third.cancel()
-        assert not first.cancel()
-        project.open_gate()
-    assert not concurrent.futures.wait([first, second, third], timeout=0).not_done
-    assert not project.ledger_file.exists()
-
-
-def test_an_executor_refuses_bad_options_at_once():
-    with pytest.raises(InvalidInput, match='did you mean "memory"'):
-        Executor(memroy="1G")
-    with pytest.raises(InvalidInput, match="never fit"):
-        Executor(cpu=100_000)
-
-
-@pytest.mark.slow
-def test_an_executors_calls_end_with_the_program_that_was_killed(project):
-    project.write(
-        "x.py",
-        """
-        import os, time
-        from batchyard import Executor
-
-        def work():
-            open(os.environ["LEDGER"], "a").write("started\\n")
-            time.sleep(600)
-
-        Executor().submit(work).result()
-    """,
-    )
-    program = project.start("x.py", command=[sys.executable], env={"TMPDIR": str(project.gates)})
-    project.wait_for_ledger(1)
-    program.kill()
-    wait_for(lambda: not project.processes())
 
 
 @pytest.mark.slow

@@ -2,221 +2,189 @@
 
 import atexit
 import concurrent.futures
-import contextlib
 import os
-import shutil
 import sys
-import tempfile
 import threading
-from collections import deque
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, ParamSpec, TypeVar
+from itertools import islice
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from msgspec import structs
 
 from batchyard.core.errors import InvalidInput
-from batchyard.core.report import Report
-from batchyard.core.spec import STATE_FOLDER, JobSpec
-from batchyard.core.states import State
-from batchyard.driver.driver import Driver
-from batchyard.driver.observer import Observer, RunSettings
-from batchyard.driver.results import load_result
-from batchyard.journal.layout import Layout, make_state_folder
-from batchyard.journal.writer import Journal
-from batchyard.runtime import files
-from batchyard.runtime.loop import Loop
+from batchyard.core.spec import JobSpec
+from batchyard.driver.observer import RunSettings
+from batchyard.runtime.interpreter import call_each
 from batchyard.snapshot.freezer import Freezer
+from batchyard.snapshot.identity import label_of
 
 from . import session
 from .batch import Batch
 from .exits import no_tracebacks, without_traceback
-from .job import error_of
+from .futures import CallFuture, Calls
 from .targets import target_finder
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class _Calls(Observer):
-    """The driver's side of an executor, on a thread of its own."""
+class _Chunked(NamedTuple):
+    """Stands for a function in `submit`, whose one argument is then a list of calls' arguments."""
 
-    def __init__(self, root: str, settings: RunSettings, template: JobSpec) -> None:
-        shared = None
-        if settings.find_target("").backend != "local":
-            # Other machines cannot see this one's temporary folder.
-            make_state_folder(shared := os.path.join(root, STATE_FOLDER))
-        self._folder = tempfile.mkdtemp(prefix="batchyard-", dir=shared)
-        self._layout = Layout(root, "executor", state=self._folder)
-        self._template = template
-        self._arrivals: deque[tuple[JobSpec, Future[Any]]] = deque()
-        self._is_woken = False
-        self._futures: dict[int, Future[Any]] = {}
-        self._broken: BaseException | None = None
-        with contextlib.ExitStack() as stack:
-            stack.callback(files.remove, self._folder)
-            self._loop = stack.enter_context(contextlib.closing(Loop()))
-            journal = stack.enter_context(Journal(self._layout, "executor", durable=False))
-            self._driver = Driver(journal, self._loop, settings, self)
-            self._driver.planning.admission.admit([template])
-            self._driver.expects_more = True
-            self._resources = stack.pop_all()
-        self._has_ended = threading.Event()
-        self.thread = threading.Thread(target=self._drive, name="batchyard", daemon=True)
-        self.thread.start()
+    function: Callable[..., object]
 
-    def hand_over(self, spec: JobSpec, future: Future[Any]) -> None:
-        self._arrivals.append((spec, future))
-        if self._broken:
-            self._fail_all(self._broken)
-        elif not self._is_woken:
-            self._is_woken = True
-            self._loop.post(self._take_arrivals)
 
-    def pending(self) -> list[Future[Any]]:
-        return [future for _, future in self._arrivals.copy()] + list(self._futures.copy().values())
+def _count_faults(**counts: object) -> list[str]:
+    return [
+        f"{name} must be a whole number from 1, not {count!r}"
+        for name, count in counts.items()
+        if count is not None and (not isinstance(count, int) or count < 1)
+    ]
 
-    def wind_down(self, cancel: bool) -> None:
-        def stop() -> None:
-            self._take_arrivals()
-            self._driver.expects_more = False
-            if cancel:
-                self._driver.interrupt()
 
-        self._loop.post(stop)
-
-    def _take_arrivals(self) -> None:
-        self._is_woken = False
-        first, specs = len(self._driver.planning.graph.jobs), []
-        for job in range(first, first + len(self._arrivals)):
-            self._futures[job] = self._arrivals[0][1]
-            specs.append(self._arrivals.popleft()[0])
-        if specs:
-            self._driver.add(specs)
-
-    def _drive(self) -> None:
-        try:
-            with self._resources:
-                self._driver.run()
-            self._broken = concurrent.futures.BrokenExecutor("the executor has stopped")
-        except Exception as error:  # noqa: BLE001 (it goes to the futures)
-            self._broken = concurrent.futures.BrokenExecutor(f"the executor has stopped: {error}")
-            self._broken.__cause__ = error
-        self._fail_all(self._broken)
-        self._has_ended.set()
-
-    def wait(self) -> None:
-        # Not `join`, after which an interrupted thread counts as ended.
-        self._has_ended.wait()
-
-    def _fail_all(self, error: BaseException) -> None:
-        for future in self.pending():
-            with contextlib.suppress(concurrent.futures.InvalidStateError):
-                future.set_exception(error)
-
-    def may_submit(self, job: int) -> bool:
-        future = self._futures[job]
-        if future.running() or future.set_running_or_notify_cancel():
-            return True
-        del self._futures[job]
-        return False
-
-    def settled(self, job: int, report: Report) -> None:
-        future = self._futures.pop(job, None)
-        self._driver.forget(job, self._template)
-        if report.logged:
-            self._relay_output(report.key)
-        if future is None:
-            return
-        if report.state is State.SUCCEEDED and report.result:
-            try:
-                value = load_result(self._layout, report.result)
-            except Exception as error:  # noqa: BLE001 (it goes to the future)
-                future.set_exception(error)
-            else:
-                future.set_result(value)
-        elif report.state is State.CANCELLED and future.cancel():
-            future.set_running_or_notify_cancel()
-        elif future.running() or future.set_running_or_notify_cancel():
-            future.set_exception(error_of(report))
-
-    def _relay_output(self, key: str) -> None:
-        folder = self._layout.attempt(key)
-        for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
-            with contextlib.suppress(OSError, ValueError):
-                with open(f"{folder}/{name}", errors="replace", newline="") as log:
-                    shutil.copyfileobj(log, stream)
-                stream.flush()
-        files.remove(folder)
+def _refuse(faults: list[str]) -> None:
+    if faults:
+        raise without_traceback(InvalidInput(*(f"Executor: {fault}" for fault in faults)))
 
 
 class Executor(concurrent.futures.Executor):
     """Runs calls as jobs on a target. The options apply to every call, and none is ever reused.
 
-    What a call prints is copied to this process's output when the call ends.
+    `max_workers` is another name for `parallel`. What a call prints is copied to this process's
+    output when the call ends.
 
-    >>> with Executor(parallel=2) as executor:
+    >>> with Executor(max_workers=2) as executor:
     ...     list(executor.map(lambda x: x * x, range(4)))
     [0, 1, 4, 9]
     """
 
     def __init__(
-        self, *, on: str | None = None, parallel: int | None = None, **options: Any
+        self,
+        max_workers: int | None = None,
+        *,
+        on: str | None = None,
+        parallel: int | None = None,
+        **options: Any,
     ) -> None:
         root = os.getcwd()
         drafter = Batch("executor")._drafter
         parsed, faults = drafter.standalone_options({"isolate": False} | options)
-        parallel = session.current.parallel if parallel is None else parallel
-        if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
-            faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
-        if faults:
-            raise without_traceback(InvalidInput(*(f"Executor: {fault}" for fault in faults)))
+        if max_workers and parallel and max_workers != parallel:
+            faults.append("max_workers is another name for parallel; give only one of them")
+        if max_workers is None and parallel is None:
+            parallel = session.current.parallel
+        _refuse(faults + _count_faults(max_workers=max_workers, parallel=parallel))
         self._template = JobSpec("each call", "calls", parsed)
         self._freezer = Freezer(root, lambda handle: None, (), hashing=False)
         self._lock = threading.Lock()
         self._submitted = 0
+        self._uses: Counter[str] = Counter()
+        """By the key of a blob, how many unfinished calls are stored in it."""
         self._is_shut = False
-        settings = RunSettings(target_finder(root, on or session.current.on), parallel)
+        find_target = target_finder(root, on or session.current.on)
+        settings = RunSettings(find_target, max_workers or parallel)
         with no_tracebacks():
-            self._calls = _Calls(root, settings, self._template)
+            self._calls = Calls(root, settings, self._template, self._release)
+        self._max_workers = self._calls.width
+        """Dask reads this to know how many tasks to submit at once."""
         atexit.register(self._at_exit)
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        future: Future[_T] = Future()
+        """Start `fn(*args, **kwargs)`. What cannot be sent becomes the future's exception."""
+        if not isinstance(fn, _Chunked):
+            return self._submit(CallFuture(self._calls), self._template, fn, args, kwargs)
+        chunk: Any = args[0]
+        options = self._template.options
+        template = structs.replace(
+            self._template,
+            group=label_of(fn.function),
+            options=structs.replace(options, time=options.time * len(chunk)),
+        )
+        future = CallFuture(self._calls, options.time)
+        return self._submit(future, template, call_each, (fn.function, chunk, options.time), {})
+
+    def _submit(
+        self,
+        future: CallFuture,
+        template: JobSpec,
+        fn: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> Future[Any]:
         with self._lock:
             if self._is_shut:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             try:
                 call = self._freezer.freeze(fn, args, kwargs)
             except ValueError as error:
-                future.set_exception(InvalidInput(str(error)))
-                return future
+                refused: Future[Any] = Future()
+                refused.set_exception(InvalidInput(str(error)))
+                return refused
+            for blob in (call.function.blob, *call.shared):
+                self._uses[blob.key] += 1
             self._submitted += 1
-            label = call.function.label
-            spec = structs.replace(
-                self._template, name=f"{label}/{self._submitted}", group=label, call=call
+            label = template.group if fn is call_each else call.function.label
+            name = f"{label}/{self._submitted}"
+            self._calls.hand_over(
+                structs.replace(template, name=name, group=label, call=call), future
             )
-            self._calls.hand_over(spec, future)
         return future
 
+    def _release(self, spec: JobSpec) -> None:
+        """The freezer remembers a callable, to be quick about it, while a call of it is under way."""
+        assert spec.call
+        with self._lock:
+            unused = set()
+            for blob in (spec.call.function.blob, *spec.call.shared):
+                self._uses[blob.key] -= 1
+                if not self._uses[blob.key]:
+                    del self._uses[blob.key]
+                    unused.add(blob.key)
+            if unused:
+                self._freezer.forget(unused)
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **options: Any,
+    ) -> Iterator[_T]:
+        """The results in order. One job makes `chunksize` calls, and `time` holds for each call.
+
+        From Python 3.14 it takes `buffersize`, which counts chunks.
+        """
+        _refuse(_count_faults(chunksize=chunksize))
+        if chunksize in (1, None):
+            return super().map(fn, *iterables, timeout=timeout, **options)
+        calls = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(islice(calls, chunksize)), [])
+        chunked: Any = _Chunked(fn)
+        results = super().map(chunked, chunks, timeout=timeout, **options)
+        return (result for chunk in results for result in chunk)
+
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. `cancel_futures` cancels those that have not started."""
         self._stop(wait, cancel_futures, kill=False)
 
     def _stop(self, wait: bool, cancel_futures: bool, kill: bool) -> None:
         with self._lock:
             self._is_shut = True
         if cancel_futures:
-            for future in self._calls.pending():
-                future.cancel()
+            self._calls.cancel(self._calls.pending())
         self._calls.wind_down(kill)
-        if wait and threading.current_thread() is not self._calls.thread:
+        if wait:
             try:
-                self._calls.wait()
+                has_ended = self._calls.wait()
             except KeyboardInterrupt:
                 self._calls.wind_down(cancel=True)
                 self._calls.wait()
                 raise
-            atexit.unregister(self._at_exit)
+            if has_ended:
+                atexit.unregister(self._at_exit)
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         self._stop(wait=True, cancel_futures=False, kill=kind is KeyboardInterrupt)

@@ -58,7 +58,7 @@ def _original(failure: Failure) -> BaseException | None:
 
     try:
         error = load_value(a2b_base64(failure.exception)) if failure.exception else None
-    except Exception:  # noqa: BLE001 (its class may not be importable here; the text still tells)
+    except (Exception, SystemExit):  # noqa: BLE001 (its class may not be importable here; the text still tells)
         return None
     return error if isinstance(error, BaseException) else None
 

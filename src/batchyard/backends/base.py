@@ -114,6 +114,9 @@ class Backend(ABC):
     def find(self, keys: Collection[str]) -> None:
         """Take over an earlier driver's attempts. One that never arrived is "unstarted"."""
 
+    def withdraw(self, keys: Collection[str]) -> None:  # noqa: B027
+        """End as "unstarted" those attempts that have not started. The others go on."""
+
     def warm_up(self) -> None:  # noqa: B027
         """Attempts are about to come."""
 

@@ -125,6 +125,8 @@ class Dispatch(Stage):
             return
         report = self._reports[live.job]
         report.waits = ""
+        if "reason" not in news:
+            self._observer.heard(live.job, news)
         if "status" not in news:
             if "moved" in news:
                 self._admission.buckets.heard(news)  # type: ignore[arg-type]

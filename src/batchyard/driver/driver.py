@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -98,6 +98,16 @@ class Driver:
         """Free the memory of a settled job that no other will ever need."""
         self._specs[job] = stand_in
         del self._reports[job], self.machine.nodes[job], self.ledger.ids[job]
+
+    def withdraw(self, jobs: Iterable[int]) -> None:
+        """Ask the back ends to give back those attempts of `jobs` that have not started."""
+        keys: dict[Destination, list[str]] = {}
+        for job in jobs:
+            if (node := self.machine.nodes.get(job)) and node.attempt:
+                if live := self._live.get(node.attempt.key):
+                    keys.setdefault(live.destination, []).append(node.attempt.key)
+        for destination, theirs in keys.items():
+            destination.backend.withdraw(theirs)
 
     def interrupt(self) -> None:
         """Cancel the run. A second call does not wait for jobs to end gracefully."""

@@ -1,11 +1,15 @@
 """How a run is set up, and how it makes itself heard."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from batchyard.core.report import Report, Tally
 from batchyard.core.targets import Target
+
+if TYPE_CHECKING:
+    from batchyard.runtime.formats import Outcome, Start
 
 
 class RunSettings(Struct, frozen=True):
@@ -37,6 +41,9 @@ class Observer:
 
     def may_submit(self, job: int) -> bool:
         return True
+
+    def heard(self, job: int, news: "Start | Outcome") -> None:
+        """An attempt of the job has started or ended."""
 
     def settled(self, job: int, report: Report) -> None:
         """The job's report is final."""

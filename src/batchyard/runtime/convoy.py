@@ -100,15 +100,17 @@ class Convoy:
             os.close(descriptor)
 
 
-def go_on(reply: dict[str, Any], scratch: str) -> bool:
+def go_on(reply: dict[str, Any]) -> bool:
     """The interpreter's end: hand in `reply` and claim the next call, if that is allowed."""
-    if reply["status"] != "ok" or "leaving" in reply or len(data := frame(reply)) > _LARGEST_REPLY:
+    if reply["status"] != "ok" or "leaving" in reply or "left" in reply:
+        return False
+    if len(data := frame(reply)) > _LARGEST_REPLY:
         return False
     nothing = bytes(4)
     try:
         if ioctl(1, FIONREAD, nothing) != nothing or ioctl(2, FIONREAD, nothing) != nothing:
             return False
-        if os.listdir(scratch) or not os.read(TICKETS, 1):
+        if not os.read(TICKETS, 1):
             return False
     except OSError:
         return False

@@ -102,11 +102,7 @@ class Caller:
         function, args, keywords = self.open(call, paths)
         main = vars(sys.modules["__main__"])
         try:
-            returned = function(*args, **keywords)
-            if hasattr(type(returned), "__await__"):
-                import asyncio
-
-                returned = asyncio.run(_awaited(returned))
+            returned = _finished(function(*args, **keywords))
         finally:
             del main["__getattr__"]
         return self._store_result(returned)
@@ -174,7 +170,7 @@ class Caller:
         for variables, call in request["followers"]:
             now = time.monotonic()
             reply["seconds"], began = round(now - began, 4), now
-            if not go_on(reply, request["cwd"]):
+            if not go_on(reply):
                 break
             reply = self._serve(request | {"variables": variables, "call": call})
         return reply
@@ -186,6 +182,8 @@ class Caller:
                 os.putenv(name, text)
                 environ[name] = text
         before = environ.copy()
+        scratch = environ.get(b"BATCHYARD_SCRATCH", b"")
+        given = _names_in(scratch)
         reply: dict[str, Any]
         try:
             if request["cwd"]:
@@ -196,6 +194,8 @@ class Caller:
         self._flush()
         if os.getpid() != self._pid:
             os._exit(reply.get("exit_code", 0))
+        if left := _names_in(scratch) - given:
+            reply["left"] = min(left).decode(errors="replace")
         if strays := self._thawer.strays():
             reply["strays"] = strays
         if len(sys.modules) != self._module_count:
@@ -214,8 +214,36 @@ class Caller:
         return reply
 
 
-async def _awaited(awaitable: Any) -> object:
-    return await awaitable
+def _finished(returned: Any) -> object:
+    if not hasattr(type(returned), "__await__"):
+        return returned
+    import asyncio
+
+    async def awaited() -> object:
+        return await returned
+
+    return asyncio.run(awaited())
+
+
+def call_each(function: Any, chunk: list[tuple[object, ...]], seconds: float) -> list[object]:
+    """The job for a chunk of `Executor.map`. SIGALRM ends it if a call takes over `seconds`."""
+    import signal
+
+    results = []
+    try:
+        for args in chunk:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            results.append(_finished(function(*args)))
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return results
+
+
+def _names_in(folder: bytes) -> set[bytes]:
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()
 
 
 def refusal(call: Call) -> dict[str, Any] | None:

@@ -67,6 +67,9 @@ class Worker:
             request = json.loads(line)
             if "submit" in request:
                 self._runner.queue += request["submit"]
+            elif "withdraw" in request:
+                self._runner.drop(set(request["withdraw"]))
+                self._sent = 0.0  # Somebody waits for the answer.
             else:
                 self._runner.cancel(request["cancel"], request["force"])
 

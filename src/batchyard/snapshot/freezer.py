@@ -3,7 +3,7 @@
 import marshal
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
@@ -85,6 +85,13 @@ class Freezer:
         finally:
             if not self._hashing:
                 self._packer.release()
+
+    def forget(self, blobs: Container[str]) -> None:
+        """Let go of the callables stored under these keys, but for a module's own functions."""
+        for key, known in list(self._known.items()):
+            if known.parcel.blob.key in blobs:
+                if type(known.value) is not FunctionType or "<" in known.value.__qualname__:
+                    del self._known[key]
 
     def finish(self) -> list[str]:
         """A fault for each large value that changed since a job got it. All is then read anew."""

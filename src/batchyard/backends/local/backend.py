@@ -186,6 +186,10 @@ class LocalBackend(Backend):
         for watch in self._watches:
             watch.cancel(keys, force)
 
+    def withdraw(self, keys: Collection[str]) -> None:
+        if self._channel:
+            self._channel.send(_encode({"withdraw": list(keys)}) + b"\n")
+
     def _workers_of(self, token: str) -> list[str]:
         try:
             return [

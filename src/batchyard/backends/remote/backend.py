@@ -8,6 +8,7 @@ import contextlib
 import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from batchyard.backends.base import Backend, Context, Request, Submission
@@ -69,6 +70,7 @@ class RemoteBackend(Backend):
         """The inherited keys whose arrays are not yet known, and whether to cancel each."""
         self._elements: dict[str, Sent] = {}
         """Of the attempts whose logs are being read."""
+        self._to_withdraw: set[str] = set()
         self._told: dict[str, float] = {}
         self._curious_since = self._news_since = time.monotonic()
         self._must_read = self._is_verified = False
@@ -152,6 +154,32 @@ class RemoteBackend(Backend):
                 self._tracker.doom(key, "cancelled", "it was stopped")
         self._step()
 
+    def withdraw(self, keys: Collection[str]) -> None:
+        for key in self._pools.withdraw(keys) if self._pools else keys:
+            if self._loading.remove(key) or self._sender.gathering.remove(key):
+                self._sender.give_back(key, "unstarted")
+            else:
+                self._to_withdraw.add(key)
+        self._step()
+
+    def _claim_withdrawn(self, now: float) -> None:
+        """In the lane for reading, so that no look takes our claim for a start."""
+        places = self._tracker.places
+        self._to_withdraw &= places.keys()
+        keys = [key for key in self._to_withdraw if not places[key][0].is_sending]
+        if keys and self._reading.is_free(now):
+            elements = [(places[key][0].name, places[key][1]) for key in keys]
+            self._reading.call(partial(self._records.claim, elements), partial(self._claimed, keys))
+
+    def _claimed(self, keys: list[str], won: list[bool], began: float) -> None:
+        self._to_withdraw.difference_update(keys)
+        self._must_read |= not all(won)
+        for key in compress(keys, won):
+            # It can never run now, so the driver need not wait for the provider to drop it.
+            self._sender.give_back(key, "unstarted")
+            if key in self._tracker.places:
+                self._tracker.doom(key, "unstarted", "")
+
     def _abandon(self, keys: Collection[str]) -> None:
         """At the end: cancel the whole arrays of these, and do not wait to see them gone."""
         tracker, deadline = self._tracker, time.monotonic() + _PATIENCE_TO_ABANDON
@@ -208,6 +236,8 @@ class RemoteBackend(Backend):
         self._sender.step(now)
         if not tracker.arrays:
             return
+        if self._to_withdraw:
+            self._claim_withdrawn(now)
         if tracker.may_have_doomed and self._cancelling.is_free(now):
             if doomed := tracker.take_doomed(now):
                 self._cancelling.call(partial(self._provider.cancel, doomed), self._cancelled)

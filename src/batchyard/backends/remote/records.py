@@ -102,6 +102,11 @@ class Records:
 
         self._workdir.each(withdraw, keys)
 
+    def claim(self, places: Sequence[tuple[str, int]]) -> list[bool]:
+        """For each array's name and index: whether we got the element before a machine did."""
+        names = [f"{folder_of(name)}/{node.claim_name(index)}" for name, index in places]
+        return self._workdir.each(self._workdir.claim, names)
+
     def mark_cancelled(self, name: str, indexes: Collection[int]) -> None:
         marker = f"{folder_of(name)}/{cloud.CANCELLED}"
         before = json.decode(self._workdir.read(marker) or b"[]", type=set[int])

@@ -157,6 +157,13 @@ class Pools:
                 others.append(key)
         return others
 
+    def withdraw(self, keys: Collection[str]) -> list[str]:
+        """Returns those that are not a worker's to run."""
+        others = [key for key in keys if key not in self._shared.owners]
+        for key in self._shared.owners.keys() & keys:
+            self._shared.owners[key].withdraw(key)
+        return others
+
     def find(self, keys: Collection[str]) -> None:
         self._sought.update(dict.fromkeys(keys, False))
         self._step(time.monotonic())

@@ -197,12 +197,16 @@ class Pool:
             (self.to_withdraw if withdraw else self.to_inspect).add(name)
 
     def cancel(self, key: str, force: bool) -> None:
+        if key in self.sent and key not in self.hidden:
+            self.doomed[key] = force
+        self.withdraw(key)
+
+    def withdraw(self, key: str) -> None:
+        """Take it back, with the others of its ticket, unless a worker has claimed that."""
         if key in self.held:
             self._end(key, "unstarted")
-        elif key not in self.hidden:
-            self.doomed[key] = force
-            if not (parcel := self.sent[key]).holder:
-                self.to_withdraw.add(parcel.name)
+        elif not (parcel := self.sent[key]).holder:
+            self.to_withdraw.add(parcel.name)
 
     # On the way back
 
