@@ -18,7 +18,9 @@ from . import session
 from .drafts import Drafter
 from .exits import no_tracebacks, without_traceback
 from .files import File, PathLike, base_name
+from .hints import warn_of_shadowing
 from .job import Job, Output
+from .revisions import cell_of
 
 if TYPE_CHECKING:
     from .run import Run, TargetInfo
@@ -72,13 +74,19 @@ class Batch:
     def name(self) -> str:
         return self._name
 
+    def _forget(self, job: int) -> None:
+        """Another job has taken this one's place."""
+        self._reports.pop(job, None)
+        self._globbed.pop(job, None)
+
     def _here(self) -> str:
         if self._place is not None:
             return self._place
         frame = sys._getframe(2)
         key = (id(frame.f_code), frame.f_lasti)
         if key not in self._places:
-            file = self._layout.relative(frame.f_code.co_filename)
+            file = frame.f_code.co_filename
+            file = cell_of(file) or self._layout.relative(file)
             self._places[key] = (f"{file}, line {frame.f_lineno}", frame.f_code)
         return self._places[key][0]
 
@@ -134,6 +142,8 @@ class Batch:
         drafter = self._drafter
         parsed = drafter.options(options)
         place = place or self._here()
+        if options:
+            warn_of_shadowing(fn, options, len(args), inputs, outputs, params)
         job = drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
         if log is not None:
             drafter.add_log(job, log)

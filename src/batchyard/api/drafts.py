@@ -24,8 +24,10 @@ from batchyard.core.text import checked
 from batchyard.journal.layout import Layout
 
 from .files import File, Temp, Url, file_spec, normal_path
+from .hints import with_hints
 from .job import Job, Output
 from .naming import TEMP, Namer
+from .revisions import Revisions
 from .variables import function_faults, line_break_faults, script_faults
 
 if TYPE_CHECKING:
@@ -47,7 +49,10 @@ class Drafter:
         self._root = layout.root
         self._causes: list[str] = []
         self._options: dict[object, Options] = {}
-        self._namer = Namer(self.specs)
+        self.revisions = Revisions(self.specs, self.faults, batch._forget)
+        self._namer = Namer(self.specs, self.revisions.would_replace)
+        self._unfinished: list[int] = []
+        """The Python jobs that were added since the last `finish`."""
         self._groups: dict[str, str] = {}
         self._freezer: Freezer | None = None
         self._has_temp = False
@@ -66,7 +71,8 @@ class Drafter:
     def finish(self) -> list[str]:
         """All faults so far."""
         if self._freezer:
-            self.faults += self._freezer.finish()
+            self.revisions.add_faults_of_large_values(self._freezer.finish(), self._unfinished)
+            self._unfinished = []
         return self.faults
 
     def options(self, written: Mapping[str, object]) -> Options:
@@ -151,6 +157,8 @@ class Drafter:
         options: Options,
         place: str,
     ) -> int:
+        if self._causes:
+            self._causes = with_hints(function, self._causes)
         ins = self._variables("input", inputs, self._input) if inputs else ()
         outs = self._variables("output", outputs, self._output) if outputs else ()
         keywords = dict(params) if params and self._is_table("param", params) else {}
@@ -361,13 +369,15 @@ class Drafter:
             outputs = _placed(outputs, self._layout.temp(name))
         parents = self._after(after) if after else ()
         group = self._groups.setdefault(group, group)
-        self.specs.append(
+        job = self.revisions.add(
             JobSpec(name, group, options, script, call, inputs, outputs, params, parents, place)
         )
         if self._causes:
             self.faults += [fault_at(place, name, cause) for cause in self._causes]
             self._causes.clear()
-        return len(self.specs) - 1
+        if call:
+            self._unfinished.append(job)
+        return job
 
 
 def _is_name(name: object) -> bool:

@@ -58,7 +58,7 @@ def _original(failure: Failure) -> BaseException | None:
 
     try:
         error = load_value(a2b_base64(failure.exception)) if failure.exception else None
-    except (Exception, SystemExit):  # noqa: BLE001 (its class may not be importable here; the text still tells)
+    except (Exception, SystemExit):  # noqa: BLE001 (its class may not be importable here)
         return None
     return error if isinstance(error, BaseException) else None
 
@@ -170,6 +170,9 @@ class Job:
         report = self._report
         if report.state in DONE:
             return report
+        if self._batch._drafter.revisions.is_left_out(self._index):
+            cause = f'job "{self.name}" was left out, as it or a job that it needs was refused'
+            raise without_traceback(NotRun(cause))
         if report.state is State.WAITING:
             cause = f'job "{self.name}" has not run, so its results are not there yet'
             step = "" if self._batch._reports else "; call run() first"
@@ -191,10 +194,14 @@ class Job:
 
         For a job that failed, this raises its own exception, or else `JobFailed`.
         """
-        from batchyard.driver.results import load_result
+        from batchyard.driver.results import load_result, unloadable
 
-        result = self._require_done().result
-        return load_result(self._batch._layout, result) if result else None
+        report = self._require_done()
+        try:
+            return load_result(self._batch._layout, report.result) if report.result else None
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise without_traceback(BatchyardError(unloadable(report, cause))) from error
 
 
 class Output:

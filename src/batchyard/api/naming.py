@@ -1,7 +1,7 @@
 """Names the jobs that have no name: by their published outputs or what they are, not by position."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from hashlib import sha256
 
@@ -24,8 +24,10 @@ def _first_command(script: str) -> str:
 
 
 class Namer:
-    def __init__(self, specs: Sequence[JobSpec]) -> None:
-        self._specs = specs
+    def __init__(
+        self, specs: Sequence[JobSpec], would_replace: Callable[[str, bool], bool]
+    ) -> None:
+        self._specs, self._would_replace = specs, would_replace
         self._counts: dict[str, int] = {}
 
     def name(
@@ -44,6 +46,7 @@ class Namer:
             for file in variable.items:
                 if file.path[0] != TEMP and (not name or file.path < name):
                     name = file.path
+        is_output = bool(name)
         if not name:
             what = call.function.identity + call.digest if call else script
             if inputs or outputs or params or options.given or (call and call.needs):
@@ -60,5 +63,7 @@ class Namer:
                 rest = (results, values, files, option_parts(options), options.files)
                 what += digest(rest) if any(rest) else ""
             name = f"{group}/{sha256(what.encode()).hexdigest()[:12]}"
+        if self._would_replace(name, is_output):
+            return name, group
         count = self._counts[name] = self._counts.get(name, 0) + 1
         return (name if count == 1 else f"{name}#{count}"), group

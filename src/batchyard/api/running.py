@@ -12,6 +12,7 @@ from batchyard.core.errors import BatchyardError, Interrupted, InvalidInput, exp
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec, matcher
 from batchyard.core.states import DONE, State
+from batchyard.core.units import counted
 from batchyard.driver.observer import RunSettings
 from batchyard.journal.layout import layouts_in
 from batchyard.journal.reader import JournalReader
@@ -100,7 +101,22 @@ def _is_news(report: Report, before: Report | None) -> bool:
 
 def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
     _check_types(session)
-    running = _Running(batch, session)
+    revisions = batch._drafter.revisions
+    left_out = revisions.superseded
+    while True:
+        left_out = revisions.with_dependents(left_out, batch._layout.absolute)
+        running = _Running(batch, session, left_out)
+        try:
+            return _carry_out(batch, running, session, check)
+        except InvalidInput as error:
+            refused = revisions.raised_before(error.faults) - left_out
+            if running.settings.reports or not refused:
+                revisions.note_raised(error.faults)
+                raise
+        left_out = left_out | refused
+
+
+def _carry_out(batch: "Batch", running: "_Running", session: Session, check: bool) -> Run:
     batch._running = running.settings.reports
     with contextlib.closing(Loop()) as loop, running.display:
         try:
@@ -114,9 +130,10 @@ def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
 class _Running:
     """What a real run and a dry one both start from."""
 
-    def __init__(self, batch: "Batch", session: Session) -> None:
+    def __init__(self, batch: "Batch", session: Session, left_out: set[int]) -> None:
         self._batch, self._session = batch, session
-        self._specs, self._faults = list(batch._drafter.specs), list(batch._drafter.finish())
+        batch._drafter.finish()
+        self._specs, self._faults = batch._drafter.revisions.without(left_out)
         parallel, only = session.parallel, session.only
         if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
             self._faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
@@ -128,8 +145,21 @@ class _Running:
         earlier = {job: r for job, r in batch._reports.items() if r.state is not State.WAITING}
         find_target = target_finder(batch._layout.root, session.on, session.workers)
         choices = (find_target, parallel, session.fail_fast, session.force, only, earlier)
-        self.settings = RunSettings(*choices, has_other_files=partial(has_other_files, batch))
+        self.settings = RunSettings(
+            *choices, has_other_files=partial(has_other_files, batch), left_out=left_out
+        )
         self.display = Display(batch.name, session.quiet)
+
+    def _accepted(self) -> None:
+        revisions = self._batch._drafter.revisions
+        revisions.note_accepted(self.settings.reports)
+        if names := revisions.newly_left_out(set(self.settings.left_out)):
+            shown = ", ".join(f'"{name}"' for name in names[:3]) + ", ..." * (len(names) > 3)
+            self.display.tell(
+                f"warning: leaving out {counted(len(names), 'job')} that an earlier run() "
+                f"refused, with those that need them: {shown}",
+                "warning",
+            )
 
     def foresee(self, loop: Loop) -> Run:
         from batchyard.driver.dry_run import dry_run, requests_of
@@ -139,6 +169,7 @@ class _Running:
         with without_collection():
             with JournalReader(batch._layout) as journal:
                 planning = dry_run(journal, self.settings, context, self._specs, self._faults)
+                self._accepted()
                 if session.requests is not None:
                     session.requests += requests_of(planning, journal)
             self.display.say(summaries.of_dry_run(batch.name, planning.reports.values()))
@@ -153,6 +184,7 @@ class _Running:
             with without_collection():
                 driver = Driver(journal, loop, self.settings, self.display)
                 driver.add(self._specs, self._faults)
+            self._accepted()
             self.display.old_failures = {
                 r.name for r in self.settings.earlier.values() if r.failure
             }

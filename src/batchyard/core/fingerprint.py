@@ -79,13 +79,18 @@ def fingerprint(
     return parts
 
 
+def _change(name: str, old: object, new: object) -> str:
+    # A tracked package's part is its version, where the others have a digest.
+    return f"{name} changed" + f" from {old} to {new}" * name.startswith('package "')
+
+
 def differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
     """
     >>> differences({"script": "1", "option env": "2"}, {"script": "3"})
     ['script changed', 'option env was removed']
     """
     found = [
-        f"{name} changed" if name in old else f"{name} is new"
+        _change(name, old[name], part) if name in old else f"{name} is new"
         for name, part in new.items()
         if old.get(name) != part
     ]

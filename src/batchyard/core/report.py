@@ -35,7 +35,7 @@ class Report(Struct, gc=False):
     state: State = State.WAITING
     attempts: int = 0
     why: str = ""
-    """Why it ran, would run or was skipped."""
+    """Why it ran, would run or was skipped. If it was reused: which packages have changed."""
     exit_code: int | None = None
     key: str = ""
     """Of its last attempt."""

@@ -18,6 +18,7 @@ from batchyard.storage.contents import Contents
 from batchyard.storage.paths import Locator
 
 from .destinations import Destination, Destinations
+from .versions import Versions
 
 if TYPE_CHECKING:
     from .buckets import Buckets
@@ -52,6 +53,7 @@ class Admission:
         self._defaulted: dict[Options, Options] = {}
         self._workdirs: dict[str, bool] = {}
         """Those in buckets, and whether to try each. A dry run needs no credentials for one."""
+        self.versions = Versions()
         self.drops_temps = False
         """Whether any job has `keep_temps=False`."""
         self.buckets: Buckets | NoBuckets = NoBuckets()
@@ -170,6 +172,7 @@ class Admission:
             tries = map(options.for_retry, range(options.steps + 1))
             refusals = (destination.backend.refusal(each, settings) for each in tries)
             refusal = next(filter(None, refusals), None) or destination.capacity.refusal(demand)
+            refusal = refusal or self.versions.refusal(options, destination.backend.abilities)
         except ValueError as error:
             refusal = str(error)
         if refusal:

@@ -17,6 +17,7 @@ from .attempts import AttemptWriter
 from .destinations import Destination
 from .judge import Plan
 from .ledger import Live, failure_of
+from .results import unloadable
 from .stage import Stage
 
 if TYPE_CHECKING:
@@ -139,7 +140,14 @@ class Dispatch(Stage):
             return
         outcome: Outcome = news  # type: ignore[assignment]
         live.outcome = outcome
-        for warning in outcome.get("warnings", ()):
+        spec, warnings = self._specs[live.job], outcome.get("warnings", [])
+        if spec.options.track:
+            versions = self._admission.versions
+            warnings = [*warnings, *versions.surprises(spec.options, outcome.get("packages", {}))]
+        if "unloadable" in outcome and spec.call and live.plan:
+            maker = self._reports[spec.call.needs[outcome["unloadable"]].job]
+            outcome["message"] = unloadable(maker, outcome["message"].removeprefix("raised "))
+        for warning in warnings:
             self._observer.tell(f'warning: job "{report.name}": {warning}', "warning")
         if live.inherited and "outputs" in outcome:
             rebased = self._layout.rebased

@@ -21,6 +21,7 @@ from batchyard.storage.contents import Contents, Seen
 
 if TYPE_CHECKING:
     from .removed import RemovedTemps
+    from .versions import Versions
 
 NEW = "it has not succeeded before"
 _MOST_CAUSES = 3
@@ -56,6 +57,7 @@ class Judge:
         reports: Mapping[int, Report],
         is_forced: Callable[[str], object],
         earlier: Mapping[int, Report],
+        versions: "Versions",
     ) -> None:
         """`earlier` is what became of jobs in an earlier `run()` of the same `Batch`."""
         self._graph = graph
@@ -64,6 +66,7 @@ class Judge:
         self._reports = reports
         self._is_forced = is_forced
         self._earlier = earlier
+        self._versions = versions
         self._writable: set[str] = set()
         self.removed: RemovedTemps | None = None
         """None until a job with a removed `Temp` comes up."""
@@ -173,7 +176,8 @@ class Judge:
             found = seen.get(path)
             return found[1] if found else ABSENT
 
-        return fingerprint(spec, content, self._result_digest)
+        parts = fingerprint(spec, content, self._result_digest)
+        return parts | self._versions.tracked(spec.options) if spec.options.track else parts
 
     def _result_digest(self, job: int) -> str:
         result = self._reports[job].result

@@ -16,6 +16,7 @@ from .judge import Plan
 from .ledger import Live
 from .results import store_blob
 from .stage import Stage
+from .versions import has_own_packages
 
 if TYPE_CHECKING:
     from .revival import Revival
@@ -28,6 +29,7 @@ class Judging(Stage):
         self.reading = self._chores.waiting
         """The jobs that wait for slow work."""
         self._stored_blobs: set[str] = set()
+        self._told_changes: set[str] = set()
         self._shared = shared
         self.revival: Revival | None = None
         """None until a `Temp` is removed, or found to be."""
@@ -71,6 +73,8 @@ class Judging(Stage):
         if plan.verdict is Verdict.REUSE and plan.record:
             report.result, report.key = plan.record.result, plan.record.key
             report.exit_code, report.failure = 0 if report.attempts else None, None
+            if plan.record.packages and not report.attempts:
+                self._compare_packages(job, plan.record.packages)
         elif plan.verdict is Verdict.FAIL:
             report.failure = plan.failure
             if (earlier := self._planning.earlier.get(job)) and earlier.failure is plan.failure:
@@ -84,6 +88,22 @@ class Judging(Stage):
             self._plans[job] = (plan, time.monotonic())
             self._planning.destinations[self._machine.nodes[job].target].backend.warm_up()
         self._machine.judged(job, plan.verdict)
+
+    def _compare_packages(self, job: int, imported: dict[str, str]) -> None:
+        """A reused job's report names those that have changed, and the run says so once."""
+        options, admission = self._specs[job].options, self._planning.admission
+        abilities = admission.placements[options][0].backend.abilities
+        if options.setup or has_own_packages(options, abilities):
+            return
+        changes = admission.versions.changes(imported)
+        self._reports[job].why = ", ".join(changes)
+        if news := [change for change in changes if change not in self._told_changes]:
+            self._told_changes.update(news)
+            self._observer.tell(
+                f'warning: jobs such as "{self._specs[job].name}" are reused although '
+                f"{', '.join(news)}; to rerun them, name the package in the option track",
+                "warning",
+            )
 
     def _store_blobs(self, job: int, spec: JobSpec) -> bool:
         """Put what the call needs in the workdir. Returns whether the job must wait for that."""

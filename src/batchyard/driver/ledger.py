@@ -131,6 +131,7 @@ class Ledger:
             from batchyard.snapshot.arguments import parts_of
 
             record.arguments = parts_of(spec.call, self._journal.layout.root)
+        record.packages = outcome.get("packages")
         if "strays" in outcome:
             relative = self._journal.layout.relative
             record.strays = {relative(path): digest for path, digest in outcome["strays"].items()}

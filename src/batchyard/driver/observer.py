@@ -1,6 +1,6 @@
 """How a run is set up, and how it makes itself heard."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -25,6 +25,8 @@ class RunSettings(Struct, frozen=True):
     """Filled with a report for each job of this run, by its index."""
     has_other_files: Callable[[int], bool] = lambda job: False
     """Whether a job that ran again has made other files than those that jobs were planned from."""
+    left_out: Collection[int] = ()
+    """Jobs that do not join the run. No job that joins needs one of them."""
 
 
 class Observer:

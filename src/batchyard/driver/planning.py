@@ -32,7 +32,13 @@ class Planning:
         self.graph = self.admission.graph
         forced = matcher(settings.force)
         self.judge = Judge(
-            self.graph, self.contents, journal, self.reports, forced, settings.earlier
+            self.graph,
+            self.contents,
+            journal,
+            self.reports,
+            forced,
+            settings.earlier,
+            self.admission.versions,
         )
         left = {attempt.job: attempt for attempt in journal.open_attempts()}
         self.left = (
@@ -42,7 +48,7 @@ class Planning:
         )
         """By job name, the attempts that earlier drivers left and this one has not taken over."""
         self._absolute, self._listings = layout.absolute, layout.listings
-        self._only = settings.only
+        self._only, self._left_out = settings.only, settings.left_out
         self._is_wanted = matcher(settings.only)
 
     def take(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> list[int]:
@@ -54,6 +60,8 @@ class Planning:
             jobs = [job for job in graph.with_ancestors(wanted) if job not in self.reports]
         else:
             jobs = graph.order[new.start :]
+        if self._left_out:
+            jobs = [job for job in jobs if job not in self._left_out]
         for job in jobs:
             self.reports[job] = Report(graph.jobs[job].name)
         # What an earlier `run()` listed of a removed Temp may have been made again since.

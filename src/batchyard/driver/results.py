@@ -4,6 +4,8 @@ from binascii import a2b_base64
 from typing import TYPE_CHECKING
 
 from batchyard.core.call import Blob
+from batchyard.core.report import Report
+from batchyard.core.states import State
 from batchyard.journal.layout import Layout
 from batchyard.runtime import files
 
@@ -23,6 +25,18 @@ def store_blob(layout: Layout, blob: Blob) -> None:
     except FileNotFoundError:
         pass
     files.write_whole(path, blob.data)
+
+
+def unloadable(report: Report, cause: str) -> str:
+    """Explains that the stored result of a job does not load, and what to do about it."""
+    start = f'the stored result of job "{report.name}" cannot be loaded ({cause})'
+    if report.state is not State.REUSED:
+        return f"{start}; install what it needs where it is loaded, or have it return plain data"
+    since = f", and {report.why}" if report.why else ""
+    return (
+        f"{start}. It was made in an earlier run{since}; make it anew with "
+        f"run(force={report.name!r}) or --force, or restore what it needs"
+    )
 
 
 def load_result(layout: Layout, result: "Result") -> object:

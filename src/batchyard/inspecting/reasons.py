@@ -67,6 +67,7 @@ class Reasons:
             "ran_in": self._behind and self._behind.run,
             "causes": [{"cause": each.text, "made_by": each.makers} for each in self._causes()],
             "unchanged": self._compared,
+            "packages": (story.record and story.record.packages) or {},
             "skipped_for": [report.name for report in self._failures],
             "waits_for": self._awaited[1],
             "history": [self._entry(n, each) for n, each in enumerate(story.attempts, 1)],
@@ -98,6 +99,8 @@ class Reasons:
             but = " (but for Temps that were cleaned away)" if is_cleaned else ""
             yield f"its outputs are as it left them{but}, and none of these changed:"
             yield from _listed(self._compared)
+            if report.why:
+                yield f"installed packages count only under the option track, and {report.why}"
         elif report.state is State.SKIPPED:
             failures = [
                 f'"{each.name}" {f"failed: {cause_of(each)}" if each.failure else "was cancelled"}'

@@ -58,6 +58,8 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     removed: dict[str, str] | None = None
     """What was cleaned out of their folder, by name (a directory's ends in /), with the digests
     of the members that jobs have read."""
+    packages: dict[str, str] | None = None
+    """The version of each installed distribution that its function imported."""
 
 
 class Cause(Struct, array_like=True, gc=False):

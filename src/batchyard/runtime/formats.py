@@ -208,6 +208,8 @@ class Outcome(TypedDict):
     """The version of each installed distribution that a function imported."""
     warnings: NotRequired[list[str]]
     """Sentences about the job, which the driver shows after its name."""
+    unloadable: NotRequired[int]
+    """Which of its call's `results` could not be loaded."""
     left: NotRequired[str]
     """The name of a file that a function made in its scratch folder, and left there."""
     logged: NotRequired[bool]

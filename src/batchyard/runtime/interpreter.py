@@ -98,14 +98,28 @@ class Caller:
         self._share(call, self._first, (function, args, keywords))
         return function, args, keywords
 
-    def _call(self, call: Call, paths: dict[str, Value]) -> Result:
-        function, args, keywords = self.open(call, paths)
+    def _unloadable(self, call: Call, error: Exception) -> dict[str, int]:
+        """Names the other job's result that raises `error` when it is loaded, if there is one."""
+        for index, result in enumerate(call.get("results", ())):
+            try:
+                if data := self._read_result(result):
+                    self._thaw.load_value(data)
+            except Exception as again:  # noqa: BLE001 (the user's own classes are at work)
+                if repr(again) == repr(error):
+                    return {"unloadable": index}
+        return {}
+
+    def _call(self, call: Call, paths: dict[str, Value]) -> dict[str, Any]:
+        try:
+            function, args, keywords = self.open(call, paths)
+        except Exception as error:  # noqa: BLE001 (it becomes the job's outcome)
+            return self._failure(error) | self._unloadable(call, error)
         main = vars(sys.modules["__main__"])
         try:
             returned = _finished(function(*args, **keywords))
         finally:
             del main["__getattr__"]
-        return self._store_result(returned)
+        return {"status": "ok", "result": self._store_result(returned)}
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
         import traceback
@@ -188,7 +202,7 @@ class Caller:
         try:
             if request["cwd"]:
                 os.chdir(request["cwd"])
-            reply = {"status": "ok", "result": self._call(request["call"], request["paths"])}
+            reply = self._call(request["call"], request["paths"])
         except BaseException as error:  # noqa: BLE001 (it becomes the job's outcome)
             reply = self._failure(error)
         self._flush()

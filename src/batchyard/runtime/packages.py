@@ -11,9 +11,9 @@ from functools import cache
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
-_IGNORED = sys.stdlib_module_names | {"batchyard", "cloudpickle", "_distutils_hack", "_virtualenv"}
+_IGNORED = sys.stdlib_module_names | {"batchyard", "cloudpickle"}
 """With the standard library, what every job imports whatever its function is."""
 
 
@@ -28,7 +28,8 @@ def canonical(name: str) -> str:
 def versions(modules: Mapping[str, object]) -> dict[str, str]:
     """The version of each distribution that one of `modules` comes from, by its name."""
     found = {}
-    names = [name for name in list(modules) if "." not in name and name not in _IGNORED]
+    # A private module is part of another, or a hook that Python loads as it starts.
+    names = [n for n in list(modules) if "." not in n and n[:1] != "_" and n not in _IGNORED]
     for name in names:
         try:
             # Not `getattr`, which would load a lazy module.
@@ -41,6 +42,12 @@ def versions(modules: Mapping[str, object]) -> dict[str, str]:
         elif "__path__" in attributes:  # Several distributions may share a namespace package.
             names += [inner for inner in list(modules) if inner.rpartition(".")[0] == name]
     return found
+
+
+def installed(path: Sequence[str]) -> dict[str, str]:
+    """The version of each distribution that an import along `path` would find now."""
+    found = (_distributions.__wrapped__(folder or ".") for folder in reversed(path))
+    return {name: version for each in found for name, version, _ in each}
 
 
 @cache
