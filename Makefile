@@ -26,7 +26,7 @@ check: $(VENV)/installed-dev  ## Format, lint, check types and test.
 	$(BIN)/ruff format .
 	$(MAKE) lint test
 
-bench: $(VENV)/installed  ## Measure against the floor and the peers.
+bench: $(VENV)/installed-dev  ## Measure against the floor and the peers.
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 peers:  ## Install the Python peers, each in an environment of its own. GNU parallel is the system's.

@@ -1,6 +1,7 @@
 """The cost of a job, against the floor and the peers. Each list starts with what it is a ratio to."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 from harness import BATCHYARD, HERE, Entrant, peer_program, timed
@@ -86,13 +87,23 @@ def chain(count: int = 200) -> list[Entrant]:
     )
 
 
-def calls(count: int = 5000) -> list[Entrant]:
-    def check(folder: Path, printed: str) -> bool:
-        return str(sum(n * n for n in range(count))) in printed.split()
+def _has_squares(count: int, folder: Path, printed: str) -> bool:
+    return str(sum(n * n for n in range(count))) in printed.split()
 
+
+def isolated(work: str, count: int = 1000) -> list[Entrant]:
+    check = partial(_has_squares, count)
+    return [
+        Entrant("forking Pool", [sys.executable, *_peer("forks", work, count)[1:]], check),
+        Entrant("batchyard", ours(work, count), check),
+    ]
+
+
+def calls(count: int = 5000) -> list[Entrant]:
+    check = partial(_has_squares, count)
     return [
         Entrant("ProcessPoolExecutor", [sys.executable, *_peer("pool", "calls", count)[1:]], check),
-        Entrant("batchyard Batch", ours("calls", count), check),
+        Entrant("batchyard isolate=False", ours("calls", count), check),
         Entrant("batchyard Executor", ours("executor", count), check),
         Entrant("Dask", _peer("dask", "calls", count), check, is_peer=True),
         Entrant("Parsl", _peer("parsl", "calls", count), check, is_peer=True),
@@ -159,6 +170,8 @@ RACES = {
     "echo": ("1,000 echo jobs and a gather", echo),
     "chain": ("a chain of 200", chain),
     "calls": ("5,000 small Python calls", calls),
+    "isolated": ("1,000 small Python calls, a process each", partial(isolated, "isolated")),
+    "frames": ("1,000 calls that use pandas, a process each", partial(isolated, "frames")),
     "dry": ("a dry run of 100,000 jobs", dry),
     "rerun": ("a rerun of 1,000 with nothing to do", rerun),
     "start": ("starting", start),

@@ -11,14 +11,21 @@ def square(x):
     return x * x
 
 
+def square_in_a_frame(x):
+    import pandas
+
+    return int(pandas.DataFrame({"x": [x]}).x.pow(2).sum())
+
+
 if work == "executor":
     with batchyard.Executor(parallel=2) as executor:
         print(sum(f.result() for f in [executor.submit(square, n) for n in range(count)]))
     sys.exit()
 
 batch = batchyard.Batch("bench")
-if work == "calls":
-    jobs = [batch.python(square, n) for n in range(count)]
+if work in ("calls", "isolated", "frames"):
+    function = square_in_a_frame if work == "frames" else square
+    jobs = [batch.python(function, n, isolate=work != "calls") for n in range(count)]
     batch.run(parallel=2)
     print(sum(job.result() for job in jobs))
 elif work == "chain":

@@ -10,6 +10,12 @@ def square(x):
     return x * x
 
 
+def square_in_a_frame(x):
+    import pandas
+
+    return int(pandas.DataFrame({"x": [x]}).x.pow(2).sum())
+
+
 def stages():
     """Lists of commands. Each list needs the one before it."""
     if work == "chain":
@@ -24,6 +30,16 @@ def pool():
 
     with ProcessPoolExecutor(2) as executor:
         print(sum(f.result() for f in [executor.submit(square, n) for n in range(count)]))
+
+
+def forks():
+    """A process for each call, forked from one that has imported what they need."""
+    import multiprocessing
+
+    function = square_in_a_frame if work == "frames" else square
+    function(0)
+    with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as workers:
+        print(sum(workers.map(function, range(count), chunksize=1)))
 
 
 def dask():
@@ -66,4 +82,4 @@ def hyperqueue():
 
 
 if __name__ == "__main__":
-    {"pool": pool, "dask": dask, "parsl": parsl, "hyperqueue": hyperqueue}[peer]()
+    {"pool": pool, "forks": forks, "dask": dask, "parsl": parsl, "hyperqueue": hyperqueue}[peer]()

@@ -45,7 +45,9 @@ def test_the_variants_example_makes_the_calls_that_are_made_by_hand(project, fil
 
 PAGES = {
     "README.md": {"printed": "3 words\n", "told": 'would run words/b: input "texts/b.txt" changed'},
-    "docs/reference.md": {"sizes.txt": "4 4 2\n", "printed": "[0, 1, 4, 9, 16]"},
+    "docs/reference.md": {"sizes.txt": "4 4 2\n"},
+    "docs/executor.md": {"printed": "[0, 1, 4, 9, 16]"},
+    "docs/isolation.md": {"printed": "[0, 1, 4, 9]"},
     "docs/batch-files.md": {
         "results/total.txt": "5\n",
         "joint/chr1.txt": "chr1 b 1",
