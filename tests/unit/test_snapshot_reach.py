@@ -27,7 +27,8 @@ class Batch:
     def __init__(self):
         self.calls = {}
         self.freezer = Freezer(os.getcwd(), lambda result: list(self.calls).index(result.name),
-                               (Result, Batch), hashing="NO_HASHING" not in os.environ)
+                               (Result, Batch), hashing="NO_HASHING" not in os.environ,
+                               roots_of=lambda job: list(self.calls.values())[job].roots)
 
     def add(self, name, fn, *args):
         self.calls[name] = self.freezer.freeze(fn, args, {})
@@ -535,16 +536,13 @@ def test_a_script_s_class_is_itself_in_a_consumer_and_in_a_later_driver(tmp_path
     assert project.python("main.py") == "True True True\n"
 
 
-def test_a_result_changes_with_the_methods_of_its_imported_class(tmp_path):
+def test_a_need_changes_with_the_methods_of_an_imported_class(tmp_path):
     helpers = "class Model:\n    def predict(self): return 1"
-    project = script(tmp_path, "import helpers; add('job', helpers.Model)", helpers=helpers)
-    results = set()
-    for old, new in [("predict", "predict"), ("return 1", "return 2")]:
-        project.edit(old, new)
-        project.freeze()
-        project.report()
-        results.add((tmp_path / "calls.pickle.results").read_bytes())
-    assert len(results) == 2
+    main = "import helpers; add('use', id, add('job', helpers.Model))"
+    project = script(tmp_path, main, helpers=helpers)
+    before = project.freeze()["use"].needs
+    project.edit("return 1", "return 2")
+    assert project.freeze()["use"].needs != before
 
 
 NOTEBOOK = """

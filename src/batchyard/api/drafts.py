@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
-from batchyard.core.call import Call
+from batchyard.core.call import Call, Roots
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options, parse_options
 from batchyard.core.spec import (
@@ -18,6 +18,7 @@ from batchyard.core.spec import (
     ResultOf,
     Variable,
     fault_at,
+    files_of,
     group_of,
 )
 from batchyard.core.text import checked
@@ -55,6 +56,7 @@ class Drafter:
         """The Python jobs that were added since the last `finish`."""
         self._groups: dict[str, str] = {}
         self._freezer: Freezer | None = None
+        self._warned: set[str] = set()
         self._has_temp = False
         self._last_script = "true"
         self._last_sound: list[object] = []
@@ -174,10 +176,37 @@ class Drafter:
             call = (self._freezer or self._make_freezer()).freeze(function, args, keywords)
         except ValueError as error:
             self._causes.append(str(error))
+        if call and call.files:
+            from batchyard.runtime.thaw import NESTED_FILES
+
+            ins += self._variables(
+                "input", {NESTED_FILES: dict(enumerate(call.files))}, self._input
+            )
+        if call and call.paths and place not in self._warned:
+            self._check_paths(call, ins + outs, options, place)
         if call and options.cache and (cause := call.function.unstable or call.unstable):
             warnings.warn(f'"{call.function.label}" is never reused: {cause}', stacklevel=3)
         label = "" if call else str(getattr(function, "__name__", "python")).strip("<>")
         return self._add(name, options, label, call, ins, outs, (), after, place)
+
+    def _check_paths(
+        self, call: Call, files: tuple[Variable, ...], options: Options, place: str
+    ) -> None:
+        """Warn of a path among the arguments whose file the job may read without being rerun."""
+        known = [*(path for _, _, path in files_of(files)), *options.files]
+        for given in call.paths:
+            if not os.path.isfile(os.path.join(self._root, given)):
+                continue
+            path = normal_path(os.fspath(given), self._root)
+            if not any((path + "/").startswith(each + "/") for each in known):
+                self._warned.add(place)
+                warnings.warn(
+                    f'"{call.function.label}" gets the path of "{path}", which is not one of its '
+                    f'inputs, so a change to that file will not run it again; pass File("{path}"), '
+                    "or pass text if the file's content does not matter",
+                    stacklevel=4,
+                )
+                return
 
     def amend(self, job: int, **changes: Any) -> None:
         """Sets what only batch files can say of a job."""
@@ -221,8 +250,14 @@ class Drafter:
         from batchyard.snapshot.freezer import Freezer
 
         handles = (Job, Output, Temp, File, type(self._batch))
-        self._freezer = Freezer(self._root, self._result_of, handles)
+        self._freezer = Freezer(
+            self._root, self._result_of, handles, files=(File, Output), roots_of=self._roots_of
+        )
         return self._freezer
+
+    def _roots_of(self, job: int) -> Roots:
+        call = self.specs[job].call
+        return call.roots if call else frozenset()
 
     def _is_table(self, kind: str, written: object) -> bool:
         if isinstance(written, Mapping) and all(isinstance(name, str) for name in written):

@@ -1,9 +1,13 @@
 """A frozen Python call. The `snapshot` package makes these, and `runtime.thaw` opens them."""
 
+from os import PathLike
+
 from msgspec import Struct
 
 NO_PARTS: dict[str, int] = {}
 """For arguments that need no telling apart."""
+Roots = frozenset[tuple[str, tuple[str, ...]]]
+"""Names in the user's modules: each a module, and a name in it with the attributes taken."""
 
 
 class Blob(Struct, frozen=True, gc=False):
@@ -35,6 +39,8 @@ class Need(Struct, frozen=True, gc=False):
     job: int
     listed: bool
     """Whether it stands only in lists and dicts, which can do without it."""
+    behind: tuple[str, ...] = ()
+    """Digests of the user's code that the result may lead to, by what `code_in` says of it."""
 
 
 class Call(Struct, frozen=True, gc=False):
@@ -49,3 +55,11 @@ class Call(Struct, frozen=True, gc=False):
     unstable: str | None = None
     parts: dict[str, int] | None = None
     """A checksum for each argument, to say which one changed. Plain ones are left for later."""
+    extra: dict[str, str] | None = None
+    """More parts for its fingerprint."""
+    roots: Roots = frozenset()
+    """All that it reaches in the user's modules, which is what its result may refer to."""
+    files: tuple[object, ...] = ()
+    """The files among the arguments, which are its inputs under `NESTED_FILES`."""
+    paths: tuple[PathLike[str], ...] = ()
+    """The plain paths among the arguments, which are not."""

@@ -13,6 +13,8 @@ Fingerprint = dict[str, str]
 """A digest for each part. A part's name is as a message would say it."""
 
 ABSENT = "absent"
+FIELD = "\t"
+"""Stands between the name of a value and the way to one of its fields."""
 
 
 def digest(value: object) -> str:
@@ -52,13 +54,23 @@ def _layout(variables: tuple[Variable, ...]) -> str:
 
 
 def fingerprint(
-    spec: JobSpec, content: Callable[[str], str], result: Callable[[int], str]
+    spec: JobSpec,
+    content: Callable[[str], str],
+    result: Callable[[int], str],
+    code_in: Callable[[int], int | None],
 ) -> Fingerprint:
-    """Describe `spec`, given the digest of each input's `content` and of each job's `result`."""
+    """Describe `spec`, given the digest of each input's `content` and of each job's `result`.
+
+    `code_in` says which of a `Need`'s digests of code applies to a job's result, if any.
+    """
     if call := spec.call:
         parts = {"function": call.function.digest, "arguments": call.digest}
         for index, need in enumerate(call.needs, 1):
             parts[f"result {index}"] = result(need.job)
+            if need.behind and (kind := code_in(need.job)) is not None and need.behind[kind]:
+                parts[f"the code behind result {index}"] = need.behind[kind]
+        if call.extra:
+            parts |= call.extra
     else:
         parts = {"script": _script_digest(spec.script)}
     for param in spec.params:
@@ -84,14 +96,24 @@ def _change(name: str, old: object, new: object) -> str:
     return f"{name} changed" + f" from {old} to {new}" * name.startswith('package "')
 
 
+def _is_inside(field: str, name: str) -> bool:
+    return field.startswith((name + ".", name + "[") if FIELD in name else name + FIELD)
+
+
 def differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
     """
     >>> differences({"script": "1", "option env": "2"}, {"script": "3"})
     ['script changed', 'option env was removed']
+    >>> differences({"a": 1, "a\\t.x": 1, "a\\t.y": 1}, {"a": 2, "a\\t.x": 1, "a\\t.y": 2})
+    ['a.y changed']
     """
+    changed = [name for name, part in new.items() if old.get(name) != part]
+    fields = [name for name in changed if FIELD in name and name in old]
     found = [
-        _change(name, old[name], part) if name in old else f"{name} is new"
-        for name, part in new.items()
-        if old.get(name) != part
+        _change(name, old[name], new[name]) if name in old else f"{name} is new"
+        for name in changed
+        if name in old or FIELD not in name
+        if not any(_is_inside(field, name) for field in fields)
     ]
-    return found + [f"{name} was removed" for name in old if name not in new]
+    found += [f"{name} was removed" for name in old if name not in new and FIELD not in name]
+    return [change.replace(FIELD, "") for change in found]

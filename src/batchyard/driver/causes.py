@@ -27,6 +27,10 @@ def changes(
         f"result {number} changed": [_result_changed(graph, need.job)]
         for number, need in enumerate(call.needs, 1)
     }
+    for number, need in enumerate(call.needs, 1):
+        behind = f'the code behind the result of "{graph.jobs[need.job].name}"'
+        for change in ("changed", "is new", "was removed"):
+            finer[f"the code behind result {number} {change}"] = [f"{behind} {change}"]
     if "function changed" in found and (before := journal.function_parts(old["function"])):
         finer["function changed"] = differences(before, call.function.parts)
     if "arguments changed" in found and record.arguments:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, json
 
-from batchyard.core.fingerprint import ABSENT, Fingerprint, fingerprint, shown
+from batchyard.core.fingerprint import ABSENT, Fingerprint, digest, fingerprint, shown
 from batchyard.core.graph import Graph
 from batchyard.core.machine import Verdict
 from batchyard.core.report import Failure, Report
@@ -18,6 +18,8 @@ from batchyard.journal.rows import Cause, Record
 from batchyard.runtime.files import blob_path
 from batchyard.runtime.staging import Slow
 from batchyard.storage.contents import Contents, Seen
+
+from .results import code_in_result
 
 if TYPE_CHECKING:
     from .removed import RemovedTemps
@@ -144,6 +146,8 @@ class Judge:
         unsure = {f'{kind} "{shown(path)}"' for path in unknown for kind in ("input", "file")}
         if any(parent in pending for parent, _ in spec.results_needed()):
             unsure.update(name for name in parts if name.startswith(("result ", "param ")))
+            # Whether a result refers to code is not known until it is there.
+            parts |= {name: old[name] for name in old if name.startswith("the code behind ")}
         parts |= {name: old[name] for name in unsure if name in parts and name in old}
         if causes := self._changes(spec, record, parts) or self._spoilt(spec, record):
             return Plan(Verdict.RUN, _summary(causes))
@@ -176,8 +180,18 @@ class Judge:
             found = seen.get(path)
             return found[1] if found else ABSENT
 
-        parts = fingerprint(spec, content, self._result_digest)
+        parts = fingerprint(spec, content, self._result_digest, self._code_in)
+        # A script gets a result as text, which the code of the result's class makes.
+        for job, _ in spec.results_needed() if spec.params else ():
+            if self._code_in(job) is not None and (call := self._graph.jobs[job].call):
+                name = f'the code behind the result of "{self._graph.jobs[job].name}"'
+                behind = [need.behind for need in call.needs]
+                parts[name] = digest((call.function.digest, call.digest, call.extra, behind))
         return parts | self._versions.tracked(spec.options) if spec.options.track else parts
+
+    def _code_in(self, job: int) -> int | None:
+        result = self._reports[job].result
+        return code_in_result(self._journal.layout, result) if result else None
 
     def _result_digest(self, job: int) -> str:
         result = self._reports[job].result

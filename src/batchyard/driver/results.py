@@ -1,5 +1,6 @@
 """The stored forms of Python values: functions on their way out, results on their way back."""
 
+import io
 from binascii import a2b_base64
 from typing import TYPE_CHECKING
 
@@ -46,3 +47,16 @@ def load_result(layout: Layout, result: "Result") -> object:
         return load_value(a2b_base64(result["data"]))
     with open(files.blob_path(layout.blobs, result["digest"]), "rb") as file:
         return load_value(file.read())
+
+
+def code_in_result(layout: Layout, result: "Result") -> int | None:
+    """How much of the user's code a result refers to, as `runtime.results.code_in` has it."""
+    from batchyard.runtime.results import code_in
+
+    if "data" in result:
+        return code_in(io.BytesIO(a2b_base64(result["data"])))
+    try:
+        with open(files.blob_path(layout.blobs, result["digest"]), "rb") as file:
+            return code_in(file)
+    except FileNotFoundError:
+        return None  # The job that reads it will say so.

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import json
 
+from batchyard.core.fingerprint import FIELD
 from batchyard.core.report import Report
 from batchyard.core.states import State
 from batchyard.core.units import counted, format_duration
@@ -44,7 +45,8 @@ class Reasons:
                 parts = json.decode(story.record.fingerprint)
                 inner = journal.function_parts(parts["function"]) if "function" in parts else {}
                 finer = {"function": inner, "arguments": story.record.arguments}
-                self._compared = [name for part in parts for name in finer.get(part) or [part]]
+                names = (name for part in parts for name in finer.get(part) or [part])
+                self._compared = [name for name in names if FIELD not in name]
 
     def _attempt_behind(self) -> AttemptRow | None:
         """The one whose causes count: that which is reused, or else the first of its run."""

@@ -64,6 +64,7 @@ class Caller:
         self._blobs = call["blobs"]
         self._new_blobs = new_blobs or self._blobs
         self._thawer = thaw.Thawer(self._read_blob, call["root"], first)
+        self._thawer.watch()
         self._flush_c = _c_flusher()
         self._pid = os.getpid()
         self._streams = sys.stdin, sys.stdout, sys.stderr
@@ -90,11 +91,12 @@ class Caller:
     def open(self, call: Call, paths: dict[str, Value]) -> tuple[Any, Any, dict[str, Any]]:
         """The function and its arguments."""
         results = [self._read_result(result) for result in call.get("results", ())]
+        named: dict[str, Any] = {name: _paths(value) for name, value in paths.items()}
+        nested = named.pop(self._thaw.NESTED_FILES, None)
         function, args, keywords = self._thawer.open(
-            call["function"], a2b_base64(call["arguments"]), results
+            call["function"], a2b_base64(call["arguments"]), results, nested
         )
-        for name, value in paths.items():
-            keywords[name] = _paths(value)
+        keywords |= named
         self._share(call, self._first, (function, args, keywords))
         return function, args, keywords
 

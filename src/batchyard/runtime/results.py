@@ -5,15 +5,19 @@ import pickle
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, BinaryIO
 
 from .references import PACKAGE, reduce_reference, released
-from .sources import Importer
+from .untracked import is_user_file
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CLOUDPICKLE = "cloudpickle.cloudpickle"
 _OURS = f"{PACKAGE}.".encode()
+CLASSES, ANY_CODE = range(2)
+"""How much of the user's modules a result may lead to: only classes, or functions too."""
+_MARKS = [words.ljust(32).encode() for words in ("\nrefers to classes", "\nrefers to code")]
+"""What follows such a result's pickle. 0.1.0 put a digest of as many bytes there."""
 _found: dict[tuple[str, str], Any] = {}
 
 
@@ -81,48 +85,78 @@ def forget_classes() -> None:
         cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
 
 
+def _leads_to(value: object) -> int | None:
+    """What of the user's modules a part of a result needs, if anything."""
+    if isinstance(value, CodeType):
+        import dis
+
+        return ANY_CODE if dis.opmap["IMPORT_NAME"] in value.co_code[::2] else None
+    if not isinstance(value, type | FunctionType | ModuleType) and not callable(value):
+        return None
+    is_module = isinstance(value, ModuleType)
+    name = getattr(value, "__name__" if is_module else "__module__", None)
+    namespace = getattr(sys.modules.get(str(name)), "__dict__", {})
+    path = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), "")
+    if name == "__main__" or not (path and is_user_file(path)):
+        return None
+    if isinstance(value, type):
+        return CLASSES
+    return ANY_CODE if is_module or hasattr(value, "__qualname__") else None
+
+
 class _Plain(pickle.Pickler):
-    """Notes the modules whose functions and classes a pickle names."""
+    """Pickles by name, and notes what of the user's code it names."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, 5)
-        self.modules: set[str] = set()
+        self.leads: set[int | None] = set()
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, type | FunctionType):
-            if value.__module__ == "__main__":
-                raise pickle.PicklingError("the driver's __main__ is another module")
-            self.modules.add(value.__module__)
+        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+            raise pickle.PicklingError("the driver's __main__ is another module")
+        self.leads.add(_leads_to(value))
         return reduce_reference(value)
 
 
 def _dumps(value: object) -> bytes:
     file = io.BytesIO()
     plain = _Plain(file)
+    leads = plain.leads
     try:
         plain.dump(value)
+        data = file.getvalue()
     except Exception:  # noqa: BLE001 - what cloudpickle cannot take either is raised below
         from .pickling import Pickler
 
-        return Pickler().dumps(value) + _stamp(None)
-    return file.getvalue() + _stamp(plain.modules)
+        class ByValue(Pickler):
+            def reducer_override(self, value: object) -> Any:
+                leads.add(_leads_to(value))
+                return super().reducer_override(value)
+
+        data = ByValue().dumps(value)
+    found = [lead for lead in leads if lead is not None]
+    return data + _MARKS[max(found)] if found else data
 
 
-def _stamp(modules: set[str] | None) -> bytes:
-    """A trailer that changes with the user modules that a pickle may name.
+def code_in(result: BinaryIO) -> int | None:
+    """`CLASSES` or `ANY_CODE`, if a stored result refers to the user's modules.
 
-    Without it an edited method would leave an instance's bytes as they were, and a job that
-    calls the method on that result would be reused.
+    >>> code_in(io.BytesIO(dump_result("." * 100)))
     """
-    for finder in sys.meta_path:
-        if not isinstance(finder, Importer) or not finder.snapshot:
-            continue
-        if modules is None or not modules.isdisjoint(finder.snapshot):
-            import hashlib
+    size = result.seek(0, io.SEEK_END)
+    result.seek(max(0, size - len(_MARKS[0]) - 1))
+    stop, mark = result.read(1), result.read()
+    if mark in _MARKS:
+        return _MARKS.index(mark)
+    if stop != pickle.STOP:
+        return None
+    if mark.endswith(pickle.STOP):  # Either of the two may be the pickle's end.
+        from pickletools import genops
 
-            sources = (entry[1] or b"" for _, entry in sorted(finder.snapshot.items()))
-            return hashlib.sha256(b"\0".join(sources)).digest()
-    return b""
+        result.seek(0)
+        if max(position or 0 for _, _, position in genops(result)) == size - 1:
+            return None
+    return ANY_CODE
 
 
 def dump_result(value: object) -> bytes:

@@ -1,12 +1,12 @@
-"""Tells the user's code from installed code, and serves a snapshot of it to `import`."""
+"""Serves a snapshot of the user's modules to `import`."""
 
 import os
-import site
 import sys
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
+
+from .untracked import Untracked, is_user_file
 
 Snapshot = dict[str, tuple[str, bytes | None, list[str] | None]]
 """For each module: its path, its source (none in a namespace package), a package's folders."""
@@ -14,27 +14,37 @@ Snapshot = dict[str, tuple[str, bytes | None, list[str] | None]]
 _SNAPSHOTS_KEPT = 8
 
 
-@cache
-def _installed_folders() -> tuple[str, ...]:
-    ours = sys.modules[__name__.partition(".")[0]].__path__[0]
-    folders = [os.path.dirname(os.__file__), ours]
-    # On Windows and in some old virtual environments this list holds the bare prefix too.
-    folders += [folder for folder in site.getsitepackages() if folder != sys.prefix]
-    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
+def stamp_of(path: str) -> tuple[int, int] | None:
+    """The size of a file and its time of modification, if it exists."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
-@cache
-def is_user_file(path: str) -> bool:
-    """Whether `path` lies outside the standard library, installed packages and batchyard.
+def relocated(snapshot: Snapshot, data: dict[str, bytes]) -> Snapshot:
+    """Write packages' data files to a temporary folder, and place those packages there."""
+    import atexit
+    import shutil
+    import tempfile
 
-    >>> is_user_file(os.__file__)
-    False
-    """
-    if path.startswith("<frozen "):
-        return False
-    if {"site-packages", "dist-packages", "lib-dynload"} & set(path.split(os.sep)):
-        return False
-    return not (os.path.realpath(path) + os.sep).startswith(_installed_folders())
+    top = tempfile.mkdtemp(prefix="batchyard-packages-")
+    atexit.register(shutil.rmtree, top, ignore_errors=True)
+    for path, content in data.items():
+        os.makedirs(os.path.dirname(top + path), exist_ok=True)
+        with open(top + path, "wb") as file:
+            file.write(content)
+    packages = {
+        name.partition(".")[0]
+        for name, (_, _, folders) in snapshot.items()
+        if any(os.path.isdir(top + folder) for folder in folders or ())
+    }
+    return snapshot | {
+        name: (path and top + path, source, folders and [*(top + f for f in folders), *folders])
+        for name, (path, source, folders) in snapshot.items()
+        if name.partition(".")[0] in packages
+    }
 
 
 def show_lines(path: str, lines: list[str]) -> None:
@@ -48,16 +58,18 @@ def show_lines(path: str, lines: list[str]) -> None:
 class _Loader(SourceFileLoader):
     """Runs given bytes as the file at `path`, and neither reads nor writes cached bytecode."""
 
-    def __init__(self, name: str, path: str, source: bytes, root: str) -> None:
+    def __init__(self, name: str, path: str, source: bytes, importer: "Importer") -> None:
         super().__init__(name, path)
         self._source = source
-        self._root = root
+        self._importer = importer
 
     def get_data(self, path: str) -> bytes:
         return self._source if path == self.path else super().get_data(path)
 
     def get_code(self, fullname: str | None) -> CodeType:
-        return compile(self._source, self.path, "exec", dont_inherit=True)
+        code = compile(self._source, self.path, "exec", dont_inherit=True)
+        self._importer.untracked.served = code
+        return code
 
     def show(self) -> None:
         """Make tracebacks quote these bytes."""
@@ -66,27 +78,33 @@ class _Loader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         self.show()
-        before = os.getcwd()
+        importer, untracked = self._importer, self._importer.untracked
+        before = os.getcwd(), untracked.reading
         # On another machine the project's folder may not exist.
-        if os.path.isdir(self._root):
-            os.chdir(self._root)
+        if os.path.isdir(importer.root):
+            os.chdir(importer.root)
+        untracked.reading = "" if self.name in importer.seen else os.path.dirname(self.path)
         try:
             super().exec_module(module)
         finally:
-            os.chdir(before)
+            untracked.reading = before[1]
+            os.chdir(before[0])
 
 
 class Importer:
     """A meta path finder for one snapshot at a time. It notes the user files read from disk."""
 
     def __init__(self, root: str) -> None:
-        self._root = root
-        self._key: object = None
+        self.root = root
+        self.untracked = Untracked(root)
         self.snapshot: Snapshot = {}
+        self.seen: Collection[str] = ()
+        """The modules that the driver had imported, so that it knew their constants."""
+        self.on_import: dict[str, Callable[[], None]] = {}
+        """What to do once an installed module has been imported."""
+        self._key: object = None
         self._served: set[str] = set()
         self._parked: dict[object, dict[str, ModuleType]] = {}
-        self._strays: dict[str, str] = {}
-        self._extensions: dict[str, str] = {}
 
     def switch(self, key: object, snapshot: Snapshot) -> None:
         """Serve `snapshot` from now on. The last one's modules wait aside for their next turn."""
@@ -103,13 +121,12 @@ class Importer:
             del self._parked[next(iter(self._parked))]
 
     def take_strays(self) -> dict[str, str]:
-        """The user files imported from disk since the last call, with their SHA-256."""
-        strays, self._strays = self._strays, {}
-        if strays:
+        """The user's untracked files since the last call, with their SHA-256."""
+        strays, are_loaded = self.untracked.take()
+        if are_loaded:
             # Any user module may hold on to a stray, and would hide it from the next call.
             self._unload()
-        # An extension cannot be unloaded, so any later call may be using it.
-        return strays | self._extensions
+        return strays
 
     def _unload(self) -> dict[str, ModuleType]:
         served, self._served = self._served, set()
@@ -124,8 +141,19 @@ class Importer:
             if isinstance(finder, Importer) or not hasattr(finder, "find_spec"):
                 continue
             if spec := finder.find_spec(name, path, target):
+                if name in self.on_import and isinstance(spec.loader, SourceFileLoader):
+                    self._follow_up(spec.loader, self.on_import[name])
                 return self._from_disk(spec)
         return None
+
+    @staticmethod
+    def _follow_up(loader: SourceFileLoader, then: Callable[[], None]) -> None:
+        def exec_module(module: ModuleType) -> None:
+            del loader.exec_module
+            loader.exec_module(module)
+            then()
+
+        loader.exec_module = exec_module  # type: ignore[method-assign]
 
     def _from_disk(self, spec: ModuleSpec) -> ModuleSpec:
         folders = spec.submodule_search_locations
@@ -135,13 +163,8 @@ class Importer:
             return spec
         if not is_user_file(spec.origin):
             return spec
-        import hashlib
-
-        with open(spec.origin, "rb") as file:
-            source = file.read()
         is_source = isinstance(spec.loader, SourceFileLoader)
-        noted = self._strays if is_source else self._extensions
-        noted[spec.origin] = hashlib.sha256(source).hexdigest()
+        source = self.untracked.note(spec.origin, is_extension=not is_source)
         return self._serve(spec.name, spec.origin, source, folders) if is_source else spec
 
     def _serve(
@@ -151,7 +174,7 @@ class Importer:
         if source is None:
             spec = ModuleSpec(name, None)
         else:
-            spec = ModuleSpec(name, _Loader(name, path, source, self._root), origin=path)
+            spec = ModuleSpec(name, _Loader(name, path, source, self), origin=path)
             spec.has_location = True
         spec.submodule_search_locations = None if folders is None else list(folders)
         return spec

@@ -1,31 +1,41 @@
 """Opens frozen Python calls, one after another in a warm interpreter.
 
-A *parcel* is the blob of a function, a class or a large value: a pickle of `(FORMAT, Python's
-version, sys.path, key of a source snapshot, key of scripts' lines, constants, keys of inner
-parcels, payload)`. A call's arguments are a pickle of `(args, params, bound)`; or, where they name
-parcels or other jobs' results, `LINKED` and a pickle of `(keys of parcels, payload)`.
+A *parcel* is the blob of a function, a class or a large value: a pickle of `FORMAT` and the fields
+of `_Parcel`. A call's arguments are a pickle of `(args, params, bound)`; or, where they name parcels,
+files or other jobs' results, `LINKED` and a pickle of `(keys of parcels, payload, behind)`. For each
+result, `behind` has the keys of the parcels to add if it refers to classes, and to any code.
+
+None of these pickles names a module of ours.
 """
 
+import io
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from .results import (
     Unpickler,
+    code_in,
     dump_exception,
     dump_result,
     forget_classes,
     load_value,
     needs_unpickler,
 )
-from .sources import Importer, Snapshot, show_lines
+from .settings import Merger, Undo, configure
+from .sources import Importer, Snapshot, relocated, show_lines, stamp_of
 
 __all__ = ["Thawer", "dump_exception", "dump_result", "load_value"]
 
-FORMAT = 1
+FORMAT = 2
 LINKED = b"+"
+NESTED_FILES = "files among the arguments"
+"""The name of the input that holds them, by their numbers."""
+FILE, OBJECT, SETTING = "file", "object", "setting"
+"""With a number, links to a nested file, to an object of the function's, and to a setting."""
 _BYTES_KEPT = 64 << 20
 _PARCELS_KEPT = 256
 
@@ -33,7 +43,7 @@ _PARCELS_KEPT = 256
 class _Parcel:
     def __init__(self, data: bytes) -> None:
         version, *fields = pickle.loads(data)
-        if version != FORMAT:
+        if version not in (1, FORMAT):
             raise RuntimeError(
                 f"this call is stored in format {version}, and this batchyard reads {FORMAT}; "
                 "use the same version of batchyard on both sides"
@@ -43,9 +53,19 @@ class _Parcel:
         self.sources: str | None = fields[2]
         self.listing: str | None = fields[3]
         self.constants: bytes | None = fields[4]
+        """What format 1 has in place of settings."""
         self.inner: tuple[str, ...] = fields[5]
-        self.payload: bytes = fields[6]
-        self.is_simple = not self.inner and not needs_unpickler(self.payload)
+        self.payload: bytes = fields[-1]
+        more: dict[str, Any] = fields[6] if version > 1 else {}
+        self.is_linked: bool = more.get("linked", False)
+        """Whether the payload is four pickles: settings, their objects, the value, and all objects."""
+        self.imports: Sequence[str] = more.get("imports", ())
+        """The modules that the settings are for, in the order in which to import them."""
+        self.seen: Sequence[str] = more.get("seen", ())
+        self.libraries: dict[str, Any] = more.get("libraries", {})
+        self.data: tuple[str, dict[str, tuple[int, int]]] | None = more.get("data")
+        """The key of packages' data files, and the size and time that each has on disk."""
+        self.is_simple = not (self.inner or self.is_linked or needs_unpickler(self.payload))
         if self.python not in (None, sys.version_info[:2]):
             raise RuntimeError(
                 "the function was compiled by Python {}.{}, and the job has {}.{}; ".format(
@@ -58,9 +78,17 @@ class _Parcel:
 class _Links:
     """Resolves the references in one call's pickles: each value is loaded once for the call."""
 
-    def __init__(self, parcels: dict[str, _Parcel], results: list[bytes | None]) -> None:
+    def __init__(
+        self,
+        parcels: dict[str, _Parcel],
+        results: list[bytes | None],
+        files: Mapping[int, object],
+        undo: list[Undo],
+    ) -> None:
         self._parcels = parcels
         self._results = results
+        self._files = files
+        self._undo = undo
         self._values: dict[object, object] = {}
         self.classes: dict[tuple[str, str], type] = {}
 
@@ -71,16 +99,42 @@ class _Links:
 
     def load(self, link: int | tuple[str, int]) -> Any:
         if link not in self._values:
-            if isinstance(link, tuple):
-                parcel = self._parcels[link[0]]
-                payload = parcel.payload
-                value = pickle.loads(payload) if parcel.is_simple else self.reader(payload).load()
+            if isinstance(link, tuple) and link[0] == FILE:
+                value = self._files.get(link[1])
+            elif isinstance(link, tuple):
+                value = self._open(self._parcels[link[0]], is_function=link[1] == 0)
             elif (data := self._results[link]) is None:
                 value = None
             else:
                 value = Unpickler(data, self.classes, by_name=True).load()
             self._values[link] = value
         return self._values[link]
+
+    def _open(self, parcel: _Parcel, is_function: bool) -> object:
+        if parcel.is_simple:
+            return pickle.loads(parcel.payload)
+        reader = self.reader(parcel.payload)
+        if not parcel.is_linked:
+            return reader.load()
+        for module in parcel.imports:
+            import_module(module)
+        merger = Merger(self._undo)
+        for place, sent in reader.load():
+            merger.apply(place, sent)
+        self._values.update(
+            ((SETTING, n), merger.own(each)) for n, each in enumerate(reader.load())
+        )
+        value = reader.load()
+        if is_function:
+            self._values.update(((OBJECT, n), each) for n, each in enumerate(reader.load()))
+        return value
+
+    def set_constants(self, data: bytes) -> None:
+        merger = Merger(self._undo)
+        for module, constants in pickle.loads(data).items():
+            import_module(module)
+            for name, value in constants.items():
+                merger.apply((module, (name,)), value)
 
 
 class Thawer:
@@ -99,28 +153,42 @@ class Thawer:
         self._path: list[str] | None = None
         self._full_path: list[str] = []
         self._listings: list[str] = []
+        self._undo: list[Undo] = []
         self._had_classes = False
         self._main = sys.modules["__main__"]
         sys.meta_path.insert(0, self._importer)
 
+    def watch(self) -> None:
+        """Let `strays` also report code that is run by its path or by a child. This is for good."""
+        self._importer.untracked.watch()
+
     def open(
-        self, function_key: str, arguments: bytes, results: list[bytes | None]
+        self,
+        function_key: str,
+        arguments: bytes,
+        results: list[bytes | None],
+        files: Mapping[int, object] | None = None,
     ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         """A fresh copy of a call. `results` has each need's return value, or None if it failed."""
         linked = arguments.startswith(LINKED)
         keys: tuple[str, ...] = ()
         if linked:
-            keys, arguments = pickle.loads(memoryview(arguments)[1:])
+            keys, arguments, *behind = pickle.loads(memoryview(arguments)[1:])
+            for choices, result in zip(behind[0] if behind else (), results, strict=False):
+                if choices and result and (kind := code_in(io.BytesIO(result))) is not None:
+                    keys += (choices[kind],) if choices[kind] not in (None, *keys) else ()
         parcels = self._gather((function_key, *keys))
-        self._prepare(parcels, parcels[function_key].path)
+        self._prepare(parcels, parcels[function_key])
         if self._had_classes:
             forget_classes()
-        links = _Links(parcels, results)
+        links = _Links(parcels, results, files or {}, self._undo)
         try:
             function = links.load((function_key, 0))
-            for parcel in parcels.values():
+            for key, parcel in parcels.items():
                 if parcel.constants:
-                    _set_constants(parcel.constants)
+                    links.set_constants(parcel.constants)
+                elif parcel.imports and key != function_key:
+                    links.load((key, -1))
             if linked:
                 reader = links.reader(arguments)
                 args, params, bound = reader.load()
@@ -135,7 +203,7 @@ class Thawer:
         return function, args, params
 
     def strays(self) -> dict[str, str]:
-        """The user files that the last call imported from disk, with the SHA-256 of each."""
+        """The user's files that the last call ran untracked, with the SHA-256 of each."""
         return self._importer.take_strays()
 
     def _gather(self, keys: tuple[str, ...]) -> dict[str, _Parcel]:
@@ -158,21 +226,23 @@ class Thawer:
             self._snapshots.clear()
         return parcels
 
-    def _prepare(self, parcels: dict[str, _Parcel], path: list[str]) -> None:
-        """Make `import` give the user's modules as the driver had them."""
-        if path != self._path:
-            self._path = path
-            self._full_path = list(dict.fromkeys([*self._first, *path, *self._own_path]))
+    def _prepare(self, parcels: dict[str, _Parcel], function: _Parcel) -> None:
+        """Make `import` give the user's modules and the libraries as the driver had them."""
+        while self._undo:
+            self._undo.pop()()
+        if function.path != self._path:
+            self._path = function.path
+            self._full_path = list(dict.fromkeys([*self._first, *self._path, *self._own_path]))
         sys.path[:] = self._full_path
         sys.modules["__main__"] = self._main
-        keys = tuple([parcel.sources for parcel in parcels.values() if parcel.sources])
-        snapshot = self._snapshots.get(keys)
-        if snapshot is None:
-            snapshot = {}
-            for key in keys:
-                snapshot.update(pickle.loads(self._read_blob(key)))
-            self._snapshots[keys] = snapshot
-        self._importer.switch(keys, snapshot)
+        self._switch_sources([parcel for parcel in parcels.values() if parcel.sources])
+        self._importer.on_import.clear()
+        for library, settings in function.libraries.items():
+            apply = partial(configure, library, settings, self._undo)
+            if library in sys.modules:
+                apply()
+            else:
+                self._importer.on_import[library] = apply
         listings = [parcel.listing for parcel in parcels.values() if parcel.listing]
         if listings and listings != self._listings:
             self._listings = listings
@@ -180,26 +250,25 @@ class Thawer:
                 for file, lines in pickle.loads(self._read_blob(key)).items():
                     show_lines(file, lines)
 
+    def _switch_sources(self, parcels: list[_Parcel]) -> None:
+        sources = [parcel.sources for parcel in parcels if parcel.sources]
+        data = [parcel.data for parcel in parcels if parcel.data]
+        is_here = all(
+            stamp_of(path) == stamp for _, stamps in data for path, stamp in stamps.items()
+        )
+        keys = (*sources, *(key for key, _ in data), str(is_here))
+        if keys not in self._snapshots:
+            snapshot = self._merged(sources)
+            if not is_here:
+                snapshot = relocated(snapshot, self._merged([key for key, _ in data]))
+            self._snapshots[keys] = snapshot
+        self._importer.switch(keys, self._snapshots[keys])
+        self._importer.seen = {name for parcel in parcels for name in parcel.seen}
 
-def _set_constants(data: bytes) -> None:
-    for module, constants in pickle.loads(data).items():
-        namespace = vars(sys.modules.get(module) or import_module(module))
-        for name, value in constants.items():
-            _set_constant(namespace, name, value)
-
-
-def _set_constant(namespace: dict[str, Any], name: str, value: Any) -> None:
-    """Give a module's constant the value that was fingerprinted, in place where it has aliases."""
-    present: Any = namespace.get(name)
-    if type(present) is not type(value):
-        namespace[name] = value
-    elif isinstance(value, list):
-        present[:] = value
-    elif isinstance(value, dict | set):
-        present.clear()
-        present.update(value)
-    elif repr(present) != repr(value):
-        namespace[name] = value
+    def _merged(self, keys: list[str]) -> dict[str, Any]:
+        return {
+            name: each for key in keys for name, each in pickle.loads(self._read_blob(key)).items()
+        }
 
 
 def _leave_out(

@@ -1,18 +1,22 @@
-"""Pickles arguments that are more than scalars: they may hold code, large values and jobs."""
+"""Pickles arguments that are more than scalars: they may hold code, large values, files and jobs."""
 
 import pickle
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 from zlib import crc32
 
-from batchyard.core.call import NO_PARTS, Blob, Call, Function, Need
+from batchyard.core.call import NO_PARTS, Call, Need
 from batchyard.runtime.pickling import home_of
 from batchyard.runtime.results import SCALARS
-from batchyard.runtime.thaw import LINKED
-from batchyard.snapshot.parcels import Packer, Parcel, ValueWriter
+from batchyard.runtime.thaw import FILE, LINKED, OBJECT
+from batchyard.snapshot.libraries import ValueWriter
+from batchyard.snapshot.parcels import Packer, Parcel
 from batchyard.snapshot.sizes import CODE
+from batchyard.snapshot.survey import field_tokens
 from batchyard.snapshot.values import Hasher, named, token
 
 Bound = dict[int, object]
@@ -21,19 +25,31 @@ _MOST_PARTS = 100
 _IMMUTABLE_TYPE = 256
 
 
+def needs_parts(args: tuple[object, ...], params: dict[str, object]) -> bool:
+    """Whether "arguments changed" could be said more exactly."""
+    if len(args) + len(params) > _MOST_PARTS:
+        return False
+    return bool(params) or len(args) > 1 or (bool(args) and type(args[0]) not in SCALARS)
+
+
 def _parts(hasher: Hasher, args: tuple[object, ...], params: dict[str, object]) -> dict[str, int]:
-    if len(args) + len(params) > _MOST_PARTS or (len(args) < 2 and not params):
+    if not needs_parts(args, params):
         return NO_PARTS
-    labelled = {f"argument {number}": value for number, value in enumerate(args, 1)}
-    labelled |= {f'param "{name}"': value for name, value in params.items()}
-    return {name: crc32(hasher.value(value)) for name, value in labelled.items()}
+    values = {f"argument {number}": value for number, value in enumerate(args, 1)}
+    values |= {f'param "{name}"': value for name, value in params.items()}
+    tokens = {}
+    for name, value in values.items():
+        tokens[name] = hasher.value(value)
+        tokens |= field_tokens(hasher, name, value)
+    return {name: crc32(found) for name, found in tokens.items()}
 
 
 def parts_of(call: Call, root: str) -> dict[str, int]:
     """Its `parts`. A job that is reused never pays for them."""
     if call.parts is not None:
         return call.parts
-    args, params, _ = pickle.loads(call.arguments)
+    data = call.arguments
+    args, params, _ = pickle.loads(pickle.loads(data[1:])[1] if data.startswith(LINKED) else data)
     return _parts(Hasher(root), args, params)
 
 
@@ -41,68 +57,106 @@ class Refused(Exception):
     """Carries the ValueError with which `job_of` refused a handle."""
 
 
+@dataclass(frozen=True)
+class Handles:
+    """The classes whose instances stand for something else among the arguments."""
+
+    kinds: tuple[type, ...]
+    job_of: Callable[[object], int | None]
+    """The id of the job for whose return value a handle stands."""
+    files: tuple[type, ...] = ()
+    """Those among `kinds` that stand for an input file."""
+
+
+@dataclass(slots=True)
+class Arguments:
+    """One call's arguments, pickled, with what they refer to."""
+
+    data: bytes
+    digest: str = ""
+    parts: dict[str, int] | None = None
+    unstable: str | None = None
+    has_links: bool = False
+    parcels: list[Parcel] = field(default_factory=list)
+    needs: tuple[Need, ...] = ()
+    files: tuple[object, ...] = ()
+    texts: list[str] = field(default_factory=list)
+    paths: list[PurePath] = field(default_factory=list)
+
+
 class ArgumentWriter(ValueWriter):
-    """Writes one call's arguments, with references to parcels and to other jobs."""
+    """Writes one call's arguments, with references to parcels, to files and to other jobs.
+
+    `objects` numbers, by their ids, those of the function's objects that are arguments too.
+    """
 
     def __init__(
         self,
         packer: Packer,
         parcel_of: Callable[[object], Parcel],
-        job_of: Callable[[object], int | None],
+        handles: Handles,
+        objects: dict[int, int] | None = None,
     ) -> None:
         super().__init__()
         self._packer = packer
         self._parcel_of = parcel_of
-        self._job_of = job_of
+        self._handles = handles
+        self._objects = objects or {}
         self._scale = packer.scale()
         self._parcels: dict[int, tuple[object, Parcel, tuple[str, int]]] = {}
         self._needs: dict[int, int] = {}
         self._need_of: dict[int, int] = {}
         self._occurrences: Counter[int] = Counter()
         self._place_of: dict[int, str] = {}
+        self._files: list[object] = []
+        self._file_of: dict[int, list[int]] = {}
+        self._written = Arguments(b"", has_links=True)
 
-    def call(
-        self,
-        function: Function,
-        args: tuple[object, ...],
-        params: dict[str, object],
-        bound: Bound,
-        hashing: bool,
-    ) -> Call:
-        """The finished call."""
+    def write(
+        self, args: tuple[object, ...], params: dict[str, object], bound: Bound, hashing: bool
+    ) -> Arguments:
+        """The finished arguments."""
+        written = self._written
         for place, value in (*enumerate(args, 1), *params.items()):
             self._scale.weigh(value)
             for key in self._scale.large - self._place_of.keys():
                 self._place_of[key] = f"argument {place}"
-        data = self.dumps((args, params, bound))
-        needs: tuple[Need, ...] = ()
+        written.data = self.dumps((args, params, bound))
+        written.files = tuple(self._files)
         if self._needs:
             holders = self._holders([*args, *params.values()])
             listed = Counter(need for _, places in holders for _, need in places)
-            needs = tuple(
+            written.needs = tuple(
                 Need(job, listed[need] == self._occurrences[need])
                 for job, need in self._needs.items()
             )
-            data = self.dumps(holders)
-        parcels = [parcel for _, parcel, _ in self._parcels.values()]
-        shared: dict[str, Blob] = {b.key: b for p in parcels for b in (p.blob, *p.shared)}
-        data = LINKED + pickle.dumps((tuple(parcel.blob.key for parcel in parcels), data), 5)
-        digest, unstable, parts = "", None, NO_PARTS
+            written.data = self.dumps(holders)
+        written.parcels = [parcel for _, parcel, _ in self._parcels.values()]
+        written.parts = NO_PARTS
         if hashing:
             hasher = Hasher(self._packer.library.root, self._special)
-            digest = hasher.value((args, params))[1:].hex()
-            unstable = hasher.failure or next((p.unstable for p in parcels if p.unstable), None)
-            if not unstable:
-                parts = _parts(hasher, args, params)
-        return Call(function, data, digest, needs, tuple(shared.values()), unstable, parts)
+            written.digest = hasher.value((args, params))[1:].hex()
+            causes = (hasher.failure, *(parcel.unstable for parcel in written.parcels))
+            written.unstable = next(filter(None, causes), None)
+            if not written.unstable:
+                written.parts = _parts(hasher, args, params)
+        return written
 
     def persistent_id(self, value: Any) -> object:
         key = id(value)
         if type(value) in SCALARS and key not in self._scale.large:
+            if type(value) is str:
+                self._written.texts.append(value)
             return None
         if key in self._parcels:
             return self._parcels[key][2]
-        if isinstance(value, self._packer.handles):
+        if key in self._objects:
+            return OBJECT, self._objects[key]
+        if isinstance(value, self._handles.files):
+            self._file_of.setdefault(key, []).append(len(self._files))
+            self._files.append(value)
+            return FILE, len(self._files) - 1
+        if isinstance(value, self._handles.kinds):
             return self._need(value)
         if key in self._scale.large:
             if shared := self._packer.share(value, self._place_of[key]):
@@ -114,6 +168,8 @@ class ArgumentWriter(ValueWriter):
             link = parcel.blob.key, -len(self._parcels) - 1
             self._parcels[key] = value, parcel, link
             return link
+        elif isinstance(value, PurePath):
+            self._written.paths.append(value)
         return None
 
     def _is_installed(self, value: Any) -> bool:
@@ -122,7 +178,7 @@ class ArgumentWriter(ValueWriter):
 
     def _need(self, handle: object) -> int:
         try:
-            job = self._job_of(handle)
+            job = self._handles.job_of(handle)
         except ValueError as error:
             raise Refused from error
         if job is None:
@@ -149,6 +205,8 @@ class ArgumentWriter(ValueWriter):
         return holders
 
     def _special(self, value: Any) -> bytes | None:
+        if id(value) in self._file_of:
+            return token("file", self._file_of[id(value)])
         if id(value) in self._need_of:
             return token("need", self._need_of[id(value)])
         if id(value) in self._parcels:

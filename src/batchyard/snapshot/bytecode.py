@@ -18,6 +18,18 @@ _FINDS_MODULES = frozenset(
     {("sys", "modules"), ("pickle", "loads")}
     | {(library, "load") for library in ("pickle", "cloudpickle", "dill", "joblib", "torch")}
 )
+FINDS_FILES = frozenset({"__file__", "__path__", "resources", "pkgutil", "pkg_resources"})
+"""The names by which code finds the files beside it."""
+MUTATOR = re.compile(
+    r"(append|extend|insert|add|update|pop|popitem|remove|discard|clear|sort|reverse|fill|shuffle"
+    r"|set\w*|fit\w*|partial_fit|load_\w+|merge_\w+|register|override|configure)_?"
+)
+"""The names of methods that are likely to change their object."""
+_BUILDS_BY_NAME = frozenset({"instantiate", "get_class", "get_method", "get_object"})
+_READS_CONFIG = frozenset({"compose", "load", "safe_load"})
+_READS_DOCS = frozenset({"__doc__", "getdoc", "model_json_schema"})
+_CHANGES_ITEM = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "DELETE_ATTR")
+_TAKES_NAMES = frozenset({"numexpr", "ne", "duckdb"})
 _QUERIES = frozenset({"query", "eval"})
 _FORMULA = r"[\w\s.,()+]*~\s*[\w(]"
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -64,6 +76,16 @@ class Uses:
     """Whether it may look up a module by a computed name."""
     own_module: bool = False
     """Whether it may get hold of the script or module that it stands in."""
+    reads_docs: bool = False
+    finds_files: bool = False
+    mutates: bool = False
+    """Whether it may change a value in place, or ask whether two are one object."""
+    texts: set[str] = field(default_factory=set)
+    """Its short literal texts, which may name code or a file."""
+
+    @property
+    def base_names(self) -> set[str]:
+        return {text.rpartition("/")[2] for text in self.texts}
 
 
 def uses_of(code: CodeType) -> Uses:
@@ -84,6 +106,11 @@ def uses_of(code: CodeType) -> Uses:
     uses.any_module = any(
         not _LOOKS_UP_MODULES.isdisjoint(chain) or chain[:2] in _FINDS_MODULES for chain in chains
     )
+    names = {name for chain in chains for name in chain}
+    # Hydra builds what a config file names, which the driver never sees.
+    uses.any_module |= bool(names & _BUILDS_BY_NAME and names & _READS_CONFIG)
+    uses.reads_docs |= "__doc__" in uses.texts or bool(names & _READS_DOCS)
+    uses.finds_files = bool(names & FINDS_FILES) or ("files",) in uses.globals
     uses.own_module = any(found.module == "__main__" for found in uses.imports) or (
         any(chain[:2] == ("sys", "modules") for chain in chains)
         and (("__name__",) in chains or "__main__" in code.co_consts)
@@ -100,6 +127,13 @@ def _scan(code: CodeType, uses: Uses, *, deferred: bool, top: bool) -> None:
     ops = _instructions(code)
     for index, op in enumerate(ops):
         name = op.opname
+        if deferred and code.co_name not in ("__init__", "__post_init__"):
+            uses.mutates |= _mutates(op, ops[index - 1])
+        if name == "LOAD_ATTR" and op.argval == "__doc__":
+            uses.reads_docs = True
+        elif name == "LOAD_CONST" and ops[index + 1].argval != "__doc__":
+            texts = op.argval if type(op.argval) is tuple else (op.argval,)
+            uses.texts.update(text for text in texts if type(text) is str and len(text) < 256)
         if name in _LOADS_GLOBAL:
             uses.globals.add((op.argval, *_attributes(ops, index + 1)))
         elif name in _LOADS_LOCAL or "LOAD_FAST" in name:
@@ -120,15 +154,28 @@ def _scan(code: CodeType, uses: Uses, *, deferred: bool, top: bool) -> None:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _scan(constant, uses, deferred=deferred, top=False)
-        elif type(constant) is str:
-            uses.globals.update((name,) for name in _named_in(constant, code))
+    # Only the texts that are loaded, which a function's docstring is not.
+    for op in ops:
+        if op.opname == "LOAD_CONST" and type(op.argval) is str:
+            uses.globals.update((name,) for name in _named_in(op.argval, code))
+
+
+def _mutates(op: dis.Instruction, previous: dis.Instruction) -> bool:
+    if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return bool(MUTATOR.fullmatch(op.argval))
+    if op.opname == "IS_OP":
+        return previous.opname != "LOAD_CONST"
+    return op.opname in _CHANGES_ITEM or (op.opname == "BINARY_OP" and op.argrepr.endswith("="))
 
 
 def _named_in(text: str, code: CodeType) -> list[str]:
-    """The globals that a library takes from its caller's frame: pandas, or a model's formula."""
+    """The globals that a library takes from its caller's frame: pandas, numexpr, a formula."""
     names = []
     if "@" in text and not _QUERIES.isdisjoint(code.co_names):
         names += re.findall(r"@(\w+)", text)
+    is_for_pandas = "eval" in code.co_names and not {"pd", "pandas"}.isdisjoint(code.co_names)
+    if is_for_pandas or not _TAKES_NAMES.isdisjoint(code.co_names):
+        names += re.findall(r"(?<![\w.])[^\W\d]\w*", text)
     if "~" in text and re.match(_FORMULA, text):
         names += re.findall(r"(?<![\w.])(\w+)(?:\.\w+)*\(", text)
     own = code.co_varnames + code.co_cellvars + code.co_freevars

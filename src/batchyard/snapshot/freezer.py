@@ -4,7 +4,7 @@ import marshal
 import os
 import pickle
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from pathlib import PosixPath
@@ -14,15 +14,25 @@ from typing import Any
 from msgspec import structs
 
 from batchyard.core.annotations import annotations_of
-from batchyard.core.call import NO_PARTS, Call, Function
+from batchyard.core.call import NO_PARTS, Call, Function, Roots
 from batchyard.runtime.pickling import culprit
-from batchyard.snapshot.arguments import ArgumentWriter, Bound, Refused
+from batchyard.snapshot.arguments import (
+    Arguments,
+    ArgumentWriter,
+    Bound,
+    Handles,
+    Refused,
+    needs_parts,
+    parts_of,
+)
 from batchyard.snapshot.bytecode import digest_of
 from batchyard.snapshot.guards import MISSING, contents
 from batchyard.snapshot.identity import identity_of, label_of
-from batchyard.snapshot.parcels import HandleMet, Packer, Parcel
+from batchyard.snapshot.linking import Linker
+from batchyard.snapshot.parcels import Packer, Parcel
 from batchyard.snapshot.sizes import LARGE, NUMBERS, is_immutable, plain_weight
 from batchyard.snapshot.values import MARSHAL_VERSION, Hasher, root_mark
+from batchyard.snapshot.writers import HandleMet
 
 _FUNCTIONS_KEPT = 1024
 _NOTHING: Bound = {}
@@ -46,10 +56,19 @@ def _is_small(value: Any) -> bool:
     return kind in NUMBERS or kind is PosixPath
 
 
+def _name_nothing(values: tuple[object, ...]) -> bool:
+    """Whether these are scalars, of which none can be a dotted name. Most calls have only such."""
+    for value in values:
+        if type(value) not in NUMBERS and (type(value) is not str or "." in value or ":" in value):
+            return False
+    return True
+
+
 class Freezer:
     """Turns functions and their arguments into `Call`s, with the values they have at that moment.
 
-    `job_of` gives the id of the job for whose return value an instance of `handles` stands.
+    `job_of` gives the id of the job for whose return value an instance of `handles` stands, unless
+    it is one of the `files`. `roots_of` gives the `roots` of that job's call.
 
     >>> freezer = Freezer(".", lambda handle: None, ())
     >>> freezer.freeze(max, (1, 2), {}).digest == freezer.freeze(max, (1, 2.0), {}).digest
@@ -63,13 +82,19 @@ class Freezer:
         handles: tuple[type, ...],
         *,
         hashing: bool = True,
+        files: tuple[type, ...] = (),
+        roots_of: Callable[[int], Roots] = lambda job: frozenset(),
     ) -> None:
         self._root = os.path.abspath(root)
         self._mark = root_mark(self._root)
-        self._job_of = job_of
-        self._handles = handles
+        self._handles = Handles(handles, job_of, files)
+        self._roots_of = roots_of
         self._hashing = hashing
-        self._packer = Packer(self._root, handles, hashing)
+        self._start()
+
+    def _start(self) -> None:
+        self._packer = Packer(self._root, self._handles.kinds, self._hashing)
+        self._linker = Linker(self._packer, self._roots_of)
         self._known: dict[object, _Known] = {}
 
     def freeze(
@@ -100,15 +125,14 @@ class Freezer:
             "large values are stored once, so give each job a copy, or change it after run()"
             for place, value in (self._packer.changed() if self._hashing else [])
         ]
-        self._packer = Packer(self._root, self._handles, self._hashing)
-        self._known = {}
+        self._start()
         return faults
 
     def _freeze(self, fn: Any, args: tuple[object, ...], params: dict[str, object]) -> Call:
         bound = _NOTHING
         kind = type(fn)
         if kind is FunctionType and "<" in fn.__qualname__ and not fn.__dict__:
-            function, bound = self._closure(fn)
+            known, bound = self._closure(fn)
         elif (
             kind is partial
             and not fn.__dict__
@@ -119,14 +143,36 @@ class Freezer:
             function = self._vary(call.function, (fn.args, fn.keywords))
             return structs.replace(call, function=function)
         else:
-            function = self._function(self._lookup(fn))
-        if plain_weight(args) + (plain_weight(params) if params else 0) <= LARGE:
+            known = self._lookup(fn)
+        function, code = self._function(known), known.parcel
+        function = self._vary(function, bound) if bound else function
+        is_plain = plain_weight(args) + (plain_weight(params) if params else 0) <= LARGE
+        if is_plain:
             data = pickle.dumps((args, params, bound), 5)
             digest = self._digest((args, params)) if self._hashing else ""
-            parts = None if params or len(args) > 1 else NO_PARTS
-            return Call(function, data, digest, (), (), None, parts)
-        writer = ArgumentWriter(self._packer, lambda code: self._lookup(code).parcel, self._job_of)
-        return writer.call(function, args, params, bound, self._hashing)
+            parts = None if needs_parts(args, params) else NO_PARTS
+            if code.stands_alone and _name_nothing((*args, *params.values(), *bound.values())):
+                return Call(function, data, digest, (), (), None, parts, None, code.roots)
+            arguments = Arguments(data, digest, parts)
+        else:
+            arguments = self._writer().write(args, params, bound, self._hashing)
+        survey = self._packer.survey(code.objects)
+        survey.walk(*args, *params.values(), *bound.values())
+        if is_plain:
+            arguments.texts, arguments.paths = survey.texts, survey.paths
+        if survey.meets_known:
+            # An object that the function holds too must be one object in the job.
+            linked = self._writer(code.objects).write(args, params, bound, hashing=False)
+            if arguments.parts is None:
+                arguments.parts = parts_of(Call(function, arguments.data, ""), self._root)
+            arguments.data, arguments.has_links = linked.data, True
+        return self._linker.call(function, code, arguments, survey.repeats)
+
+    def _writer(self, objects: dict[int, int] | None = None) -> ArgumentWriter:
+        def parcel_of(code: object) -> Parcel:
+            return self._lookup(code).parcel
+
+        return ArgumentWriter(self._packer, parcel_of, self._handles, objects)
 
     def _digest(self, plain: Any) -> str:
         try:
@@ -167,12 +213,12 @@ class Freezer:
             )
         return known.function
 
-    def _closure(self, fn: FunctionType) -> tuple[Function, Bound]:
+    def _closure(self, fn: FunctionType) -> tuple[_Known, Bound]:
         """Closures of one code share a blob; their scalars travel with the arguments."""
         bound: Bound = {}
         cells = [contents(cell) for cell in fn.__closure__ or ()]
         if any(type(value) is FunctionType and _share_cells(fn, value) for value in cells):
-            return self._function(self._lookup(fn)), bound
+            return self._lookup(fn), bound
         defaults = list(fn.__defaults__ or ())
         for values, first in ((cells, 0), (defaults, -len(defaults))):
             for index, value in enumerate(values):
@@ -189,8 +235,7 @@ class Freezer:
         known = self._known.get(key)
         if known is None or not known.parcel.guards.hold():
             known = self._learn(key, _template(fn, cells, defaults))
-        function = self._function(known)
-        return (self._vary(function, bound) if bound else function), bound
+        return known, bound
 
     def _vary(self, function: Function, scalars: object) -> Function:
         if not self._hashing:
@@ -210,7 +255,8 @@ class Freezer:
         self, error: Exception, fn: object, args: tuple[object, ...], params: dict[str, object]
     ) -> str:
         def with_handles(value: object) -> None:
-            ArgumentWriter(self._packer, self._packer.pack, lambda handle: 0).dump(value)
+            handles = replace(self._handles, job_of=lambda handle: 0)
+            ArgumentWriter(self._packer, self._packer.pack, handles).dump(value)
 
         suspects: list[tuple[str, object, Callable[[object], object]]]
         suspects = [(label_of(fn), fn, self._packer.trial)]
@@ -221,12 +267,12 @@ class Freezer:
                 dumps(value)
             except Exception as cause:  # noqa: BLE001 - a value's own __reduce__ may raise anything
                 if isinstance(cause, HandleMet):
-                    place, value = culprit(value, place, self._packer.trial, self._handles)
+                    place, value = culprit(value, place, self._packer.trial, self._handles.kinds)
                     return (
                         f"the function uses {place}, a {type(value).__name__}, from outside "
-                        "itself; pass a job as an argument, and a file under inputs"
+                        "itself; pass a job or a file as an argument"
                     )
-                place, value = culprit(value, place, dumps, self._handles)
+                place, value = culprit(value, place, dumps, self._handles.kinds)
                 return (
                     f"{place} is a {type(value).__name__}, which cannot be pickled ({cause}); "
                     "make it inside the function, or pass what it is made from"

@@ -51,6 +51,7 @@ class Guards:
         self._cells: list[tuple[CellType, object]] = []
         self._namespaces: list[tuple[Mapping[str, Any], list[object]]] = []
         self._mutable: dict[int, object] = {}
+        self._answers: list[tuple[Callable[[], object], object]] = []
         self._probes: list[tuple[Callable[[Any], bytes], object, bytes]] = []
 
     def binding(self, namespace: Mapping[str, Any], name: str) -> None:
@@ -77,6 +78,10 @@ class Guards:
         if value is MISSING or isinstance(value, _FIXED + _FIXED_DATA) or singleton_name(value):
             return
         self._mutable[id(value)] = value
+
+    def answer(self, question: Callable[[], object], answer: object) -> None:
+        """Watch what a function returns."""
+        self._answers.append((question, answer))
 
     def seal(self, large: set[int]) -> None:
         """Note the present state of the watched values, less the `large` ones and parts."""
@@ -112,6 +117,8 @@ class Guards:
         for namespace, values in self._namespaces:
             if len(namespace) != len(values) or not all(map(is_, namespace.values(), values)):
                 return False
+        if any(question() != answer for question, answer in self._answers):
+            return False
         try:
             for probe, value, state in self._probes:
                 if probe(value) != state:

@@ -1,8 +1,8 @@
 """Follows names through the source of the user's imported modules, which jobs import anew."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
+from batchyard.core.call import Roots
 from batchyard.snapshot.bytecode import Chain, Import, Uses, digest_of
 from batchyard.snapshot.modules import NOT_LITERAL, Module, Modules, Statement
 from batchyard.snapshot.sizes import is_immutable
@@ -15,11 +15,9 @@ def _absolute(name: str, level: int, package: str) -> str:
 
 
 class Imported:
-    """The statements that some code reaches. `on_name` hears of each global that is loaded here."""
+    """The statements that some code reaches. `on_name` hears of each global that it takes."""
 
-    def __init__(
-        self, modules: Modules, on_name: Callable[[Module, dict[str, Any], Chain], None]
-    ) -> None:
+    def __init__(self, modules: Modules, on_name: Callable[[Module, Chain], None]) -> None:
         self._modules = modules
         self._on_name = on_name
         self.run: dict[str, Module] = {}
@@ -29,8 +27,14 @@ class Imported:
         self._whole: set[str] = set()
         self._followed: set[tuple[str, Chain]] = set()
         self._waiting: list[tuple[str, Chain]] = []
-        self._taken: set[Statement] = set()
+        self.taken: dict[Statement, Module] = {}
+        self.classes: set[tuple[str, Chain]] = set()
         self._unseen_state = False
+
+    @property
+    def roots(self) -> Roots:
+        """All that was followed in the user's modules."""
+        return frozenset(root for root in self._followed if root[0] in self.run)
 
     def follow(self, module: str, chain: Chain) -> None:
         """Reach `chain` in a module; or with an empty chain, all of the module."""
@@ -41,12 +45,18 @@ class Imported:
     def follow_imports(self, uses: Uses, package: str) -> None:
         """Reach what a piece of code takes from the modules that it imports itself."""
         self.any_module |= uses.any_module
+        self.follow_texts(uses.texts)
         for found in uses.imports:
             self._import(found, package)
             for chain in uses.locals | uses.globals:
                 if chain[0] == found.alias:
                     base = _absolute(found.base, found.level, package)
                     self.follow(base, found.chain + chain[1:])
+
+    def follow_texts(self, texts: Iterable[str]) -> None:
+        """Reach what these texts name, if they are dotted names."""
+        for root in sorted(self._modules.named_by(texts, whole=False)):
+            self.follow(*root)
 
     def advance(self) -> bool:
         """Follow all that waits, and say whether there was anything."""
@@ -117,10 +127,11 @@ class Imported:
         defined = any(each.is_definition for each in statements)
         kind = "import" if imports else "helper" if defined else "constant"
         self._take(f"{kind} {module.name}.{name}", module, statements)
-        if (namespace := module.namespace) is not None:
-            if statements or not name.startswith("__"):
-                self._on_name(module, namespace, chain)
-        elif not imports and not all(map(_is_fixed, statements)):
+        if any(each.has_class for each in statements):
+            self.classes.add((module.name, (name,)))
+        if statements or not name.startswith("__"):
+            self._on_name(module, chain)
+        if module.namespace is None and not imports and not all(map(_is_fixed, statements)):
             # With no live value to look at, any code that runs at import may have filled it.
             self._unseen_state = True
 
@@ -131,9 +142,9 @@ class Imported:
             " ".join(each.digest + _versions(module, each) for each in statements).encode()
         )
         for statement in statements:
-            if statement in self._taken:
+            if statement in self.taken:
                 continue
-            self._taken.add(statement)
+            self.taken[statement] = module
             self.follow_imports(statement.uses, module.package)
             if statement.uses.any_global:
                 self.follow(module.name, ())

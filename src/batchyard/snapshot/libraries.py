@@ -2,10 +2,15 @@
 
 import copy
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from batchyard.runtime.pickling import Pickler, is_loading
+from batchyard.runtime.results import SCALARS
+
+_ONLY_SHOWN = ("display", "print_changed_only", "mode.chained_assignment")
 _CUSTOM_RESOLVER = re.compile(r"\$\{\s*(?!oc\.)[\w.]+\s*:")
 
 
@@ -45,6 +50,14 @@ def reduce_value(value: Any) -> Any:
     return reducer(value) if reducer else NotImplemented
 
 
+class ValueWriter(Pickler):
+    """Pickles the values that the script gives to jobs."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = reduce_value(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
 def without_noise(value: Any) -> Any:
     """`value`, or for hashing a copy without the parts that differ in every process."""
     kind = type(value)
@@ -71,6 +84,97 @@ def size_of(value: Any) -> int | None:
     return None
 
 
+def is_generator(value: object) -> bool:
+    """Whether this is a random generator, of which copies would give every job the same numbers."""
+    return any(
+        base.__name__ in ("Random", "RandomState", "Generator", "BitGenerator")
+        and base.__module__.startswith(("random", "numpy.random", "torch"))
+        for base in type(value).__mro__
+    )
+
+
+def is_device(value: object) -> bool:
+    """Whether this names a processor or GPU, which the job's machine may not have in common."""
+    return type(value).__name__ in ("device", "Device") and not callable(value)
+
+
 def is_salted(code: Any) -> bool:
     """Whether this is a `__hash__` from attrs, which writes a hash of this process into its code."""
     return code.co_name == "__hash__" and bool(code.co_filename.startswith("<attrs "))
+
+
+def _logging(logging: Any) -> dict[str, Any]:
+    root = logging.root
+    loggers = list(root.manager.loggerDict.items())
+    levels = {name: each.level for name, each in loggers if getattr(each, "level", 0)}
+    handler: tuple[int, object] = (logging.WARNING, None)
+    if root.handlers:
+        style = root.handlers[0].formatter
+        is_plain = type(style) is logging.Formatter and type(style._style) is logging.PercentStyle
+        level = min(each.level for each in root.handlers)
+        handler = (level, (style._fmt, style.datefmt) if is_plain else None)
+    return {
+        "levels": levels | {"": root.level},
+        "disable": root.manager.disable,
+        "handler": handler,
+    }
+
+
+def _differing(present: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    changed = {name: value for name, value in present.items() if value != defaults.get(name)}
+    return {name: value for name, value in changed.items() if type(value) in SCALARS}
+
+
+def _numpy(numpy: Any) -> dict[str, Any]:
+    return {name: mode for name, mode in numpy.geterr().items() if mode == "raise"}
+
+
+def _pandas(pandas: Any) -> dict[str, Any]:
+    config = pandas._config.config
+    groups = [
+        (group, config._global_config.get(group, {})) for group in ("mode", "future", "compute")
+    ]
+    present = {
+        f"{group}.{name}": value for group, options in groups for name, value in options.items()
+    }
+    known = config._registered_options
+    return _differing(present, {name: known[name].defval for name in present if name in known})
+
+
+def _sklearn(sklearn: Any) -> dict[str, Any]:
+    return _differing(sklearn.get_config(), sklearn._config._global_config)
+
+
+def _decimal(decimal: Any) -> dict[str, Any]:
+    context = decimal.getcontext()
+    present = {"prec": context.prec, "rounding": context.rounding}
+    return _differing(present, {"prec": 28, "rounding": decimal.ROUND_HALF_EVEN})
+
+
+_GETTERS = {
+    "decimal": _decimal,
+    "logging": _logging,
+    "numpy": _numpy,
+    "pandas": _pandas,
+    "sklearn": _sklearn,
+}
+
+
+def library_settings() -> dict[str, dict[str, Any]]:
+    """What the script has set in the libraries that `runtime.settings` can set in a job."""
+    found = {}
+    for name, getter in _GETTERS.items():
+        library = sys.modules.get(name)
+        if library and not is_loading(library) and (settings := getter(library)):
+            found[name] = settings
+    return found
+
+
+def settings_that_count(settings: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Those that may change a result, and not only what is printed."""
+    kept = {
+        library: {name: value for name, value in values.items() if name not in _ONLY_SHOWN}
+        for library, values in settings.items()
+        if library != "logging"
+    }
+    return {library: values for library, values in kept.items() if values}

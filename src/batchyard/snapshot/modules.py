@@ -6,16 +6,18 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from batchyard.core.call import Roots
 from batchyard.runtime.pickling import is_loading
 from batchyard.runtime.processes import own_start
-from batchyard.runtime.sources import is_user_file
-from batchyard.snapshot.bytecode import Import, uses_of
+from batchyard.runtime.sources import stamp_of
+from batchyard.runtime.untracked import is_user_file
+from batchyard.snapshot.bytecode import Chain, Import, bytecode_digest, uses_of
 from batchyard.snapshot.syntax import compiled, is_inert, nested_code, parse, syntax_digest
 
 _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -23,6 +25,7 @@ _CONTAINER = ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp | ast.S
 _PYC_HEADER = 16
 _CLOCK_SLACK = 1.0
 NOT_LITERAL = object()
+_DOTTED = re.compile(r"([^\W\d]\w*)(?:[.:]\w+)+")
 
 
 def _root(node: ast.AST) -> str:
@@ -31,7 +34,7 @@ def _root(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def _at_import(node: ast.AST) -> Iterator[ast.AST]:
+def at_import(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes of a statement, less the bodies of its functions."""
     yield node
     for name, value in ast.iter_fields(node):
@@ -39,7 +42,7 @@ def _at_import(node: ast.AST) -> Iterator[ast.AST]:
             continue
         for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
-                yield from _at_import(child)
+                yield from at_import(child)
 
 
 def _quoted_names(annotation: ast.expr) -> Iterator[str]:
@@ -80,7 +83,8 @@ class Statement:
         """Whether it is there for a call's effect."""
         self.calls = False
         """Whether it runs any code, which might fill a registry."""
-        for part in _at_import(node):
+        self.has_class = any(isinstance(part, ast.ClassDef) for part in at_import(node))
+        for part in at_import(node):
             if isinstance(part, ast.Attribute | ast.Subscript):
                 if not isinstance(part.ctx, ast.Load):
                     self.changes.add(_root(part))
@@ -100,6 +104,11 @@ class Statement:
     @cached_property
     def digest(self) -> str:
         return syntax_digest(self.node)
+
+    @cached_property
+    def docs(self) -> str:
+        definitions = [node for node in ast.walk(self.node) if isinstance(node, _DEFINITION)]
+        return ascii([(node.name, ast.get_docstring(node, clean=False)) for node in definitions])
 
     @cached_property
     def literal(self) -> object:
@@ -127,6 +136,7 @@ class Module:
         self.name, self.path, self.source, self.folders = name, path, source, folders
         self.package = name if folders is not None else name.rpartition(".")[0]
         self.spec = getattr(sys.modules.get(name), "__spec__", None)
+        self.stamp = stamp_of(path)
         self.broken = False
         try:
             self._body = parse(source or b"", path).body
@@ -134,6 +144,7 @@ class Module:
         except (SyntaxError, ValueError):
             # The job's own import reports it, if the job gets that far.
             self._body, self.statements, self.broken = [], [], True
+        self.doc = ast.get_docstring(ast.Module(self._body, []), clean=False)
         self.binders: dict[str, list[Statement]] = {}
         for statement in self.statements:
             for bound in statement.uses.binds | statement.changes:
@@ -160,6 +171,12 @@ class Module:
             return None
         return vars(loaded)
 
+    @property
+    def is_edited(self) -> bool:
+        """Whether this process has imported it from an earlier source."""
+        loaded = sys.modules.get(self.name)
+        return loaded is not None and not is_loading(loaded) and not self._is_current
+
     @cached_property
     def _is_current(self) -> bool:
         if self.broken or self.source is None:
@@ -169,12 +186,17 @@ class Module:
         header, cached = _cached_code(loaded)
         differs = cached is not None and cached.co_consts != code.co_consts
         functions = set(nested_code(code))
-        if not differs and all(
-            value.__code__ in functions
+        present = [
+            value.__code__
             for value in vars(loaded).values()
             if type(value) is FunctionType and value.__code__.co_filename == self.path
-        ):
+        ]
+        if not differs and functions.issuperset(present):
             return True
+        if "IPython.extensions.autoreload" in sys.modules and present:
+            # It patches edited functions in place, with other line numbers and no new cache.
+            if set(map(bytecode_digest, functions)).issuperset(map(bytecode_digest, present)):
+                return True
         # The cache may be an old one that could not be replaced, and import hooks rewrite code.
         status = os.stat(self.path)
         if status.st_mtime > own_start() - _CLOCK_SLACK:
@@ -193,11 +215,16 @@ def _cached_code(module: ModuleType) -> tuple[bytes, CodeType | None]:
         return b"", None
 
 
+def _defines(module: Module, name: str) -> bool:
+    return any(not each.is_import for each in module.binders.get(name, ()))
+
+
 class Modules:
     """The user's modules by name. Each is read once."""
 
     def __init__(self) -> None:
         self._known: dict[str, Module | None] = {"__main__": None, "": None}
+        self._on_path: tuple[list[str], set[str]] = ([], set())
 
     def get(self, name: str) -> Module | None:
         """The module, or None if it is installed, compiled or absent."""
@@ -205,11 +232,46 @@ class Modules:
             self._known[name] = self._read(name)
         return self._known[name]
 
-    def drop_reloaded(self) -> None:
-        """Read anew the modules that were imported or reloaded since they were read."""
+    def drop_changed(self) -> None:
+        """Read anew the modules that were imported, reloaded or patched since they were read."""
+        is_patching = "IPython.extensions.autoreload" in sys.modules
         for name, module in list(self._known.items()):
-            if module and module.spec is not getattr(sys.modules.get(name), "__spec__", None):
+            if module and (
+                module.spec is not getattr(sys.modules.get(name), "__spec__", None)
+                or (is_patching and module.stamp != stamp_of(module.path))
+            ):
                 del self._known[name]
+
+    def named_by(self, texts: Iterable[str], *, whole: bool) -> Roots:
+        """What texts such as "package.module.Class" name. A module counts `whole`, or is just run."""
+        found = set()
+        for text in texts:
+            if ("." in text or ":" in text) and (match := _DOTTED.fullmatch(text)):
+                if match[1] in sys.modules or match[1] in self._names_on_path():
+                    if root := self._locate(*re.split("[.:]", text)):
+                        found.add((root[0], root[1] or (() if whole else ("__name__",))))
+        return frozenset(found)
+
+    def _locate(self, name: str, *chain: str) -> tuple[str, Chain] | None:
+        module = self.get(name)
+        if module is None or not chain:
+            return (name, ()) if module else None
+        if module.folders and (inner := self._locate(f"{name}.{chain[0]}", *chain[1:])):
+            return inner
+        # "config.json" is a file's name, though config.py may import json.
+        imports = [found for found in module.imports if found.alias in (chain[0], "*")]
+        is_users = any(found.level or self.get(found.module) for found in imports)
+        return (name, chain) if is_users or _defines(module, chain[0]) else None
+
+    def _names_on_path(self) -> set[str]:
+        """The first words of what lies in the user's folders on `sys.path`, to spare a search."""
+        if self._on_path[0] != sys.path:
+            folders = [os.path.abspath(folder) for folder in sys.path]
+            folders = [f for f in folders if is_user_file(f) and os.access(f, os.R_OK | os.X_OK)]
+            entries = (name for f in folders if os.path.isdir(f) for name in os.listdir(f))
+            names = {name.removesuffix(".py") for name in entries}
+            self._on_path = list(sys.path), names
+        return self._on_path[1]
 
     def _read(self, name: str) -> Module | None:
         loaded = sys.modules.get(name)

@@ -2,33 +2,34 @@
 
 import hashlib
 import linecache
-import marshal
 import os
 import pickle
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from types import CodeType, FunctionType
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from batchyard.core.call import Blob
-from batchyard.runtime.pickling import Pickler, globals_sent, name_class, reduce_main
-from batchyard.runtime.sources import is_user_file
-from batchyard.runtime.thaw import FORMAT
+from batchyard.core.call import Blob, Roots
+from batchyard.runtime.pickling import home_of
+from batchyard.runtime.settings import place_name
+from batchyard.runtime.thaw import FORMAT, SETTING
+from batchyard.runtime.untracked import is_user_file
+from batchyard.snapshot.bytecode import Uses, digest_of
+from batchyard.snapshot.data_files import DataFile
 from batchyard.snapshot.guards import Guards
-from batchyard.snapshot.libraries import reduce_value
+from batchyard.snapshot.libraries import library_settings, settings_that_count
 from batchyard.snapshot.modules import Module
 from batchyard.snapshot.reach import Library, Reach
-from batchyard.snapshot.sizes import CODE, Scale, is_immutable
-from batchyard.snapshot.values import MARSHAL_VERSION, token
+from batchyard.snapshot.sizes import Scale, is_immutable
+from batchyard.snapshot.survey import Survey
+from batchyard.snapshot.values import token
+from batchyard.snapshot.writers import HandleMet, LinkingWriter, Writer
 
 _NOTEBOOK_NAME = re.compile(r"__.*__|_+|_i+|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
 _KEPT_WITHOUT_HASHING = 16
-
-
-class HandleMet(Exception):
-    """A job, an output or a batch stands where it cannot be replaced by a value."""
+_BYTES_RECHECKED = 64 << 20
 
 
 @dataclass
@@ -42,94 +43,45 @@ class Parcel:
     parts: dict[str, str]
     unstable: str | None
     guards: Guards
-    reusable: bool
+    traits: Uses
+    """What all the code that it reaches does, taken together."""
+    roots: Roots
+    classes: Roots
+    """The classes among `roots`."""
+    docs: str
+    """A digest of the docstrings of all that it reaches."""
+    large: list["Shared"] = field(default_factory=list)
+    libraries: dict[str, str] = field(default_factory=dict)
+    """The digests of the libraries' settings, as parts of a fingerprint."""
+    objects: dict[int, int] = field(default_factory=dict)
+    """The number of each small mutable object in it, by id. `kept` keeps the ids in use."""
+    kept: list[object] = field(default_factory=list)
+    repeats: list[tuple[int, int]] = field(default_factory=list)
+    reusable: bool = True
     """False if it has large parts that may change unnoticed."""
+
+    @cached_property
+    def stands_alone(self) -> bool:
+        """Whether a call of this function with scalars has nothing for the `Linker` to add."""
+        return not (self.large or self.libraries or self.repeats or self.traits.reads_docs)
 
 
 @dataclass
-class _Shared:
+class Shared:
+    """A large value, which is stored once for all the jobs that use it."""
+
     value: object
     place: str
     parcel: Parcel
     link: tuple[str, int]
     """Its key, and a number that keeps two equal values from becoming one object in the job."""
     immutable: bool
+    uses: int = 0
+    has_changed: bool = False
 
 
 def _blob(data: bytes) -> Blob:
     return Blob(hashlib.sha256(data).hexdigest(), data)
-
-
-def _constants(by_module: dict[str, dict[str, object]]) -> bytes | None:
-    if not by_module:
-        return None
-    # In the order of this process's imports, which is that of any registry they fill.
-    names = [name for name in list(sys.modules) if name in by_module]
-    return pickle.dumps({name: dict(sorted(by_module[name].items())) for name in names}, 5)
-
-
-class ValueWriter(Pickler):
-    """Pickles the values that the script gives to jobs."""
-
-    def reducer_override(self, value: Any) -> Any:
-        reduced = reduce_value(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
-
-
-class _Writer(ValueWriter):
-    """Pickles code by value, with all the globals that it may use."""
-
-    def __init__(self, packer: "Packer", *, every_global: bool = True) -> None:
-        super().__init__()
-        self._packer = packer
-        self._every_global = every_global
-        self.code: list[object] = []
-        self.files: set[str] = set()
-        """Where the functions that it pickled by value were written."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, self._packer.handles):
-            raise HandleMet
-        if isinstance(value, CodeType):
-            # cloudpickle would drop the file's name, which tracebacks need.
-            self.files.add(value.co_filename)
-            return marshal.loads, (marshal.dumps(value, MARSHAL_VERSION),)
-        if isinstance(value, CODE):
-            self.code.append(value)
-        if value is sys.modules["__main__"] and self._every_global:
-            names = self._packer.portable(vars(value))
-            return reduce_main(value, {name: vars(value)[name] for name in names})
-        return super().reducer_override(value)
-
-    def reduce_function(self, function: FunctionType) -> Any:
-        reduced = super().reduce_function(function)
-        uses, _ = self._packer.library.read(function.__code__)
-        namespace = function.__globals__
-        # cloudpickle misses the globals that the body of a nested class uses.
-        names = sorted({chain[0] for chain in uses.globals} & namespace.keys())
-        if uses.any_global and self._every_global:
-            names += self._packer.portable(namespace)
-        sent = globals_sent(reduced)
-        sent.update({name: namespace[name] for name in names})
-        if uses.own_module and namespace is vars(sys.modules["__main__"]):
-            sent["__main_module__"] = sys.modules["__main__"]
-        return reduced
-
-    def reduce_class(self, cls: type) -> Any:
-        name_class(cls, self._packer.class_name)
-        return super().reduce_class(cls)
-
-
-class _LinkingWriter(_Writer):
-    """Writes a reference in the place of each large value."""
-
-    def __init__(self, packer: "Packer", links: dict[int, _Shared]) -> None:
-        super().__init__(packer)
-        self._links = links
-
-    def persistent_id(self, value: object) -> object:
-        shared = self._links.get(id(value))
-        return shared and shared.link
 
 
 class Packer:
@@ -137,59 +89,138 @@ class Packer:
 
     def __init__(self, root: str, handles: tuple[type, ...], hashing: bool) -> None:
         self.handles = handles
-        self.library = Library(root, hashing)
+        self.library = Library(root, hashing, handles)
         self._hashing = hashing
-        self._shared: dict[int, _Shared] = {}
+        self._shared: dict[int, Shared] = {}
         self._blobs: dict[str, Blob] = {}
         self._snapshots: dict[tuple[Module, ...], Blob] = {}
+        self._data: dict[tuple[DataFile, ...], Blob] = {}
+        self._by_roots: dict[Roots, Parcel] = {}
         self._listings: dict[frozenset[str], Blob | None] = {}
         self._portable: dict[int, list[str]] = {}
         self._count = 0
         self._path: tuple[list[str], list[str]] = ([], [])
 
+    def survey(self, known: dict[int, int]) -> Survey:
+        """A survey that leaves out the large values shared so far."""
+        return Survey(self._shared, self.handles, known)
+
     def scale(self) -> Scale:
         """A scale that knows the values shared so far without weighing them again."""
         return Scale(self._shared, self.handles)
 
-    def pack(self, value: object) -> Parcel:
+    def pack(self, value: object, roots: Iterable[tuple[str, tuple[str, ...]]] = ()) -> Parcel:
         """The parcel of a function or a class. Its large parts get parcels of their own."""
-        links: dict[int, _Shared] = {}
+        large: dict[int, Shared] = {}
 
-        def large(part: object, place: str) -> bytes | None:
+        def share(part: object, place: str) -> bytes | None:
             shared = self.share(part, place)
             if shared is None:
                 return None
-            links[id(part)] = shared
+            large[id(part)] = shared
             return token("large", shared.parcel.digest)
 
         self._portable.clear()
-        self.library.modules.drop_reloaded()
+        self.library.modules.drop_changed()
         scale = self.scale()
-        reach = self._reach(scale, large)
-        digest, parts, unstable = self._walk(reach, [value])
-        writer = _LinkingWriter(self, links) if links else _Writer(self)
-        blob, shared = self._wrap(writer.dumps(value), writer, reach, list(links.values()))
+        reach = self._reach(scale, share)
+        for root in sorted(roots):
+            reach.imported.follow(*root)
+        digest = reach.walk([value])
+        for place, setting in reach.settings.values.items():
+            for part in scale.large_in(setting):
+                share(part, place_name(place))
+        for warning in reach.settings.warnings:
+            self.library.warn(warning)
+        writer = LinkingWriter(self.library, self.class_name, self.portable)
+        writer.links = {key: each.link for key, each in large.items()}
+        more, kept, repeats = self._write(writer, value, reach)
+        libraries = library_settings()
+        reach.guards.answer(library_settings, libraries)
+        parcel = self._wrap(
+            writer, reach, digest, list(large.values()), more | {"libraries": libraries}
+        )
         reach.guards.seal(scale.large)
-        unstable = unstable or next(filter(None, (s.parcel.unstable for s in links.values())), None)
-        reusable = self._hashing or all(each.immutable for each in links.values())
-        return Parcel(blob, shared, digest, parts, unstable, reach.guards, reusable)
+        parcel.libraries = {
+            f"a setting of {name}": digest_of(ascii(settings).encode())
+            for name, settings in settings_that_count(libraries).items()
+        }
+        parcel.objects = {id(each): number for number, each in enumerate(kept)}
+        parcel.kept, parcel.repeats = kept, repeats
+        parcel.reusable = self._hashing or all(each.immutable for each in large.values())
+        return parcel
 
-    def share(self, value: object, place: str) -> _Shared | None:
+    def _write(
+        self, writer: LinkingWriter, value: object, reach: Reach
+    ) -> tuple[dict[str, object], list[object], list[tuple[int, int]]]:
+        """Pickle the settings, their objects, `value`, and then all mutable objects.
+
+        Each refers to those before it, so an object that the script has once is one in the job.
+        Returns the parcel's fields for this, the objects, and which of them were met twice.
+        """
+        order = {name: number for number, name in enumerate(list(sys.modules))}
+        settings = sorted(
+            reach.settings.values.items(), key=lambda item: (order[item[0][0]], place_name(item[0]))
+        )
+        survey = self.survey({})
+        survey.walk(*(each for place, each in sorted(settings, key=lambda s: place_name(s[0]))))
+        held = [each for _, each in survey.objects.values()]
+        survey.repeats.clear()
+        survey.walk(value, *(each for _, each in sorted(reach.variables.items())))
+        if not (reach.settings.modules or survey.objects):
+            writer.dump(value)
+            return {}, [], []
+        writer.dump(settings)
+        writer.dump(held := writer.written(held))
+        writer.links = {**writer.links, **{id(each): (SETTING, n) for n, each in enumerate(held)}}
+        writer.code.clear()
+        writer.dump(value)
+        # The function's own module comes first, as modules that import each other may need.
+        homes = (getattr(home_of(code), "__name__", None) for code in writer.code)
+        imports = [name for name in homes if name in reach.settings.modules]
+        imports += sorted(reach.settings.modules, key=order.__getitem__)
+        writer.dump(kept := writer.written(each for _, each in survey.objects.values()))
+        return {"linked": True, "imports": list(dict.fromkeys(imports))}, kept, survey.repeats
+
+    def pack_roots(self, roots: Roots) -> Parcel:
+        """A parcel with no value, but with the modules and settings that these names reach."""
+        parcel = self._by_roots.get(roots)
+        if parcel is None or not (parcel.reusable and parcel.guards.hold()):
+            parcel = self._by_roots[roots] = self.pack(None, roots)
+        return parcel
+
+    def share(self, value: object, place: str) -> Shared | None:
         """A large value's parcel; or None if it holds a handle, and so belongs to one call."""
         if id(value) not in self._shared:
+            writer = self._writer()
             try:
-                parcel = self._pack_whole(value)
+                writer.dump(value)
             except HandleMet:
                 return None
+            reach = self._reach()
+            digest = reach.walk([value] if self._hashing else writer.code)
+            parcel = self._wrap(writer, reach, digest, [], {})
             parcel.blob = self._blobs.setdefault(parcel.blob.key, parcel.blob)
             self._count += 1
             link = parcel.blob.key, self._count
-            self._shared[id(value)] = _Shared(value, place, parcel, link, is_immutable(value))
+            self._shared[id(value)] = Shared(value, place, parcel, link, is_immutable(value))
+            parcel.large = [self._shared[id(value)]]
         return self._shared[id(value)]
+
+    def recheck(self, large: Iterable[Shared]) -> None:
+        """Note a change in the large values that one more job gets, as it may be undone later.
+
+        Each is compared for every job up to a number of bytes, and then ever more rarely.
+        """
+        for each in {id(each): each for each in large}.values():
+            each.uses += 1
+            is_due = each.uses * len(each.parcel.blob.data) < _BYTES_RECHECKED
+            if self._hashing and each.uses > 1 and (is_due or each.uses.bit_count() == 1):
+                each.has_changed = self._has_changed(each)
 
     def digest_of(self, value: object) -> str:
         """The digest that `value` would have if it were packed, which it need not allow."""
-        return self._walk(self._reach(), [value])[0]
+        return self._reach().walk([value])
 
     def digest_if_shared(self, value: object) -> str | None:
         """The digest of a large value that has been packed already."""
@@ -207,14 +238,14 @@ class Packer:
         """The large values that are no longer as they were packed, each with its place."""
         self._portable.clear()
         return [
-            (each.place, each.value)
-            for each in self._shared.values()
-            if not each.immutable and self._has_changed(each)
+            (each.place, each.value) for each in self._shared.values() if self._has_changed(each)
         ]
 
-    def _has_changed(self, shared: _Shared) -> bool:
+    def _has_changed(self, shared: Shared) -> bool:
+        if shared.immutable or shared.has_changed:
+            return shared.has_changed
         try:
-            payload = _Writer(self).dumps(shared.value)
+            payload = self._writer().dumps(shared.value)
         except Exception:  # noqa: BLE001 - it could be pickled before
             return True
         if payload == pickle.loads(shared.parcel.blob.data)[-1]:
@@ -222,30 +253,20 @@ class Packer:
         # Equal values may pickle differently.
         return self.digest_of(shared.value) != shared.parcel.digest
 
-    def _pack_whole(self, value: object) -> Parcel:
-        writer = _Writer(self)
-        payload = writer.dumps(value)
-        reach = self._reach()
-        digest, _, unstable = self._walk(reach, [value] if self._hashing else writer.code)
-        blob, shared = self._wrap(payload, writer, reach, [])
-        return Parcel(blob, shared, digest, {}, unstable, Guards(), reusable=True)
+    def _writer(self) -> Writer:
+        return Writer(self.library, self.class_name, self.portable)
 
     def _reach(
         self,
         scale: Scale | None = None,
         large: Callable[[object, str], bytes | None] = lambda value, place: None,
     ) -> Reach:
-        return Reach(self.library, scale or self.scale(), large, self.portable, self.handles)
-
-    def _walk(self, reach: Reach, values: list[object]) -> tuple[str, dict[str, str], str | None]:
-        tokens = [reach.bound(value, reach.sent) for value in values]
-        parts = reach.finish()
-        return token(tokens, parts)[1:].hex(), parts, reach.unstable
+        return Reach(self.library, scale or self.scale(), large, self.portable)
 
     def _wrap(
-        self, payload: bytes, writer: _Writer, reach: Reach, inner: list[_Shared]
-    ) -> tuple[Blob, tuple[Blob, ...]]:
-        shared = {b.key: b for each in inner for b in (each.parcel.blob, *each.parcel.shared)}
+        self, writer: Writer, reach: Reach, digest: str, large: list[Shared], more: dict[str, Any]
+    ) -> Parcel:
+        shared = {b.key: b for each in large for b in (each.parcel.blob, *each.parcel.shared)}
         sources = None
         if modules := tuple(module for _, module in sorted(reach.imported.run.items())):
             if modules not in self._snapshots:
@@ -253,6 +274,12 @@ class Packer:
                 self._snapshots[modules] = _blob(pickle.dumps(snapshot, 5))
             sources = self._snapshots[modules].key
             shared[sources] = self._snapshots[modules]
+            more["seen"] = [each.name for each in modules if each.namespace is not None]
+        if files := tuple(file for file in reach.data_files if file.content is not None):
+            if files not in self._data:
+                self._data[files] = _blob(pickle.dumps({f.path: f.content for f in files}, 5))
+            shared[self._data[files].key] = self._data[files]
+            more["data"] = self._data[files].key, {file.path: file.stamp for file in files}
         if listing := self._listing(frozenset(writer.files)):
             shared[listing.key] = listing
         if self._path[0] != sys.path:
@@ -263,11 +290,25 @@ class Packer:
             self._path[1],
             sources,
             listing and listing.key,
-            _constants(reach.constants),
-            tuple(each.parcel.blob.key for each in inner),
-            payload,
+            None,
+            tuple(each.parcel.blob.key for each in large),
+            more,
+            writer.file.getvalue(),
         )
-        return _blob(pickle.dumps(fields, 5)), tuple(shared.values())
+        causes = (reach.unstable, *(each.parcel.unstable for each in large))
+        return Parcel(
+            _blob(pickle.dumps(fields, 5)),
+            tuple(shared.values()),
+            digest,
+            reach.parts,
+            next(filter(None, causes), None),
+            reach.guards,
+            reach.traits,
+            reach.imported.roots,
+            frozenset(reach.imported.classes),
+            digest_of(ascii(sorted(reach.docs)).encode()),
+            large,
+        )
 
     def _listing(self, files: frozenset[str]) -> Blob | None:
         """The lines of scripts and cells, for the job's tracebacks."""
@@ -296,10 +337,10 @@ class Packer:
 
     def trial(self, value: object) -> bytes:
         """Pickle `value` only to see whether that can be done."""
-        return _Writer(self, every_global=False).dumps(value)
+        return Writer(self.library, self.class_name, None).dumps(value)
 
     def class_name(self, cls: type) -> str:
         """A name for a class that travels by value: the same in any process, where we hash."""
-        reach = Reach(self.library, self.scale(), lambda *_: None, lambda _: [], self.handles)
+        reach = Reach(self.library, self.scale(), lambda *_: None, lambda _: [])
         mark = reach.sent.value(cls)[1:] if self._hashing else os.urandom(16)
         return f"{cls.__module__}.{cls.__qualname__}:{mark.hex()}"

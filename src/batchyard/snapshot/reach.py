@@ -1,7 +1,9 @@
 """Walks from a live value to all the user's code and constants that it reaches."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import (
     CodeType,
     FunctionType,
@@ -14,13 +16,18 @@ from typing import Any
 from batchyard.core.annotations import annotations_of
 from batchyard.runtime.pickling import HEAP_TYPE, CachedFunction, home_of, is_dispatcher
 from batchyard.runtime.references import module_label
-from batchyard.runtime.sources import is_user_file
+from batchyard.runtime.sources import stamp_of
+from batchyard.runtime.untracked import is_user_file
 from batchyard.snapshot.bytecode import Chain, Uses, bytecode_digest, uses_of
+from batchyard.snapshot.data_files import DataFile, DataFiles, may_be_read
+from batchyard.snapshot.defaults import computed_defaults
 from batchyard.snapshot.guards import MISSING, Guards, contents
 from batchyard.snapshot.imported import Imported
 from batchyard.snapshot.libraries import is_salted
 from batchyard.snapshot.modules import Module, Modules
+from batchyard.snapshot.settings import Settings, is_method, is_special
 from batchyard.snapshot.sizes import CODE, Scale, is_plain
+from batchyard.snapshot.survey import field_tokens
 from batchyard.snapshot.syntax import CodeDigests
 from batchyard.snapshot.values import Hasher, named, token
 
@@ -37,12 +44,24 @@ _INCIDENTAL = frozenset(
 class Library:
     """What is known of the user's code. It is read once, and kept until the next run."""
 
-    def __init__(self, root: str, hashing: bool) -> None:
+    def __init__(self, root: str, hashing: bool, handles: tuple[type, ...]) -> None:
         self.root = root
+        self.handles = handles
+        self.data_files = DataFiles(root)
+        self._warned: set[str] = set()
         self.modules = Modules()
         self._digests = CodeDigests() if hashing else None
         self._code: dict[int, tuple[CodeType, Uses, str]] = {}
         self._tables: dict[int, tuple[object, bytes | None]] = {}
+
+    def warn(self, message: str) -> None:
+        """Warn once, at the user's line that adds the job."""
+        if message not in self._warned:
+            self._warned.add(message)
+            level, frame = 1, sys._getframe()
+            while frame.f_back and not is_user_file(frame.f_code.co_filename):
+                level, frame = level + 1, frame.f_back
+            warnings.warn(message, stacklevel=level)
 
     def table(self, value: object) -> bytes | None:
         """The token of a large constant of an imported module, unless it may lead to code."""
@@ -73,19 +92,26 @@ class Reach:
         scale: Scale,
         large: Callable[[object, str], bytes | None],
         portable: Callable[[dict[str, Any]], list[str]],
-        handles: tuple[type, ...],
     ) -> None:
         self._library = library
         self._scale = scale
         self._large = large
         self._portable = portable
-        self._handles = handles
+        self._handles = library.handles
         self.sent = Hasher(library.root, self._special_sent)
         self._live = Hasher(library.root, self._special_live)
         self.guards = Guards()
         self.imported = Imported(library.modules, self._module_global)
-        self.constants: dict[str, dict[str, object]] = {}
-        """The modules whose live values count, each with the plain ones that the job is given."""
+        self.settings = Settings(scale, self.guards, library.handles, self._count_setting)
+        self.variables: dict[str, object] = {}
+        """The globals and closure variables that travel by value, by name."""
+        self.parts: dict[str, str] = {}
+        """The digest of each helper and constant, and of the constants' fields."""
+        self.traits = Uses()
+        self.docs: set[str] = set()
+        self.data_files: list[DataFile] = []
+        self._code: list[Uses] = []
+        self._constants: dict[str, tuple[object, Hasher]] = {}
         self._parts: dict[str, set[bytes]] = {}
         self._seen: set[tuple[int, Chain]] = set()
         self._waiting: list[tuple[dict[str, Any], Chain]] = []
@@ -96,17 +122,58 @@ class Reach:
         """Why the digest cannot be trusted. A lock in an imported module is no reason."""
         return self.sent.failure or (self._live.failure if self._live.gave_up else None)
 
-    def finish(self) -> dict[str, str]:
-        """Follow every global met so far, and give the digest of each by a readable name."""
-        while self._waiting or self.imported.advance():
+    def walk(self, values: list[object]) -> str:
+        """Follow all that these values reach, and give the digest of it all."""
+        tokens = [self.bound(value, self.sent) for value in values]
+        while self._follow_texts() or self._waiting or self.imported.advance():
             while self._waiting:
                 self._global(*self._waiting.pop())
         for name in self.imported.run.keys() & sys.modules.keys():
             self.guards.binding(vars(sys.modules[name]), "__spec__")  # A reload replaces it.
-        parts = dict(self.imported.parts)
-        for label, tokens in self._parts.items():
-            parts[label] = token(parts.get(label), sorted(tokens))[1:].hex()
-        return dict(sorted(parts.items()))
+        parts = self.imported.parts | self._data_parts()
+        for label, found in self._parts.items():
+            parts[label] = token(parts.get(label), sorted(found))[1:].hex()
+        self.parts = dict(sorted(parts.items()))
+        digest = token(tokens, self.parts)[1:].hex()
+        for label, (value, hasher) in self._constants.items():
+            fields = field_tokens(hasher, label, value) if label in parts else {}
+            self.parts |= {name: token(found)[1:5].hex() for name, found in fields.items()}
+        code = [*self._code, *(statement.uses for statement in self.imported.taken)]
+        self.traits = Uses(
+            any_module=self.imported.any_module,
+            reads_docs=any(uses.reads_docs for uses in code),
+            mutates=any(uses.mutates for uses in code),
+        )
+        self.docs.update(statement.docs for statement in self.imported.taken)
+        self.docs.update(f"{each.name} {each.doc}" for each in self.imported.run.values())
+        return digest
+
+    def _follow_texts(self) -> bool:
+        texts, self.sent.texts, self._live.texts = self.sent.texts + self._live.texts, [], []
+        self.imported.follow_texts(texts)
+        return bool(texts)
+
+    def _data_parts(self) -> dict[str, str]:
+        self.data_files = self._library.data_files.of(self.imported.run.values())
+        if not self.data_files:
+            return {}
+        # What a loaded module read at import counts by the values that it made.
+        code = self._code + [
+            each.uses
+            for each, module in self.imported.taken.items()
+            if each.is_definition or module.namespace is None
+        ]
+        read = may_be_read(self.data_files, code, [value for value, _ in self._constants.values()])
+        for file in read:
+            self.guards.answer(partial(stamp_of, file.path), file.stamp)
+        return {f'data file "{file.label}"': file.digest for file in read}
+
+    def _count_setting(self, name: str, value: object) -> None:
+        self._count(f"setting {name}", value, self._live, self.bound(value, self._live))
+
+    def _count(self, label: str, value: object, hasher: Hasher, digest: bytes) -> None:
+        self._parts.setdefault(label, set()).add(digest)
+        self._constants[label] = value, hasher
 
     def bound(self, value: object, hasher: Hasher, chains: Iterable[Chain] = ((),)) -> bytes:
         """The token of a variable's value, of which the code takes the attributes in `chains`."""
@@ -117,6 +184,8 @@ class Reach:
                 self._enqueue(vars(value), set(), everything=True)
             for chain in chains:
                 self.imported.follow(value.__name__, chain)
+                if value.__name__ != "__main__" and not self._library.modules.get(value.__name__):
+                    self.settings.installed(value, chain)
             return token("module", value.__name__)
         self._scale.weigh(value)
         if hasher is self.sent:
@@ -134,15 +203,19 @@ class Reach:
         kind = "helper" if callable(value) else "constant"
         kind = "import" if isinstance(value, ModuleType) else kind
         digest = self.bound(value, self.sent, [chain[1:]])
-        self._parts.setdefault(f"{kind} {place}", set()).add(digest)
+        self._count(f"{kind} {place}", value, self.sent, digest)
+        self.variables[place] = value
 
-    def _module_global(self, module: Module, namespace: dict[str, Any], chain: Chain) -> None:
+    def _module_global(self, module: Module, chain: Chain) -> None:
         name = chain[0]
-        value = namespace.get(name, MISSING)
-        if value is MISSING:
+        if (namespace := module.namespace) is None:
+            if module.is_edited:
+                self.settings.edited(module, name)
             return
         self.guards.binding(namespace, name)
-        constants = self.constants.setdefault(module.name, {})
+        if (value := namespace.get(name, MISSING)) is MISSING:
+            return
+        self.settings.variable(module, name, value)
         digest = self.bound(value, self._live, [chain[1:]])
         statements = module.binders.get(name, [])
         is_bare = isinstance(value, ModuleType) or (
@@ -150,13 +223,10 @@ class Reach:
         )
         if is_bare and all(each.is_definition or each.is_import for each in statements):
             return
-        if not self._scale.holds_large(value) and is_plain(value):
-            constants[name] = value
-            self.guards.state(value)
         # A value that the source spells out counts once, whether the module is loaded or not.
         if len(statements) != 1 or digest != self._live.value(statements[0].literal):
             kind = "helper" if callable(value) else "constant"
-            self._parts.setdefault(f"{kind} {module.name}.{name}", set()).add(digest)
+            self._count(f"{kind} {module.name}.{name}", value, self._live, digest)
 
     def _special_sent(self, value: Any) -> bytes | None:
         if id(value) in self._scale.large and (digest := self._large(value, self._place)):
@@ -197,8 +267,8 @@ class Reach:
             return named(value)
         gathered: list[object]
         if isinstance(value, type):
-            gathered = [item for name, item in vars(value).items() if not _is_special(name)]
-            gathered = [item for item in gathered if not _is_method(item)]
+            gathered = [item for name, item in vars(value).items() if not is_special(name)]
+            gathered = [item for item in gathered if not is_method(item)]
         elif is_dispatcher(value):
             gathered = [dict(value.registry)]
         elif isinstance(value, FunctionType):
@@ -209,6 +279,13 @@ class Reach:
         tokens = [self.bound(item, self._live) for item in gathered]
         if isinstance(value, type):
             self._subclasses(value)
+            self.settings.attributes(module, value)
+            self.imported.classes.add((module.name, (value.__qualname__.partition(".")[0],)))
+        if isinstance(value, type | CachedFunction):
+            if defaults := computed_defaults(module, value):
+                digest = token([self.bound(item, self._live) for item in defaults])
+                label = f"a default of {module.name}.{value.__qualname__}"
+                self._count(label, None, self._live, digest)
         return token(named(value), tokens) if tokens else named(value)
 
     def _subclasses(self, cls: type) -> None:
@@ -224,6 +301,7 @@ class Reach:
         if not cls.__flags__ & HEAP_TYPE:
             return named(cls)
         self.guards.namespace(vars(cls))
+        self.docs.add(f"{cls.__qualname__} {cls.__doc__}")
         family = hasher.value((type(cls), *cls.__bases__))
         namespace = dict(vars(cls))
         if sys.version_info >= (3, 14):
@@ -237,7 +315,7 @@ class Reach:
                 continue
             if isinstance(value, MemberDescriptorType) or type(value).__name__ == "_tuplegetter":
                 continue
-            if not _is_special(name):
+            if not is_special(name):
                 tokens.append((name, self.bound(value, hasher)))
             elif dunders and not (name == "__annotations__" and not value):
                 tokens.append((name, hasher.value(value)))
@@ -257,6 +335,8 @@ class Reach:
         is_users = is_user_file(code.co_filename) or code.co_filename.startswith("<string")
         if is_users and not is_salted(code):
             uses, digest = self._library.read(code)
+            self._code.append(uses)
+            self.docs.add(f"{function.__qualname__} {function.__doc__}")
             self._globals_of(function, uses, hasher)
         return token(
             module_label(function),
@@ -279,6 +359,8 @@ class Reach:
             outer, self._place = self._place, name
             tokens.append((name, self.bound(contents(cell), hasher, chains or [()])))
             self._place = outer
+            if hasher is self.sent:
+                self.variables[f"{function.__qualname__}.{name}"] = contents(cell)
         return tokens
 
     def _globals_of(self, function: FunctionType, uses: Uses, hasher: Hasher) -> None:
@@ -304,11 +386,3 @@ class Reach:
 
 def _is_importable(module: ModuleType) -> bool:
     return module.__name__ in sys.modules
-
-
-def _is_special(name: str) -> bool:
-    return (name.startswith("_") and name.endswith("_")) or name == "_abc_impl"
-
-
-def _is_method(value: object) -> bool:
-    return hasattr(type(value), "__get__")

@@ -99,11 +99,12 @@ class Scale:
         self.large.add(id(value))
         return _ITEM
 
-    def holds_large(self, value: object) -> bool:
-        """Whether `value` is large, or has a large part."""
+    def large_in(self, value: object) -> list[object]:
+        """`value` if it is large, or else its large parts."""
+        self.weigh(value)
         scale = Scale(self.large, self._weightless)
         scale.weigh(value)
-        return bool(scale.large)
+        return [scale._seen[key] for key in scale.large]
 
     def _weigh_anew(self, value: Any, depth: int) -> int:
         kind: Any = type(value)

@@ -18,6 +18,7 @@ from batchyard.snapshot.sizes import CODE, LARGE
 
 _LONGEST_TOKEN = 64
 _FEW = 64
+_MOST_TEXTS = 1000
 _BEHIND_A_NAME = ("__wrapped__", "__supertype__", "__value__")
 MARSHAL_VERSION = 2
 """The last that writes the same bytes however strings are interned and objects shared."""
@@ -56,6 +57,14 @@ class Hasher:
         """Why some value had no canonical form, and counted by its type alone."""
         self.gave_up = False
         """Whether some value was left out whole."""
+        self.texts: list[str] = []
+        """The texts that it met, unless in a long list. One may be the dotted name of some code."""
+
+    def known(self, value: object) -> bytes | None:
+        """The token of a scalar, or of a value that was hashed already."""
+        if id(value) in self._done:
+            return self._done[id(value)][1]
+        return self.value(value) if type(value) in SCALARS else None
 
     def value(self, value: Any) -> bytes:
         """The token of `value`."""
@@ -82,8 +91,10 @@ class Hasher:
         return result
 
     def _scalar(self, value: Any) -> bytes:
-        if type(value) is str and self._in_project(value):
-            return token("in project", value[len(self._root) :])
+        if type(value) is str:
+            self.texts.append(value)
+            if self._in_project(value):
+                return token("in project", value[len(self._root) :])
         return marshal.dumps(value, MARSHAL_VERSION)
 
     def _in_project(self, text: str) -> bool:
@@ -96,6 +107,8 @@ class Hasher:
             type(item) in (str, bytes) and len(item) > LARGE for item in items
         )
         if SCALARS.issuperset(map(type, items)) and not may_share:
+            if len(items) <= _MOST_TEXTS:
+                self.texts += [item for item in items if type(item) is str]
             data = marshal.dumps(items, MARSHAL_VERSION)
             if self._mark not in data:
                 return token("scalars", data)

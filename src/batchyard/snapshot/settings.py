@@ -1,0 +1,268 @@
+"""Picks the values of imported modules that go to a job, since the script may have changed them.
+
+A job imports the user's modules itself, and `runtime.settings` then merges these values in.
+"""
+
+import ast
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from batchyard.runtime.pickling import HEAP_TYPE, home_of
+from batchyard.runtime.references import singleton_name
+from batchyard.runtime.settings import Place, Step, fields_of, place_name
+from batchyard.runtime.untracked import is_user_file
+from batchyard.snapshot.assignments import Assignments
+from batchyard.snapshot.bytecode import Chain
+from batchyard.snapshot.guards import MISSING, Guards, contents
+from batchyard.snapshot.libraries import ValueWriter, is_device, is_generator
+from batchyard.snapshot.modules import Module
+from batchyard.snapshot.sizes import CODE, Scale, is_immutable, is_plain
+
+_DEEPEST = 6
+
+
+def is_special(name: str) -> bool:
+    """Whether a class's attribute is Python's own, or that of `enum` or `abc`."""
+    return (name.startswith("_") and name.endswith("_")) or name == "_abc_impl"
+
+
+def is_method(value: object) -> bool:
+    return hasattr(type(value), "__get__")
+
+
+def _is_the_scripts(value: Any) -> bool:
+    """Whether this function, class or method was written in the script."""
+    value = getattr(value, "__func__", None) or getattr(value, "fget", None) or value
+    if isinstance(value, FunctionType):
+        return value.__globals__ is vars(sys.modules["__main__"])
+    return isinstance(value, type) and value.__module__ == "__main__"
+
+
+class _Trial(ValueWriter):
+    """Pickles a value to see whether that can be done, and what is in it."""
+
+    def __init__(self, handles: tuple[type, ...], large: list[object]) -> None:
+        super().__init__()
+        self._handles = handles
+        self._large = set(map(id, large))
+        self.has_script_code = False
+        self.is_best_made = bool(large)
+        """Whether the job had better use what its own import made, if nothing changed that."""
+
+    def persistent_id(self, value: object) -> int | None:
+        return 0 if id(value) in self._large else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, self._handles):
+            raise TypeError("it belongs to the batch")
+        if _is_the_scripts(value):
+            self.has_script_code = True
+        elif isinstance(value, type | FunctionType) and not home_of(value):
+            # A copy of such a class or closure would not be the one that the module uses.
+            self.is_best_made |= isinstance(value, FunctionType) or bool(
+                value.__flags__ & HEAP_TYPE
+            )
+        elif is_device(value) or (is_generator(value) and not singleton_name(value)):
+            self.is_best_made = True
+        return super().reducer_override(value)
+
+
+class Settings:
+    """The values to send, by their places. Those that the script changes are passed to `count`."""
+
+    def __init__(
+        self,
+        scale: Scale,
+        guards: Guards,
+        handles: tuple[type, ...],
+        count: Callable[[str, object], None],
+    ) -> None:
+        self._scale = scale
+        self._guards = guards
+        self._handles = handles
+        self._count = count
+        self._script = Assignments()
+        self._offered: set[Place] = set()
+        self.values: dict[Place, object] = {}
+        self.modules: set[str] = set()
+        """The modules whose live values count. The job imports them first."""
+        self.warnings: list[str] = []
+
+    def variable(self, module: Module, name: str, value: object) -> None:
+        """A global of a module."""
+        self.modules.add(module.name)
+        place = module.name, (name,)
+        if is_plain(value) and not self._scale.large_in(value):
+            self._send(place, value)
+            return
+        is_assigned = self._script.assigns(module, sys.modules[module.name], name)
+        statements = module.binders.get(name, [])
+        if len(statements) == 1 and statements[0].is_definition:
+            is_assigned |= not _could_define(statements[0].node, value, module)
+        elif statements and all(each.is_import for each in statements):
+            if isinstance(value, CODE) and not (is_assigned or _is_the_scripts(value)):
+                return
+        if (
+            home_of(value) is not sys.modules[module.name]
+            or getattr(value, "__qualname__", "") != name
+        ):
+            self._offer(module, place, value, is_assigned)
+        if isinstance(value, FunctionType) and is_user_file(value.__code__.co_filename):
+            if place not in self.values:
+                self._function(module, place, value)
+
+    def edited(self, module: Module, name: str) -> None:
+        """A global of a module whose file is newer than what the script imported."""
+        loaded = sys.modules[module.name]
+        self.warnings.append(
+            f'the module "{module.name}" was edited after it was imported; jobs run the file as it '
+            "is now, with only those changes to its values that are written in the script"
+        )
+        self._guards.binding(vars(loaded), name)
+        if (value := vars(loaded).get(name, MISSING)) is not MISSING:
+            is_assigned = self._script.assigns(module, loaded, name)
+            if is_assigned or self._script.changes(module, name, value):
+                self.modules.add(module.name)
+                if is_assigned or not isinstance(value, CODE):
+                    self._offer(module, (module.name, (name,)), value, is_assigned=True)
+                elif isinstance(value, type):
+                    self.attributes(module, value, only_assigned=True)
+
+    def attributes(self, module: Module, cls: type, *, only_assigned: bool = False) -> None:
+        """The attributes of a module's class, and the methods that the script has replaced."""
+        self.modules.add(module.name)
+        self._guards.namespace(vars(cls))
+        for name, value in list(vars(cls).items()):
+            place = module.name, (*cls.__qualname__.split("."), name)
+            is_assigned = self._script.assigns(module, cls, name)
+            if is_special(name) or is_method(value):
+                function = getattr(value, "__func__", value)
+                if isinstance(function, FunctionType):
+                    self._guards.function(function)
+                if _is_the_scripts(value) or (is_assigned and _is_foreign(function, cls, name)):
+                    self._offer(module, place, value, is_assigned=True)
+            elif type(value) is not cls and (is_assigned or not only_assigned):
+                self._offer(module, place, value, is_assigned)
+
+    def installed(self, module: ModuleType, chain: Chain) -> None:
+        """An attribute of an installed module, which the script may have replaced."""
+        holder: object = module
+        for length, name in enumerate(chain, 1):
+            namespace = getattr(holder, "__dict__", {})
+            if not isinstance(holder, ModuleType | type) or name not in namespace:
+                return
+            value = namespace[name]
+            if _is_the_scripts(value) or self._script.assigns(None, holder, name, surely=True):
+                if (module.__name__, name) not in _OF_THE_PROCESS:
+                    self._guards.binding(namespace, name)
+                    self.modules.add(module.__name__)
+                    self._offer(None, (module.__name__, chain[:length]), value, is_assigned=True)
+                return
+            holder = value
+
+    def _function(self, module: Module, place: Place, function: FunctionType) -> None:
+        """The state that a function keeps: mutable defaults, closure variables and attributes."""
+        self._guards.function(function)
+        is_changed = self._script.changes(module, str(place[1][-1]), function)
+        held: list[tuple[tuple[Step, ...], object]] = [
+            (("__closure__", (index,), "cell_contents"), contents(cell))
+            for index, cell in enumerate(function.__closure__ or ())
+        ]
+        held += [((name,), item) for name, item in vars(function).items() if not is_special(name)]
+        for name in ("__defaults__", "__kwdefaults__"):
+            if is_changed or not is_immutable(getattr(function, name)):
+                held.append(((name,), getattr(function, name)))
+        for steps, value in held:
+            if value is not MISSING and not isinstance(value, CODE):
+                self._offer(module, (place[0], place[1] + steps), value, False, is_changed)
+                if steps[0] in vars(function):
+                    self._count(place_name((place[0], place[1] + steps)), value)
+
+    def _offer(
+        self,
+        module: Module | None,
+        place: Place,
+        value: object,
+        is_assigned: bool,
+        is_changed: bool = False,
+    ) -> None:
+        """Send `value` or as much of it as can go, and warn if a change of the script's cannot."""
+        if place in self._offered or isinstance(value, logging.Logger):
+            return
+        self._offered.add(place)
+        name = place[1][-1] if isinstance(place[1][-1], str) else ""
+        large = self._scale.large_in(value)
+        if name and not is_immutable(value) and not isinstance(value, CODE):
+            is_changed |= self._script.changes(module, name, value)
+        trial, error = _Trial(self._handles, large), None
+        try:
+            trial.dump(value)
+        except Exception as cause:  # noqa: BLE001 - a value's own __reduce__ may raise anything
+            error = cause
+        is_changed = (is_changed and not is_generator(value)) or trial.has_script_code
+        parts = [] if is_assigned or len(place[1]) > _DEEPEST else list(_parts(value))
+        is_large = any(part is value for part in large)
+        is_wanted = is_assigned or not trial.is_best_made or (is_changed and not parts)
+        if is_large or (is_changed and type(value) in (dict, list)):
+            is_wanted |= is_changed or self._script.mentions(module, name)
+        if is_wanted and not error:
+            self._send(place, value)
+            if is_assigned or is_changed:
+                self._count(place_name(place), value)
+        elif parts and not is_large:
+            for step, part in parts:
+                is_set = isinstance(step, str) and self._script.assigns(module, value, step)
+                inherits = is_changed and not (isinstance(step, str) and error and _fails(part))
+                self._offer(module, (place[0], (*place[1], step)), part, is_set, inherits)
+        elif error and (is_assigned or is_changed):
+            self.warnings.append(
+                f"the script changes {place_name(place)}, a {type(value).__name__} that cannot be "
+                f"sent to a job ({error}); jobs get it as the import makes it, so set it inside "
+                "the function"
+            )
+
+    def _send(self, place: Place, value: object) -> None:
+        self.values[place] = value
+        self._guards.state(value)
+
+
+_OF_THE_PROCESS = frozenset(
+    ("sys", name) for name in ("stdin", "stdout", "stderr", "argv", "path", "excepthook")
+)
+
+
+def _fails(value: object) -> bool:
+    try:
+        ValueWriter().dump(value)
+    except Exception:  # noqa: BLE001 - a value's own __reduce__ may raise anything
+        return True
+    return False
+
+
+def _parts(value: Any) -> Iterator[tuple[Step, object]]:
+    if type(value) is dict:
+        yield from (((key,), item) for key, item in value.items() if is_immutable(key))
+    elif type(value) is list:
+        yield from (((index,), item) for index, item in enumerate(value))
+    else:
+        yield from (fields_of(value) or {}).items()
+
+
+def _could_define(node: Any, value: Any, module: Module) -> bool:
+    """Whether the `def` or `class` statement may have made `value`."""
+    if node.decorator_list:
+        return True
+    if isinstance(node, ast.ClassDef):
+        return isinstance(value, type) and value.__name__ == node.name
+    code = value.__code__ if isinstance(value, FunctionType) else None
+    return bool(code and code.co_name == node.name and value.__globals__["__name__"] == module.name)
+
+
+def _is_foreign(function: object, cls: type, name: str) -> bool:
+    """Whether a method was written somewhere other than in its class."""
+    return (
+        callable(function) and getattr(function, "__qualname__", "") != f"{cls.__qualname__}.{name}"
+    )
