@@ -210,10 +210,10 @@ class Caller:
         self._flush()
         if os.getpid() != self._pid:
             os._exit(reply.get("exit_code", 0))
-        if left := _names_in(scratch) - given:
-            reply["left"] = min(left).decode(errors="replace")
         if strays := self._thawer.strays():
             reply["strays"] = strays
+        if left := _names_in(scratch) - given:
+            reply["left"] = min(left).decode(errors="replace")
         if len(sys.modules) != self._module_count:
             self._module_count, self._packages = len(sys.modules), packages.versions(sys.modules)
         if self._packages:
