@@ -15,6 +15,7 @@ from batchyard.runtime.stores import Stores
 from batchyard.runtime.stores.base import StoreError
 from batchyard.runtime.transfers import Transfers
 from batchyard.storage.contents import Contents
+from batchyard.storage.moving import Mover, Partials
 from batchyard.storage.publishing import NotWhole, Publisher
 from batchyard.storage.remote import Remote
 from batchyard.storage.remote_publishing import Delivery, RemotePublisher
@@ -157,7 +158,8 @@ def test_a_sync_that_is_cut_short_leaves_the_one_before(s3, tmp_path):
 ALONE = """
 import json, sys
 from batchyard.runtime.runner import Runner
-runner = Runner(sys.argv[1], 1000, 0, 1, 1, {})
+from batchyard.runtime.attempt.folders import Folders
+runner = Runner(Folders(sys.argv[1]), 1000, 0, 1, 1, {})
 runner.queue.append(json.loads(sys.argv[2]))
 runner.start_what_fits()
 while runner.running:
@@ -195,7 +197,8 @@ def test_an_attempt_needs_no_disk_in_common_with_its_driver(project, s3, tmp_pat
 
     contents, transfers = Contents(absolute, {}), Transfers(Stores({}))
     remote = Remote(transfers, *contents.records, {})
-    publisher = RemotePublisher(remote, transfers, Publisher(absolute, contents, print), print)
+    local = Publisher(absolute, contents, Mover(Partials(str(tmp_path / "partials"))), print)
+    publisher = RemotePublisher(remote, transfers, local, print)
     delivery = Delivery("result", absolute("result") + "/", outcome["outputs"][0])
     for _ in range(2):
         publisher.publish([delivery], outcome["stamps"], verify=True)

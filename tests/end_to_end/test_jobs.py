@@ -421,11 +421,13 @@ def after_quick_jobs(batch, script, **options):
         "echo $((08 + 1))\necho went on",
         "echo ${v:1:-99}\necho went on",
         "set +e; echo ${a b}\necho went on",
+        "setsid false",
+        "set -x\necho hi",
         "echo continued \\\n",
     ],
 )
-def test_a_script_cannot_tell_a_forked_bash_from_a_new_one(script):
-    batch = Batch("forked", allow_failure=True)
+def test_a_script_ends_the_same_way_after_quick_jobs(script):
+    batch = Batch("late", allow_failure=True)
     jobs = [batch.shell(script, params={"v": "it's $x"}, shell="bash", env={"FRESH": "1"})]
     jobs += [after_quick_jobs(batch, script, params={"v": "it's $x"}) for _ in range(3)]
     batch.run(parallel=1)
@@ -438,14 +440,10 @@ def test_a_script_cannot_tell_a_forked_bash_from_a_new_one(script):
 
 @pytest.mark.slow
 @needs("setsid")
-def test_a_forked_job_is_limited_and_cleared_up_like_any_other(project):
+def test_a_time_limit_ends_a_daemon_too(project):
     daemon = 'setsid sleep 600 >/dev/null 2>&1 & echo $! >> "$LEDGER"'
-    for script, options, reason in [
-        (daemon, {}, None),
-        (daemon + "; wait", {"time": 0.5}, "timeout"),
-    ]:
-        batch = Batch("forked", cache=False)
-        job = after_quick_jobs(batch, script, **options)
-        batch.run(check=False)
-        assert job.reason == reason
-        assert not is_alive(int(project.ledger()[-1]))
+    batch = Batch("late")
+    job = after_quick_jobs(batch, daemon + "; wait", time=0.5)
+    batch.run(check=False)
+    assert job.reason == "timeout"
+    assert not is_alive(int(project.ledger()[-1]))

@@ -25,7 +25,7 @@ from .exits import briefly, on_interrupt
 from .job import error_of, has_other_files
 from .run import BatchFailed, Run
 from .session import Session
-from .targets import target_finder
+from .targets import open_state_folder, target_finder
 
 if TYPE_CHECKING:
     from batchyard.driver.driver import Driver
@@ -180,6 +180,7 @@ class _Running:
         from batchyard.journal.writer import Journal
 
         batch, began = self._batch, time.monotonic()
+        open_state_folder(batch._layout.root)
         with Journal(batch._layout, batch.name) as journal:
             with without_collection():
                 driver = Driver(journal, loop, self.settings, self.display)

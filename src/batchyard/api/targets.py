@@ -10,12 +10,14 @@ import msgspec
 
 from batchyard.backends import backend_class, backend_names, is_backend
 from batchyard.backends.base import Context
-from batchyard.core.errors import InvalidInput, nearest
+from batchyard.core.errors import BatchyardError, InvalidInput, explained, nearest
 from batchyard.core.options import OPTIONS, parse_options
 from batchyard.core.pool import UNLIMITED
+from batchyard.core.spec import STATE_FOLDER
 from batchyard.core.targets import Target
 from batchyard.driver.destinations import Destination
-from batchyard.journal.layout import Layout
+from batchyard.journal.layout import Layout, make_state_folder
+from batchyard.journal.sharing import share
 from batchyard.readers import settings as reader
 from batchyard.readers.settings import Key, Setting, Settings
 from batchyard.readers.text import listed, quoted
@@ -61,6 +63,17 @@ def target_finder(root: str, on: str | None, workers: int | None = None) -> Call
         return trace_target(Setting(name, "on"), read(), for_jobs).target
 
     return find
+
+
+def open_state_folder(root: str) -> None:
+    """Make the project's `.batchyard/`, and share it or close it as the setting `group` says."""
+    setting = reader.read_settings(root, os.environ).group
+    group = reader.group_id(setting) if setting else None
+    try:
+        make_state_folder(state := os.path.join(root, STATE_FOLDER))
+        share(state, group)
+    except OSError as error:
+        raise BatchyardError(f"cannot keep a journal: {explained(error)}") from None
 
 
 def _with_workers(target: Target, workers: int | None) -> Target:

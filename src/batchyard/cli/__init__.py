@@ -57,7 +57,7 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> object:
-        from batchyard.core.errors import BatchyardError, Interrupted, last_words
+        from batchyard.core.errors import BatchyardError, Interrupted, explained, last_words
 
         try:
             with reader_may_leave():
@@ -65,6 +65,9 @@ class _Commands(click.Group):
         except (BatchyardError, Interrupted) as error:
             sys.stderr.write(last_words(error))
             sys.exit(error.exit_status)
+        except PermissionError as error:
+            sys.stderr.write(last_words(BatchyardError(f"cannot use {explained(error)}")))
+            sys.exit(BatchyardError.exit_status)
         except KeyboardInterrupt:
             sys.exit(Interrupted.exit_status)
         return None

@@ -9,6 +9,7 @@ from batchyard.core.spec import matcher
 from batchyard.journal.layout import Layout, folder_name, layouts_in
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import RunRow
+from batchyard.journal.sharing import creating_for_group
 
 from .output import tell
 
@@ -31,6 +32,8 @@ def find_batches(name: str | None) -> list[tuple[Layout, RunRow]]:
         raise InvalidInput("the current folder no longer exists; `cd` to the project") from None
     while not (layouts := layouts_in(folder)) and folder != "/":
         folder = os.path.dirname(folder)
+    if layouts:
+        click.get_current_context().with_resource(creating_for_group(layouts[0].state))
     # One that is named is not held up by another's damaged journal.
     named = [each for each in layouts if name and each.folder.endswith(f"/{folder_name(name)}")]
     found = []

@@ -17,7 +17,7 @@ from batchyard.inspecting.reasons import line_of
 from batchyard.inspecting.rebuilding import Rebuilding, failed_attempt
 from batchyard.inspecting.story import story_of
 from batchyard.runtime import script
-from batchyard.runtime.staging import Refusal
+from batchyard.runtime.errors import Refusal
 
 from .batches import attempt_option, batch_option, find_job
 from .output import as_lines, tell

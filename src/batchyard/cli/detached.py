@@ -9,10 +9,14 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import NoReturn
 
+import click
+
+from batchyard.api.targets import open_state_folder
 from batchyard.core.errors import BatchBusy, BatchyardError, explained
 from batchyard.core.spec import STATE_FOLDER
-from batchyard.journal.layout import Layout, folder_name, make_state_folder
+from batchyard.journal.layout import Layout, folder_name
 from batchyard.journal.lock import Lock, live_owner
+from batchyard.journal.sharing import creating_for_group, require_access
 from batchyard.runtime.files import remove, write_whole
 
 from . import reader_may_leave
@@ -44,11 +48,13 @@ class Detached:
             return b""
 
     def is_running(self) -> bool:
+        require_access(self._state)
         return live_owner(f"{self._folder}/lock") is not None
 
     def start(self, work: Work, as_json: bool) -> int:
         try:
-            make_state_folder(self._state)
+            open_state_folder(os.path.dirname(self._state))
+            click.get_current_context().with_resource(creating_for_group(self._state))
             os.makedirs(self._folder, exist_ok=True)
         except OSError as error:
             raise BatchyardError(f"cannot detach: {explained(error)}") from None

@@ -22,6 +22,8 @@ def digest(value: object) -> str:
     return sha256(json.encode(value)).hexdigest()[:32]
 
 
+_HAIL_OUTPUT = "hb_out"
+"""Marks a job of the Hail layer, whose `stage_in` must not count: 0.1.0 ran it without that."""
 _script_digest = lru_cache(maxsize=256)(digest)
 
 
@@ -88,6 +90,8 @@ def fingerprint(
         for path in spec.options.files:
             parts[f'file "{path}"'] = content(path)
         parts.update(option_parts(spec.options))
+        if spec.options.stage_in and spec.outputs and spec.outputs[0].name == _HAIL_OUTPUT:
+            del parts["option stage_in"]
     return parts
 
 

@@ -69,6 +69,12 @@ class Graph:
         makers = self._makers_at(self._locate(path))
         return makers or self._makers_at(self._follow(path))
 
+    def overlap(self, read: str, output: str) -> bool:
+        """Whether an input is an output, lies in it or holds it."""
+        where = self._locate(output) + "/"
+        routes = (self._locate(read) + "/", self._follow(read) + "/")
+        return any(route.startswith(where) or where.startswith(route) for route in routes)
+
     def feeders(self, job: int, *, required: bool = False) -> set[int]:
         """The parents whose files or results `job` reads, or only those it cannot do without."""
         spec = self.jobs[job]

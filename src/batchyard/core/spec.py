@@ -37,6 +37,11 @@ class FileSpec(Struct, frozen=True, gc=False):
     """It may turn out a file or a directory: it lies in a directory output, or is a copy of that."""
 
     @property
+    def stem(self) -> str:
+        """What the members of a group have in common. Empty for anything else."""
+        return self.path if self.suffixes else ""
+
+    @property
     def members(self) -> Sequence[str]:
         if not self.path:
             return ()

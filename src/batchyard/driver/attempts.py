@@ -83,6 +83,8 @@ class AttemptWriter:
                 attempt["call"]["results"] = [self._reports[need.job].result for need in call.needs]
         else:
             attempt["script"] = spec.script
+        if spec.options.isolate or not call or spec.outputs or spec.options.stage_in:
+            attempt["home"] = layout.home(spec.name)
         if spec.inputs:
             absent = None if spec.call else _NOWHERE
             attempt["inputs"] = {v.name: self._input(v, plan, absent) for v in spec.inputs}

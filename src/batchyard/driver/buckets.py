@@ -204,8 +204,10 @@ class Buckets:
         assert outcome
         made = outcome.get("outputs", ())
         deliveries = [
-            Delivery(*place, each)
-            for place, each in zip(self._destinations(spec, workdir), made, strict=True)
+            Delivery(*place, each, file.stem)
+            for place, each, (_, file, _) in zip(
+                self._destinations(spec, workdir), made, files_of(spec.outputs), strict=True
+            )
         ]
         if temps := [d.path for d in deliveries if d.path.startswith(layout.temp(spec.name))]:
             for path in temps:

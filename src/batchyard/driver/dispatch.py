@@ -11,7 +11,9 @@ from batchyard.core.machine import Attempt, Node, Phase
 from batchyard.core.spec import COPY
 from batchyard.core.states import State
 from batchyard.journal.rows import OpenAttempt, Request
-from batchyard.runtime import FORMAT, staging
+from batchyard.journal.sharing import user_name
+from batchyard.runtime import FORMAT
+from batchyard.runtime.attempt import folders
 
 from .attempts import AttemptWriter
 from .destinations import Destination
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from batchyard.runtime.formats import Attempt as Told
     from batchyard.runtime.formats import Outcome, Start, Status, Wait
 
+_FAILURES = ("exit", "timeout", "memory", "missing-output", "setup", "void")
 _SHUTDOWN_CODES = (129, 137, 143)
 """HUP, KILL and TERM. With no driver to see it, that was the machine going down, not the job."""
 
@@ -34,6 +37,9 @@ class Dispatch(Stage):
         self._writer = AttemptWriter(self._layout, self._reports)
         self._submissions: dict[Destination, list[Submission]] = {}
         self._cancellations: dict[Destination, list[str]] = {}
+        self._began = time.time()
+        self._voided: dict[int, str] = {}
+        """The jobs that had an attempt voided in this run, with what is still to be told of it."""
 
     def flush(self, force: bool) -> None:
         """Hand the back ends all that `submit` and `cancel` have gathered."""
@@ -51,6 +57,7 @@ class Dispatch(Stage):
         request = left.request
         node.attempt = Attempt(left.key, destination.name, request.demand, request.devices)
         self._live[left.key] = Live(job, left.id, destination, request, inherited=True)
+        self._live[left.key].is_foreign = not self._layout.may_cancel(left.key)
         return destination
 
     def submit(self, order: orders.Submit) -> None:
@@ -65,6 +72,9 @@ class Dispatch(Stage):
         number = self._journal.open_attempt(self._ledger.ids[job], key, request)
         self._live[key] = Live(job, number, destination, request, plan, retry=order.retry)
         report.attempts += 1
+        if self._voided.get(job):
+            self._observer.tell(self._voided[job], "retried")
+            self._voided[job] = ""
         # Not written: the open attempt says as much.
         self._ledger.move(job, State.QUEUED, write=False)
         if not self._observer.may_submit(job):
@@ -91,6 +101,8 @@ class Dispatch(Stage):
     def _write(self, order: orders.Submit, plan: Plan, destination: Destination) -> "Told":
         spec = self._specs[order.job]
         attempt = self._writer.write(order, spec, plan)
+        if order.job in self._voided:
+            attempt["after_void"] = True
         if destination.provisioners and spec.options in destination.provisioners:
             destination.provisioners[spec.options].provide(attempt, spec)
         self._admission.buckets.stage(attempt, spec, destination)
@@ -98,12 +110,12 @@ class Dispatch(Stage):
 
     def _keep_told(self, key: str, live: Live, plan: Plan) -> None:
         """For `debug`, unless the runtime could. It is written anew, so a success pays nothing."""
-        if not os.path.exists(f"{self._layout.attempt(key)}/{staging.TOLD}"):
+        if not os.path.exists(f"{self._layout.attempt(key)}/{folders.SPEC}"):
             order = orders.Submit(
                 live.job, key, live.request.demand, live.request.devices, live.retry
             )
             with contextlib.suppress(OSError, ValueError):
-                staging.keep_told(self._write(order, plan, live.destination))
+                folders.keep_spec(self._write(order, plan, live.destination))
 
     def _is_out_of_date(self, plan: Plan) -> bool:
         """Whether an input has changed while the job waited for room."""
@@ -117,7 +129,13 @@ class Dispatch(Stage):
         self.hear({"format": FORMAT, "key": key, "status": status, "message": message})
 
     def cancel(self, order: orders.Cancel) -> None:
-        if live := self._live.get(order.key):
+        if (live := self._live.get(order.key)) and live.is_foreign:
+            name, owner = self._specs[order.job].name, user_name(self._layout.owner_of(order.key))
+            self._observer.tell(
+                f'the attempt of "{name}" that {owner} started goes on, as only {owner} can cancel it',
+                "foreign",
+            )
+        elif live:
             self._cancellations.setdefault(live.destination, []).append(order.key)
 
     def hear(self, news: "Start | Wait | Outcome") -> None:
@@ -129,6 +147,7 @@ class Dispatch(Stage):
         if "reason" not in news:
             self._observer.heard(live.job, news)
         if "status" not in news:
+            live.is_heard_of = True
             if "moved" in news:
                 self._admission.buckets.heard(news)  # type: ignore[arg-type]
             if "reason" in news:
@@ -160,11 +179,21 @@ class Dispatch(Stage):
         self._machine.ended(
             live.job,
             outcome["key"],
-            outcome["status"],
+            # It does not count in this run, which tries the job as it would after any failed run.
+            "unstarted" if live.inherited and self._failed_earlier(live) else outcome["status"],
             outcome.get("seconds", 1.0),
             outcome.get("peak_memory", 0),
             outcome.get("exit_code"),
         )
+
+    def _failed_earlier(self, live: Live) -> bool:
+        """Whether an inherited attempt had failed before this run began."""
+        outcome = live.outcome
+        if not outcome or outcome["status"] not in _FAILURES:
+            return False
+        if "started" in outcome and "seconds" in outcome:
+            return outcome["started"] + outcome["seconds"] < self._began
+        return not live.is_heard_of
 
     def close(self, order: orders.Close) -> None:
         live = self._live.pop(order.key)
@@ -174,7 +203,7 @@ class Dispatch(Stage):
         self._ledger.move(order.job, State.WAITING)
         if status == "ok" and self._machine.cancelled:
             return  # Finished work stays open, for the next run to collect.
-        self._journal.close_attempt(live.id, "cancelled" if status == "ok" else status, outcome)
+        self._ledger.close(live, "cancelled" if status == "ok" else status)
         if live.plan is None:
             return
         if status in ("unstarted", "withdrawn"):
@@ -184,11 +213,15 @@ class Dispatch(Stage):
             self._keep_told(order.key, live, live.plan)
         if status == "void":
             for path in live.plan.seen:
-                self._planning.contents.forget(path)
+                for each in (path, *self._planning.judge.alterations.outputs_at(path)):
+                    self._planning.contents.forget(each)
         report.key, report.exit_code = order.key, outcome.get("exit_code")
         report.logged = "logged" in outcome
         report.failure = failure_of(outcome, live.request.fingerprint)
         if self._machine.nodes[order.job].phase is not Phase.SETTLED:
-            self._observer.tell(
-                f'trying "{report.name}" again: {report.failure.message}', "retried"
-            )
+            message = f'trying "{report.name}" again: {report.failure.message}'
+            if status == "void":
+                # Not yet: if another job made the input, there will be no further attempt.
+                self._voided[order.job] = message
+            else:
+                self._observer.tell(message, "retried")

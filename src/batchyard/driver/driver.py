@@ -15,7 +15,9 @@ from batchyard.core.states import DONE, State
 from batchyard.core.units import counted
 from batchyard.journal.writer import Journal
 from batchyard.runtime.loop import Loop
+from batchyard.storage.moving import Partials
 
+from . import homes
 from .destinations import Destination
 from .dispatch import Dispatch
 from .judging import Judging
@@ -121,7 +123,11 @@ class Driver:
         elif self._give_up_at is None:
             self._give_up_at = time.monotonic() + _FORCED_WAIT
             for destination in self.planning.destinations:
-                keys = [key for key, live in self._live.items() if live.destination is destination]
+                keys = [
+                    key
+                    for key, live in self._live.items()
+                    if live.destination is destination and not live.is_foreign
+                ]
                 destination.backend.cancel(keys, force=True)
 
     def run(self) -> None:
@@ -129,6 +135,7 @@ class Driver:
         open_keys = None
         try:
             self._observer.began(self.ledger.tally)
+            Partials(self._layout.partials).remove_left()
             left = self.planning.left.values()
             if others := sum(attempt.run == self._journal.run - 1 for attempt in left):
                 self._observer.tell(
@@ -140,6 +147,9 @@ class Driver:
             self._journal.put_tally(self.ledger.tally, ended=True)
             self.ledger.commit()
             open_keys = [attempt.key for attempt in self._journal.open_attempts()]
+            self._layout.forget_owners(but=open_keys)
+            if not open_keys:
+                homes.empty_retired(self._layout)
         finally:
             for destination in self.planning.destinations:
                 destination.backend.close(open_keys)
@@ -159,6 +169,8 @@ class Driver:
             return False
         if self._log_files and self._log_files.writing:
             return True
+        if machine.cancelled and self._live and all(a.is_foreign for a in self._live.values()):
+            return False
         if machine.unsettled or machine.cancelled:
             return bool(machine.unsettled)
         return self.expects_more or bool(self._sweeping and self._sweeping.is_busy)

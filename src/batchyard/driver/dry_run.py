@@ -12,7 +12,7 @@ from batchyard.core.machine import Verdict
 from batchyard.core.spec import JobSpec
 from batchyard.core.states import State
 from batchyard.journal.reader import JournalReader
-from batchyard.runtime.staging import Slow
+from batchyard.runtime.errors import Slow
 
 from .attempts import AttemptWriter
 from .destinations import Destination

@@ -15,10 +15,11 @@ from batchyard.core.spec import JobSpec, files_of
 from batchyard.core.states import DONE, State
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Cause, Record
+from batchyard.runtime.errors import Slow
 from batchyard.runtime.files import blob_path
-from batchyard.runtime.staging import Slow
 from batchyard.storage.contents import Contents, Seen
 
+from .alterations import Alterations
 from .results import code_in_result
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ class Judge:
         self._earlier = earlier
         self._versions = versions
         self._writable: set[str] = set()
+        self.alterations = Alterations(graph, contents, reports, self._look)
         self.removed: RemovedTemps | None = None
         """None until a job with a removed `Temp` comes up."""
         self.wanted: dict[int, str] = {}
@@ -94,6 +96,8 @@ class Judge:
             seen = self._look(path for path in _read_by(spec) if path not in dropped)
             if None in seen.values() and (path := _first_missing(spec, seen, dropped)):
                 message = f'its input "{shown(path)}" does not exist'
+                return Plan(Verdict.FAIL, failure=Failure("setup", message))
+            if self._graph.parents[job] and (message := self.alterations.fault(seen)):
                 return Plan(Verdict.FAIL, failure=Failure("setup", message))
         parts = self._describe(spec, seen)
         if troubled and spec.options.always_run:
@@ -122,6 +126,7 @@ class Judge:
                 plan.verdict, plan.why = Verdict.REPEAT, self.wanted[job]
             else:
                 plan.verdict, plan.why = Verdict.REUSE, ""
+                self.alterations.expect(spec, record.outputs)
                 if record.removed:
                     self.use_removed().note(job, record)
                 return
@@ -236,7 +241,7 @@ class Judge:
             expected = expected | {blob: record.result["digest"]}
         causes = []
         for path, seen in self._look(expected).items():
-            if (seen[1] if seen else None) != expected[path]:
+            if not self._contents.holds(path, seen[1] if seen else None, expected[path]):
                 if path in record.strays:
                     causes.append(f'module "{path}" changed')
                 else:

@@ -9,7 +9,7 @@ from batchyard.core.machine import Phase, Verdict
 from batchyard.core.report import Failure
 from batchyard.core.spec import JobSpec
 from batchyard.runtime import files
-from batchyard.runtime.staging import Slow
+from batchyard.runtime.errors import Slow
 
 from .chores import Chores
 from .judge import Plan

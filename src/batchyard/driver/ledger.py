@@ -14,6 +14,7 @@ from batchyard.core.states import REASONS, State
 from batchyard.journal.rows import GraphPart, Record, Request
 from batchyard.journal.writer import Journal
 
+from . import homes
 from .destinations import Destination
 from .judge import Plan
 from .planning import Planning
@@ -32,6 +33,9 @@ class Live(Struct, gc=False):
     plan: Plan | None = None
     """An inherited attempt has none unless it is adopted."""
     inherited: bool = False
+    is_foreign: bool = False
+    """Whether it is another user's, so that it cannot be cancelled."""
+    is_heard_of: bool = False
     outcome: "Outcome | None" = None
     retry: int = 0
 
@@ -57,6 +61,8 @@ class Ledger:
         self.plans: dict[int, tuple[Plan, float]] = {}
         """For each job that waits for room, with the time when it was judged."""
         self.live: dict[str, Live] = {}
+        self._spent: list[str] = []
+        """The output folders of attempts that the next commit closes."""
         self._journal = journal
         self._planning = planning
         self._specs = planning.graph.jobs
@@ -125,6 +131,7 @@ class Ledger:
         record = Record(Raw(plan.fingerprint), outcome["key"], seconds, result=report.result)
         if "outputs" in outcome:
             record.outputs = [made[1] if made else None for made in outcome["outputs"]]
+            self._planning.judge.alterations.expect(spec, record.outputs)
             if (layout := self._journal.layout).elsewhere:
                 record.temps = layout.elsewhere.get(layout.temp(spec.name), "")
         if spec.call and spec.call.parts is not NO_PARTS and self._journal.durable:
@@ -139,9 +146,18 @@ class Ledger:
             record.memory = (spec.options.memory_bytes, live.request.demand.memory)
         self.tally.time(spec.group, seconds)
         self._journal.put_record(self.ids[live.job], record)
-        self._journal.close_attempt(live.id, "ok", outcome)
+        self.close(live, "ok")
         # At once, so that no commit can close the attempt without the record.
         self.move(live.job, State.SUCCEEDED)
 
+    def close(self, live: Live, status: str) -> None:
+        assert live.outcome
+        self._journal.close_attempt(live.id, status, live.outcome)
+        if live.outcome["status"] == "ok" and "private" in live.outcome:
+            self._spent.append(self._journal.layout.rebased(live.outcome["private"]))
+
     def commit(self) -> None:
         self._journal.commit(self._planning.contents.take_changes())
+        # Only now: an open attempt's folder must not become another attempt's.
+        while self._spent:
+            homes.release(self._spent.pop())

@@ -17,6 +17,7 @@ from batchyard.journal.layout import Layout
 from batchyard.journal.lock import live_owner
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import OpenAttempt
+from batchyard.journal.sharing import user_name
 from batchyard.journal.writer import Journal
 from batchyard.runtime.files import write_whole
 from batchyard.runtime.loop import Loop
@@ -125,6 +126,7 @@ def cancel_batch(layout: Layout, batch: str) -> tuple[bool, int]:
     had_driver = False
     while True:
         while owner := live_owner(layout.lock):
+            _require_own(layout, batch, owner.token)
             had_driver = True
             write_whole(layout.cancel_request, owner.token.encode())
             time.sleep(0.05)
@@ -134,10 +136,23 @@ def cancel_batch(layout: Layout, batch: str) -> tuple[bool, int]:
             return had_driver, _cancel_leftovers(journal)
 
 
+def _require_own(layout: Layout, batch: str, key: str) -> None:
+    if not layout.may_cancel(key):
+        owner = user_name(layout.owner_of(key))
+        raise BatchyardError(
+            f'batch "{batch}" has jobs of {owner}, and only {owner} can cancel those'
+        )
+
+
 def _cancel_leftovers(journal: Journal) -> int:
     run, attempts = journal.last_run(), journal.open_attempts()
     if run is None or (run.ended and not attempts):
         return 0
+    layout, left = journal.layout, attempts
+    attempts = [attempt for attempt in left if layout.may_cancel(attempt.key)]
+    foreign = [attempt for attempt in left if not layout.may_cancel(attempt.key)]
+    news = _news(journal, foreign)
+    going_on = [attempt for attempt in foreign if "status" not in news.get(attempt.key, {})]
     outcomes: dict[str, Any] = {}
     loop = Loop()
     with _found(journal, attempts, loop, read_only=False) as found:
@@ -146,6 +161,9 @@ def _cancel_leftovers(journal: Journal) -> int:
         while len(outcomes) < len(attempts):
             loop.turn(0.02)
             outcomes |= {r["key"]: r for backend in found for r in backend.poll() if "status" in r}
+    if going_on:
+        _require_own(layout, run.batch, going_on[0].key)
+    attempts, outcomes = left, news | outcomes
     # Finished work stays open, for the next run to collect.
     ended = [attempt for attempt in attempts if outcomes[attempt.key]["status"] != "ok"]
     for attempt in ended:

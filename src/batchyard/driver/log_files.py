@@ -9,8 +9,10 @@ from typing import Any
 from batchyard.backends.logs import STREAMS
 from batchyard.core.errors import explained
 from batchyard.core.states import State
+from batchyard.journal.sharing import group_of
 from batchyard.runtime import files
-from batchyard.storage.publishing import Publisher
+from batchyard.storage.moving import Mover, Partials
+from batchyard.storage.publishing import Move, Publisher
 
 from .stage import Stage
 
@@ -21,9 +23,9 @@ class LogFiles(Stage):
         self.writing: set[int] = set()
         """The run waits for these jobs' logs."""
         self._again: set[int] = set()
-        self._publisher = Publisher(
-            self._layout.absolute, self._planning.contents, self._tell_of_move
-        )
+        layout, contents = self._layout, self._planning.contents
+        mover = Mover(Partials(layout.partials), group_of(layout.state))
+        self._publisher = Publisher(layout.absolute, contents, mover, self._tell_of_move)
 
     def settled(self, job: int) -> None:
         """A reused job gets its log too, since `log` may be new or the file deleted."""
@@ -49,7 +51,7 @@ class LogFiles(Stage):
                 for part in parts:
                     with open(part, "rb") as stream:
                         shutil.copyfileobj(stream, log)
-            self._publisher.publish([(path, (joined, files.digest_path(joined)))], verify=False)
+            self._publisher.publish([Move(path, (joined, files.digest_path(joined)))], verify=False)
         finally:
             files.remove(joined)
             with contextlib.suppress(OSError):

@@ -13,6 +13,7 @@ from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record
 from batchyard.storage.contents import Contents
+from batchyard.storage.listings import Listings
 
 from .admission import Admission
 from .destinations import Destination, Destinations
@@ -26,7 +27,8 @@ class Planning:
         self.reports, self.earlier = settings.reports, settings.earlier
         self.has_other_files = settings.has_other_files
         self.stored = journal.jobs()
-        self.contents = Contents(layout.absolute, journal.files(boot_id()))
+        listings = Listings(layout.made_names, context.read_only)
+        self.contents = Contents(layout.absolute, journal.files(boot_id()), listings)
         self.destinations = Destinations(settings.find_target, context)
         self.admission = Admission(layout, self.destinations, self.contents)
         self.graph = self.admission.graph

@@ -1,15 +1,21 @@
 """Answers `Publish`: puts an attempt's outputs in place, and books its success."""
 
+import contextlib
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from batchyard.core import instructions as orders
-from batchyard.core.errors import explained
+from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.report import Failure
 from batchyard.core.spec import files_of
-from batchyard.runtime.staging import Slow
-from batchyard.storage.publishing import NotWhole, Publisher
+from batchyard.journal.layout import layouts_in
+from batchyard.journal.lock import boot_id
+from batchyard.journal.reader import JournalReader
+from batchyard.journal.sharing import group_of
+from batchyard.runtime.errors import Slow
+from batchyard.storage.moving import Mover, Partials
+from batchyard.storage.publishing import Move, NotWhole, Publisher
 
 from .stage import Stage
 
@@ -23,7 +29,11 @@ class Publication(Stage):
     def __init__(self, *shared: Any) -> None:
         super().__init__(*shared)
         contents = self._planning.contents
-        self._publisher = Publisher(self._layout.absolute, contents, self._tell_of_move)
+        layout = self._layout
+        mover = Mover(Partials(layout.partials), group_of(layout.state))
+        self._publisher = Publisher(
+            layout.absolute, contents, mover, self._tell_of_move, self._warn_if_shared
+        )
 
     def publish(self, order: orders.Publish) -> None:
         live = self._live[order.key]
@@ -35,8 +45,8 @@ class Publication(Stage):
             self._loop.offload(steps[0], done, crew=self._admission.use_buckets().movers)
             return
         if "outputs" in live.outcome:
-            paths = [path for _, _, path in files_of(spec.outputs)]
-            moves = list(zip(paths, live.outcome["outputs"], strict=True))
+            outputs = zip(files_of(spec.outputs), live.outcome["outputs"], strict=True)
+            moves = [Move(path, made, file.stem) for (_, file, path), made in outputs]
             self._journal.lock.check()
             # What a revived job has made the same is left in place: others may be reading it.
             verify = live.inherited or order.job in self._planning.judge.reopened
@@ -88,3 +98,23 @@ class Publication(Stage):
                 # Its record stands, so the next run plans from what is there now.
                 report.failure = Failure("setup", _OTHER_FILES)
         self._machine.published(job, key, "failed" if report.failure else "ok")
+
+    @cached_property
+    def _other_publishers(self) -> dict[str, str]:
+        """For each path that another batch of the project has published, that batch's name."""
+        found: dict[str, str] = {}
+        for layout in layouts_in(self._layout.root):
+            if layout.folder != self._layout.folder:
+                with contextlib.suppress(BatchyardError), JournalReader(layout) as journal:
+                    if run := journal.last_run():
+                        known = journal.files(boot_id()).items()
+                        found |= {path: run.batch for path, (_, _, made) in known if made}
+        return found
+
+    def _warn_if_shared(self, path: str) -> None:
+        if other := self._other_publishers.get(path):
+            message = (
+                f'warning: batch "{other}" has published "{path}" too, so each of the two runs '
+                "again after the other has changed it; give each its own path"
+            )
+            self._loop.post(partial(self._observer.tell, message, "warning"))

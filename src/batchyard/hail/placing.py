@@ -1,6 +1,7 @@
 """Says where in its scratch folder a job finds what it reads.
 
 A job never gets the original's own path: Hail's jobs move, delete and index their inputs.
+`stage_in` gives it directories of its own, and its script gives those the names that Hail would.
 """
 
 from pathlib import PurePosixPath

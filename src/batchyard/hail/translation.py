@@ -87,6 +87,8 @@ class Translation:
             "outputs": {OUTPUT: batchyard.Temp("files/")},
             **options_of(job._options, self._backend, self.target),
         }
+        if placing.files:
+            common["stage_in"] = "link"
         reads = [self._identity(read) for read in job._reads.values()]
         reads += [self.handles[parent].name for parent in parents]
         if isinstance(job, BashJob):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from batchyard.journal.layout import Layout
 from batchyard.journal.lock import Lock, live_owner
 from batchyard.runtime import files, script
+from batchyard.runtime.errors import Refusal
 from batchyard.runtime.interpreter import CHANNEL
 from batchyard.runtime.keeper import calls, entry, mounts, requirements, secrets
 from batchyard.runtime.keeper.binds import Binds
@@ -21,7 +22,6 @@ from batchyard.runtime.keeper.order import Order
 from batchyard.runtime.keeper.undo import undo_all
 from batchyard.runtime.processes import Table, Tree
 from batchyard.runtime.runner import inheritable
-from batchyard.runtime.staging import Refusal
 
 from . import prompt
 
@@ -111,7 +111,7 @@ class _Contained(Contained):
             lines = (
                 entry.call_lines(command, box) if "call" in attempt else prompt.shell_lines(order)
             )
-            start = entry.shell_entry(box, lines, variables, first, self._secrets, attended=True)
+            start = entry.shell_entry(order, lines, variables, first, self._secrets, attended=True)
         # The terminal has stdin, so the secrets come in a file, which is not in the workdir.
         greeting = f"{secrets.private_folder(order)}/greeting"
         files.write_whole(greeting, start.greeting)

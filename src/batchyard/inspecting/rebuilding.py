@@ -19,7 +19,8 @@ from batchyard.core.spec import STATE_FOLDER
 from batchyard.core.states import DONE
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import AttemptRow
-from batchyard.runtime import FORMAT, files, staging
+from batchyard.runtime import FORMAT, files
+from batchyard.runtime.attempt import folders, inputs, outputs
 from batchyard.runtime.checkpoints import Checkpoint
 from batchyard.runtime.downloads import LISTED, Downloads, Links, Wanted, local_stamp
 from batchyard.runtime.keeper import engines
@@ -43,7 +44,7 @@ def failed_attempt(story: Story, number: int | None) -> AttemptRow:
             raise InvalidInput(f'attempt {number} of job "{name}" {state}; name one that failed')
         return attempt
     for attempt in reversed(story.attempts):
-        is_kept = os.path.exists(f"{story.layout.attempt(attempt.key)}/{staging.TOLD}")
+        is_kept = os.path.exists(f"{story.layout.attempt(attempt.key)}/{folders.SPEC}")
         if attempt.status not in (None, "ok") and (is_kept or attempt.status != "cancelled"):
             return attempt
     raise InvalidInput(
@@ -70,7 +71,7 @@ class Rebuilding:
         return transfers_for(self._layout.root, self._target[1])
 
     def _told(self) -> "Attempt":
-        path = f"{self._layout.attempt(self._row.key)}/{staging.TOLD}"
+        path = f"{self._layout.attempt(self._row.key)}/{folders.SPEC}"
         settings, buckets = (None, None) if os.path.exists(path) else self._target
         data = b""
         while more := read_file(self._layout, settings, path, len(data), buckets):
@@ -129,9 +130,10 @@ class Rebuilding:
         self._copy_checkpoint(attempt)
         os.makedirs(f"{folder}/outputs")
         os.makedirs(f"{folder}/scratch")
-        staging.make_folders(attempt, f"{folder}/outputs")
+        outputs.make_folders(attempt, f"{folder}/outputs")
+        inputs.prepare_places(attempt)
         self._copy_files(attempt)
-        return attempt
+        return inputs.side_by_side(attempt, folder)
 
     def _place_call(self, attempt: "Attempt") -> None:
         blobs = attempt["call"]["blobs"] = self._layout.blobs
@@ -203,7 +205,7 @@ class Rebuilding:
         reads = attempt.get("reads", [])
         attempt["reads"] = [read for read in reads if read[0][0] == "/" and self._is_there(*read)]
         if far := [read for read in reads if read[0][0] != "/"]:
-            links = Links(f"{self._folder}/inputs", lambda location: location[0] != "/")
+            links = Links(f"{self._folder}/fetched", lambda location: location[0] != "/")
             fetched = self._transfers.flow.each(lambda read: self._download(*read), far)
             for (url, _, _), found in zip(far, fetched, strict=True):
                 if found:
@@ -224,7 +226,7 @@ class Rebuilding:
                 source = found[0]
             elif source[0] != "/" or not self._is_there(source, "", digest):
                 continue
-            staging.copy_project_file(source, f"{self._folder}/scratch/{relative}")
+            inputs.copy_project_file(source, f"{self._folder}/scratch/{relative}")
 
     def _copy_checkpoint(self, attempt: "Attempt") -> None:
         if real := attempt.get("checkpoint"):

@@ -11,6 +11,7 @@ from .filesystem import Sharing, sharing_of
 from .layout import Layout
 from .lock import live_owner
 from .rows import SCHEMA, VERSION
+from .sharing import require_access
 
 
 def damaged(path: str, cause: object) -> BatchyardError:
@@ -82,6 +83,8 @@ def open_to_write(path: str, sharing: Sharing) -> sqlite3.Connection:
         for suffix in ("-wal", "-shm", "-journal"):
             if os.path.exists(path + suffix):
                 os.unlink(path + suffix)
+        # SQLite's own files are never writable by a group. Its logs take this one's mode.
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o666))
     no_locks = sharing is Sharing.LOCKS_DO_NOT_SPAN
     try:
         database = _connect(path, "mode=rwc")
@@ -103,8 +106,12 @@ def open_to_write(path: str, sharing: Sharing) -> sqlite3.Connection:
     return database
 
 
-def open_to_read(layout: Layout) -> sqlite3.Connection:
-    """Leaves no trace. A batch that has never run reads as an empty journal."""
+def open_to_read(layout: Layout, is_locked: bool = False) -> sqlite3.Connection:
+    """Leaves no trace. A batch that has never run reads as an empty journal.
+
+    `is_locked` says that the caller has the batch's lock, so that nobody is writing.
+    """
+    require_access(layout.state)
     path = layout.journal
     if not os.path.exists(path):
         return in_memory()
@@ -112,7 +119,7 @@ def open_to_read(layout: Layout) -> sqlite3.Connection:
         os.path.exists(path + suffix) and os.path.getsize(path + suffix)
         for suffix in ("-wal", "-journal")
     )
-    if live_owner(layout.lock):
+    if not is_locked and live_owner(layout.lock):
         query = "mode=ro"
     elif not unfinished:
         query = "immutable=1"

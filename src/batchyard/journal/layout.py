@@ -6,6 +6,8 @@ from hashlib import sha256
 
 from batchyard.core.spec import STATE_FOLDER
 
+from .sharing import group_of, require_access
+
 _SAFE = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_.")
 _ATTEMPTS_PER_FOLDER = 1000
 
@@ -20,6 +22,7 @@ def folder_name(name: str) -> str:
 
 def make_state_folder(folder: str) -> None:
     """Make `.batchyard/`, private and out of git. One that exists keeps its permissions."""
+    require_access(folder)
     os.makedirs(folder, mode=0o700, exist_ok=True)
     if not os.path.exists(f"{folder}/.gitignore"):
         with open(f"{folder}/.gitignore", "w") as file:
@@ -57,6 +60,12 @@ class Layout:
         self.cancel_request = f"{self.folder}/cancel"
         self.workdir = f"{self.folder}/work"
         self.blobs = f"{self.workdir}/blobs"
+        self.homes = f"{self.workdir}/jobs"
+        """Holds the scratch and output folders of attempts that run, or that were lost."""
+        self.partials = f"{self.workdir}/partials"
+        self.made_names = f"{self.folder}/listings"
+        self.owners = f"{self.folder}/owners"
+        """In a shared project: a file for each run, named by its token and owned by its user."""
         self.downloads = f"{self.workdir}/downloads"
         self.elsewhere: dict[str, str] = {}
         """For each folder from `temp` whose files are in a bucket, its URL."""
@@ -67,10 +76,6 @@ class Layout:
         self._name = folder
         self._own_mark = ""
         self._prefixes: set[str] = set()
-
-    def make(self) -> None:
-        make_state_folder(self.state)
-        os.makedirs(self.workdir, exist_ok=True)
 
     def absolute(self, path: str) -> str:
         """Where a spec's path is: at an absolute path, or at a URL."""
@@ -156,6 +161,34 @@ class Layout:
         token, _, number = key.rpartition("-")
         return f"{self.workdir}/attempts/{token}/{int(number) // _ATTEMPTS_PER_FOLDER}/{number}"
 
+    def home(self, job: str) -> str:
+        """How the paths of a job's scratch and output folders begin."""
+        # The name alone stands on a node's own disk, where other projects' jobs have theirs.
+        name = sha256(os.fsencode(self.folder) + b"\0" + job.encode()).hexdigest()[:16]
+        return f"{self.homes}/{name}"
+
+    def owner_of(self, key: str) -> int:
+        """The id of the user whose run an attempt, or a token, belongs to."""
+        if group_of(self.state) is None:
+            return os.geteuid()
+        mark = f"{self.owners}/{key.partition('-')[0]}"
+        return os.stat(mark if os.path.exists(mark) else self.state).st_uid
+
+    def owners_of_runs(self) -> set[int]:
+        """The ids of all users who may have attempts open."""
+        return {os.geteuid(), *map(self.owner_of, ["none", *self._owned_runs()])}
+
+    def _owned_runs(self) -> list[str]:
+        return os.listdir(self.owners) if os.path.isdir(self.owners) else []
+
+    def forget_owners(self, but: Collection[str]) -> None:
+        """Keep only the owners of the attempts with these keys."""
+        for token in set(self._owned_runs()).difference(key.partition("-")[0] for key in but):
+            os.unlink(f"{self.owners}/{token}")
+
+    def may_cancel(self, key: str) -> bool:
+        return os.geteuid() in (0, self.owner_of(key))
+
     def checkpoints(self, job: str) -> str:
         """The folder that holds a job's checkpoint, under its fingerprint."""
         digest = sha256(job.encode()).hexdigest()
@@ -164,6 +197,7 @@ class Layout:
 
 def layouts_in(root: str) -> list[Layout]:
     """The batches that have run in a project's folder."""
+    require_access(os.path.join(root, STATE_FOLDER))
     try:
         names = sorted(os.listdir(os.path.join(root, STATE_FOLDER)))
     except (FileNotFoundError, NotADirectoryError):

@@ -116,7 +116,8 @@ def live_owner(path: str) -> Owner | None:
 class Lock:
     """Taking it raises `BatchBusy` while a live process has it. `what` begins that message."""
 
-    def __init__(self, path: str, what: str, token: str) -> None:
+    def __init__(self, path: str, what: str, token: str, may_be_unnamed: bool = False) -> None:
+        self._may_be_unnamed, self._is_unnamed = may_be_unnamed, False
         self.sharing = sharing_of(os.path.dirname(path))
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         self._path, self._what = path, what
@@ -156,10 +157,20 @@ class Lock:
         inode = os.fstat(self.descriptor).st_ino if spans else 0
         owner = Owner(*where, token, bool(locked), spans, inode)
         if spans and locked:
-            self._write(owner)
+            # The file lock alone keeps others out, so that `clean` can work on a full disk.
+            self._is_unnamed = not self._try_write(owner)
         else:
             self._write_alone(owner, earlier)
         return owner
+
+    def _try_write(self, owner: Owner) -> bool:
+        try:
+            self._write(owner)
+        except OSError as error:
+            if not (self._may_be_unnamed and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+                raise
+            return False
+        return True
 
     def _write(self, owner: Owner) -> None:
         text = msgspec.json.encode(owner)
@@ -211,6 +222,8 @@ class Lock:
 
     def check(self) -> None:
         """Call before a write. An owner that was stopped for long may have been replaced."""
+        if self._is_unnamed:
+            return
         if time.time() - self._renewed > LEASE / 3 and not self._renew():
             raise BatchyardError(f"{self._what} was taken over by another driver; this one stops")
 

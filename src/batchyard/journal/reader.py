@@ -43,10 +43,12 @@ def _report(
 
 
 class JournalReader:
-    def __init__(self, layout: Layout, database: sqlite3.Connection | None = None) -> None:
+    def __init__(
+        self, layout: Layout, database: sqlite3.Connection | None = None, is_locked: bool = False
+    ) -> None:
         self.layout = layout
         with explaining(layout.journal):
-            self._database = database or open_to_read(layout)
+            self._database = database or open_to_read(layout, is_locked)
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """Writes a journal. Changes are gathered, and one commit makes them all durable."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -10,12 +11,14 @@ from msgspec import json
 from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.report import Report, Tally
 from batchyard.core.targets import Target
+from batchyard.runtime.files import write_whole
 
 from .database import explaining, in_memory, open_to_write
-from .layout import Layout
+from .layout import Layout, make_state_folder
 from .lock import Lock, boot_id
 from .reader import JournalReader
 from .rows import Ending, GraphPart, Record, Request
+from .sharing import creating_for_group, group_of
 
 if TYPE_CHECKING:
     from batchyard.runtime.formats import Outcome
@@ -33,29 +36,33 @@ INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO
 class Journal(JournalReader):
     """Making one takes the batch's lock. A journal that is not `durable` is kept in memory."""
 
-    def __init__(self, layout: Layout, batch: str, durable: bool = True) -> None:
+    def __init__(
+        self, layout: Layout, batch: str, durable: bool = True, lock: Lock | None = None
+    ) -> None:
+        """A caller that gives its own `lock` also releases that."""
         self.token = os.urandom(4).hex()
         self.run = 0
         self.durable = durable
         self._batch = batch
         self._last_job = self._last_attempt = 0
-        try:
-            layout.make()
-            self.lock = Lock(layout.lock, f'batch "{batch}"', self.token)
-        except OSError as error:
-            raise BatchyardError(f"cannot keep a journal: {explained(error)}") from None
-        try:
-            with explaining(layout.journal):
-                database = (
-                    open_to_write(layout.journal, self.lock.sharing) if durable else in_memory()
-                )
+        with contextlib.ExitStack() as stack:
+            try:
+                make_state_folder(layout.state)
+                stack.enter_context(creating_for_group(layout.state))
+                os.makedirs(layout.workdir, exist_ok=True)
+                self.lock = lock or Lock(layout.lock, f'batch "{batch}"', self.token)
+                if not lock:
+                    stack.callback(self.lock.release)
+                with explaining(layout.journal):
+                    sharing = self.lock.sharing
+                    database = open_to_write(layout.journal, sharing) if durable else in_memory()
+            except OSError as error:
+                raise BatchyardError(f"cannot keep a journal: {explained(error)}") from None
             super().__init__(layout, database)
             self._last_job, self._last_attempt = self._rows(
                 "SELECT (SELECT coalesce(max(id), 0) FROM jobs), coalesce(max(id), 0) FROM attempts"
             )[0]
-        except BaseException:
-            self.lock.release()
-            raise
+            self._held = stack.pop_all()
         self._jobs: dict[int, tuple[str, Report]] = {}
         self._records: dict[int, bytes] = {}
         self._opened: list[tuple[Any, ...]] = []
@@ -65,14 +72,14 @@ class Journal(JournalReader):
         self._targets: dict[str, Target] = {}
 
     def __exit__(self, *exception: object) -> None:
-        try:
+        with self._held:
             self._database.close()
-        finally:
-            self.lock.release()
 
     def begin_run(self) -> None:
         now, last = time.time(), self.last_run()
         self.run = last.id + 1 if last else 1
+        if group_of(self.layout.state) is not None:
+            write_whole(f"{self.layout.owners}/{self.token}", b"")
         if (doubtful := self._doubtful_since(boot_id())) < float("inf"):
             self._statements.append(("UPDATE files SET stamp = '' WHERE seen >= ?", (doubtful,)))
         row = (self.run, self._batch, self.token, os.uname().nodename, boot_id(), os.getpid())

@@ -16,6 +16,7 @@ TARGET_VARIABLE = "BATCHYARD_ON"
 MOST_BYTES = MIB
 MOST_DEPTH = 20
 _KEY_PART = "\"[^\"]*\"|'[^']*'|[^.]+"
+_TOP_KEYS = ("default", "group", "targets", "buckets")
 
 Key = tuple[str, ...]
 """A setting's path within its target: `("partition",)` or `("defaults", "memory")`."""
@@ -36,6 +37,8 @@ class Settings(NamedTuple):
     default: Setting | None
     targets: dict[str, dict[Key, Setting]]
     buckets: dict[Key, Setting]
+    group: Setting | None = None
+    """The Unix group that shares the project."""
 
     def choose(self, on: str | None, environ: Mapping[str, str]) -> Setting:
         """The name of a run's target."""
@@ -71,7 +74,7 @@ def _is_trusted(path: str, root: str) -> bool:
 def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
     paths = [path for path in (user_file(environ), project_file(root)) if path]
     files = [path for path in dict.fromkeys(paths) if os.path.isfile(path)]
-    default = None
+    default = group = None
     buckets: dict[Key, Setting] = {}
     faults: list[str] = []
     targets: dict[str, dict[Key, Setting]] = {}
@@ -81,7 +84,7 @@ def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
         except InvalidInput as error:
             faults += error.faults
             continue
-        default = found.default or default
+        default, group = found.default or default, found.group or group
         buckets |= found.buckets
         for name, settings in found.targets.items():
             below = targets.get(name, {})
@@ -90,7 +93,7 @@ def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
             targets[name] = settings if len(backends) > 1 else overlaid(below, settings)
     if faults:
         raise InvalidInput(*faults)
-    return Settings(files, default, targets, buckets)
+    return Settings(files, default, targets, buckets, group)
 
 
 def overlaid(below: Mapping[Key, Setting], above: Mapping[Key, Setting]) -> dict[Key, Setting]:
@@ -159,10 +162,8 @@ def _read_file(path: str, label: str) -> Settings:
         return f"{label}, line {line}" if line else label
 
     faults = []
-    for name in document.keys() - {"default", "targets", "buckets"}:
-        hint = (
-            nearest(name, ("default", "targets", "buckets")) or "; settings go under [targets.NAME]"
-        )
+    for name in document.keys() - _TOP_KEYS:
+        hint = nearest(name, _TOP_KEYS) or "; settings go under [targets.NAME]"
         if name == "defaults":
             hint = "; defaults for jobs go under [targets.NAME.defaults]"
         if name == "jobs":
@@ -171,6 +172,9 @@ def _read_file(path: str, label: str) -> Settings:
     default = document.get("default")
     if not isinstance(default, str | None):
         faults.append(f'{origin("default")}: default must name a target, as in default = "local"')
+    group = document.get("group")
+    if type(group) not in (str, int, type(None)) or group == "":
+        faults.append(f'{origin("group")}: group must name a Unix group, as in group = "lab"')
     tables = document.get("targets", {})
     targets: dict[str, dict[Key, Setting]] = {}
     for name, table in tables.items() if isinstance(tables, dict) else [("NAME", None)]:
@@ -180,6 +184,11 @@ def _read_file(path: str, label: str) -> Settings:
         targets[name] = {
             key: Setting(value, origin("targets", name, *key)) for key, value in _leaves(table, ())
         }
+        if ("group",) in targets[name]:
+            place = targets[name]["group",].origin
+            faults.append(
+                f"{place}: group is for the whole project; move it above the first [table]"
+            )
         # TOML puts a line at the file's end in the last table, and jobs would run elsewhere.
         for key in targets[name].keys() & {("default",), ("defaults", "default")}:
             faults.append(
@@ -191,7 +200,26 @@ def _read_file(path: str, label: str) -> Settings:
     leaves = _leaves({"buckets": document.get("buckets", {})}, ())
     buckets = {key[1:] or ("",): Setting(value, origin(*key)) for key, value in leaves}
     chosen = Setting(default, origin("default")) if default else None
-    return Settings([path], chosen, targets, buckets)
+    shared_by = None if group is None else Setting(group, origin("group"))
+    return Settings([path], chosen, targets, buckets, shared_by)
+
+
+def group_id(setting: Setting) -> int:
+    """Raises `InvalidInput` unless it is a group that this process is in."""
+    import grp
+
+    name = str(setting.value)
+    try:
+        number = int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+    except (KeyError, ValueError):
+        ours = (group.gr_name for group in grp.getgrall() if group.gr_gid in os.getgroups())
+        hint = nearest(name, ours)
+        raise InvalidInput(
+            f"{setting.origin}: there is no Unix group {quoted(name)}{hint}"
+        ) from None
+    if os.geteuid() and number not in (os.getegid(), *os.getgroups()):
+        raise InvalidInput(f"{setting.origin}: you are not in the Unix group {quoted(name)}")
+    return number
 
 
 def _explain(error: Exception, label: str, text: str) -> str:

@@ -17,19 +17,13 @@ if TYPE_CHECKING:
 LIFELINE = 97
 """Every descendant inherits this end of a pipe, so the other end tells when all are gone."""
 _DEFAULT_SIGNALS = (SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGXFSZ)
-_TAIL = 4096
+_HEAD, _TAIL = 1024, 4096
+CUT = "\n[...]\n"
+"""In the excerpt of a long stderr, between its start and its end."""
 
 
-def reserve_descriptors(jobs: int, *numbers: int) -> None:
-    """Make room for the pipes of `jobs` children, none on a number that a child is given."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 128 + 10 * min(jobs, 10_000)
-    if 0 <= soft < wanted:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
-        )
+def reserve_descriptors(*numbers: int) -> None:
+    """Keep the pipes of children off the numbers that a child is given."""
     for number in (LIFELINE, *numbers):
         os.dup2(0, number, inheritable=False)
 
@@ -38,7 +32,8 @@ class Logs:
     """An attempt's stdout and stderr files, each made when it gets its first byte."""
 
     def __init__(self, folder: str) -> None:
-        self.tail = b""
+        self._head = self._tail = b""
+        self._size = 0
         self.used = False
         self._folder = folder
         self._files: dict[str, int] = {}
@@ -46,7 +41,9 @@ class Logs:
     def write(self, stream: str, data: bytes) -> None:
         self.used = True
         if stream == "stderr":
-            self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
+            self._head += data[: _HEAD - len(self._head)]
+            self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
+            self._size += len(data)
         try:
             if stream not in self._files:
                 os.makedirs(self._folder, exist_ok=True)
@@ -55,10 +52,20 @@ class Logs:
             while data:
                 data = data[os.write(self._files[stream], data) :]
         except OSError:
-            # A full disk costs the log, not the job, and the tail still explains a failure.
+            # A full disk costs the log, not the job, and the excerpt still explains a failure.
             return
 
+    def excerpt(self) -> str:
+        """The start and the end of stderr."""
+        before = self._size - len(self._tail)
+        text = self._head[:before] + CUT.encode() * (before > len(self._head)) + self._tail
+        return text.decode(errors="replace")
+
     def close(self) -> None:
+        self.close_files()
+
+    def close_files(self) -> None:
+        """A later `write` opens them again."""
         while self._files:
             os.close(self._files.popitem()[1])
 

@@ -10,6 +10,7 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import files
+from .script import mapped
 from .stores.base import Changed, Listing, StoreError, split, stamp_of
 from .transfers import Transfers
 
@@ -86,12 +87,7 @@ class Links:
         return link
 
     def localised(self, value: Value) -> Value:
-        def local(item: str | None) -> str | None:
-            return self._path_of(item) if item and self._is_far(item) else item
-
-        if isinstance(value, dict):
-            return {"keys": value["keys"], "items": list(map(local, value["items"]))}
-        return list(map(local, value)) if isinstance(value, list) else local(value)
+        return mapped(value, lambda item: self._path_of(item) if self._is_far(item) else item)
 
 
 class Downloads:

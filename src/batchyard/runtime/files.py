@@ -11,7 +11,7 @@ from hashlib import sha256
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Collection, Iterator
 
     from .formats import Attempt
 
@@ -43,7 +43,10 @@ def digest_file(path: str, status: os.stat_result) -> str:
 
 
 def walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
-    """All below `top`, by relative path in a fixed order. Links are followed if they can be."""
+    """All below `top`, by relative path in a fixed order.
+
+    Links are followed if they can be, but not to a folder that they lie in.
+    """
     root = os.stat(top)
     stack = [("", frozenset({(root.st_dev, root.st_ino)}))]
     while stack:
@@ -58,12 +61,37 @@ def walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
                 status = os.lstat(path)
             yield folder + name, status
             if stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in above:
-                stack.append((f"{folder}{name}/", above | {(status.st_dev, status.st_ino)}))
+                if not (os.path.islink(path) and _leads_above(path, top)):
+                    stack.append((f"{folder}{name}/", above | {(status.st_dev, status.st_ino)}))
 
 
-def digest_tree(top: str, file_digest: Callable[[str, os.stat_result], str] = digest_file) -> str:
+def _leads_above(link: str, top: str) -> bool:
+    return os.path.realpath(top).startswith(os.path.realpath(link).rstrip("/") + "/")
+
+
+def mirror(source: str, target: str, place: Callable[[str, str], object]) -> None:
+    """Make `target` like `source`, with folders of its own and each file put there by `place`."""
+    members = [("", os.stat(source))]
+    if os.path.isdir(source):
+        members += [("/" + name, status) for name, status in walk(source)]
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    for name, status in members:
+        if stat.S_ISDIR(status.st_mode):
+            os.makedirs(target + name, exist_ok=True)
+        elif stat.S_ISREG(status.st_mode) and not os.path.lexists(target + name):
+            place(source + name, target + name)
+
+
+def digest_tree(
+    top: str,
+    file_digest: Callable[[str, os.stat_result], str] = digest_file,
+    only: Collection[str] | None = None,
+) -> str:
+    """With `only`, as if the directory held no other names."""
     digest = sha256()
     for name, status in walk(top):
+        if only is not None and name not in only:
+            continue
         part = "/" if stat.S_ISDIR(status.st_mode) else file_digest(f"{top}/{name}", status)
         digest.update(os.fsencode(f"{name}\0{part}\0"))
     return DIRECTORY + digest.hexdigest()
@@ -84,6 +112,35 @@ def digest_path(path: str) -> str:
     return digest_tree(path) if stat.S_ISDIR(status.st_mode) else digest_file(path, status)
 
 
+def umask() -> int:
+    """This process's umask. For an instant, files that other threads create are private."""
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def make_writable(path: str) -> int:
+    """Give the owner of a file or folder full use of it. Returns the mode that it had."""
+    mode = os.lstat(path).st_mode
+    wanted = stat.S_IRWXU if stat.S_ISDIR(mode) else stat.S_IRUSR | stat.S_IWUSR
+    if mode & wanted != wanted:
+        os.chmod(path, stat.S_IMODE(mode) | wanted)
+    return stat.S_IMODE(mode)
+
+
+class Writable:
+    """Within a `with`, a read-only folder can be changed."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def __enter__(self) -> None:
+        self._mode = make_writable(self._folder)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(self._folder, self._mode)
+
+
 def remove(path: str) -> None:
     """Remove a file or a whole folder, read-only parts too. It need not exist."""
     try:
@@ -94,14 +151,16 @@ def remove(path: str) -> None:
         return
     import shutil
 
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.lexists(path):
-        os.chmod(path, 0o700)
-        for folder, names, _ in os.walk(path):
-            for name in names:
-                if not os.path.islink(f"{folder}/{name}"):
-                    os.chmod(f"{folder}/{name}", 0o700)
-        shutil.rmtree(path)
+    try:
+        shutil.rmtree(path, ignore_errors=True)
+        if os.path.lexists(path):
+            make_writable(path)
+            for folder, names, _ in os.walk(path):
+                for name in names:
+                    make_writable(f"{folder}/{name}")
+            shutil.rmtree(path)
+    except RecursionError:
+        raise OSError(0, "Folders are nested too deeply", path) from None
 
 
 def write_whole(path: str, data: bytes) -> None:

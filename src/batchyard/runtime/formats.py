@@ -139,6 +139,10 @@ class Attempt(TypedDict):
     """For its logs and, after a failure, its files. It is made only if there is something."""
     retry: NotRequired[int]
     """How many of the job's own failures came before it."""
+    home: NotRequired[str]
+    """How the paths of its scratch and output folders begin: the same in each attempt of a job."""
+    after_void: NotRequired[bool]
+    """Whether the attempt before it was void, as an input had changed."""
     script: NotRequired[str]
     call: NotRequired[Call]
     inputs: NotRequired[dict[str, Value]]
@@ -199,6 +203,8 @@ class Outcome(TypedDict):
     """To its container: `engine`, `image` as the engine knows it, `cpu`, `memory` and `devices`."""
     outputs: NotRequired[list[tuple[str, str] | None]]
     """For each of `makes`: location and digest."""
+    private: NotRequired[str]
+    """The folder of those outputs. Removing it frees its path for the job's next attempt."""
     stamps: NotRequired[dict[str, str]]
     """For each of those locations that is a URL, what vouches for the digest."""
     result: NotRequired[Result]
@@ -217,7 +223,7 @@ class Outcome(TypedDict):
     exit_code: NotRequired[int]
     message: NotRequired[str]
     stderr: NotRequired[str]
-    """The end of it."""
+    """The start and the end of it."""
     exception: NotRequired[str]
     """A pickle, in base64."""
     traceback: NotRequired[str]

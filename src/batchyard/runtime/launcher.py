@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from resource import struct_rusage
 
-    from .execution import Execution
+    from .attempt.run import Run
     from .forks import Server
     from .formats import Attempt
     from .loop import Loop
@@ -46,7 +46,7 @@ class _Interpreter:
         self, launcher: Launcher, likeness: _Likeness, child: Child, socket: int, convoy: Convoy
     ) -> None:
         self.likeness, self.child, self.convoy = likeness, child, convoy
-        self.execution: Execution | None = None
+        self.run: Run | None = None
         self.channel = Channel(launcher.loop, socket, self._receive, lambda: None)
         self.stride = 1
         """How many followers to try next time: more after a convoy that got through."""
@@ -55,9 +55,9 @@ class _Interpreter:
 
     def catch_up(self) -> None:
         """Take in the calls of its convoy that are over."""
-        if self.convoy.followers and self.execution:
+        if self.convoy.followers and self.run:
             for reply in self.convoy.replies():
-                self.execution.advance(reply, self.convoy.followers.popleft())
+                self.run.advance(reply, self.convoy.followers.popleft())
 
     def recall(self) -> None:
         """Put what it has not begun back in the queue."""
@@ -68,38 +68,36 @@ class _Interpreter:
             self.catch_up()
 
     def _receive(self, buffer: bytearray) -> None:
-        if len(buffer) < 8 + int.from_bytes(buffer[:8], "big") or not self.execution:
+        if len(buffer) < 8 + int.from_bytes(buffer[:8], "big") or not self.run:
             return
         reply = marshal.loads(buffer[8:])
         buffer.clear()
         self.recall()
         if "unforkable" in reply:
-            self._launcher.servers.rule_out(self.execution.attempt)
-            self.execution.stop("lost", reply["unforkable"], force=True)
+            self._launcher.servers.rule_out(self.run.attempt)
+            self.run.stop("lost", reply["unforkable"], force=True)
             return
         if "imported" in reply:
-            self._launcher.servers.learn(self.execution.attempt, *reply.pop("imported"))
+            self._launcher.servers.learn(self.run.attempt, *reply.pop("imported"))
         if self.child.exited:
             reply["leaving"] = True
-        if self.execution.replied(reply):
-            self.execution = None
+        if self.run.replied(reply):
+            self.run = None
             self._launcher.idle.append(self)
 
 
 class Launcher:
-    def __init__(
-        self, loop: Loop, queue: deque[Attempt], inherited: dict[str, str], jobs: int
-    ) -> None:
+    def __init__(self, loop: Loop, queue: deque[Attempt], inherited: dict[str, str]) -> None:
         """Calls at the front of `queue` may be taken along with one that is launched."""
         self.queue = queue
-        reserve_descriptors(jobs, CHANNEL, TICKETS, REPLIES)
+        reserve_descriptors(CHANNEL, TICKETS, REPLIES)
         self.loop = loop
         self.idle: list[_Interpreter] = []
         self.servers = ForkServers(loop, self._ended)
         self._inherited = inherited
         self._surroundings: dict[_Likeness, dict[bytes, bytes]] = {}
         self._programs: dict[tuple[str, str], str] = {}
-        self._shells: dict[int, Execution] = {}
+        self._shells: dict[int, Run] = {}
         self._interpreters: dict[int, _Interpreter] = {}
 
     def _surroundings_of(self, attempt: Attempt) -> dict[bytes, bytes]:
@@ -116,23 +114,23 @@ class Launcher:
             return True
         return self.servers.prepare(attempt, self._surroundings_of(attempt))
 
-    def launch(self, execution: Execution) -> Child:
-        attempt, slot = execution.attempt, execution.slot
+    def launch(self, run: Run) -> Child:
+        attempt, slot = run.attempt, run.slot
         variables = script.own_variables(attempt, f"{slot}/scratch")
         if "call" in attempt:
-            return self._call(execution, variables)
-        command, exported = script.shell_command(attempt, execution.private, slot)
+            return self._call(run, variables)
+        command, exported = script.shell_command(attempt, run.private, slot)
         command[0] = self._find(command[0], attempt)
         environment = self._surroundings_of(attempt) | _encoded(variables | exported)
         child = Child(self.loop, partial(spawn, command, environment, variables["PWD"]))
-        self._shells[child.pid] = execution
+        self._shells[child.pid] = run
         return child
 
-    def spawn(self, execution: Execution, command: list[str], inherits: dict[int, int]) -> Child:
+    def spawn(self, run: Run, command: list[str], inherits: dict[int, int]) -> Child:
         """Start a process that sees to the attempt's surroundings itself."""
-        environment = _encoded(self._inherited | script.names(execution.attempt))
-        child = Child(self.loop, partial(spawn, command, environment, execution.slot), inherits)
-        self._shells[child.pid] = execution
+        environment = _encoded(self._inherited | script.names(run.attempt))
+        child = Child(self.loop, partial(spawn, command, environment, run.slot), inherits)
+        self._shells[child.pid] = run
         return child
 
     def _find(self, program: str, attempt: Attempt) -> str:
@@ -148,8 +146,8 @@ class Launcher:
                 raise ValueError(f'its shell "{program}" is not on PATH')
         return self._programs[program, extra]
 
-    def _call(self, execution: Execution, variables: dict[str, str]) -> Child:
-        attempt = execution.attempt
+    def _call(self, run: Run, variables: dict[str, str]) -> Child:
+        attempt = run.attempt
         # Setup lines belong to one job, and so does the process that they prepare.
         is_prepared = "setup" in attempt
         alone = is_prepared or "isolate" in attempt
@@ -159,10 +157,10 @@ class Launcher:
             if memory := self._surroundings_of(attempt).get(b"BATCHYARD_MEMORY_MIB"):
                 variables["BATCHYARD_MEMORY_MIB"] = memory.decode()
             with contextlib.suppress(ChildProcessError):
-                interpreter = self._start_interpreter(execution, variables, alone, server)
+                interpreter = self._start_interpreter(run, variables, alone, server)
         if interpreter is None:
-            interpreter = self._start_interpreter(execution, variables, alone)
-        interpreter.execution = execution
+            interpreter = self._start_interpreter(run, variables, alone)
+        interpreter.run = run
         # Half at most, so that the other interpreters get their share.
         followers = board(attempt, self.queue, min(interpreter.stride, len(self.queue) // 2))
         if followers:
@@ -173,8 +171,8 @@ class Launcher:
             "call": attempt["call"],
             "variables": {} if is_prepared else _encoded(variables),
             "cwd": "" if is_prepared else variables["PWD"],
-            "paths": script.file_values(attempt, execution.private),
-            "private": execution.private,
+            "paths": script.file_values(attempt, run.private),
+            "private": run.private,
             "last": alone,
             "isolate": "isolate" in attempt,
         }
@@ -191,16 +189,16 @@ class Launcher:
 
     def _start_interpreter(
         self,
-        execution: Execution,
+        run: Run,
         variables: dict[str, str],
         alone: bool,
         server: Server | None = None,
     ) -> _Interpreter:
-        attempt = execution.attempt
+        attempt = run.attempt
         if server:
             start = partial(server.fork, attempt["key"])
         else:
-            command = script.python_command(attempt, execution.slot)
+            command = script.python_command(attempt, run.slot)
             command[0] = self._find(command[0], attempt)
             # A shared interpreter must not bear the marker of its first attempt for life.
             environment = self._surroundings_of(attempt) | (_encoded(variables) if alone else {})
@@ -221,7 +219,7 @@ class Launcher:
         return [each for each in self._interpreters.values() if each.convoy.followers]
 
     def reap(self) -> None:
-        """Tell each execution whose process has ended."""
+        """Tell each run whose process has ended."""
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
@@ -236,7 +234,7 @@ class Launcher:
 
     def _ended(self, pid: int, status: int | None, usage: struct_rusage) -> None:
         """A fork has no `status` if its server died, and may then still be running."""
-        execution = self._shells.pop(pid, None)
+        run = self._shells.pop(pid, None)
         if interpreter := self._interpreters.pop(pid, None):
             interpreter.child.exited = True
             while interpreter.channel.is_open and interpreter.channel.pump():
@@ -247,15 +245,15 @@ class Launcher:
             self.queue.extendleft(interpreter.convoy.followers)
             interpreter.convoy.followers.clear()
             interpreter.convoy.close()
-            execution = interpreter.execution
+            run = interpreter.run
             if interpreter in self.idle:
                 self.idle.remove(interpreter)
-            if not execution:
+            if not run:
                 interpreter.child.close()
-        if execution:
+        if run:
             if status is None:
-                execution.stop("lost", "the process that it was forked from has ended")
-            execution.exited(status or 0, usage)
+                run.stop("lost", "the process that it was forked from has ended")
+            run.exited(status or 0, usage)
 
     def close(self) -> None:
         """End the processes that wait for more work, and wait until they are gone."""

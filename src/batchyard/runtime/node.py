@@ -6,7 +6,7 @@ An array's folder holds, for the element with index N:
     news/N.claim     created once, by the only execution that may run it
     news/N.outcome   written when nothing of the job is left running
     log-N            what was printed around the job, not by it
-    work-N/          its outputs, until the driver has published them
+    work-N/          what its runner needs while it runs
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ import sys
 import time
 
 from . import FORMAT, files
+from .attempt.folders import Folders
 from .runner import Runner
-from .staging import Folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from .formats import Attempt, Outcome
     from .pulling.access import Access
 
-    _Reach = Callable[[Attempt, str], Access]
+    _Reach = Callable[[Attempt], Access]
 
 PER_FILE = 50
 NEWS = "news"
@@ -156,18 +156,6 @@ def blame_memory(outcome: Outcome) -> None:
     outcome["message"] = "the kernel killed one of its processes for lack of memory"
 
 
-class _Folders(Folders):
-    """Scratch may be on the node's own disk. Outputs are where the driver can reach them."""
-
-    def __init__(self, scratch: str, outputs: str) -> None:
-        super().__init__(scratch)
-        self._outputs = outputs
-
-    def take_private(self) -> str:
-        os.makedirs(self._outputs)
-        return self._outputs
-
-
 class Node:
     """It must be made on the main thread of a process that has no other children."""
 
@@ -183,7 +171,7 @@ class Node:
 
     def run(self, attempt: Attempt, reach: _Reach | None = None) -> Outcome:
         """`reach` is for a worker whose pool is not in a folder that it can see."""
-        scratch = f"{self._work}/job"
+        scratch, base = f"{self._work}/job", ""
         problem = None
         if written := self._orders.get("scratch"):
             base = os.path.expandvars(written)
@@ -203,30 +191,30 @@ class Node:
             os.makedirs(scratch, mode=0o700 if written else 0o777)
         try:
             if "pull" in attempt:
-                return self._pull(attempt, scratch, reach)
-            return self._execute(attempt, scratch)
+                return self._pull(attempt, Folders(scratch, base), reach)
+            return self._execute(attempt, Folders(scratch, base))
         finally:
             os.chdir("/")
             if os.path.isdir(scratch):
                 files.remove(scratch)
 
-    def _pull(self, attempt: Attempt, scratch: str, reach: _Reach | None) -> Outcome:
+    def _pull(self, attempt: Attempt, folders: Folders, reach: _Reach | None) -> Outcome:
         from .pulling.access import FolderAccess
         from .pulling.worker import Worker
 
         wait = self._orders["file_wait"]
-        access = reach(attempt, scratch) if reach else FolderAccess(wait, attempt, scratch)
-        return Worker(attempt, access, self._orders["grace"], lambda: self._terminated).run()
+        access = reach(attempt) if reach else FolderAccess(wait, attempt)
+        grace = self._orders["grace"]
+        return Worker(attempt, access, folders, grace, lambda: self._terminated).run()
 
     def _await_signal(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self._terminated and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    def _execute(self, attempt: Attempt, scratch: str) -> Outcome:
+    def _execute(self, attempt: Attempt, folders: Folders) -> Outcome:
         kills = memory_kills()
-        runner = Runner(scratch, 0, 0, 1, self._orders["grace"], {})
-        runner.folders = _Folders(scratch, f"{self._work}/outputs")
+        runner = Runner(folders, 0, 0, 1, self._orders["grace"], {})
         runner.queue.append(attempt)
         runner.start_what_fits()
         while runner.running:

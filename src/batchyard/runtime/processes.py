@@ -142,6 +142,11 @@ def _signalled(pids: set[int], signal: int) -> set[int]:
     return ours
 
 
+def name_of(pid: int) -> str:
+    """The name of its program. Only Linux can tell."""
+    return _read(f"/proc/{pid}/comm").decode(errors="replace").strip()
+
+
 def has_open(pid: int, folder: str) -> bool:
     """Whether the process has a file below `folder` open. Only Linux can tell."""
     prefix = os.path.realpath(folder) + "/"

@@ -11,16 +11,19 @@ import time
 from collections import deque
 
 from . import FORMAT, STAGING_PREFIX
-from .execution import Execution
+from .attempt.execution import Execution
+from .attempt.steps import steps_of
 from .launcher import Launcher
 from .loop import Loop
 from .processes import MemoryKills, Table, ticks
-from .staging import Folders
+from .ulimits import make_room
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
 
+    from .attempt.folders import Folders
+    from .attempt.run import Run
     from .formats import Attempt, Outcome, Start, Status
 
 _ANNOUNCE_AFTER = 0.02
@@ -42,16 +45,24 @@ class Runner:
     """It must be made on the main thread of a process that has no other children."""
 
     def __init__(
-        self, folder: str, cpu: int, memory: int, jobs: int, grace: float, marker: dict[str, str]
+        self,
+        folders: Folders,
+        cpu: int,
+        memory: int,
+        jobs: int,
+        grace: float,
+        marker: dict[str, str],
     ) -> None:
         self.loop = Loop()
-        self.folders = Folders(folder)
+        self.folders = folders
+        jobs = make_room(jobs)
         self.queue: deque[Attempt] = deque()
-        self.launcher = Launcher(self.loop, self.queue, inheritable() | marker, jobs)
+        self.launcher = Launcher(self.loop, self.queue, inheritable() | marker)
         self.memory_kills = MemoryKills()
         self.grace = grace
         self.running: dict[str, Execution] = {}
-        self.ending: set[Execution] = set()
+        self.polled: set[Run] = set()
+        """Those that wait for room to start, or for their processes to end."""
         self.reports: list[Start | Outcome] = []
         """For the caller to take away after each `turn`."""
         self._cpu, self._memory, self._jobs = cpu, memory, jobs
@@ -96,11 +107,15 @@ class Runner:
         self.running[key] = self._unannounced[key] = execution
         self.reports.append(outcome)
 
-    def announce(self, execution: Execution) -> None:
-        """Report its start once more, as it has a process only now."""
-        self._unannounced[execution.attempt["key"]] = execution
+    def launched(self, run: Run) -> None:
+        """Its start is to be reported with its process, even if it has been without."""
+        self._unannounced[run.attempt["key"]] = run.execution
 
-    def finished(self, execution: Execution, outcome: Outcome) -> None:
+    def limit_time(self, execution: Execution, seconds: float) -> None:
+        execution.deadline = time.monotonic() + seconds
+        self._timed.add(execution)
+
+    def finished(self, execution: Execution) -> None:
         attempt = execution.attempt
         del self.running[attempt["key"]]
         self._unannounced.pop(attempt["key"], None)
@@ -108,7 +123,7 @@ class Runner:
         self._cpu += attempt["cpu"]
         self._memory += attempt.get("memory", 0)
         self._jobs += 1
-        self.reports.append(outcome)
+        self.reports.append(execution.outcome)
 
     def start_what_fits(self) -> None:
         while self.queue:
@@ -122,27 +137,16 @@ class Runner:
             self._cpu -= cpu
             self._memory -= memory
             self._jobs -= 1
-            if "staging" in attempt:
-                from .staged import staged_execution
-
-                execution: Execution = staged_execution(self, attempt)
-            elif "provisions" in attempt:
-                from .keeper.execution import KeptExecution
-
-                execution = KeptExecution(self, attempt)
-            else:
-                execution = Execution(self, attempt)
+            execution = Execution(self, attempt)
             self.running[attempt["key"]] = self._unannounced[attempt["key"]] = execution
-            if execution.deadline:
-                self._timed.add(execution)
-            execution.start()
+            execution.start(steps_of(execution))
 
     def turn(self, timeout: float) -> None:
         """Wait at most `timeout` seconds for something to happen, and deal with it."""
         now = time.monotonic()
         if self._unannounced or self.launcher.convoys():
             timeout = min(timeout, _ANNOUNCE_AFTER)
-        if self.ending:
+        if self.polled:
             timeout = min(timeout, self._trees_due - now)
         for execution in self._timed:
             if execution.deadline:
@@ -153,26 +157,32 @@ class Runner:
             self.launcher.reap()
         self._attend(time.monotonic())
 
+    def _poll(self) -> None:
+        try:
+            table = Table()
+        except OSError:
+            return  # No descriptor is free for now.
+        for run in list(self.polled):
+            run.poll(table)
+
     def _attend(self, now: float) -> None:
         for interpreter in self.launcher.convoys():
             interpreter.catch_up()
-            if interpreter.execution and now - interpreter.execution.began > _ANNOUNCE_AFTER:
+            if interpreter.run and now - interpreter.run.began > _ANNOUNCE_AFTER:
                 interpreter.recall()
         for execution in self._timed:
             if execution.deadline and execution.deadline <= now:
                 limit = execution.attempt["time"]
                 execution.stop("timeout", f"it ran past its time limit of {limit:g}s")
-        if self.ending and now >= self._trees_due:
-            table = Table()
-            for execution in list(self.ending):
-                execution.check_tree(table)
+        if self.polled and now >= self._trees_due:
+            self._poll()
             # On a crowded machine, reading the table must not become all that we do.
             self._trees_due = now + max(_TREE_INTERVAL, 4 * (time.monotonic() - now))
         for key, execution in list(self._unannounced.items()):
             if now - execution.began < _ANNOUNCE_AFTER:
                 continue
             del self._unannounced[key]
-            start: Start = {"key": key, "started": execution.started}
+            start: Start = {"key": key, "started": execution.outcome["started"]}
             if execution.child:
                 start["pid"], start["ticks"] = execution.child.pid, ticks()
             self.reports.append(start)

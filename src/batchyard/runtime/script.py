@@ -6,6 +6,8 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from .formats import Attempt, Value
 
 _THREAD_COUNTS = (
@@ -58,17 +60,26 @@ def own_variables(attempt: Attempt, scratch: str) -> dict[str, str]:
     return variables
 
 
+def items_of(value: Value) -> list[str | None]:
+    if isinstance(value, dict):
+        return value["items"]
+    return value if isinstance(value, list) else [value]
+
+
+def mapped(value: Value, change: Callable[[str], str]) -> Value:
+    """`value` with each of its paths changed."""
+    if isinstance(value, dict):
+        return {"keys": value["keys"], "items": [item and change(item) for item in value["items"]]}
+    if isinstance(value, list):
+        return [item and change(item) for item in value]
+    return value and change(value)
+
+
 def file_values(attempt: Attempt, private: str) -> dict[str, Value]:
     """The inputs, and the outputs at their places in the `private` folder."""
     values = dict(attempt.get("inputs", ()))
     for name, value in attempt.get("outputs", {}).items():
-        if isinstance(value, list):
-            values[name] = [f"{private}/{path}" for path in value]
-        elif isinstance(value, dict):
-            items: list[str | None] = [f"{private}/{path}" for path in value["items"]]
-            values[name] = {"keys": value["keys"], "items": items}
-        else:
-            values[name] = f"{private}/{value}"
+        values[name] = mapped(value, f"{private}/".__add__)
     return values
 
 
@@ -93,9 +104,7 @@ def declare(
             else:
                 lines.append(f"unset {name}; {name}={quote(text)}")
             continue
-        lists = {
-            name: [item or "" for item in (value if isinstance(value, list) else value["items"])]
-        }
+        lists = {name: [item or "" for item in items_of(value)]}
         if isinstance(value, dict):
             lists[f"{name}_keys"] = [str(key) for key in value["keys"]]
         for variable, items in lists.items():

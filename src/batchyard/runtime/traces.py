@@ -7,8 +7,8 @@ import os
 import stat
 import zipfile
 
+from .attempt.folders import SPEC
 from .objects import Objects
-from .staging import TOLD
 from .stores.base import Entry
 from .transfers import Transfers
 
@@ -43,7 +43,7 @@ class Traces:
 
     def keep(self, transfers: Transfers) -> None:
         """The smallest of its files, as many as fit."""
-        self.copy(transfers, (TOLD,))
+        self.copy(transfers, (SPEC,))
         with contextlib.suppress(OSError, ValueError):
             found = [
                 (status.st_size, path)

@@ -13,6 +13,7 @@ import os
 import sys
 import time
 
+from .attempt.folders import Folders
 from .loop import Channel, take_lines
 from .runner import Runner
 
@@ -41,7 +42,7 @@ class Worker:
         socket = _take_over(orders["socket"])
         self._outlives_driver = orders["outlives_driver"]
         self._runner = Runner(
-            f"{self._folder}/work", marker={MARKER: orders["name"]}, **orders["limits"]
+            Folders(f"{self._folder}/work"), marker={MARKER: orders["name"]}, **orders["limits"]
         )
         self._driver = Channel(self._runner.loop, socket, self._receive, self._orphan)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -79,7 +80,9 @@ class Worker:
         runner.drop()
         if not self._outlives_driver:
             runner.cancel(list(runner.running), force=False)
-        runner.reports += [{"key": key, "started": e.started} for key, e in runner.running.items()]
+        runner.reports += [
+            {"key": key, "started": e.outcome["started"]} for key, e in runner.running.items()
+        ]
         self._report(ORPHANED)
 
     def _read_requests(self) -> None:

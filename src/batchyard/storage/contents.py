@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from batchyard.runtime import files
-from batchyard.runtime.staging import Slow
+from batchyard.runtime.errors import Slow
+
+from .listings import Listings
 
 if TYPE_CHECKING:
     from .remote import Remote
@@ -29,8 +31,14 @@ class Contents:
     """`known` is the journal's: stamp, digest, and the digest that we published at the path."""
 
     def __init__(
-        self, absolute: Callable[[str], str], known: dict[str, tuple[str, str, str]]
+        self,
+        absolute: Callable[[str], str],
+        known: dict[str, tuple[str, str, str]],
+        listings: Listings | None = None,
     ) -> None:
+        self.listings = listings or Listings()
+        self._enlarged: dict[str, tuple[str, str]] = {}
+        """For a directory output that files were added to: its digest, and that without them."""
         self._absolute = absolute
         self._known = known
         self._held: dict[str, Seen | None] = {}
@@ -74,11 +82,33 @@ class Contents:
             else:
                 seen = stamp, files.digest_tree(where, self._member_digester(path))
                 self._note(path, seen, not _is_racy(changed, now), now)
+            self._compare_with_made(path, seen[1])
         elif os.path.exists(where):
             status = os.stat(where)
             seen = files.stamp_of(status), self._digest_file(path, status)
         self._held[path] = seen
         return seen
+
+    def _compare_with_made(self, path: str, digest: str) -> None:
+        where, made = self._absolute(path), self.made(path)
+        if digest == made:
+            if self.listings.lacks(path):
+                self.listings.write(path, made, where)
+        elif made and self._enlarged.get(path) != (digest, made):
+            names = self.listings.read(path, made)
+            if (
+                names is not None
+                and files.digest_tree(where, self._member_digester(path), names) == made
+            ):
+                self._enlarged[path] = (digest, made)
+
+    def holds(self, path: str, digest: str | None, made: str | None) -> bool:
+        """Whether `digest`, as seen at `path`, is the output `made`, or that with files added."""
+        if digest == made or self._enlarged.get(path) == (digest, made):
+            return True
+        return bool(
+            self.remote and self.remote.enlarged.get(self._absolute(path)) == (digest, made)
+        )
 
     def has_changed(self, path: str, seen: Seen | None) -> bool:
         """A quick test, which takes a directory or a URL on trust."""
@@ -126,9 +156,15 @@ class Contents:
         known = self._known.get(path)
         return known[2] if known else ""
 
+    def kept(self, path: str, digest: str) -> None:
+        """An output was made again, and what `study` has just found at its place stays."""
+        if self._known[path][1] == digest:
+            self.published(path, digest)
+
     def published(self, path: str, digest: str) -> None:
         where = self._absolute(path)
         if digest.startswith(files.DIRECTORY):
+            self.listings.write(path, digest, where)
             stamp, vouches = files.stamp_tree(where)[0], True
             self._held[path] = (stamp, digest)
         else:

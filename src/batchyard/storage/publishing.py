@@ -3,19 +3,31 @@
 It can be repeated after a crash at any point: what is already in place is left there.
 """
 
-import errno
+import contextlib
 import os
 import stat
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from batchyard.runtime import files
-from batchyard.runtime.staging import Slow
+from batchyard.runtime.errors import Slow
 
 from .contents import Contents
+from .moving import Mover
+from .permissions import below
 
-Move = tuple[str, tuple[str, str] | None]
-"""A destination, and the private location and digest of what goes there. None: it was not made."""
+_MOST_PUBLISHED_QUICKLY = 64
+_INDEXES = (".bai", ".crai", ".csi", ".tbi", ".fai", ".gzi", ".idx")
+"""Tools distrust such a file if it is older than the one whose name it extends."""
+
+
+class Move(NamedTuple):
+    path: str
+    """The destination, as the job's spec spells it."""
+    made: tuple[str, str] | None
+    """The private location and digest of what goes there. None: it was not made."""
+    group: str = ""
+    """The stem of its group, if it is in one."""
 
 
 class NotWhole(OSError):
@@ -23,95 +35,168 @@ class NotWhole(OSError):
 
 
 class Publisher:
+    """Publishes outputs whose destinations are on this machine's file systems."""
+
     def __init__(
-        self, absolute: Callable[[str], str], contents: Contents, tell: Callable[[str], None]
+        self,
+        absolute: Callable[[str], str],
+        contents: Contents,
+        mover: Mover,
+        tell: Callable[[str], None],
+        on_foreign: Callable[[str], None] = lambda path: None,
     ) -> None:
-        self._absolute = absolute
-        self._contents = contents
-        self._tell = tell
+        """`on_foreign` is told of each destination that held something which we did not put there."""
+        self.mover, self.on_foreign = mover, on_foreign
+        self._absolute, self._contents, self._tell = absolute, contents, tell
+        self._is_plain: dict[str, bool] = {}
+        """By folder: whether it passes on to new files what the workdir does."""
 
     def publish_quickly(self, moves: Sequence[Move]) -> None:
-        """Plain files onto nothing, or onto our own. Raises `Slow` for anything else."""
-        if len(moves) > 64:
+        """Plain files onto nothing, or onto other bytes of our own. Raises `Slow` otherwise."""
+        if len(moves) > _MOST_PUBLISHED_QUICKLY:
             raise Slow
-        for path, made in moves:
+        for path, made, _ in moves:
             if made is None or made[1].startswith(files.DIRECTORY):
                 raise Slow
             where = self._absolute(path)
+            folder = os.path.dirname(where)
             try:
-                try:
-                    is_link = stat.S_ISLNK(os.lstat(where).st_mode)
-                except FileNotFoundError:
-                    pass
-                else:
+                if folder not in self._is_plain:
+                    self.mover.make_folder(folder)
+                    way = self.mover.relocation(os.path.dirname(made[0]), folder)
+                    self._is_plain[folder] = way.old == way.new
+                if not self._is_plain[folder]:
+                    raise Slow
+                if os.path.lexists(where):
                     self._contents.forget(path)
                     seen = self._contents.look(path)
-                    if is_link or not seen or seen[1] != self._contents.made(path):
+                    is_ours = seen and seen[1] == self._contents.made(path) != made[1]
+                    if not is_ours or os.path.islink(where):
                         raise Slow
-                try:
-                    os.rename(made[0], where)
-                except FileNotFoundError:
-                    os.makedirs(os.path.dirname(where), exist_ok=True)
-                    os.rename(made[0], where)
+                os.rename(made[0], where)
             except OSError:
                 raise Slow from None
             self._contents.published(path, made[1])
 
     def publish(self, moves: Sequence[Move], verify: bool) -> None:
         """With `verify`, the outputs are read again: the machine may have lost power meanwhile."""
-        todo = []
-        for path, made in moves:
-            there = self.digest_at(path)
-            if made and there == made[1] and (verify or not os.path.lexists(made[0])):
-                self._contents.published(path, there)
-                continue
-            if made and not (
-                os.path.exists(made[0]) and (not verify or files.digest_path(made[0]) == made[1])
-            ):
-                raise NotWhole(
-                    f'its output "{path}" was deleted or cut short before it was published'
-                )
-            todo.append((path, made, there))
-        for path, made, there in todo:
-            self._replace(path, made, there)
+        there = {move.path: self._digest_at(move.path) for move in moves}
+        # A member that is already in place may have been put there just before a crash.
+        changed_groups, todo = set(), []
+        for move in moves:
+            path, made, group = move
+            if made and not _is_whole(*made, verify):
+                if not self._contents.holds(path, there[path], made[1]):
+                    cause = "was deleted or cut short before it was published"
+                    raise NotWhole(f'its output "{path}" {cause}')
+                self._contents.kept(path, made[1])
+                changed_groups.add(group)
+            else:
+                todo.append(move)
+                if there[path] != (made and made[1]):
+                    changed_groups.add(group)
+        for path, made, group in sorted(todo, key=lambda move: move.path.endswith(_INDEXES)):
+            is_ours = self._contents.holds(path, there[path], self._contents.made(path))
+            if there[path] and not is_ours:
+                self.on_foreign(path)
+            may_stay = not (group and group in changed_groups)
+            if made and may_stay and self._stays(path, made, there[path]):
+                self._contents.kept(path, made[1])
+                with contextlib.suppress(PermissionError):
+                    files.remove(made[0])
+            else:
+                self._replace(path, made, there[path], is_ours)
 
-    def digest_at(self, path: str) -> str | None:
+    def is_in_place(self, path: str, digest: str) -> bool:
+        return self._contents.holds(path, self._digest_at(path), digest)
+
+    def _digest_at(self, path: str) -> str | None:
         seen = self._contents.study(path)
         self._contents.forget(path)
         return seen[1] if seen else None
 
-    def _replace(self, path: str, made: tuple[str, str] | None, there: str | None) -> None:
-        where = self._absolute(path)
-        is_ours = there is not None and there == self._contents.made(path)
+    def _stays(self, path: str, made: tuple[str, str], there: str | None) -> bool:
+        """Whether the same bytes are there already. If so, they are given the new modes."""
+        if not self._contents.holds(path, there, made[1]) or made[1] == "special":
+            return False
+        source, where = made[0], self._absolute(path)
+        if made[1].startswith(files.DIRECTORY):
+            where = os.path.realpath(where)
+        elif where.endswith(_INDEXES) and _time_of(where.rpartition(".")[0]) > _time_of(where):
+            return False
+        relocation, modes = self.mover.relocation(*map(os.path.dirname, (source, where))), {}
+        try:
+            for new in below(source):
+                old = where + new[len(source) :]
+                if _link_text(old) != _link_text(new):
+                    return False
+                status, mode = os.lstat(old), relocation.mode_of(os.lstat(new))
+                if not stat.S_ISLNK(status.st_mode) and stat.S_IMODE(status.st_mode) != mode:
+                    if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                        return False
+                    modes[old] = mode
+            for old, mode in reversed(modes.items()):
+                os.chmod(old, mode)
+        except (FileNotFoundError, PermissionError):
+            return False
+        return True
+
+    def _replace(
+        self, path: str, made: tuple[str, str] | None, there: str | None, is_ours: bool
+    ) -> None:
+        where, contents = self._absolute(path), self._contents
+        is_enlarged = is_ours and there != contents.made(path)
         if made and made[1].startswith(files.DIRECTORY) and os.path.isdir(where):
             # A link to a folder on another disk says where the user wants the output.
             where = os.path.realpath(where)
-            is_ours |= there == made[1] and bool(self._contents.made(path))
+            is_ours |= there == made[1] and bool(contents.made(path))
             is_ours = (is_ours and not _holds_strangers(where)) or not os.listdir(where)
         elif made and there == made[1] and _link_text(where) in (None, _link_text(made[0])):
             is_ours = True  # Nothing would be lost.
-        if not is_ours and os.path.lexists(where):
-            self._move_aside(path, where)
+        if is_enlarged:
+            ours = contents.listings.read(path, contents.made(path)) or ()
+            self._move_additions_aside(path, where, ours)
+        elif not is_ours and os.path.lexists(where):
+            cause = "was edited since it was made" if contents.made(path) else "was not made here"
+            shown = self._shown(path, where, _move_aside(where))
+            self._tell(f'"{path}" {cause}, so it was moved aside to "{shown}"')
         if made is None:
             files.remove(where)
             return
-        os.makedirs(os.path.dirname(where), exist_ok=True)
-        try:
-            _swap_in(made[0], where)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            _copy_in(made[0], where)
-        self._contents.published(path, made[1])
+        self.mover.move(made[0], where)
+        contents.published(path, made[1])
 
-    def _move_aside(self, path: str, where: str) -> None:
-        number = 1
-        while os.path.lexists(aside := f"{where}.kept-{number}"):
-            number += 1
-        os.rename(where, aside)
-        cause = "was edited since it was made" if self._contents.made(path) else "was not made here"
-        shown = f"{path}.kept-{number}" if where == self._absolute(path) else aside
-        self._tell(f'"{path}" {cause}, so it was moved aside to "{shown}"')
+    def _shown(self, path: str, where: str, aside: str) -> str:
+        return path + aside[len(where) :] if where == self._absolute(path) else aside
+
+    def _move_additions_aside(self, path: str, where: str, ours: Collection[str]) -> None:
+        """They do not go into the new directory: an index of the old data would mislead."""
+        aside = _move_aside(where)
+        for member in reversed(below(aside)):
+            if member[len(aside) + 1 :] in ours or member == aside:
+                with contextlib.suppress(OSError):
+                    (os.rmdir if stat.S_ISDIR(os.lstat(member).st_mode) else os.unlink)(member)
+        if os.path.lexists(aside):
+            shown = self._shown(path, where, aside)
+            self._tell(
+                f'"{path}" is made anew, so what was added to it was moved aside to "{shown}"'
+            )
+
+
+def _is_whole(location: str, digest: str, verify: bool) -> bool:
+    return os.path.exists(location) and (not verify or files.digest_path(location) == digest)
+
+
+def _move_aside(where: str) -> str:
+    number = 1
+    while os.path.lexists(aside := f"{where}.kept-{number}"):
+        number += 1
+    os.rename(where, aside)
+    return aside
+
+
+def _time_of(path: str) -> float:
+    return os.path.getmtime(path) if os.path.exists(path) else 0.0
 
 
 def _link_text(path: str) -> str | None:
@@ -121,63 +206,3 @@ def _link_text(path: str) -> str | None:
 def _holds_strangers(directory: str) -> bool:
     """Whether somebody ran a batch in it, which its digest would not show."""
     return any(".batchyard" in folders for _, folders, _ in os.walk(directory))
-
-
-def _swap_in(source: str, where: str) -> None:
-    """Put `source` in the place of `where`, which is ours to delete."""
-    if not os.path.lexists(where) or not (os.path.isdir(source) or os.path.isdir(where)):
-        os.rename(source, where)
-    elif _exchange(source, where):
-        files.remove(source)
-    else:
-        # Without an exchange the place is empty for an instant, but never half full.
-        if os.lstat(source).st_dev != os.lstat(os.path.dirname(where)).st_dev:
-            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        old = beside(where, "old")
-        files.remove(old)
-        os.rename(where, old)
-        os.rename(source, where)
-        files.remove(old)
-
-
-def _exchange(one: str, other: str) -> bool:
-    import ctypes
-
-    libc = ctypes.CDLL(None, use_errno=True)
-    first, second, swap, here = os.fsencode(one), os.fsencode(other), 2, -100
-    if sys.platform == "darwin":
-        failed = libc.renamex_np(first, second, swap)
-    else:
-        failed = not hasattr(libc, "renameat2") or libc.renameat2(here, first, here, second, swap)
-    if failed and ctypes.get_errno() == errno.EXDEV:
-        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-    return not failed
-
-
-def beside(where: str, purpose: str) -> str:
-    """A hidden name that is the same each time, so that a repeat removes what a crash left."""
-    folder, name = os.path.split(where)
-    if len(os.fsencode(name)) > 200:
-        from hashlib import sha256
-
-        name = sha256(os.fsencode(name)).hexdigest()
-    return f"{folder}/.{name}.batchyard-{purpose}"
-
-
-def _copy_in(source: str, where: str) -> None:
-    import shutil
-
-    partial = beside(where, "partial")
-    files.remove(partial)
-    try:
-        if os.path.isdir(source) and not os.path.islink(source):
-            shutil.copytree(source, partial, symlinks=True)
-        else:
-            shutil.copy2(source, partial, follow_symlinks=False)
-        _swap_in(partial, where)
-    except OSError as error:
-        files.remove(partial)
-        if isinstance(error, shutil.Error):
-            raise OSError(error.args[0][0][2]) from None
-        raise OSError(error.errno, error.strerror, where) from None
-    files.remove(source)

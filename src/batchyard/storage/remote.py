@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from batchyard.runtime import files
 from batchyard.runtime.downloads import LISTED
-from batchyard.runtime.staging import Slow
+from batchyard.runtime.errors import Slow
 from batchyard.runtime.stores.base import UNVERSIONED, Listing, StoreError, stamp_of
 from batchyard.runtime.transfers import Transfers
 
@@ -34,6 +34,8 @@ class Remote:
         self.transfers = transfers
         self.listings = listings
         """Filled with the names in each directory that is looked at."""
+        self.enlarged: dict[str, tuple[str, str]] = {}
+        """For a directory output that objects were added to: its digest, and that without them."""
         self._known, self._changes = known, changes
         self._held: dict[str, Seen | StoreError | None] = {}
         self._wanted: deque[str] = deque()
@@ -96,7 +98,16 @@ class Remote:
             for name, entry in listing.items():
                 if not entry.location.endswith("/"):
                     self._held[location + name] = self.seen(location + name, {"": entry})
-        self._held[url] = self.seen(location, listing)
+        self._held[url] = seen = self.seen(location, listing)
+        if url != location and seen and (made := self.made_within(location, listing)):
+            self.enlarged[url] = (seen[1], made)
+
+    def made_within(self, location: str, listing: Listing) -> str:
+        """The digest of the directory that we published, if all of it is among `listing`."""
+        stamp, _, made = self._known.get(location, ("", "", ""))
+        ours = {name: entry for name, entry in listing.items() if self.was_ours(entry.location)}
+        with_folders = ours | {n: entry for n, entry in listing.items() if entry.stamp == "folder"}
+        return made if stamp in (stamp_of(location, ours), stamp_of(location, with_folders)) else ""
 
     def is_ours(self, location: str, stamp: str) -> bool:
         """Whether we published what is there, and nobody has changed it."""

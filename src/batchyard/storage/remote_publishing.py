@@ -4,6 +4,7 @@ Like `publishing`, it destroys nothing that we did not write, and can be repeate
 output stays in its private place until the journal knows of the published one.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from batchyard.runtime import files
 from batchyard.runtime.stores.base import Changed, Entry, Listing, stamp_of
 from batchyard.runtime.transfers import Transfers
 
-from .publishing import Move, NotWhole, Publisher, beside
+from .publishing import Move, NotWhole, Publisher
 from .remote import Remote
 
 _TRIES = 3
@@ -26,6 +27,7 @@ class Delivery(NamedTuple):
     """Absolute, and for a directory with a slash at its end."""
     made: tuple[str, str] | None
     """The private location and digest of what goes there. None: it was not made."""
+    group: str = ""
 
     @property
     def source(self) -> str:
@@ -48,12 +50,10 @@ class RemotePublisher:
         outward = [d for d in deliveries if d.destination[0] != "/"]
         # Nothing is replaced until all is known to be whole.
         plans = each(partial(self._plan, stamps, verify), outward)
-        try:
-            self._local.publish(each(partial(self._bring, stamps), inward), verify)
-        finally:
-            for delivery in inward:
-                if delivery.made and delivery.made[0][0] != "/":
-                    files.remove(_landing(delivery))
+        with contextlib.ExitStack() as landings:
+            self._local.publish(
+                each(partial(self._bring, stamps, verify, landings), inward), verify
+            )
         each(lambda plan: self._deliver(*plan), [plan for plan in plans if plan])
 
     def _source(self, delivery: Delivery, stamps: Mapping[str, str], verify: bool) -> Listing:
@@ -70,19 +70,25 @@ class RemotePublisher:
             )
         return listing
 
-    def _bring(self, stamps: Mapping[str, str], delivery: Delivery) -> Move:
+    def _bring(
+        self,
+        stamps: Mapping[str, str],
+        is_repeat: bool,
+        landings: contextlib.ExitStack,
+        delivery: Delivery,
+    ) -> Move:
         """Download an output to beside its local destination."""
-        made = delivery.made
+        made, where = delivery.made, os.path.normpath(delivery.destination)
         if made is None or made[0][0] == "/":
-            return delivery.path, made
-        landing = _landing(delivery)
-        files.remove(landing)
-        if self._local.digest_at(delivery.path) != made[1]:
+            return Move(delivery.path, made, delivery.group)
+        self._local.mover.make_folder(os.path.dirname(where))
+        landing = landings.enter_context(self._local.mover.partials.beside(where, "download"))
+        if not (is_repeat and self._local.is_in_place(delivery.path, made[1])):
             listing = self._source(delivery, stamps, verify=False)
             self._transfers.copy_all(listing, landing + delivery.source[len(made[0]) :])
             if files.digest_path(landing) != made[1]:
                 raise NotWhole(f'its output "{delivery.path}" was changed before it was published')
-        return delivery.path, (landing, made[1])
+        return Move(delivery.path, (landing, made[1]), delivery.group)
 
     def _plan(
         self, stamps: Mapping[str, str], verify: bool, delivery: Delivery
@@ -90,9 +96,16 @@ class RemotePublisher:
         """What is to go there, and what is there. None if that is the same."""
         there = self._transfers.listing(delivery.destination)
         seen = self._remote.seen(delivery.destination, there)
+        if seen and not self._remote.is_ours(delivery.destination, seen[0]):
+            self._local.on_foreign(delivery.destination)
         if seen and delivery.made and seen[1] == delivery.made[1]:
             self._note(delivery, there)
             return None
+        is_directory = delivery.destination.endswith("/")
+        if is_directory and delivery.made and there:
+            if self._remote.made_within(delivery.destination, there) == delivery.made[1]:
+                self._remote.hold(delivery.destination, there)
+                return None
         return delivery, self._source(delivery, stamps, verify) if delivery.made else {}, there
 
     def _deliver(self, delivery: Delivery, source: Listing, there: Listing) -> None:
@@ -176,7 +189,3 @@ class _Aside:
             self._transfers.flow.expect(entry.size)
             self._transfers.copy(entry, kept)
         self.moves.append((entry.location, kept, was_ours))
-
-
-def _landing(delivery: Delivery) -> str:
-    return beside(os.path.normpath(delivery.destination), "download")

@@ -1,4 +1,4 @@
-"""Explains failures briefly: the job, the cause, the end of its stderr, and where its files are."""
+"""Explains failures briefly: the job, the cause, an excerpt of its stderr, and where its files are."""
 
 import os
 import re
@@ -10,15 +10,13 @@ from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec
 from batchyard.core.units import counted
 from batchyard.journal.layout import Layout
+from batchyard.runtime.child import CUT
 
-_STDERR_LINES = 10
+from .hints import hint_for
+
+_FIRST_LINES, _LAST_LINES = 3, 8
 _WIDTH = 240
 _MOST_KINDS = 4
-_NOT_FOUND = (
-    r"(?i)no such file|not found|can't open|cannot (open|access|stat|find)|could not (open|find)"
-    r"|couldn't open|does not exist|failed to open|unable to open|no module named"
-)
-_UNSET = r"(\w+): (?:unbound variable|parameter not set)"
 
 Failed = tuple[JobSpec, Report]
 
@@ -46,76 +44,14 @@ def _end_of_stdout(report: Report, layout: Layout) -> str:
         return ""
 
 
-def _last_lines(text: str) -> list[str]:
+def _excerpt(text: str) -> list[str]:
+    """The first lines and the last: a bad flag is named above the usage, a crash at the end."""
     # Of a line that was redrawn, such as a progress bar, a terminal would show the last form.
     lines = [line.rstrip().rpartition("\r")[2] for line in text.split("\n")]
-    lines = [line for line in lines if line.strip()][-_STDERR_LINES:]
+    lines = [line for line in lines if line.strip()]
+    if len(lines) > _FIRST_LINES + _LAST_LINES + 1:
+        lines[_FIRST_LINES:-_LAST_LINES] = [CUT.strip()]
     return [line if len(line) <= _WIDTH else f"{line[:150]} ... {line[-80:]}" for line in lines]
-
-
-def _undeclared_file(spec: JobSpec, stderr: str, root: str) -> str | None:
-    """A file of the project that the job looked for in its scratch folder."""
-    if spec.options.cwd:
-        return None
-    for line in reversed(stderr.splitlines()):
-        if not re.search(_NOT_FOUND, line):
-            continue
-        line = re.sub(r"/[^'\"]*?/\d+/\d+/scratch/", "", line)
-        words = re.findall(r"['\"‘`]([^'\"’]+)['\"’]", line)  # noqa: RUF001
-        if "No module named" in line:
-            words = [word.replace(".", "/") + ending for word in words for ending in (".py", "")]
-        words += re.sub(r"^script: line \d+: ", "", line).split(": ") + re.findall(
-            r"[\w./+-]+", line
-        )
-        for word in words:
-            path: str = os.path.normpath(word)
-            is_declared = any((path + "/").startswith(f"{file}/") for file in spec.options.files)
-            is_named = "/" in path or "." in path or spec.call or path in spec.script
-            if is_named and not is_declared and not path.startswith(("/", ".")):
-                if os.path.exists(os.path.join(root, path)):
-                    return path
-    return None
-
-
-def _pasted_path(spec: JobSpec, stderr: str, root: str) -> str | None:
-    """A path in the project that the script spells out, as an f-string does, and did not find."""
-    for line in reversed(stderr.splitlines()):
-        found = re.search(re.escape(root) + r"/([^\s'\":]+)", line)
-        if found and found[0] in spec.script and re.search(_NOT_FOUND, line):
-            return os.path.basename(found[1]) if found[1].startswith(".") else found[1]
-    return None
-
-
-def _hint(spec: JobSpec, report: Report, layout: Layout) -> str | None:
-    assert report.failure
-    reason, stderr = report.failure.reason, report.failure.stderr
-    if "No space left on device" in stderr or "Disk quota exceeded" in stderr:
-        return "the disk is full; earlier outputs are as they were. Free some space and run again"
-    if path := _undeclared_file(spec, stderr, layout.root):
-        return (
-            f'"{path}" is in the project, but a job starts in an empty folder; '
-            f'add files=["{path}"], or declare it as an input or output'
-        )
-    if path := _pasted_path(spec, stderr, layout.root):
-        return (
-            f'the path of "{path}" is pasted into the script, so the job neither waits for it nor '
-            "is given it; declare it as an input or output, and use that variable"
-        )
-    if reason == "exit" and report.exit_code == 141 and not spec.call:
-        return (
-            "a broken pipe: a program was still writing when the next one (head?) had stopped "
-            "reading. If that is intended, set strict=False"
-        )
-    if reason == "memory":
-        return "ask for more memory, or set retries: each retry after this gets twice as much"
-    if reason == "exit" and (match := re.search(_UNSET, stderr)):
-        return f'"${match[1]}" is not among its inputs, outputs, params or env'
-    is_scripts_own = reason in ("exit", "missing-output") and spec.options.shell == "bash"
-    for variable in spec.inputs + spec.outputs + spec.params if is_scripts_own else ():
-        name = variable.name
-        if f"{{{name}}}" in spec.script and not re.search(rf"\$\{{?{name}\b", spec.script):
-            return f'{{{name}}} is not filled in in a script; write "${name}" in its place'
-    return None
 
 
 def _gist(report: Report) -> str:
@@ -170,8 +106,9 @@ def _entry(kind: Sequence[Failed], layout: Layout) -> list[str]:
     text = report.failure.stderr
     if report.key and not text.strip() and (text := _end_of_stdout(report, layout)):
         lines.append("  its stderr is empty; its stdout ends:")
-    lines += [f"  | {line}" for line in _last_lines(text)]
-    if hint := _hint(spec, report, layout):
+        text = "\n".join(text.rstrip().split("\n")[-_LAST_LINES:])
+    lines += [f"  | {line}" for line in _excerpt(text)]
+    if hint := hint_for(spec, report, layout):
         lines.append(f"  hint: {hint}")
     if report.key and os.path.isdir(folder := layout.attempt(report.key)):
         lines.append(f"  logs and files: {_from_here(folder)}")

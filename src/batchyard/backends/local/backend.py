@@ -1,6 +1,7 @@
 """The local back end: hands attempts to this run's worker, and watches those of earlier runs."""
 
 import os
+import resource
 import sys
 import time
 from collections.abc import Collection, Sequence
@@ -12,11 +13,12 @@ from batchyard import runtime
 from batchyard.backends.abilities import Abilities, ContainerSettings
 from batchyard.backends.base import Backend, Context, Submission
 from batchyard.core import units
-from batchyard.core.errors import BatchyardError, explained
+from batchyard.core.errors import BatchyardError, InvalidInput, explained
 from batchyard.core.pool import UNLIMITED, Capacity
 from batchyard.journal.lock import Lock, live_owner
 from batchyard.runtime import files
 from batchyard.runtime.loop import Channel, take_lines
+from batchyard.runtime.ulimits import LEAST_DESCRIPTORS
 
 from . import resources
 from .watch import Watch, worker_name
@@ -119,6 +121,11 @@ class LocalBackend(Backend):
 
     def warm_up(self) -> None:
         if self._channel is None:
+            if 0 <= (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < LEAST_DESCRIPTORS:
+                raise InvalidInput(
+                    f"a process may open only {most} files here (ulimit -Hn), "
+                    f"and running jobs takes {LEAST_DESCRIPTORS}"
+                )
             try:
                 self._start_worker()
             except OSError as error:

@@ -8,8 +8,8 @@ from msgspec import structs
 
 from batchyard.backends.base import Submission
 from batchyard.core.errors import BatchyardError, explained
+from batchyard.runtime.errors import Refusal
 from batchyard.runtime.formats import Attempt, Status
-from batchyard.runtime.staging import Refusal
 from batchyard.runtime.stores.base import Stopped, Transient
 
 from .pace import Lane

@@ -20,9 +20,9 @@ from typing import Any
 from batchyard.journal.layout import Layout
 from batchyard.runtime import files
 from batchyard.runtime.downloads import local_stamp
+from batchyard.runtime.errors import Refusal
 from batchyard.runtime.formats import Attempt, Staging
 from batchyard.runtime.objects import Objects
-from batchyard.runtime.staging import Refusal
 from batchyard.runtime.stores import Stores
 from batchyard.runtime.stores.base import Changed, stamp_of
 from batchyard.runtime.transfers import Transfers

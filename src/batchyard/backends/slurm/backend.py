@@ -100,7 +100,9 @@ class SlurmProvider(Provider):
     def _queue(self) -> list[Row]:
         # Not by ids: squeue fails for one that it has forgotten, and fetches all jobs for several.
         fields = ",".join(f"{field}:{SEPARATOR}" for field in answers.SQUEUE_FIELDS)
-        flags = ("--me", "--all", "--states=all", "--noheader", f"--Format={fields}")
+        users = self.context.layout.owners_of_runs()
+        whose = "--me" if len(users) == 1 else f"--user={','.join(map(str, sorted(users)))}"
+        flags = (whose, "--all", "--states=all", "--noheader", f"--Format={fields}")
         return list(answers.rows(self._ask("squeue", *flags)))
 
     def _accounts(self, ids: Collection[str]) -> list[Row]:

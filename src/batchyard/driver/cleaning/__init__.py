@@ -1,13 +1,16 @@
 """Frees a batch's workdirs of what no job needs, with or without a live driver."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from batchyard.core.errors import BatchBusy, explained
+from batchyard.core.errors import BatchBusy, BatchyardError, explained
+from batchyard.driver import homes
 from batchyard.journal.history import History
 from batchyard.journal.layout import Layout
-from batchyard.journal.lock import live_owner
+from batchyard.journal.lock import Lock, live_owner
+from batchyard.journal.rows import Record
 from batchyard.journal.writer import Journal
+from batchyard.storage.moving import Partials
 
 from .shelves import Shelf
 from .survey import Piece, Survey
@@ -29,31 +32,49 @@ def clean(layout: Layout, batch: str, agreed: Collection[str] | None = None) -> 
     """
     with contextlib.ExitStack() as stack:
         try:
-            journal = stack.enter_context(Journal(layout, batch))
+            lock = Lock(layout.lock, f'batch "{batch}"', "clean", may_be_unnamed=True)
+            stack.callback(lock.release)
         except BatchBusy:
-            journal = None
-        with History(layout) as history:
+            lock = None
+        with History(layout, is_locked=bool(lock)) as history:
             open_keys = [attempt.key for attempt in history.open_attempts()]
-            faults = sweep(layout, history.every_target(), open_keys) if journal else []
-            found = Survey(history, has_driver=journal is None)
+            faults = sweep(layout, history.every_target(), open_keys) if lock else []
+            if lock:
+                Partials(layout.partials).remove_left()
+                if not open_keys:
+                    homes.empty_retired(layout)
+            found = Survey(history, has_driver=lock is None)
         found.faults += faults
         if agreed is not None:
             found.pieces = [piece for piece in found.pieces if piece.location in agreed]
-        if journal:
-            _note_temps(journal, found)
+        # The journal is to have what a Temp held before that goes. On a full disk it gets that
+        # afterwards, and a crash in between only makes the Temp's job run again.
+        records = _records_without_temps(found) if lock else {}
+        with contextlib.suppress(BatchyardError):
+            _write(layout, batch, lock, records)
+            records = {}
         _remove(found)
+        _write(layout, batch, lock, records)
     return found
 
 
-def _note_temps(journal: Journal, found: Survey) -> None:
-    """The journal must have what a Temp held before that goes."""
+def _records_without_temps(found: Survey) -> dict[int, Record]:
+    records = {}
     for piece in found.pieces:
         if piece.stock and (record := found.jobs[piece.job].record):
             # Those of an earlier success may lie in another workdir.
             if record.temps == ("" if piece.location[0] == "/" else piece.location):
                 record.removed = piece.stock.manifest(piece.shelf.contents) | (record.removed or {})
-                journal.replace_record(piece.job, record)
-    journal.commit()
+                records[piece.job] = record
+    return records
+
+
+def _write(layout: Layout, batch: str, lock: Lock | None, records: Mapping[int, Record]) -> None:
+    if records:
+        with Journal(layout, batch, lock=lock) as journal:
+            for job, record in records.items():
+                journal.replace_record(job, record)
+            journal.commit()
 
 
 def _remove(found: Survey) -> None:

@@ -9,7 +9,7 @@ from batchyard.core.report import Report
 from batchyard.core.spec import STATE_FOLDER
 from batchyard.journal.history import History
 from batchyard.journal.layout import Layout, layouts_in
-from batchyard.runtime.staging import TOLD
+from batchyard.runtime.attempt.folders import SPEC
 from batchyard.storage.temps import link_targets, temp_folder_of
 
 
@@ -41,7 +41,7 @@ def _folders(top: str, paths: Iterable[str]) -> set[str]:
 def _read_by(layout: Layout, key: str, workdir: str) -> Iterator[str]:
     """The `Temp` folders in `workdir` that a failed attempt read, if it can be rebuilt at all."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        with open(f"{layout.attempt(key)}/{TOLD}", "rb") as file:
+        with open(f"{layout.attempt(key)}/{SPEC}", "rb") as file:
             reads = json.load(file)["reads"]
         for location in (layout.rebased(read[0]) for read in reads):
             if location.startswith(workdir + "/") and (name := temp_folder_of(location)):

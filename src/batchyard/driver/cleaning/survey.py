@@ -24,7 +24,7 @@ _FILES = ("scratch", "outputs", traces.KEPT)
 """What an attempt's folder holds beside its logs."""
 _COPIES = frozenset({"downloads", "inputs", "runtime"})
 _NOT_OF_A_BACK_END = _COPIES.union(
-    ("attempts", "blobs", "checkpoints", "debug", "images", "packages", "temp")
+    ("attempts", "blobs", "checkpoints", "debug", "images", "jobs", "packages", "partials", "temp")
 )
 
 

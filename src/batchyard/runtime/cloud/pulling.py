@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from .. import files
 from ..downloads import folder_of
 from ..pulling.access import Access
-from ..staging import Folders
 
 if TYPE_CHECKING:
     from ..formats import Attempt, Outcome
@@ -35,9 +34,8 @@ def _size_of(folder: str) -> int:
 class BucketAccess(Access):
     gap = 0.5
 
-    def __init__(self, site: Site, own: Attempt, scratch: str) -> None:
+    def __init__(self, site: Site, own: Attempt) -> None:
         self._site, self._pool = site, own["pull"]["pool"]
-        self.folders = Folders(scratch)
         self._readers: Counter[str] = Counter()
         self._spare: dict[str, int] = {}
         """The sizes of the downloads that no attempt here reads, the oldest first."""

@@ -35,6 +35,8 @@ class Site:
         """The job runs in this container, or in the one that attends the folder `meeting`."""
         attempt = attempt.copy()
         attempt["folder"] = f"{self._folder}/attempts/{attempt['key']}"
+        name = os.path.basename(attempt.get("home", attempt["key"]))
+        attempt["home"] = f"{os.path.dirname(self._folder)}/batchyard-{name}"
         provisions = attempt["provisions"] = attempt.get("provisions", {}).copy()
         provisions.setdefault("image", "")
         provisions["placed"] = meeting

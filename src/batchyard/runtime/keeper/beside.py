@@ -9,9 +9,9 @@ import signal
 import time
 
 from .. import script
-from ..execution import LEFT_WRITING, LINGER, LINGER_WRITING
+from ..errors import Refusal
+from ..leftovers import Leftovers
 from ..script import quote
-from ..staging import Refusal
 from . import entry, mounts
 from .container import over_memory
 from .meeting import SILENCE, Meeting
@@ -90,12 +90,11 @@ class _Beside:
         )
         os.makedirs(f"{order.box}/home")
         lines = links + entry.script_lines(attempt, order.private, order.box)
-        start = entry.shell_entry(order.box, lines, variables, {}, secrets)
+        start = entry.shell_entry(order, lines, variables, {}, secrets)
         for ours, stream in enumerate(("stdout", "stderr"), 1):
             path = f"{self._meeting.folder}/{stream}"
             self._pipes[os.open(path, os.O_RDONLY | os.O_NONBLOCK)] = ours
-        outputs = order.private or f"{order.box}/none"
-        self._meeting.leave("places", f"box={quote(order.box)} outputs={quote(outputs)}\n")
+        self._meeting.leave("places", f"box={quote(order.box)}\n")
         self._meeting.leave("go", start.greeting)
 
     def _relay(self, wait: float) -> bool:
@@ -113,13 +112,14 @@ class _Beside:
 
     def _attend(self) -> int | None:
         """Until the job is over. Returns its exit code, if it lived to tell one."""
-        meeting, ended_at = self._meeting, _NEVER
+        meeting, box = self._meeting, self._order.box
+        leftovers: Leftovers | None = None
         pulse, heard_at = "", time.monotonic()
         while True:
             # The pipes stay open until the status is written, so they are looked at first.
             was_open = bool(self._pipes)
-            self._relay(_INTERVAL if ended_at < _NEVER or time.monotonic() < heard_at + 2 else 1)
-            now, code = time.monotonic(), entry.read_status(self._order.box)
+            self._relay(_INTERVAL if leftovers or time.monotonic() < heard_at + 2 else 1)
+            now, code = time.monotonic(), entry.read_status(box)
             if (latest := meeting.read("pulse")) != pulse:
                 pulse, heard_at = latest, now
             if now > min(self._stopped_at + self._order.grace, heard_at + SILENCE):
@@ -128,16 +128,16 @@ class _Beside:
                 if not was_open:
                     return None
                 continue
-            ended_at = min(ended_at, now)
             if self._stopped_at < _NEVER:
                 if not self._pipes:
                     return code
-            elif code or (meeting.has("quiet") and (not self._pipes or now > ended_at + LINGER)):
+            elif code or os.path.exists(f"{box}/alone"):
                 return code
-            elif now > ended_at + LINGER_WRITING:
-                if meeting.has("writing"):
-                    raise Refusal("exit", LEFT_WRITING)
-                return None
+            else:
+                leftovers = leftovers or Leftovers(self._order.private)
+                if warning := leftovers.verdict(*entry.read_leftovers(box)):
+                    self._order.tell(warning=warning)
+                    return code
 
     def _end_all(self) -> None:
         self._meeting.leave("kill")

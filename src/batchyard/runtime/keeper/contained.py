@@ -6,7 +6,8 @@ import os
 from tempfile import TemporaryFile
 
 from .. import files, script
-from ..staging import Refusal
+from ..attempt.inputs import SIDE_BY_SIDE
+from ..errors import Refusal
 from . import calls, diagnosis, entry, limits, mounts, requirements
 from .binds import Binds
 from .container import Container, over_memory
@@ -15,7 +16,7 @@ from .order import last_words, text_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..formats import Attempt, Value
+    from ..formats import Attempt
     from .order import Order
 
 _MOST_BINDS = 200
@@ -25,6 +26,10 @@ _MOST_BINDS = 200
 def _show_inputs(order: Order, binds: Binds) -> None:
     attempt = order.attempt
     paths = [path for path, _, _ in attempt.get("reads", ())]
+    if os.path.isdir(own := f"{order.slot}/{SIDE_BY_SIDE}"):
+        binds.add(own, writable=True)
+    if attempt.get("stage_in") == "copy":
+        return
     if len(paths) <= _MOST_BINDS:
         before = dict(binds.table)
         binds.add_inputs(paths)
@@ -33,24 +38,16 @@ def _show_inputs(order: Order, binds: Binds) -> None:
         binds.table = before
     gathered = f"{order.box}/inputs"
     for path in paths:
-        inner = [(path, os.stat(path))]
-        if os.path.isdir(path):
-            inner += [(f"{path}/{name}", status) for name, status in files.walk(path)]
-        for source, _ in inner:
-            if os.path.isdir(source):
-                os.makedirs(gathered + source, exist_ok=True)
-            elif os.path.isfile(source) and not os.path.exists(gathered + source):
-                calls.link_or_copy(source, gathered + source)
+        files.mirror(path, gathered + path, calls.link_or_copy)
     binds.add(gathered)
-    attempt["inputs"] = {name: _moved(v, gathered) for name, v in attempt["inputs"].items()}
-
-
-def _moved(value: Value, folder: str) -> Value:
-    if isinstance(value, list):
-        return [item and folder + item for item in value]
-    if isinstance(value, dict):
-        return {"keys": value["keys"], "items": [i and folder + i for i in value["items"]]}
-    return value and folder + value
+    if "stage_in" not in attempt:
+        values = attempt["inputs"].items()
+        attempt["inputs"] = {name: script.mapped(v, gathered.__add__) for name, v in values}
+    for folder, _, names in os.walk(own):
+        for link in (f"{folder}/{name}" for name in names):
+            target = gathered + os.readlink(link)
+            os.unlink(link)
+            os.symlink(target, link)
 
 
 def _surroundings(attempt: Attempt, engine: Engine) -> dict[str, str]:
@@ -111,9 +108,11 @@ class Contained:
         else:
             command = calls.command(order, "python3", packages, calls.pack(order, binds))
             if "setup" not in attempt:
-                return entry.python_entry(box, command, variables, first, self._secrets)
+                return entry.python_entry(
+                    box, command, variables, first, self._secrets, order.private
+                )
             start = entry.call_lines(command, box)
-        return entry.shell_entry(box, start, variables, first, self._secrets)
+        return entry.shell_entry(order, start, variables, first, self._secrets)
 
     def prepare(self) -> tuple[Binds, str]:
         """What the job is to see, and the folder of its requirements."""

@@ -10,12 +10,12 @@ import subprocess
 import time
 from contextlib import suppress
 
-from ..execution import LEFT_WRITING, LINGER, LINGER_WRITING
+from ..errors import Refusal
 from ..interpreter import CHANNEL
-from ..processes import Table, Tree, has_open
-from ..staging import Refusal
+from ..leftovers import Leftovers
+from ..processes import Table, Tree
 from . import limits
-from .entry import read_status
+from .entry import read_leftovers, read_status
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ class Container:
         self._order, self._engine, self._image, self._box = order, engine, image, box
         self._tree = Tree(f"BATCHYARD_ATTEMPT={order.attempt['key']}", set())
         self._failure: Refusal | None = None
-        self._kill_at = self._ended_at = float("inf")
+        self._kill_at = float("inf")
+        self._leftovers: Leftovers | None = None
         self._is_stopped = self._is_orphaned = False
         self.memory = 0
         """A limit for us to enforce."""
@@ -113,14 +114,18 @@ class Container:
         if self.memory and limits.exceeds(self._tree.members(Table()), self.memory):
             self._failure, self._kill_at = over_memory(self.memory), now
         elif (code := read_status(self._box)) is not None:
-            # The job is over, and has left processes: as outside a container, they get a moment.
-            self._ended_at = min(self._ended_at, now)
-            private = self._order.private
-            writing = private and any(has_open(p, private) for p in self._tree.members(Table()))
-            if code or now - self._ended_at >= (LINGER_WRITING if writing else LINGER):
+            if code or os.path.exists(f"{self._box}/alone") or not self._awaits_leftovers():
                 self._kill_at = now
-                if writing and not code:
-                    self._failure = Refusal("exit", LEFT_WRITING)
+
+    def _awaits_leftovers(self) -> bool:
+        self._leftovers = self._leftovers or Leftovers(self._order.private)
+        try:
+            if not (warning := self._leftovers.verdict(*read_leftovers(self._box))):
+                return True
+            self._order.tell(warning=warning)
+        except Refusal as refusal:
+            self._failure = refusal
+        return False
 
 
 def over_memory(memory: int) -> Refusal:

@@ -7,7 +7,7 @@ import os
 from shutil import which
 
 from .. import files
-from ..staging import Refusal
+from ..errors import Refusal
 from .order import digest_of, output_of
 
 TYPE_CHECKING = False

@@ -3,6 +3,8 @@
 It reads the secret variables from stdin, so that no engine stores them, and starts the job. After
 that a line on stdin sends TERM to all in the container, and the end of stdin sends KILL: a
 container cannot outlive its keeper. In its box it leaves `started`, then `usage` and `status`.
+While processes of the job are still there, it names them in `left`, and creates `open` if one has
+an output open. When none is, it creates `alone`.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from . import calls
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..formats import Attempt
+    from .order import Order
 
 _USAGE = (
     "memory.events",
@@ -28,8 +31,8 @@ _USAGE = (
 )
 """The container's own counters, in both versions of cgroups."""
 
-# Only the shell's built-ins. `kill -1` is safe only where we are the first process, or that
-# says so.
+# It can do with the shell's built-ins alone. `kill -1` is safe only where we are the first process,
+# or that says so. Elsewhere the job's processes are those that have its BATCHYARD_BOX.
 _SHELL = """\
 box={box}
 : > "$box/started"
@@ -38,8 +41,10 @@ trap : TERM
 everyone=${{1:-0}}; [ $$ != 1 ] || everyone=-1
 exec 8<&0 </dev/null
 (trap '' TERM; while read -r _; do kill -TERM $everyone; done; kill -KILL $everyone) <&8 >/dev/null 2>&1 &
+batchyard_watcher=$!
 exec 8<&-
 (
+export BATCHYARD_BOX="$box"
 [ -w "${{HOME-}}" ] || export HOME="$box/home"
 cd {cwd} 2>/dev/null || {{ : > "$box/no-cwd"; exit 1; }}
 batchyard_break='
@@ -54,8 +59,20 @@ for name in {usage}; do
 done > "$box/usage"
 echo $code > "$box/status"
 exec >/dev/null 2>&1
-set -- /proc/[0-9]*
-[ $# -le 2 ] || wait
+while :; do
+    if [ $$ = 1 ]; then set -- /proc/[0-9]*/environ
+    else set -- $(grep -lsF "BATCHYARD_BOX=$box" /proc/[0-9]*/environ); fi
+    names=
+    for each; do
+        case $each in /proc/$$/*|/proc/$batchyard_watcher/*) continue ;; esac
+        read -r name < "${{each%/*}}/comm" && names="$names$name/"
+        case $(ls -l "${{each%/*}}/fd") in *{outputs}/*|*{real_outputs}/*) : > "$box/open" ;; esac
+    done
+    [ -n "$names" ] || break
+    echo "$names" > "$box/left"
+    sleep 0.1 || sleep 1 || wait
+done
+: > "$box/alone"
 exit $code
 """
 _ATTENDED = """\
@@ -102,7 +119,7 @@ def call_lines(command: list[str], box: str) -> str:
 
 
 def shell_entry(
-    box: str,
+    order: Order,
     start: str,
     variables: dict[str, str],
     first: dict[str, str],
@@ -110,12 +127,17 @@ def shell_entry(
     attended: bool = False,
 ) -> Entry:
     """`start` is the lines that become the job. `first` goes to the front of search paths."""
+    box, outputs = order.box, order.private or f"{order.box}/none"
+    # A provider's container keeps its image's umask: no mode leaves that machine.
+    umask = "" if "placed" in order.provisions else f"umask {files.umask():03o}; "
     paths = "".join(f'export {n}={quote(f)}"${{{n}:+:${n}}}"; ' for n, f in first.items())
     text = (_ATTENDED if attended else _SHELL).format(
         box=quote(box),
         cwd=quote(variables["PWD"]),
         usage=" ".join(_USAGE),
-        start=f"{_exports(variables)}{paths}\n{start}",
+        outputs=quote(outputs),
+        real_outputs=quote(os.path.realpath(outputs)),
+        start=f"{umask}{_exports(variables)}{paths}\n{start}",
     )
     files.write_whole(f"{box}/entry", os.fsencode(text))
     greeting = _exports(secrets).replace("\n", "'\"$batchyard_break\"'")
@@ -128,9 +150,16 @@ def python_entry(
     variables: dict[str, str],
     first: dict[str, str],
     secrets: dict[str, str],
+    outputs: str = "",
 ) -> Entry:
     """For a `command` that starts Python, in an image that may have nothing else."""
-    entry = {"command": command, "variables": variables, "first": first, "usage": _USAGE}
+    entry: dict[str, object] = {
+        "command": command,
+        "variables": variables,
+        "first": first,
+        "usage": _USAGE,
+    }
+    entry |= {"outputs": outputs, "umask": files.umask()}
     files.write_whole(f"{box}/entry", json.dumps(entry).encode())
     program = ["python3", "-S", calls.place_program(box), "init", box]
     return Entry(program, json.dumps(secrets).encode() + b"\n")
@@ -142,6 +171,16 @@ def read_status(box: str) -> int | None:
             return int(file.read())
     except (FileNotFoundError, ValueError):
         return None
+
+
+def read_leftovers(box: str) -> tuple[list[str], bool]:
+    """The names of the processes that the job has left, and whether one had an output open."""
+    try:
+        with open(f"{box}/left", errors="replace") as file:
+            names = file.read().split("/")[:-1]
+    except FileNotFoundError:
+        names = []
+    return names, os.path.exists(f"{box}/open")
 
 
 def read_usage(box: str) -> tuple[dict[str, float], bool]:

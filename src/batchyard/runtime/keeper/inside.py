@@ -45,6 +45,7 @@ def _start(box: str, secrets: "dict[str, str]") -> None:
         environment[name] = ":".join(filter(None, [folder, environment.get(name)]))
     if not os.access(environment.get("HOME", ""), os.W_OK):
         environment["HOME"] = box + "/home"
+    os.umask(entry["umask"])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -68,7 +69,8 @@ def _init(box: str) -> None:
     if not job:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         _start(box, secrets)
-    if not os.fork():
+    watcher = os.fork()
+    if not watcher:
         _obey(-1 if os.getppid() == 1 else 0)
     pid, status = os.wait()
     while pid != job:
@@ -81,12 +83,35 @@ def _init(box: str) -> None:
     _write(box + "/usage", "".join(usage))
     code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
     _write(box + "/status", str(code))
-    while sum(name.isdigit() for name in os.listdir("/proc")) > 2:
+    _outlast(box, watcher)
+    os._exit(code)
+
+
+def _outlast(box: str, watcher: int) -> None:
+    """Wait for the processes that the job has left, and tell the supervisor of them."""
+    import time
+
+    outputs = _load(box + "/entry")["outputs"]
+    while os.getpid() == 1:
         try:
-            os.wait()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            names = ""
+            for pid in set(filter(str.isdigit, os.listdir("/proc"))) - {"1", str(watcher)}:
+                with open("/proc/" + pid + "/comm") as file:
+                    names += file.read().strip() + "/"
+                for number in os.listdir("/proc/" + pid + "/fd") if outputs else ():
+                    if os.readlink("/proc/" + pid + "/fd/" + number).startswith(outputs + "/"):
+                        _write(box + "/open", "")
+            if not names:
+                break
+            _write(box + "/left", names)
         except ChildProcessError:
             break
-    os._exit(code)
+        except OSError:
+            pass  # A process has ended, or closed a file, while it was looked at.
+        time.sleep(0.05)
+    _write(box + "/alone", "")
 
 
 def _call(box: str) -> None:

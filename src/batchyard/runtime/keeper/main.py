@@ -9,8 +9,8 @@ from contextlib import suppress
 from shutil import which
 
 from .. import files, script
+from ..errors import Refusal
 from ..interpreter import CHANNEL
-from ..staging import Refusal
 from . import calls, entry, mounts, requirements, secrets
 from .order import Order
 
@@ -58,7 +58,6 @@ def _become_job(order: Order, hidden: dict[str, str], places: list[mounts.Place]
 
 
 def _keep(order: Order) -> int:
-    files.remove(order.box)
     os.makedirs(order.box)
     hidden, secret_files = secrets.deliver(order)
     if order.provisions.get("placed"):

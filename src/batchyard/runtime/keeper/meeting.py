@@ -8,7 +8,6 @@ the other side is waiting for, and then they go by these files:
     go               the job is to start. It holds the secrets' line, until that is read
     stdout, stderr   pipes, so that `> /dev/stderr` truncates nothing
     term, kill       signals for all of the job's processes
-    writing, quiet   whether one that the job left has an output open
     gone             none is left
 """
 
@@ -27,7 +26,7 @@ _BEAT = 1.0
 SILENCE = 120
 """Seconds without a sign of life, after which the other side counts as dead."""
 
-# It needs `sleep`, and uses `ls` and `setsid` where they are. A count of naps stands for the time.
+# It needs `sleep`, and uses `setsid` where that is. A count of naps stands for the time.
 # The pulse is written in place, or a neighbour that fills the disk for a moment would end the job.
 _WAITER = """\
 meeting={meeting}
@@ -46,10 +45,6 @@ control() {{
     printf '%s\\n' "$secrets"
     while attend; do
         [ -n "$told" ] || [ ! -e "$meeting/term" ] || {{ told=yes; echo; }}
-        [ ! -s "$box/status" ] || case $(ls -l /proc/[0-9]*/fd 2>/dev/null) in
-            *"$outputs/"*) : > "$meeting/writing" ;;
-            *) : > "$meeting/quiet" ;;
-        esac
     done
 }}
 trap : TERM

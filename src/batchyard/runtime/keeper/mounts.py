@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ..staging import Refusal
+from ..errors import Refusal
 from .order import output_of
 
 TYPE_CHECKING = False

@@ -10,8 +10,8 @@ from contextlib import suppress
 from hashlib import sha256
 
 from .. import files
+from ..errors import Refusal
 from ..interpreter import CHANNEL
-from ..staging import Refusal
 from .redaction import Redactor
 from .undo import Undo
 
@@ -31,7 +31,7 @@ class Order:
         self.base, self.slot, self.private, self.grace = base, slot, private, grace
         self.scratch = f"{slot}/scratch"
         self.box = f"{slot}/box"
-        """For what the job is handed, and hands back. A slot has held other jobs' scripts."""
+        """For what the job is handed, and hands back."""
         self.undo = Undo(base, attempt["key"])
         self.secrets: list[bytes] = []
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from hashlib import sha256
 
 from .. import files
+from ..attempt.folders import SPEC
 from ..child import Logs
-from ..staging import TOLD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -120,29 +120,35 @@ class RedactedLogs(Logs):
         self.flush()
         super().close()
 
-    def redact_attempt(self, attempt: Attempt, outcome: Outcome) -> None:
-        """Once it is over, and before anybody has heard of `outcome`."""
-        if not self._values:
-            return
+    def redact_result(self, attempt: Attempt, outcome: Outcome) -> None:
+        """Keep what a call has returned or raised out of the outcome, if it holds a secret."""
         redactor = Redactor(self._values)
 
         def is_tainted(pickled: str) -> bool:
             return redactor.masked(data := a2b_base64(pickled)) != data
 
-        for field in ("message", "traceback"):
-            if text := outcome.get(field):
-                outcome[field] = redactor.masked_text(str(text))
         if is_tainted(outcome.get("exception", "")):
             del outcome["exception"]
         if "result" in outcome and is_tainted(outcome["result"].get("data", "")):
             # A return value is the job's own work, like an output, but it stays out of the journal.
-            data = a2b_base64(outcome["result"]["data"])
-            outcome["result"] = {"digest": sha256(data).hexdigest()}
-            blob = files.blob_path(attempt["call"]["blobs"], outcome["result"]["digest"])
-            files.write_whole(blob, data)
+            data = a2b_base64(outcome.pop("result")["data"])
+            digest = sha256(data).hexdigest()
+            files.write_whole(files.blob_path(attempt["call"]["blobs"], digest), data)
+            outcome["result"] = {"digest": digest}
+
+    def redact_remains(self, attempt: Attempt, outcome: Outcome) -> None:
+        """Once it is over, and before anybody has heard of `outcome`."""
+        if not self._values:
+            return
+        redactor = Redactor(self._values)
+        for field in ("message", "traceback"):
+            if text := outcome.get(field):
+                outcome[field] = redactor.masked_text(str(text))
+        if "warnings" in outcome:
+            outcome["warnings"] = list(map(redactor.masked_text, outcome["warnings"]))
         if outcome["status"] != "ok":
             for folder, _, names in os.walk(attempt["folder"]):
                 for name in names:
                     # That file is from before any secret was read, and a mask would spoil it.
-                    if (folder, name) != (attempt["folder"], TOLD):
+                    if (folder, name) != (attempt["folder"], SPEC):
                         redactor.scrub(f"{folder}/{name}")

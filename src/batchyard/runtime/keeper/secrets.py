@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..staging import Refusal
+from ..errors import Refusal
 from .order import digest_of
 
 TYPE_CHECKING = False

@@ -7,7 +7,7 @@ import os
 from abc import ABC, abstractmethod
 
 from .. import node
-from ..staging import Folders, Refusal
+from ..errors import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ class Access(ABC):
 
     gap: float
     """The least time between two reports, in seconds. The worker paces all else by it too."""
-    folders: Folders
 
     @abstractmethod
     def read(self, name: str) -> bytes | None: ...
@@ -40,27 +39,11 @@ class Access(ABC):
         """Make the outcome of a prepared attempt fit to be reported."""
 
 
-class _SharedFolders(Folders):
-    """Scratch may be on the node's own disk. Outputs are where the driver can reach them."""
-
-    def __init__(self, scratch: str, outputs: str) -> None:
-        super().__init__(scratch)
-        self._outputs = Folders(outputs)
-
-    def take_private(self) -> str:
-        return self._outputs.take_private()
-
-    def give_back(self, slot: str, private: str) -> None:
-        super().give_back(slot, "")
-        self._outputs.give_back("", private)
-
-
 class FolderAccess(Access):
     gap = 0.1
 
-    def __init__(self, file_wait: float, own: Attempt, scratch: str) -> None:
+    def __init__(self, file_wait: float, own: Attempt) -> None:
         self._pool, self._file_wait = own["pull"]["pool"], file_wait
-        self.folders = _SharedFolders(scratch, f"{self._pool}/{own['key']}/outputs")
 
     def read(self, name: str) -> bytes | None:
         path = f"{self._pool}/{name}"

@@ -10,8 +10,8 @@ from collections import deque
 from functools import lru_cache, partial
 
 from .. import FORMAT
+from ..errors import Refusal
 from ..queues import MOST_AT_ONCE
-from ..staging import Refusal
 from .records import IDLE, SENT, USABLE, Ticket, claim_name
 
 TYPE_CHECKING = False

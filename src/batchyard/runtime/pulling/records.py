@@ -4,7 +4,6 @@
     sent/TOKEN-LOW-HIGH  attempts with keys in that range; a line is the list of one ticket's
     claims/FILE/LINE     created once, by the only worker that may run that ticket's attempts
     WORKER/K/N           a worker's `Report` with number N; each one renews its lease
-    WORKER/outputs/      where there is a shared file system, until the driver has published them
 
 A message in the queue is a `Ticket`. It only points here, so delivering it twice does no harm.
 """

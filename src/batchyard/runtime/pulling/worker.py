@@ -19,6 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from ..attempt.folders import Folders
     from ..formats import Attempt, Outcome, Status
     from .access import Access
     from .records import Orders
@@ -43,7 +44,12 @@ class Worker:
     """It must be made on the main thread of a process that has no other children."""
 
     def __init__(
-        self, attempt: Attempt, access: Access, grace: float, is_terminated: Callable[[], bool]
+        self,
+        attempt: Attempt,
+        access: Access,
+        folders: Folders,
+        grace: float,
+        is_terminated: Callable[[], bool],
     ) -> None:
         """`attempt` is the worker's own, as its provider ran it."""
         pull = self._pull = attempt["pull"]
@@ -51,8 +57,7 @@ class Worker:
         limits = (seconds_in(os.environ.pop(TIME_LEFT, "")), attempt.get("time", 0))
         self.life = min(filter(None, limits), default=0)
         cpu, memory = attempt["cpu"], attempt.get("memory") or sys.maxsize
-        self.runner = Runner(access.folders.base, cpu, memory, max(cpu // 10, 1), grace, {})
-        self.runner.folders = access.folders
+        self.runner = Runner(folders, cpu, memory, max(cpu // 10, 1), grace, {})
         self.reporter = Reporter(self.runner.loop, access, self.key, pull["lease"])
         if self.life:
             self.reporter.next["life"] = self.life

@@ -14,6 +14,7 @@ from batchyard.backends.base import Submission
 from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.options import Options
 from batchyard.core.units import format_duration, parse_duration
+from batchyard.journal.sharing import group_of
 from batchyard.runtime import FORMAT
 from batchyard.runtime.formats import Outcome, Start, Wait
 from batchyard.runtime.pulling.records import USABLE
@@ -91,7 +92,9 @@ class Pools:
             self._templates[kind] = None
             if worker := worker_for(job, self._runs_images, self._sizes):
                 self._sizes.add(size_of(worker))
-                traits = (self._provider.shape(worker), worker.attempt)
+                traits: tuple[object, ...] = (self._provider.shape(worker), worker.attempt)
+                if group_of(self._context.layout.state) is not None:
+                    traits += (os.geteuid(),)  # A colleague's workers would run the job as them.
                 self._templates[kind] = (sha256(repr(traits).encode()).hexdigest()[:16], worker)
         return self._templates[kind]
 

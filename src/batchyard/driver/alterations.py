@@ -1,0 +1,92 @@
+"""Notices that a file which one job made was altered before another could read it."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from batchyard.core.fingerprint import shown
+from batchyard.core.graph import Graph
+from batchyard.core.report import Report
+from batchyard.core.spec import JobSpec, files_of
+from batchyard.storage.contents import Contents, Seen
+
+_MOST_NAMED = 5
+
+
+class Alterations:
+    """Holds the inputs of a job against what their makers made in this run, or were reused for."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        contents: Contents,
+        reports: Mapping[int, Report],
+        look: Callable[[Iterable[str]], Mapping[str, Seen | None]],
+    ) -> None:
+        self._graph, self._contents, self._reports, self._look = graph, contents, reports, look
+        self._digests: dict[str, str | None] = {}
+        self._checked: dict[str, int] = {}
+        """By directory output: the time of the latest change in it that has been looked into."""
+        self._passed: dict[str, Seen] = {}
+        """The inputs that are no output by themselves, as they were when last found in order."""
+        self._messages: dict[str, str] = {}
+
+    def expect(self, spec: JobSpec, digests: Iterable[str | None]) -> None:
+        """The job is done, and these are its outputs."""
+        for (_, file, path), digest in zip(files_of(spec.outputs), digests, strict=True):
+            self._digests[path] = digest
+            if file.directory:
+                self._checked[path] = time.time_ns()
+
+    def outputs_at(self, path: str) -> Iterator[str]:
+        """The outputs that `path` is, lies in or holds."""
+        if path in self._digests:
+            yield path
+        elif path not in self._graph.sources:
+            for maker in self._graph.makers_of(path):
+                for _, _, output in files_of(self._graph.jobs[maker].outputs):
+                    if output in self._digests and self._graph.overlap(path, output):
+                        yield output
+
+    def fault(self, seen: Mapping[str, Seen | None]) -> str:
+        """Why a job cannot be given these inputs, or "". May raise `Slow`."""
+        for path, found in seen.items():
+            if not found or self._digests.get(path) == found[1] or self._passed.get(path) == found:
+                continue
+            outputs = list(self.outputs_at(path))
+            for output in outputs:
+                if output != path and output in self._checked:
+                    self._look_again_if_newer(output, found[0])
+            for output, now in self._look(outputs).items():
+                if now and not self._contents.holds(output, now[1], self._digests[output]):
+                    return self._message(output)
+            if outputs:
+                self._passed[path] = found
+        return ""
+
+    def _look_again_if_newer(self, directory: str, stamp: str) -> None:
+        """What is known of a directory stands for the whole run, until a member is seen to change."""
+        parts = stamp.split(":")
+        if len(parts) == 4 and parts[2].isdigit() and int(parts[2]) > self._checked[directory]:
+            self._checked[directory] = max(int(parts[2]), time.time_ns())
+            self._contents.forget(directory)
+
+    def _message(self, output: str) -> str:
+        if output not in self._messages:
+            graph = self._graph
+            maker = graph.makers_of(output)[0]
+            had_it = [
+                f'"{graph.jobs[job].name}"'
+                for job in graph.children(maker)
+                if job in self._reports and self._reports[job].attempts
+                if any(graph.overlap(p, output) for _, _, p in files_of(graph.jobs[job].inputs))
+            ]
+            if len(had_it) > _MOST_NAMED + 1:
+                had_it[_MOST_NAMED:] = [f"and {len(had_it) - _MOST_NAMED:,} more"]
+            who = (
+                f"the jobs that had it: {', '.join(had_it)}" if had_it else "no job had read it yet"
+            )
+            self._messages[output] = (
+                f'its input "{shown(output)}" was altered after job "{graph.jobs[maker].name}" '
+                f"made it; {who}"
+            )
+        return self._messages[output]

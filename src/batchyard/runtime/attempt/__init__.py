@@ -1,0 +1,1 @@
+"""One attempt on this machine. `steps` lists its steps in their order."""

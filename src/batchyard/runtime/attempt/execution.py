@@ -1,0 +1,132 @@
+"""Takes one attempt through its steps, and holds what they share. It knows no single step."""
+
+from __future__ import annotations
+
+import time
+
+from .. import FORMAT
+from ..child import Logs
+from ..errors import Refusal, Slow
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..child import Child
+    from ..formats import Attempt, Outcome, Status
+    from ..runner import Runner
+
+
+class Step:
+    """One part of an attempt. It calls `execution.proceed` when it is done."""
+
+    runs_after_failure = False
+
+    def __init__(self, execution: Execution) -> None:
+        self.execution = execution
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def note_stop(self, status: Status, message: str, force: bool) -> None:
+        """The attempt is being stopped. Every step that is not yet done hears of that."""
+
+
+class FileStep(Step):
+    """A step that works on files: on the loop if that is quick, and otherwise on a thread."""
+
+    def work(self, may_block: bool) -> None:
+        """Without `may_block`, any exception asks for a second call on a thread."""
+        raise NotImplementedError
+
+    def start(self) -> None:
+        try:
+            self.work(may_block=False)
+        except (Slow, Refusal, OSError):
+            self.execution.proceed_after(lambda: self.work(may_block=True))
+        else:
+            self.execution.proceed()
+
+
+class Execution:
+    """The state of an attempt that is under way on this machine."""
+
+    def __init__(self, runner: Runner, attempt: Attempt) -> None:
+        self.runner = runner
+        self.spec = attempt
+        """The attempt as the driver wrote it."""
+        self.attempt = attempt
+        """The same, with the paths at which the job finds its inputs here."""
+        self.outcome: Outcome = {"format": FORMAT, "key": attempt["key"], "status": "ok"}
+        self.outcome["started"] = round(time.time(), 3)
+        self.began = time.monotonic()
+        self.inputs_ready = 0.0
+        """When its inputs were in place, on the wall clock."""
+        self.deadline: float | None = None
+        self.grace = runner.grace
+        self.logs = Logs(attempt["folder"])
+        self.child: Child | None = None
+        self.slot = ""
+        """The attempt's own folder on this machine, which holds `scratch`."""
+        self.private = ""
+        """The folder that it writes its outputs to, if it has any."""
+        self._steps: list[Step] = []
+        """Those that are not done. The first is under way."""
+
+    @property
+    def is_ok(self) -> bool:
+        return self.outcome["status"] == "ok"
+
+    def start(self, steps: list[Step]) -> None:
+        self._steps = steps
+        self._start_next()
+
+    def proceed(self) -> None:
+        """The current step is done."""
+        del self._steps[0]
+        self._start_next()
+
+    def _start_next(self) -> None:
+        steps = self._steps
+        while steps and not (self.is_ok or steps[0].runs_after_failure):
+            del steps[0]
+        if steps:
+            steps[0].start()
+            return
+        if not self.is_ok:
+            self.outcome.pop("outputs", None)
+            self.outcome.pop("result", None)
+        self.runner.finished(self)
+
+    def proceed_after(self, work: Callable[[], object]) -> None:
+        """End the current step with `work` on a thread."""
+
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:  # noqa: BLE001 (a job's files must not kill its worker)
+                self.fail_by(error)
+
+        self.runner.loop.offload(guarded, lambda _: self.proceed())
+
+    def fail(self, status: Status, message: str) -> None:
+        """The first cause stands."""
+        if self.is_ok:
+            self.outcome["status"], self.outcome["message"] = status, message
+
+    def fail_by(self, error: Exception) -> None:
+        if isinstance(error, Refusal):
+            self.fail(error.status, error.message)
+        else:
+            self.fail("setup", str(error).encode(errors="replace").decode() or repr(error))
+
+    def warn(self, message: str) -> None:
+        self.outcome.setdefault("warnings", []).append(message)
+
+    def stop(self, status: Status, message: str, force: bool = False) -> None:
+        """End the attempt. The work of a job that has already ended well is not thrown away."""
+        self.deadline = None
+        if force:
+            self.grace = 0
+        for step in self._steps:
+            step.note_stop(status, message, force)
