@@ -355,3 +355,13 @@ def test_a_name_that_no_object_can_have_fails_its_job_alone(project, s3, capsys)
     batch.run(check=False)
     assert (odd.reason, other.state) == ("setup", "succeeded")
     assert "is not UTF-8" in capsys.readouterr().err
+
+
+def test_an_object_added_to_a_directory_output_stays_and_reruns_nothing(project, s3):
+    def run(**options):
+        return ran(one_job('echo a > "$d/x"', outputs={"d": s3 / "made/"}).run(**options))
+
+    run()
+    s3.put("made/x.idx", "added")
+    assert (run(), run(force="job"), run()) == (set(), {"job"}, set())
+    assert s3.read("made/x.idx") == "added"

@@ -290,3 +290,29 @@ def test_no_container_survives_a_killed_worker(gated, project, engine, victims):
     wait_for(lambda: not Table().marked(f"LEDGER_OF={project.folder}"))
     project.cli("cancel")
     assert not project.processes()
+
+
+def test_leftovers_umask_and_stage_in_are_as_outside_a_container(batch_in, project, engine, capsys):
+    project.write("in/x", "a\n")
+    batch = batch_in(engine)
+    script = 'touch "$i.idx"; cp "$i" "$o"; (sleep 2; echo b >> "$o") >/dev/null 2>&1 &'
+    batch.shell(script, inputs={"i": "in/x"}, outputs={"o": "o"}, stage_in="link")
+    batch.shell('touch "$o"; sleep 600 &', name="server", outputs={"o": "p"})
+    before = os.umask(0o007)
+    try:
+        batch.run(quiet=True)
+    finally:
+        os.umask(before)
+    assert (project.read("o"), os.listdir("in")) == ("a\nb\n", ["x"])
+    assert os.stat("p").st_mode & 0o777 == 0o660
+    [warning] = capsys.readouterr().err.splitlines()
+    assert warning.startswith('warning: job "server": it left sleep running')
+
+
+def test_stage_in_links_more_inputs_than_can_be_bound(batch_in, project):
+    paths = [project.write(f"in/{n}", "a\n") for n in range(250)]
+    batch = batch_in("podman", stage_in="link")
+    script = 'cat "$(dirname "$(head -1 "$i_file")")"/* | wc -l > "$o"'
+    batch.shell(script, inputs={"i": paths}, outputs={"o": "o"})
+    batch.run()
+    assert project.read("o") == "250\n"

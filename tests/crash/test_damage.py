@@ -332,3 +332,20 @@ def test_work_that_finished_without_a_driver_is_collected_in_a_copy_and_after_a_
     project.folder = original.rename(original.with_name("moved"))
     project.cli("run", "x.py")
     assert (project.read("out"), len(project.ledger())) == ("whole\n", 1)
+
+
+@pytest.mark.slow
+def test_clean_frees_a_full_disk_and_nothing_reruns(project, disk):
+    project.write(
+        "disk/b.yaml",
+        """
+        jobs:
+          a: {outputs: {t: {temp: t}}, run: 'head -c 500000 /dev/zero > "$t"'}
+          b: {inputs: {t: {from: a.t}}, outputs: {o: o}, run: 'wc -c < "$t" > "$o"'}
+        """,
+    )
+    project.folder = disk
+    project.cli("run", "b.yaml")
+    project.cli("-c", "cat /dev/zero > filler", command=["sh"], status=1)
+    assert "freed 488" in project.cli("clean", "--yes").stderr
+    assert set(project.states("run", "b.yaml").values()) == {"reused"}

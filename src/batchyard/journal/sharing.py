@@ -24,11 +24,12 @@ def user_name(uid: int) -> str:
 def require_access(state: str) -> None:
     """Raises `InvalidInput` if the state folder is there, and closed to this user."""
     if os.path.isdir(state) and not os.access(state, os.R_OK | os.X_OK):
-        owner = user_name(os.stat(state).st_uid)
-        raise InvalidInput(
-            f'"{state}" belongs to {owner}, and is closed to you; to share the project, {owner} '
-            'can put group = "NAME" at the top of batchyard.toml and run it once'
-        )
+        status = os.stat(state)
+        owner = user_name(status.st_uid)
+        advice = f'{owner} can share it by group = "NAME" at the top of batchyard.toml, and one run'
+        if status.st_mode & stat.S_IRGRP:
+            advice = "you are not in its group"
+        raise InvalidInput(f'"{state}" belongs to {owner}, and is closed to you; {advice}')
 
 
 def group_of(state: str) -> int | None:
