@@ -7,7 +7,13 @@ import pytest
 
 from support import Project
 
-pytest_plugins = ["testbeds.accounts", "testbeds.buckets", "testbeds.aws", "testbeds.google_batch", "testbeds.pubsub"]
+pytest_plugins = [
+    "testbeds.accounts",
+    "testbeds.buckets",
+    "testbeds.aws",
+    "testbeds.google_batch",
+    "testbeds.pubsub",
+]
 
 # No test may reach a real service or a metadata address, or read the settings of whoever runs it.
 os.environ.update(

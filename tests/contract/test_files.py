@@ -19,10 +19,10 @@ def test_a_rerun_has_the_same_paths_and_leaves_equal_outputs_alone(site):
         batch = Batch("paths")
         index = batch.shell('echo 4 > "$o"', name="index", outputs={"o": Temp("x.txt.idx")})
         batch.shell(
-            f'''# {comment}
+            f"""# {comment}
             sed -i s/a/A/ "$i"; touch "$ref/g.fa.fai"
             cat "$i" "$i.idx" "$ref/g.fa" > "$o"; echo "$o $i $PWD" > "$d/paths"
-            ''',
+            """,
             name="edit",
             inputs={"i": "a/x.txt", "index": index["o"], "ref": "ref/"},
             outputs={"o": "o", "d": "d/"},
@@ -38,7 +38,11 @@ def test_a_rerun_has_the_same_paths_and_leaves_equal_outputs_alone(site):
         os.umask(before)
     assert site.read("o") == "Abc\n4\nACGT\n"
     assert (site.read("a/x.txt"), os.listdir("ref")) == ("abc\n", ["g.fa"])
-    assert [os.stat(path).st_mode & 0o777 for path in ("o", "d", "d/paths")] == [0o640, 0o750, 0o640]
+    assert [os.stat(path).st_mode & 0o777 for path in ("o", "d", "d/paths")] == [
+        0o640,
+        0o750,
+        0o640,
+    ]
 
 
 def test_background_work_is_waited_for_and_a_server_is_ended(site, capsys):

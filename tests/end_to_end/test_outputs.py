@@ -114,9 +114,11 @@ def test_two_batches_that_publish_one_path_get_a_warning(project, capsys, text):
         ('ln -s "$d" "$d/top"', "top/top/x"),
         ('ln -s .. "$d/up"', "up/d/x"),
         ('ln -s "${d%/*}" "$d/up"', "up/d/x"),
-        ('ln -s / "$d/root"; ln -s loop "$d/loop"; ln -s gone "$d/dangling"; mkfifo "$d/pipe"', "x"),
+        (
+            'ln -s / "$d/root"; ln -s loop "$d/loop"; ln -s gone "$d/dangling"; mkfifo "$d/pipe"',
+            "x",
+        ),
         ('mkdir t; cp "$d/x" t; ln -s "$d" t/back; ln -s . t/self; ln -s "$PWD" "$d/w"', "w/t/x"),
-        ('mkdir -p "$(printf "a/%.0s" $(seq 1200))"', "x"),
     ],
 )
 def test_links_of_any_shape_publish_and_are_reused(project, script, member):
@@ -128,6 +130,14 @@ def test_links_of_any_shape_publish_and_are_reused(project, script, member):
     assert build() == {"job"}
     project.write("out/neighbour", "")
     assert (build(), project.read(f"out/d/{member}")) == (set(), "text\n")
+
+
+def test_folders_too_deep_to_remove_cost_no_job(project):
+    try:
+        job = one_job('mkdir -p "$(printf "a/%.0s" $(seq 1200))"; touch "$o"', {"o": "o"})
+        assert (job.state, job.attempts) == ("succeeded", 1)
+    finally:
+        project.cli("-rf", ".batchyard", command=["rm"])
 
 
 def test_a_link_in_place_of_the_private_folder_reaches_nothing_of_the_users(project):
@@ -229,7 +239,10 @@ def test_no_hidden_copy_outlives_the_next_run(project, then):
             "conda() { . <(echo 'echo $JAVA_NONESUCH'); }; conda activate bio",
             "move `conda activate` to the option setup",
         ),
-        ("echo 'bad flag --x' >&2; seq 5000 >&2; exit 2", "| bad flag --x\n  | 1\n  | 2\n  | [...]"),
+        (
+            "echo 'bad flag --x' >&2; seq 5000 >&2; exit 2",
+            "| bad flag --x\n  | 1\n  | 2\n  | [...]",
+        ),
     ],
 )
 def test_a_failure_names_its_likely_cause(project, capsys, script, hint):

@@ -65,7 +65,9 @@ def test_an_output_ends_up_as_if_written_there_by_hand(
             folder.chmod(0o2777)
         if kind != "setgid":
             os.setxattr(folder, "system.posix_acl_default", default)
-    project.write("b.yaml", f"jobs:\n  a: {{outputs: {{f: out/ours/f, d: out/ours/new/d/}}, run: '{WRITES}'}}")
+    project.write(
+        "b.yaml", f"jobs:\n  a: {{outputs: {{f: out/ours/f, d: out/ours/new/d/}}, run: '{WRITES}'}}"
+    )
     (project / "b.yaml").chmod(0o644)
     ada.cli("run", "b.yaml", before="umask 027")
     ada.sh(f'f=out/theirs/f d=out/theirs/new/d; mkdir -p "$d"; {WRITES}', before="umask 027")
@@ -77,7 +79,9 @@ def test_an_output_gets_the_group_of_a_folder_that_its_owner_is_not_in(open_proj
     (open_project / "drop").mkdir()
     os.chown(open_project / "drop", -1, lab)
     (open_project / "drop").chmod(0o2777)
-    open_project.write("b.yaml", f"jobs:\n  a: {{outputs: {{f: drop/f, d: drop/d/}}, run: '{WRITES}'}}")
+    open_project.write(
+        "b.yaml", f"jobs:\n  a: {{outputs: {{f: drop/f, d: drop/d/}}, run: '{WRITES}'}}"
+    )
     stranger.cli("run", "b.yaml")
     assert {group for group, _, _ in rights(open_project / "drop").values()} == {lab}
 
@@ -89,7 +93,9 @@ def test_read_only_directories_publish_and_are_replaced(open_project, ada, disk,
         (project / "out").symlink_to(other_disk)
     script = 'mkdir "$d/sub" t; echo "$n" > "$d/sub/n"; ln -s "$d/sub/n" "$d/sub/l"; touch t/x'
     script += '; chmod -R a-w "$d" t . "$d/.."'
-    project.write("b.yaml", f"params: {{n: }}\njobs:\n  a: {{outputs: {{d: out/d/}}, run: '{script}'}}")
+    project.write(
+        "b.yaml", f"params: {{n: }}\njobs:\n  a: {{outputs: {{d: out/d/}}, run: '{script}'}}"
+    )
     for n in "122":
         ada.cli("run", "b.yaml", "-p", f"n={n}", "--force", "a")
         assert project.read("out/d/sub/l") == f"{n}\n"
@@ -115,11 +121,19 @@ def test_too_few_descriptors_for_any_job_are_named(open_project, ada):
 def test_another_users_state_gives_one_line_from_every_command(open_project, ada, grace):
     open_project.write("b.yaml", 'jobs: {a: {run: "true"}}')
     ada.cli("run", "b.yaml")
-    commands = ["run b.yaml", "run -n b.yaml", "run --detach b.yaml", "map true --count 1", "status"]
+    commands = [
+        "run b.yaml",
+        "run -n b.yaml",
+        "run --detach b.yaml",
+        "map true --count 1",
+        "status",
+    ]
     commands += ["list", "why a", "logs a", "debug a", "clean -y", "cancel", "report -o r.html"]
     for command in commands:
         told = grace.cli(*command.split(), status=2).stderr
-        assert "belongs to user 4301" in told and "group =" in told and told.count("\n") == 1, command
+        assert "belongs to user 4301" in told and "group =" in told and told.count("\n") == 1, (
+            command
+        )
 
 
 @pytest.fixture
@@ -136,7 +150,15 @@ def test_a_group_shares_a_project(shared, ada, grace, stranger):
     shared.edit("batchyard.toml", "# group", "group")
     ada.cli("run", "b.yaml", before="umask 077")
     assert "2 reused" in grace.cli("run", "b.yaml").stderr
-    for command in ("status", "list", "why a", "logs a", "report -o r.html", "clean -y", "map true --count 1"):
+    for command in (
+        "status",
+        "list",
+        "why a",
+        "logs a",
+        "report -o r.html",
+        "clean -y",
+        "map true --count 1",
+    ):
         grace.cli(*command.split())
     for account, old, new in ((grace, "first", "two"), (ada, "two", "three")):
         shared.edit("b.yaml", old, new)

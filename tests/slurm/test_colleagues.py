@@ -18,7 +18,9 @@ jobs:
 
 def test_a_member_sees_and_adopts_a_colleagues_job(open_project, grace, lab, monkeypatch):
     project = open_project
-    project.write("batchyard.toml", f'group = {lab}\ndefault = "slurm"\n[targets.slurm]\nfile_wait = "0.1s"')
+    project.write(
+        "batchyard.toml", f'group = {lab}\ndefault = "slurm"\n[targets.slurm]\nfile_wait = "0.1s"'
+    )
     project.write("b.yaml", BATCH)
     with Slurm() as slurm:
         slurm.folder.chmod(0o755)

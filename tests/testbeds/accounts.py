@@ -25,7 +25,9 @@ def _ways_in():
         if closed := [p for p in path.parents if not p.stat().st_mode & 0o001]:
             name = shlex.quote(str(path))
             lines.insert(0, f"exec {number}< {name}")
-            lines += [f"mount -t tmpfs x {shlex.quote(str(closed[-1]))}"] * (closed[-1] not in covered)
+            lines += [f"mount -t tmpfs x {shlex.quote(str(closed[-1]))}"] * (
+                closed[-1] not in covered
+            )
             lines += [f"mkdir -p {name}", f"mount -c --bind /proc/self/fd/{number} {name}"]
             lines.append(f"exec {number}<&-")
             covered.add(closed[-1])

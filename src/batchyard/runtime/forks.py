@@ -35,7 +35,6 @@ LARGEST_MESSAGE = 128 << 10
 _MOST_SERVERS = 8
 _PATIENCE = 20.0
 """Seconds to wait for a server, after which jobs do without it."""
-_NO_USAGE = struct_rusage((0,) * 16)
 
 
 def _kind(attempt: Attempt) -> tuple[object, ...]:
@@ -128,7 +127,7 @@ class Server:
 
     def _abandon_forks(self) -> None:
         while self.forks:
-            self._on_exit(self.forks.pop(), None, _NO_USAGE)
+            self._on_exit(self.forks.pop(), None, struct_rusage((0,) * 16))
 
 
 class _Kind:
