@@ -166,7 +166,7 @@ def test_an_unpublished_output_cut_short_by_a_power_loss_is_made_again(project):
     driver.kill()
     project.open_gate()
     wait_for(lambda: not project.processes())
-    [private] = project.folder.glob(".batchyard/b/work/local/**/out")
+    [private] = project.folder.glob(".batchyard/b/work/jobs/*/out")
     private.write_text("\0" * 6)
     project.cli("run", "x.py")
     assert (project.read("out"), len(project.ledger())) == ("whole\n", 2)

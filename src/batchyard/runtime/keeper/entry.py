@@ -59,14 +59,20 @@ for name in {usage}; do
 done > "$box/usage"
 echo $code > "$box/status"
 exec >/dev/null 2>&1
+is_left() {{
+    case $1 in /proc/$$|/proc/$batchyard_watcher) return 1 ;; esac
+    [ $$ != 1 ] || return 0
+    while IFS= read -r line || [ -n "$line" ]; do
+        case $line in *"BATCHYARD_BOX=$box"*) return 0 ;; esac
+    done < "$1/environ"
+    return 1
+}}
 while :; do
-    if [ $$ = 1 ]; then set -- /proc/[0-9]*/environ
-    else set -- $(grep -lsF "BATCHYARD_BOX=$box" /proc/[0-9]*/environ); fi
     names=
-    for each; do
-        case $each in /proc/$$/*|/proc/$batchyard_watcher/*) continue ;; esac
-        read -r name < "${{each%/*}}/comm" && names="$names$name/"
-        case $(ls -l "${{each%/*}}/fd") in *{outputs}/*|*{real_outputs}/*) : > "$box/open" ;; esac
+    for each in /proc/[0-9]*; do
+        is_left "$each" && read -r name < "$each/comm" || continue
+        names="$names$name/"
+        case $(ls -l "$each/fd") in *{outputs}/*|*{real_outputs}/*) : > "$box/open" ;; esac
     done
     [ -n "$names" ] || break
     echo "$names" > "$box/left"
