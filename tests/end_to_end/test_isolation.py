@@ -205,6 +205,26 @@ def test_a_variable_that_a_job_sets_before_it_imports_numpy_takes_effect(project
 
 
 @pytest.mark.slow
+def test_the_scripts_settings_for_libraries_reach_forked_jobs(project):
+    source = """
+        import decimal, numpy, pandas
+
+        def look():
+            import pandas
+            import decimal, numpy
+            return pandas.get_option("display.precision"), numpy.geterr()["divide"], decimal.getcontext().prec
+
+        pandas.set_option("display.precision", 2)
+        numpy.seterr(divide="raise")
+        decimal.getcontext().prec = 5
+        jobs = [batch.python(look) for _ in range(3)]
+        batch.run(parallel=1)
+        print({job.result() for job in jobs})
+    """
+    assert script(project, source) == ["{(2, 'raise', 5)}"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
 @pytest.mark.parametrize("isolate", [True, False])
 def test_a_process_pool_in_a_job_can_use_what_the_script_defines(project, method, isolate):

@@ -10,6 +10,8 @@ import sys
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 
+from .sources import Importer
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterable
@@ -171,10 +173,13 @@ class Preloaded:
             if changed := _settings().items() ^ self._settings.items():
                 self._on_mismatch(f"it sets {min(changed)[0]} before it imports {name}")
         self._revealed |= needs
-        for need in needs:
-            if need == name or need not in sys.modules:
-                sys.modules.update(self._packages[need].modules)
+        new = [need for need in needs if need == name or need not in sys.modules]
+        for need in new:
+            sys.modules.update(self._packages[need].modules)
         for variable, text in package.variables.items():
             if variable not in os.environ:
                 os.environ[variable] = text
                 self._settings = _settings()
+        for finder in sys.meta_path:
+            if isinstance(finder, Importer):
+                finder.note_imported(new)

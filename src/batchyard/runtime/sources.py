@@ -146,6 +146,11 @@ class Importer:
                 return self._from_disk(spec)
         return None
 
+    def note_imported(self, names: Collection[str]) -> None:
+        """For modules that have come into `sys.modules` without being executed."""
+        for name in self.on_import.keys() & names:
+            self.on_import[name]()
+
     @staticmethod
     def _follow_up(loader: SourceFileLoader, then: Callable[[], None]) -> None:
         def exec_module(module: ModuleType) -> None:
