@@ -159,10 +159,15 @@ def test_a_huge_script_starts(site):
 
 
 def test_an_executor_returns_values_output_and_tracebacks(site, capsys):
-    with Executor(**site.equipped) as executor:
+    def prepare(table):
+        os.environ["SIZE"] = str(len(table))
+
+    with Executor(initializer=prepare, initargs=[bytes(300_000)], **site.equipped) as executor:
         printed = executor.submit(lambda x: print("at work") or x + 1, 1)
         failed = executor.submit(lambda: 1 / 0)
+        chunked = executor.map(lambda n: int(os.environ["SIZE"]) + n, range(2), chunksize=2)
     assert printed.result() == 2
+    assert list(chunked) == [300_000, 300_001]
     assert isinstance(failed.exception(), ZeroDivisionError)
     assert "1 / 0" in str(failed.exception().__cause__)
     assert "at work" in capsys.readouterr().out

@@ -61,6 +61,8 @@ def test_an_executor_refuses_bad_options_at_once():
         Executor(memroy="1G")
     with pytest.raises(InvalidInput, match="max_workers must be a whole number from 1, not 0"):
         Executor(0)
+    with pytest.raises(InvalidInput, match=r"initializer: .* go in initargs"):
+        Executor(initializer=lambda model: None)
     with pytest.raises(InvalidInput, match="give only one"):
         Executor(2, parallel=3)
     with Executor() as executor, pytest.raises(InvalidInput, match="chunksize must be"):
@@ -202,3 +204,72 @@ def test_files_left_in_the_scratch_folder_are_warned_of_once(project):
         list(executor.map(lambda n: Path(f"plot{n}.png").touch(), range(3)))
     [warning] = caught
     assert 'left "plot0.png" in its scratch folder' in str(warning.message)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isolate", [False, True])
+def test_every_call_finds_what_the_initializer_has_set_up(project, isolate):
+    project.write("other.py", "from lab import CACHE\ndef size(): return len(CACHE)")
+    project.write(
+        "lab.py",
+        """
+        import types
+        MODEL, CACHE, SCALE, CONFIG = None, {}, 1, types.SimpleNamespace(rate=0)
+
+        def load(name):
+            global MODEL
+            MODEL, CACHE["a"], CONFIG.rate = name, 1, 3
+
+        def look():
+            return MODEL, CACHE, SCALE, CONFIG.rate
+    """,
+    )
+    project.write(
+        "x.py",
+        f"""
+        import enum, logging, os, threading
+        import lab, other
+        from batchyard import Executor
+
+        class Mode(enum.Enum):
+            FAST = 1
+
+        TABLE, SEEN = None, []
+
+        def prepare(table, mode):
+            global TABLE, LOCK, MODE
+            TABLE, LOCK, MODE = table, threading.Lock(), mode
+            SEEN.append("prepared")
+            lab.load("model")
+            os.environ["READY"] = "yes"
+            logging.getLogger().setLevel(7)
+            print("initialized", flush=True)
+
+        def pick(n):
+            with LOCK:
+                return TABLE[n], SEEN, MODE is Mode.FAST, os.environ["READY"], logging.getLogger().level
+
+        logging.getLogger().setLevel(logging.INFO)
+        arguments = (list(range(0, 200_000, 2)), Mode.FAST)
+        with Executor(1, initializer=prepare, initargs=arguments, isolate={isolate}) as executor:
+            lab.SCALE = 2
+            results = [executor.submit(pick, 1).result(), executor.submit(lab.look).result()]
+            results += [executor.submit(other.size).result(), *executor.map(pick, [2], chunksize=2)]
+            results.append(executor.submit(lambda: (len(TABLE), lab.look())).result())
+        print(*results, sep="\\n")
+    """,
+    )
+    assert project.python("x.py").stdout.splitlines() == ["initialized"] * (5 if isolate else 1) + [
+        "(2, ['prepared'], True, 'yes', 7)",
+        "('model', {'a': 1}, 2, 3)",
+        "1",
+        "(4, ['prepared'], True, 'yes', 7)",
+        "(100000, ('model', {'a': 1}, 2, 3))",
+    ]
+
+
+def test_a_call_fails_with_its_initializers_exception():
+    with Executor(1, initializer=int, initargs=["seven"]) as executor:
+        for _ in range(2):
+            with pytest.raises(ValueError, match="seven"):
+                executor.submit(abs, 1).result()

@@ -212,16 +212,17 @@ def test_the_scripts_settings_for_libraries_reach_forked_jobs(project):
         def look():
             import pandas
             import decimal, numpy
-            return pandas.get_option("display.precision"), numpy.geterr()["divide"], decimal.getcontext().prec
+            option = pandas.get_option("compute.use_numexpr")
+            return option, numpy.geterr()["divide"], decimal.getcontext().prec
 
-        pandas.set_option("display.precision", 2)
+        pandas.set_option("compute.use_numexpr", False)
         numpy.seterr(divide="raise")
         decimal.getcontext().prec = 5
         jobs = [batch.python(look) for _ in range(3)]
         batch.run(parallel=1)
         print({job.result() for job in jobs})
     """
-    assert script(project, source) == ["{(2, 'raise', 5)}"]
+    assert script(project, source) == ["{(False, 'raise', 5)}"]
 
 
 @pytest.mark.slow

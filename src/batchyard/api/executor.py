@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from msgspec import structs
 
+from batchyard.core.call import Call
 from batchyard.core.errors import InvalidInput
 from batchyard.core.spec import JobSpec
 from batchyard.driver.observer import RunSettings
@@ -25,6 +26,7 @@ from .batch import Batch
 from .exits import no_tracebacks, without_traceback
 from .futures import CallFuture, Calls
 from .targets import target_finder
+from .variables import function_faults
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -52,8 +54,8 @@ def _refuse(faults: list[str]) -> None:
 class Executor(concurrent.futures.Executor):
     """Runs calls as jobs on a target. The options apply to every call, and none is ever reused.
 
-    `max_workers` is another name for `parallel`. What a call prints is copied to this process's
-    output when the call ends.
+    `max_workers` is another name for `parallel`. `initializer(*initargs)` is called once in each
+    process, before its first call. What a call prints is copied to this process's output.
 
     >>> with Executor(max_workers=2) as executor:
     ...     list(executor.map(lambda x: x * x, range(4)))
@@ -66,6 +68,8 @@ class Executor(concurrent.futures.Executor):
         *,
         on: str | None = None,
         parallel: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[object] = (),
         **options: Any,
     ) -> None:
         root = os.getcwd()
@@ -75,9 +79,13 @@ class Executor(concurrent.futures.Executor):
             faults.append("max_workers is another name for parallel; give only one of them")
         if max_workers is None and parallel is None:
             parallel = session.current.parallel
+        self._freezer = Freezer(root, lambda handle: None, (), hashing=False)
+        try:
+            self._initializer = self._frozen_initializer(initializer, initargs)
+        except ValueError as error:
+            faults.append(f"initializer: {error}")
         _refuse(faults + _count_faults(max_workers=max_workers, parallel=parallel))
         self._template = JobSpec("each call", "calls", parsed)
-        self._freezer = Freezer(root, lambda handle: None, (), hashing=False)
         self._lock = threading.Lock()
         self._submitted = 0
         self._uses: Counter[str] = Counter()
@@ -90,6 +98,18 @@ class Executor(concurrent.futures.Executor):
         self._max_workers = self._calls.width
         """Dask reads this to know how many tasks to submit at once."""
         atexit.register(self._at_exit)
+
+    def _frozen_initializer(self, function: object, args: object) -> Call | None:
+        if function is None:
+            return None
+        if not callable(function):
+            raise ValueError(f"{function!r:.60} is not a function")
+        if not isinstance(args, Iterable):
+            raise ValueError(f"initargs must be a tuple of its arguments, not {args!r:.60}")
+        args = tuple(args)
+        if faults := function_faults(function, len(args), ()):
+            raise ValueError(faults[0].partition(";")[0] + "; its arguments go in initargs")
+        return self._freezer.freeze(function, args, {})
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Start `fn(*args, **kwargs)`. What cannot be sent becomes the future's exception."""
@@ -122,6 +142,9 @@ class Executor(concurrent.futures.Executor):
                 refused: Future[Any] = Future()
                 refused.set_exception(InvalidInput(str(error)))
                 return refused
+            if first := self._initializer:
+                shared = (*call.shared, first.function.blob, *first.function.shared, *first.shared)
+                call = structs.replace(call, initializer=first, shared=shared)
             for blob in (call.function.blob, *call.shared):
                 self._uses[blob.key] += 1
             self._submitted += 1

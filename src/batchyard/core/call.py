@@ -63,3 +63,5 @@ class Call(Struct, frozen=True, gc=False):
     """The files among the arguments, which are its inputs under `NESTED_FILES`."""
     paths: tuple[PathLike[str], ...] = ()
     """The plain paths among the arguments, which are not."""
+    initializer: "Call | None" = None
+    """To be made once in each process, before this one. `shared` has its blobs too."""

@@ -79,6 +79,9 @@ class AttemptWriter:
             }
             if spec.options.isolate:
                 attempt["isolate"] = True
+            if first := call.initializer:
+                arguments = b2a_base64(first.arguments, newline=False).decode()
+                attempt["call"]["initializer"] = (first.function.blob.key, arguments)
             if call.needs:
                 attempt["call"]["results"] = [self._reports[need.job].result for need in call.needs]
         else:

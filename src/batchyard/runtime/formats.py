@@ -30,6 +30,8 @@ class Call(TypedDict):
     arguments: str
     """A pickle, in base64."""
     results: NotRequired[list[Result | None]]
+    initializer: NotRequired[tuple[str, str]]
+    """The `function` and `arguments` of a call that each process makes once, before any other."""
     blobs: str
     root: str
     python: str

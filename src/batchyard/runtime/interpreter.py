@@ -63,7 +63,14 @@ class Caller:
         self._packages: dict[str, str] = {}
         self._blobs = call["blobs"]
         self._new_blobs = new_blobs or self._blobs
-        self._thawer = thaw.Thawer(self._read_blob, call["root"], first)
+        self._initializer = call.get("initializer")
+        """None once it has returned."""
+        kind: type[thaw.Thawer] = thaw.Thawer
+        if self._initializer:
+            from .initialized import InitializedThawer
+
+            kind = InitializedThawer
+        self._thawer: Any = kind(self._read_blob, call["root"], first)
         self._thawer.watch()
         self._flush_c = _c_flusher()
         self._pid = os.getpid()
@@ -99,6 +106,12 @@ class Caller:
         keywords |= named
         self._share(call, self._first, (function, args, keywords))
         return function, args, keywords
+
+    def _initialize(self, function: str, arguments: str) -> None:
+        self._thawer.initialize(function, a2b_base64(arguments))
+        self._initializer = None
+        # What it has loaded is meant to stay.
+        self._first_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def _unloadable(self, call: Call, error: Exception) -> dict[str, int]:
         """Names the other job's result that raises `error` when it is loaded, if there is one."""
@@ -204,6 +217,9 @@ class Caller:
         try:
             if request["cwd"]:
                 os.chdir(request["cwd"])
+            if self._initializer:
+                self._initialize(*self._initializer)
+                before = environ.copy()
             reply = self._call(request["call"], request["paths"])
         except BaseException as error:  # noqa: BLE001 (it becomes the job's outcome)
             reply = self._failure(error)
@@ -225,7 +241,7 @@ class Caller:
         usage = self._usage
         reply["cpu_seconds"] = round(usage[0] + usage[1] - earlier[0] - earlier[1], 3)
         reply["peak_memory"] = self._usage.ru_maxrss * RSS_UNIT
-        if request["last"] or self._is_spent(request["private"]):
+        if request["last"] or self._initializer or self._is_spent(request["private"]):
             reply["leaving"] = True
         return reply
 

@@ -1,7 +1,7 @@
 """Opens frozen Python calls, one after another in a warm interpreter.
 
 A *parcel* is the blob of a function, a class or a large value: a pickle of `FORMAT` and the fields
-of `_Parcel`. A call's arguments are a pickle of `(args, params, bound)`; or, where they name parcels,
+of `Parcel`. A call's arguments are a pickle of `(args, params, bound)`; or, where they name parcels,
 files or other jobs' results, `LINKED` and a pickle of `(keys of parcels, payload, behind)`. For each
 result, `behind` has the keys of the parcels to add if it refers to classes, and to any code.
 
@@ -40,7 +40,7 @@ _BYTES_KEPT = 64 << 20
 _PARCELS_KEPT = 256
 
 
-class _Parcel:
+class Parcel:
     def __init__(self, data: bytes) -> None:
         version, *fields = pickle.loads(data)
         if version not in (1, FORMAT):
@@ -75,12 +75,12 @@ class _Parcel:
             )
 
 
-class _Links:
+class Links:
     """Resolves the references in one call's pickles: each value is loaded once for the call."""
 
     def __init__(
         self,
-        parcels: dict[str, _Parcel],
+        parcels: dict[str, Parcel],
         results: list[bytes | None],
         files: Mapping[int, object],
         undo: list[Undo],
@@ -97,6 +97,9 @@ class _Links:
         reader.persistent_load = self.load  # type: ignore[method-assign]
         return reader
 
+    def merger(self) -> Merger:
+        return Merger(self._undo)
+
     def load(self, link: int | tuple[str, int]) -> Any:
         if link not in self._values:
             if isinstance(link, tuple) and link[0] == FILE:
@@ -110,7 +113,7 @@ class _Links:
             self._values[link] = value
         return self._values[link]
 
-    def _open(self, parcel: _Parcel, is_function: bool) -> object:
+    def _open(self, parcel: Parcel, is_function: bool) -> object:
         if parcel.is_simple:
             return pickle.loads(parcel.payload)
         reader = self.reader(parcel.payload)
@@ -118,7 +121,7 @@ class _Links:
             return reader.load()
         for module in parcel.imports:
             import_module(module)
-        merger = Merger(self._undo)
+        merger = self.merger()
         for place, sent in reader.load():
             merger.apply(place, sent)
         self._values.update(
@@ -130,7 +133,7 @@ class _Links:
         return value
 
     def set_constants(self, data: bytes) -> None:
-        merger = Merger(self._undo)
+        merger = self.merger()
         for module, constants in pickle.loads(data).items():
             import_module(module)
             for name, value in constants.items():
@@ -147,7 +150,7 @@ class Thawer:
         self._read_blob = read_blob
         self._first = first
         self._importer = Importer(root)
-        self._parcels: dict[str, _Parcel] = {}
+        self._parcels: dict[str, Parcel] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
         self._own_path = list(sys.path)
         self._path: list[str] | None = None
@@ -181,7 +184,7 @@ class Thawer:
         self._prepare(parcels, parcels[function_key])
         if self._had_classes:
             forget_classes()
-        links = _Links(parcels, results, files or {}, self._undo)
+        links = self._make_links(parcels, results, files or {})
         try:
             function = links.load((function_key, 0))
             for key, parcel in parcels.items():
@@ -206,15 +209,20 @@ class Thawer:
         """The user's files that the last call ran untracked, with the SHA-256 of each."""
         return self._importer.take_strays()
 
-    def _gather(self, keys: tuple[str, ...]) -> dict[str, _Parcel]:
-        parcels: dict[str, _Parcel] = {}
+    def _make_links(
+        self, parcels: dict[str, Parcel], results: list[bytes | None], files: Mapping[int, object]
+    ) -> Links:
+        return Links(parcels, results, files, self._undo)
+
+    def _gather(self, keys: tuple[str, ...]) -> dict[str, Parcel]:
+        parcels: dict[str, Parcel] = {}
         waiting = list(keys)
         missed = False
         for key in waiting:
             if key not in parcels:
                 parcel = self._parcels.get(key)
                 if parcel is None:
-                    parcel = self._parcels[key] = _Parcel(self._read_blob(key))
+                    parcel = self._parcels[key] = Parcel(self._read_blob(key))
                     missed = True
                 parcels[key] = parcel
                 waiting += parcel.inner
@@ -226,7 +234,7 @@ class Thawer:
             self._snapshots.clear()
         return parcels
 
-    def _prepare(self, parcels: dict[str, _Parcel], function: _Parcel) -> None:
+    def _prepare(self, parcels: dict[str, Parcel], function: Parcel) -> None:
         """Make `import` give the user's modules and the libraries as the driver had them."""
         while self._undo:
             self._undo.pop()()
@@ -250,7 +258,7 @@ class Thawer:
                 for file, lines in pickle.loads(self._read_blob(key)).items():
                     show_lines(file, lines)
 
-    def _switch_sources(self, parcels: list[_Parcel]) -> None:
+    def _switch_sources(self, parcels: list[Parcel]) -> None:
         sources = [parcel.sources for parcel in parcels if parcel.sources]
         data = [parcel.data for parcel in parcels if parcel.data]
         is_here = all(
@@ -262,8 +270,11 @@ class Thawer:
             if not is_here:
                 snapshot = relocated(snapshot, self._merged([key for key, _ in data]))
             self._snapshots[keys] = snapshot
-        self._importer.switch(keys, self._snapshots[keys])
+        self._serve(keys, self._snapshots[keys])
         self._importer.seen = {name for parcel in parcels for name in parcel.seen}
+
+    def _serve(self, key: object, snapshot: Snapshot) -> None:
+        self._importer.switch(key, snapshot)
 
     def _merged(self, keys: list[str]) -> dict[str, Any]:
         return {
