@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from batchyard.api.batch import Batch
 from batchyard.api.running import without_collection
-from batchyard.batch_file.entries import prepare_entries
-from batchyard.batch_file.options import WrittenOptions, varies
+from batchyard.batch_file.entry.options import WrittenOptions, varies
+from batchyard.batch_file.names.resolver import Resolver
+from batchyard.batch_file.names.scope import Params, Scope
+from batchyard.batch_file.order import prepare_entries
 from batchyard.batch_file.planner import Planner
-from batchyard.batch_file.resolver import Resolver
-from batchyard.batch_file.scope import Params, Scope
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.readers.batch_file import BatchFile, read_batch_file
 from batchyard.readers.nodes import Faults

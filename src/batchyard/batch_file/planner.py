@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache, partial
 
 from batchyard.api.batch import Batch
-from batchyard.batch_file.entry import Prepared
-from batchyard.batch_file.links import Link, Row
-from batchyard.batch_file.naming import default_names
-from batchyard.batch_file.patterns import RowFault, Values
-from batchyard.batch_file.resolver import FILLED_PER_JOB, MOST_FILLED
-from batchyard.batch_file.sources import MOST_JOBS, Source, file_row
+from batchyard.batch_file.each.sources import MOST_JOBS, Source, file_row
+from batchyard.batch_file.entry.links import Link, Row
+from batchyard.batch_file.entry.naming import default_names
+from batchyard.batch_file.entry.prepared import Prepared
+from batchyard.batch_file.names.patterns import RowFault, Values
+from batchyard.batch_file.names.resolver import FILLED_PER_JOB, MOST_FILLED
 from batchyard.core.errors import InvalidInput
 from batchyard.core.fingerprint import digest
 from batchyard.core.spec import fault_at

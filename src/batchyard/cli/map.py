@@ -106,7 +106,7 @@ def _one_or_all(values: list[Any]) -> Any:
 
 
 def _entry(script: str, given: dict[str, Any]) -> "Entry":
-    from batchyard.batch_file.scripts import named_variables
+    from batchyard.batch_file.entry.scripts import named_variables
     from batchyard.readers import batch_file as written
     from batchyard.readers.nodes import Node
     from batchyard.readers.typed import Text

@@ -9,15 +9,15 @@ from batchyard.api.batch import Batch
 from batchyard.api.files import File, Temp
 from batchyard.api.job import Job
 from batchyard.api.targets import target_finder
-from batchyard.batch_file import scripts
-from batchyard.batch_file.functions import NamedFunction
-from batchyard.batch_file.links import Link, Made, flat, split_reference
-from batchyard.batch_file.naming import naming_places
-from batchyard.batch_file.options import WrittenOptions, texts_in
-from batchyard.batch_file.patterns import Maker, Pattern, Values
-from batchyard.batch_file.resolver import Resolver
-from batchyard.batch_file.scope import NameFault
-from batchyard.batch_file.sources import as_list
+from batchyard.batch_file.each.sources import as_list
+from batchyard.batch_file.entry import scripts
+from batchyard.batch_file.entry.functions import NamedFunction
+from batchyard.batch_file.entry.links import Link, Made, flat, split_reference
+from batchyard.batch_file.entry.naming import naming_places
+from batchyard.batch_file.entry.options import WrittenOptions, texts_in
+from batchyard.batch_file.names.patterns import Maker, Pattern, Values
+from batchyard.batch_file.names.resolver import Resolver
+from batchyard.batch_file.names.scope import NameFault
 from batchyard.readers import batch_file as written
 from batchyard.readers.nodes import Node
 from batchyard.readers.text import quoted

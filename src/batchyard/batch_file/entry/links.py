@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batchyard.batch_file.patterns import RowFault, Values
-from batchyard.batch_file.scope import NameFault, Scope
+from batchyard.batch_file.names.patterns import RowFault, Values
+from batchyard.batch_file.names.scope import NameFault, Scope
 from batchyard.readers.batch_file import By
 from batchyard.readers.text import listed, quoted
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from hashlib import sha256
 
-from batchyard.batch_file.links import Row
-from batchyard.batch_file.scope import Scope
+from batchyard.batch_file.entry.links import Row
+from batchyard.batch_file.names.scope import Scope
 
 _LONGEST_PART = 60
 

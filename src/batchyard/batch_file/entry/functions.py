@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from batchyard.batch_file.patterns import RowFault
+from batchyard.batch_file.names.patterns import RowFault
 from batchyard.core.annotations import signature_of
 from batchyard.core.errors import nearest
 from batchyard.core.options import parse_flag

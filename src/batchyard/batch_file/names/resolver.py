@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from batchyard.batch_file.patterns import Pattern
-from batchyard.batch_file.scope import NameFault, Scope
+from batchyard.batch_file.names.patterns import Pattern
+from batchyard.batch_file.names.scope import NameFault, Scope
 from batchyard.core.errors import InvalidInput
 from batchyard.readers.nodes import Faults
 from batchyard.readers.text import MIB

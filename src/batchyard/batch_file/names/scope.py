@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from batchyard.batch_file.sources import Source
+from batchyard.batch_file.each.sources import Source
 from batchyard.core.errors import nearest
 from batchyard.readers.sheets.sheet import find_column
 from batchyard.readers.text import listed, quoted

@@ -4,8 +4,8 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-from batchyard.batch_file.patterns import Maker, Pattern, RowFault, Values, placeholders
-from batchyard.batch_file.resolver import Resolver
+from batchyard.batch_file.names.patterns import Maker, Pattern, RowFault, Values, placeholders
+from batchyard.batch_file.names.resolver import Resolver
 from batchyard.core.options import OPTIONS, parse_options
 from batchyard.readers.nodes import Node
 from batchyard.readers.text import quoted

@@ -4,14 +4,7 @@ import graphlib
 import math
 from collections.abc import Iterator, Mapping
 
-from batchyard.batch_file import scripts
-from batchyard.batch_file.entry import Prepared
-from batchyard.batch_file.links import Made, split_reference
-from batchyard.batch_file.options import WrittenOptions, texts_in, varies
-from batchyard.batch_file.patterns import placeholders
-from batchyard.batch_file.resolver import Resolver
-from batchyard.batch_file.scope import Params, Scope
-from batchyard.batch_file.sources import (
+from batchyard.batch_file.each.sources import (
     MOST_FACTORS,
     MOST_JOBS,
     Source,
@@ -19,6 +12,13 @@ from batchyard.batch_file.sources import (
     Sources,
     as_list,
 )
+from batchyard.batch_file.entry import scripts
+from batchyard.batch_file.entry.links import Made, split_reference
+from batchyard.batch_file.entry.options import WrittenOptions, texts_in, varies
+from batchyard.batch_file.entry.prepared import Prepared
+from batchyard.batch_file.names.patterns import placeholders
+from batchyard.batch_file.names.resolver import Resolver
+from batchyard.batch_file.names.scope import Params, Scope
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.readers import batch_file as written
 from batchyard.readers.nodes import Faults, Node
