@@ -267,7 +267,7 @@ def test_a_split_that_fails_or_is_empty_is_no_success(project, run):
     with pytest.raises(BatchFailed) as failure:
         run(SPLIT, "n=many")
     assert failure.value.run.counts == {"failed": 1, "skipped": 2}
-    with pytest.raises(InvalidInput, match=r'line 8: job "sum": no file in .* matches "\*"'):
+    with pytest.raises(BatchFailed, match=r'no file in .* matches "\*"'):
         run(None, "n=0")
     assert not (project / "all.txt").exists()
 

@@ -53,6 +53,11 @@ PAGES = {
         "joint/chr1.txt": "chr1 b 1",
         "best.txt": "100",
     },
+    "docs/pipelines.md": {
+        "calls/t1.txt": "tumour t1.2 marked\nnormal n1.1 marked\n",
+        "qc/t1.txt": "2\n",
+        "pairs.svg": "qc/lines",
+    },
     "docs/hail.md": {"greetings.txt": "Hello, Ada\nHello, Grace\n", "told": "4 reused"},
     "docs/gbatch.md": {"job.json": '"taskCount": "4"', "printed": "task 1 of 2\n"},
     "docs/google.md": {"printed": '"taskCount": 1000'},

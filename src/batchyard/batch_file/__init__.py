@@ -1,7 +1,7 @@
 """Turns a batch file into a Batch through `Batch.shell` and `Batch.python`, as a script would.
 
-`entries` orders the entries and `entry` resolves the names in each; `planner` then adds a job for
-every row.
+`includes` gathers the entries of all files and `order` sorts them. `planner` then has `entry`
+resolve the names in each, and adds a job for each of its `rows`.
 """
 
 import os
@@ -9,65 +9,68 @@ from collections.abc import Sequence
 
 from batchyard.api.batch import Batch
 from batchyard.api.running import without_collection
-from batchyard.batch_file.entry.options import WrittenOptions, varies
+from batchyard.batch_file.entry.options import WrittenOptions, split_options
+from batchyard.batch_file.includes import Includes, declared_inputs
+from batchyard.batch_file.names.module import Given, Module
 from batchyard.batch_file.names.resolver import Resolver
-from batchyard.batch_file.names.scope import Params, Scope
-from batchyard.batch_file.order import prepare_entries
+from batchyard.batch_file.params import (
+    Setting,
+    declared_params,
+    resolve_params,
+    settings_in,
+    settings_of_flags,
+)
 from batchyard.batch_file.planner import Planner
-from batchyard.core.errors import InvalidInput, nearest
-from batchyard.readers.batch_file import BatchFile, read_batch_file
-from batchyard.readers.nodes import Faults
-from batchyard.readers.text import assignments, listed, quoted
+from batchyard.readers.batch_file import read_batch_file
+from batchyard.readers.nodes import Faults, Sizes
+from batchyard.readers.text import listed
 
 
-def load_batch(path: str, flags: Sequence[str] = ()) -> Batch:
-    """The batch in a file, with the `NAME=VALUE` of `flags` in place of its params.
+def load_batch(path: str, flags: Sequence[str] = (), params_files: Sequence[str] = ()) -> Batch:
+    """The batch in a file. The `NAME=VALUE` of `flags`, and below those the files, set its params.
 
     Most faults wait for its `run()`, to be raised together with those that it finds.
     """
-    faults = Faults(path)
-    file = read_batch_file(path, faults)
+    return plan_file(path, flags, params_files).batch
+
+
+def plan_file(path: str, flags: Sequence[str], params_files: Sequence[str]) -> Planner:
+    from batchyard.readers.yaml_tree import read_yaml
+
+    faults, sizes = Faults(path), Sizes()
+    file = read_batch_file(path, faults, sizes)
+    declared = declared_params(file)
+    given: dict[str, Setting] = {}
+    for params_file in params_files:
+        place = faults.of(params_file)
+        tree = read_yaml(params_file, place)
+        if not isinstance(tree.value, dict | None):
+            raise place.fatal(tree.line, "not a params file, which has lines such as NAME: VALUE")
+        given.update(settings_in(tree.value or {}, place, declared))
+    given.update(settings_of_flags(flags, faults, declared))
+    params = resolve_params(declared, given, faults, "give -p NAME=VALUE")
+    inputs = declared_inputs(file)
+    if needed := [name for name, is_optional in inputs.items() if not is_optional]:
+        raise faults.fatal(0, f"it takes the inputs {listed(needed)}; include it in another file")
     root, base = os.path.split(os.path.abspath(path))
-    params = _params(file, assignments("-p", flags), faults)
-    return build_batch(file, os.path.splitext(base)[0], params, root, faults)
+    top = Module(file, faults, params, os.path.realpath(root))
+    top.inputs = dict.fromkeys(inputs, Given([], False))
+    Includes(sizes).gather(top, {os.path.realpath(path): path})
+    return plan(top, os.path.splitext(base)[0])
 
 
-def build_batch(file: BatchFile, name: str, params: Params, root: str, faults: Faults) -> Batch:
-    """`name` serves if the file gives none."""
-    root = os.path.realpath(root)
-    top = Resolver("", Scope([], params), faults)
-    if file.name is not None:
-        given = top.pattern(file.name).fill(())
+def plan(top: Module, name: str) -> Planner:
+    """Makes a batch of `top.members`. `name` serves if the file gives none."""
+    resolver = Resolver("", top)
+    if top.file.name is not None:
+        given = resolver.pattern(top.file.name).fill(())
         if given.strip() and given.isprintable():
             name = given
         else:
-            faults.add(file.name.line, "name must be a line of text")
-    defaults = file.defaults.options if file.defaults else {}
-    by_row = {option: node for option, node in defaults.items() if varies(node, params)}
-    fixed = {option: node for option, node in defaults.items() if option not in by_row}
-    batch = Batch._at(root, name, WrittenOptions(fixed, top).fixed)
+            top.faults.add(top.file.name.line, "name must be a line of text")
+    fixed, _ = split_options(top.defaults, top.params)
+    batch = Batch._at(top.root, name, WrittenOptions(fixed, resolver).fixed)
     with without_collection():
-        Planner(batch, prepare_entries(file, params, by_row, root, faults), faults).advance()
-    return batch
-
-
-def _params(file: BatchFile, given: dict[str, list[str]], faults: Faults) -> Params:
-    for name in given.keys() - file.params.keys():
-        hint = nearest(name, file.params) or f"; it has {listed(list(file.params)) or 'none'}"
-        faults.add(0, f"-p {quoted(name)} is not among its params{hint}")
-    params: dict[str, str | list[str]] = {}
-    for key, default in file.params.items():
-        name = str(key)
-        if isinstance(default, list):
-            params[name] = given.get(name) or list(map(str, default))
-        elif name in given:
-            params[name] = given[name][-1]
-        elif default is not None:
-            params[name] = str(default)
-        else:
-            faults.add(
-                getattr(key, "line", 0), f"param {quoted(name)} has no value; give -p {name}=VALUE"
-            )
-    if len(params) < len(file.params):
-        raise InvalidInput(*faults.take())
-    return params
+        planner = Planner(batch, top)
+        planner.advance()
+    return planner

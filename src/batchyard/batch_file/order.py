@@ -1,203 +1,213 @@
-"""Puts a batch file's entries in the order of their references, and prepares each in turn."""
+"""Finds which entries need which, from their references and their sheets, and puts them in order."""
 
 import graphlib
-import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
 
-from batchyard.batch_file.each.sources import (
-    MOST_FACTORS,
-    MOST_JOBS,
-    Source,
-    SourceFault,
-    Sources,
-    as_list,
-)
+from batchyard.batch_file.each.conditions import columns_in
+from batchyard.batch_file.each.sheets import location, sheets_in, whence
 from batchyard.batch_file.entry import scripts
-from batchyard.batch_file.entry.links import Made, split_reference
-from batchyard.batch_file.entry.options import WrittenOptions, texts_in, varies
-from batchyard.batch_file.entry.prepared import Prepared
+from batchyard.batch_file.entry.options import texts_in
+from batchyard.batch_file.entry.variables import path_of
+from batchyard.batch_file.names.module import Member, Module, Reference
 from batchyard.batch_file.names.patterns import placeholders
-from batchyard.batch_file.names.resolver import Resolver
-from batchyard.batch_file.names.scope import Params, Scope
-from batchyard.core.errors import InvalidInput, nearest
+from batchyard.core.errors import nearest
 from batchyard.readers import batch_file as written
-from batchyard.readers.nodes import Faults, Node
+from batchyard.readers.batch_file import as_list
+from batchyard.readers.nodes import Node
+from batchyard.readers.sheets import split_part
 from batchyard.readers.text import listed, quoted
-from batchyard.readers.typed import Text
+
+_ANY = "\0"
+"""Stands for a cell in an output's path."""
 
 
-def prepare_entries(
-    file: written.BatchFile,
-    params: Params,
-    inherited: Mapping[str, Node],
-    root: str,
-    faults: Faults,
-) -> dict[str, Prepared]:
-    """The entries that can be checked, each after those it refers to.
+class Order:
+    """All of this follows from the files alone, before any sheet is read."""
 
-    `inherited` are the defaults that vary by row, which each entry takes as its own options.
-    """
-    top = Resolver("", Scope([], params), faults)
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        self._members = members
+        self.sheets = {name: _sheets(member) for name, member in members.items()}
+        self.needs: dict[str, set[str]] = {}
+        """For each entry, those that it refers to."""
+        self.dangling: set[str] = set()
+        """The entries that refer to a job or an output that is not there."""
+        for name, member in members.items():
+            references = [
+                *_references(member),
+                *(s for s in self.sheets[name] if isinstance(s, tuple)),
+            ]
+            if [reference for reference in references if not self._is_sound(reference, member)]:
+                self.dangling.add(name)
+            self.needs[name] = {one.job for one in references if one.job in members}
+        self.writers: dict[str, list[tuple[str, str]]] = {name: [] for name in members}
+        """For each entry: those that may write one of its sheets, each with that path."""
+        self.circular: dict[str, list[tuple[str, str]]] = {}
+        """For such a writer that cannot come first: the sheets' readers, each with the path."""
+        self._find_writers()
+        self.names = self._sorted()
 
-    def fill(text: Text) -> list[str]:
-        if isinstance(whole := params.get(text[1:-1]), list) and text[0] + text[-1] == "{}":
-            return whole
-        before, filled = top.failures, top.pattern(text).fill(())
-        if top.failures > before:
-            raise InvalidInput
-        return [filled]
+    def before(self, name: str) -> set[str]:
+        return self.needs[name] | {writer for writer, _ in self.writers[name]}
 
-    sources = Sources(root, fill, lambda sheet: _expected_columns(file, sheet) - params.keys())
-    defaults = file.defaults.options if file.defaults else {}
-    prepared: dict[str, Prepared] = {}
-    jobs = 0
-    dangling = _check_references(file, faults)
-    for name in _in_order(file, faults):
-        entry, subject = file.jobs[name], _subject_of(name)
-        found = _read_sources(entry, sources, subject, faults)
-        if found is None or entry.damaged:
-            fixed_options = {k: v for k, v in entry.options.items() if not varies(v, params)}
-            WrittenOptions(fixed_options, Resolver(subject, top.scope, faults))
-            continue
-        jobs += math.prod(source.size for source in found)
-        if jobs > MOST_JOBS:
-            raise faults.fatal(
-                entry.line,
-                f"{subject}this makes more than the limit of {MOST_JOBS:,} jobs; "
-                "let each job do more, or split the batch",
-            )
-        entry.options = _over(entry.options, inherited)
-        fixed = {
-            str(key): str(value)
-            for key, value in entry.params.items()
-            if isinstance(value, Text) and not placeholders(value)
-        }
-        made = Made(str(name), Scope(found, params))
-        resolver = Resolver(subject, made.scope, faults, fixed)
-        # It cannot be added then, but the rest of it is still worth checking.
-        resolver.failures += name in dangling or not _producers(entry, file.jobs) <= prepared.keys()
-        prepared[str(name)] = Prepared(made, entry, resolver, defaults, prepared, root)
-    return prepared
+    def _is_sound(self, reference: Reference, member: Member) -> bool:
+        job, output, line, module = reference
+        shown = job.removeprefix(module.prefix)
+        if job not in self._members:
+            own = [
+                n.removeprefix(module.prefix) for n in self._members if n.startswith(module.prefix)
+            ]
+            hint = "; a caller's job comes in through inputs" * bool(module.caller)
+            cause = f"there is no job {quoted(shown)}{nearest(shown, own) or hint}"
+            is_echo = any(m.module.file.damaged for m in self._members.values())
+        elif output and output not in (outputs := self._members[job].entry.outputs):
+            hint = nearest(output, outputs) or f"; it has {listed(list(outputs)) or 'none'}"
+            cause = f"{quoted(shown)} has no output {quoted(output)}{hint}"
+            is_echo = self._members[job].entry.damaged
+        else:
+            return True
+        if not is_echo:
+            module.faults.add(line, member.subject + cause)
+        return False
 
+    def _find_writers(self) -> None:
+        readers: dict[str, list[str]] = {}
+        for name, sheets in self.sheets.items():
+            for sheet in sheets:
+                if isinstance(sheet, str):
+                    readers.setdefault(split_part(sheet)[0], []).append(name)
+        for writer, member in self._members.items() if readers else ():
+            shapes = list(_published(member))
+            for path, names in readers.items():
+                for reader in names if any(_may_cover(shape, path) for shape in shapes) else ():
+                    if writer in names or self._comes_after(writer, reader):
+                        self.circular.setdefault(writer, []).append((reader, path))
+                    else:
+                        self.writers[reader].append((writer, path))
 
-def _subject_of(name: str) -> str:
-    """How a message about an entry starts. One that was made of flags has no name to give."""
-    return f"job {quoted(name)}: " if getattr(name, "line", 0) else ""
+    def _comes_after(self, name: str, other: str) -> bool:
+        seen, stack = {name}, [name]
+        while stack and other not in seen:
+            stack += (new := self.before(stack.pop()) - seen)
+            seen |= new
+        return other in seen
 
-
-def _over(own: dict[str, Node], inherited: Mapping[str, Node]) -> dict[str, Node]:
-    merged = {**inherited, **own}
-    for name in {"env", "settings"} & own.keys() & inherited.keys():
-        below, above = inherited[name].value, own[name].value
-        if isinstance(below, dict) and isinstance(above, dict):
-            merged[name] = Node(below | above, own[name].line)
-    return merged
-
-
-def _each(entry: written.Entry) -> list[written.Source]:
-    return entry.each if isinstance(entry.each, list) else [entry.each]
-
-
-def _read_sources(
-    entry: written.Entry, sources: Sources, subject: str, faults: Faults
-) -> list[Source] | None:
-    found: list[Source] = []
-    sound = True
-    for source in _each(entry):
+    def _sorted(self) -> list[str]:
+        """As in the files, except that a job's producers come first. A cycle is reported."""
+        names = list(self._members)
+        places = {name: at for at, name in enumerate(names)}
+        sorter = graphlib.TopologicalSorter(
+            {places[name]: [places[other] for other in self.before(name)] for name in names}
+        )
         try:
-            found += sources.read(source)
-        except (SourceFault, InvalidInput) as error:
-            sound = False
-            for cause in error.args:
-                faults.add(source.line, subject + cause)
-    if len(found) > MOST_FACTORS:
-        faults.add(entry.line, f"{subject}each has more than the limit of {MOST_FACTORS} factors")
-        return None
-    return found if sound else None
+            sorter.prepare()
+        except graphlib.CycleError as error:
+            cycle = [names[at] for at in error.args[1]]
+            shown = " -> ".join(quoted(name) for name in cycle[:20])
+            _, entry, module = self._members[cycle[0]]
+            module.faults.add(entry.line, f"these jobs wait for each other: {shown}")
+        order: list[str] = []
+        while ready := sorted(sorter.get_ready()):
+            order += [names[at] for at in ready]
+            sorter.done(*ready)
+        return order
 
+    def expected_columns(self, sheet: str | Reference) -> set[str]:
+        """The names that the entries over a sheet mention, of which some must be its columns."""
+        return self._expected.get(_key(sheet), set())
 
-def _items(values: Mapping[str, object]) -> Iterator[object]:
-    for value in values.values():
-        yield from value if isinstance(value, list) else [value]
+    @cached_property
+    def _expected(self) -> dict[Hashable, set[str]]:
+        found: dict[Hashable, set[str]] = {}
+        for name, sheets in self.sheets.items():
+            names = _mentioned(self._members[name]) if sheets else set()
+            for sheet in sheets:
+                found.setdefault(_key(sheet), set()).update(names)
+        return found
 
-
-def _references(entry: written.Entry) -> Iterator[Text]:
-    for item in (*_items(entry.inputs), *_items(entry.params)):
-        if isinstance(item, written.From | written.All):
-            yield item.source
-    for source in _each(entry):
-        if isinstance(source, written.EachFile) and isinstance(source.files, written.FilesFrom):
-            yield source.files.source
-    yield from as_list(entry.after)
-
-
-def _producers(entry: written.Entry, entries: Mapping[str, written.Entry]) -> set[str]:
-    return {split_reference(reference, entries)[0] for reference in _references(entry)}
-
-
-def _check_references(file: written.BatchFile, faults: Faults) -> set[str]:
-    """Returns the entries that refer to a job or an output that is not there."""
-    entries, dangling = file.jobs, set()
-    for name, entry in entries.items():
-        for reference in _references(entry):
-            producer, output = split_reference(reference, entries)
-            if producer not in entries:
-                cause = f"there is no job {quoted(producer)}{nearest(producer, entries)}"
-            elif output and output not in (outputs := entries[producer].outputs):
-                hint = nearest(output, outputs) or f"; it has {listed(list(outputs)) or 'none'}"
-                cause = f"{quoted(producer)} has no output {quoted(output)}{hint}"
-            else:
-                continue
-            dangling.add(name)
-            if not entries.get(producer, file).damaged:
-                faults.add(reference.line, _subject_of(name) + cause)
-    return dangling
-
-
-def _in_order(file: written.BatchFile, faults: Faults) -> list[str]:
-    """As in the file, except that a job's producers come first. A cycle is reported."""
-    entries = file.jobs
-    places = {name: at for at, name in enumerate(entries)}
-    names = list(entries)
-    sorter = graphlib.TopologicalSorter(
-        {
-            places[name]: [places[p] for p in _producers(entry, entries) if p in places]
-            for name, entry in entries.items()
+    @cached_property
+    def may_be_empty(self) -> set[tuple[str, str]]:
+        """The splits, as job and output, of which some job gathers with `optional`."""
+        gathered = {
+            module.reference(text).job
+            for member in self._members.values()
+            for module, item in _items(member)
+            if isinstance(item, written.All | written.From) and item.optional
+            for text in as_list(item.source)
         }
+        members = (self._members[name] for name in gathered & self._members.keys())
+        return {(split.job, split.output) for member in members for split in _splits(member)}
+
+
+def _key(sheet: str | Reference) -> Hashable:
+    return sheet if isinstance(sheet, str) else (sheet.job, sheet.output)
+
+
+def _sheets(member: Member) -> list[str | Reference]:
+    files = (file for source in member.each for file in sheets_in(source))
+    return [place for file in files for place in whence(file, member.module)]
+
+
+def _items(member: Member) -> Iterator[tuple[Module, object]]:
+    for value in (*member.entry.inputs.values(), *member.entry.params.values()):
+        yield from member.module.given(value).items
+
+
+def _splits(member: Member) -> Iterator[Reference]:
+    for source in member.each:
+        if isinstance(source, written.EachFile) and isinstance(source.files, written.FilesFrom):
+            yield member.module.reference(source.files.source)
+
+
+def _references(member: Member) -> Iterator[Reference]:
+    for module, item in _items(member):
+        if isinstance(item, written.From | written.All):
+            yield from map(module.reference, as_list(item.source))
+    yield from _splits(member)
+    yield from map(member.module.reference, as_list(member.entry.after))
+
+
+def _published(member: Member) -> Iterator[str]:
+    """Where its published outputs may be. A directory ends in a slash."""
+    for value in member.entry.outputs.values():
+        outputs: list[written.Output] = as_list(value)
+        for output in outputs:
+            if not isinstance(output, written.TempFile):
+                path = member.module.with_params(path_of(output), _ANY)
+                for suffix in getattr(output, "suffixes", None) or [""]:
+                    root = "" if path.startswith(_ANY) else member.module.root
+                    yield location(path + suffix, root) + "/" * path.endswith("/")
+
+
+def _may_cover(shape: str, path: str) -> bool:
+    """
+    >>> _may_cover(f"/p/{_ANY}.csv", "/p/a.csv"), _may_cover("/p/d/", "/p/d/a"), _may_cover("/p", "/p/a")
+    (True, True, False)
+    """
+    # Between its first and last cell anything goes, which keeps the test linear.
+    parts = shape.split(_ANY)
+    ends = [parts[0], parts[-1]] if len(parts) > 1 else parts
+    return (
+        re.fullmatch(".+".join(map(re.escape, ends)) + ".+" * shape.endswith("/"), path) is not None
     )
-    try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        cycle = [names[at] for at in error.args[1]]
-        shown = " -> ".join(quoted(name) for name in cycle[:20])
-        faults.add(entries[cycle[0]].line, f"these jobs wait for each other: {shown}")
-    order: list[str] = []
-    while ready := sorted(sorter.get_ready()):
-        order += [names[at] for at in ready]
-        sorter.done(*ready)
-    return order
 
 
-def _expected_columns(file: written.BatchFile, sheet: str) -> set[str]:
-    """The names that the entries over a sheet mention, of which some must be its columns."""
-    names: set[str] = set()
-    for entry in file.jobs.values():
-        over = [source for source in _each(entry) if getattr(source, "sheet", source) == sheet]
-        if not over:
-            continue
-        declared = {*entry.inputs, *entry.outputs, *entry.params}
-        names |= set(scripts.named_variables(entry.run or "")) - declared - scripts.INHERITED
-        names |= set(as_list(entry.uses))
-        for source in over:
-            names |= set(as_list(getattr(source, "distinct", [])))
-        items = [
-            entry.name,
-            entry.log,
-            *_items(entry.inputs),
-            *_items(entry.outputs),
-            *_items(entry.params),
-        ]
-        texts = [getattr(item, "path", None) or getattr(item, "temp", item) for item in items]
-        for text in (*texts, *texts_in(Node(entry.options))):
-            names |= set(placeholders(text)) if isinstance(text, str) else set()
-    return names
+def _mentioned(member: Member) -> set[str]:
+    entry, module = member.entry, member.module
+    declared = {*entry.inputs, *entry.outputs, *entry.params}
+    names = set(scripts.named_variables(entry.run or "")) - declared - scripts.INHERITED
+    names |= {
+        *as_list(entry.uses),
+        *columns_in(entry.when, module),
+        *columns_in(entry.unless, module),
+    }
+    for source in member.each:
+        if isinstance(source, written.EachRow):
+            names |= {*as_list(source.distinct), *columns_in(source.where, module)}
+    outputs = [output for value in entry.outputs.values() for output in as_list(value)]
+    items = [entry.name, entry.log, *outputs, *(item for _, item in _items(member))]
+    texts = [getattr(item, "path", None) or getattr(item, "temp", item) for item in items]
+    for text in (*texts, *texts_in(Node(entry.options))):
+        names.update(placeholders(text, module.params) if isinstance(text, str) else ())
+    return names - module.params.keys()

@@ -1,116 +1,265 @@
-"""Adds the jobs of prepared entries to a Batch: at once, or when their split has finished."""
+"""Adds each entry's jobs to a Batch: at once, or when the jobs that make its rows have finished."""
 
 import itertools
+import math
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache, partial
+from typing import NamedTuple
 
 from batchyard.api.batch import Batch
-from batchyard.batch_file.each.sources import MOST_JOBS, Source, file_row
-from batchyard.batch_file.entry.links import Link, Row
+from batchyard.api.job import Output
+from batchyard.batch_file.each.conditions import is_switched_off
+from batchyard.batch_file.each.sheets import Sheets, location
+from batchyard.batch_file.each.sources import MOST_JOBS, Sources
+from batchyard.batch_file.entry.links import Made, Row
 from batchyard.batch_file.entry.naming import default_names
+from batchyard.batch_file.entry.options import WrittenOptions, split_options
 from batchyard.batch_file.entry.prepared import Prepared
-from batchyard.batch_file.names.patterns import RowFault, Values
-from batchyard.batch_file.names.resolver import FILLED_PER_JOB, MOST_FILLED
+from batchyard.batch_file.names.module import Member, Module, Reference
+from batchyard.batch_file.names.patterns import RowFault
+from batchyard.batch_file.names.resolver import FILLED_PER_JOB, MOST_FILLED, Resolver
+from batchyard.batch_file.order import Order
+from batchyard.batch_file.rows import Rows
+from batchyard.batch_file.slips import warn_of_absent_inputs, warn_of_undeclared_paths
 from batchyard.core.errors import InvalidInput
-from batchyard.core.fingerprint import digest
-from batchyard.core.spec import fault_at
+from batchyard.core.spec import fault_at, files_of
 from batchyard.core.states import DONE
-from batchyard.readers.nodes import Faults
 from batchyard.readers.text import quoted
 
 MOST_LISTED = 20_000_000
 _MOST_ROWS_FAULTED = 20
 
 
-class Planner:
-    def __init__(self, batch: Batch, entries: Mapping[str, Prepared], faults: Faults) -> None:
-        self._batch, self._faults = batch, faults
-        self._pending = {name: e for name, e in entries.items() if not e.resolver.failures}
-        self._added: set[str] = set()
-        self._finished: set[str] = set()
-        """The splits whose directories can be listed."""
-        self._promised: dict[str, list[set[str]]] = {}
-        """For each entry, the splits that its placeholders wait for."""
-        self._entries = entries
-        self._jobs = self._listed = self._filled = 0
-        self._is_lenient = all(entry.reads_its_splits for entry in self._pending.values())
-        """Whether a failed split can have a stand-in row, whose job is then skipped."""
-        self._own_outputs = _outputs_of_globs(self._pending.values(), batch._layout.root)
+class _Awaited(NamedTuple):
+    """An entry whose jobs must end before another's rows are known."""
 
-    def advance(self, finished: frozenset[str] = frozenset()) -> None:
+    entry: str
+    sheets: tuple[str, ...] = ()
+    """The sheets that they make, unless they make directories to list."""
+
+
+class Planner:
+    """An entry is prepared once its columns are known, and added once its rows are."""
+
+    def __init__(self, batch: Batch, top: Module) -> None:
+        self.batch, self._faults, self._members = batch, top.faults, top.members
+        order = self.order = Order(top.members)
+        self._sources = Sources(top.root, Sheets(order.expected_columns, self._sheets_made))
+        self._rows = Rows(batch._layout, lambda: order.may_be_empty)
+        self.made: dict[str, Made] = {}
+        """The entries whose variables are known."""
+        self.pending: dict[str, Member] = {}
+        """Those that are neither added nor refused, in order."""
+        self._prepared: dict[str, Prepared] = {}
+        self._added: set[str] = set()
+        self._finished: set[_Awaited] = set()
+        self._promised: dict[str, list[set[_Awaited]]] = {}
+        """For each entry, what its placeholders wait for."""
+        self._foreseen = self._jobs = self._listed = self._filled = 0
+        for name in order.names:
+            member = top.members[name]
+            if is_switched_off(member):
+                self.made[name] = Made(member, Resolver.of(member).scope, is_off=True)
+                self._added.add(name)
+            else:
+                self.pending[name] = member
+
+    def advance(self, finished: frozenset[_Awaited] = frozenset()) -> None:
         """Add what can be added, and a placeholder for each entry that has to wait."""
         self._finished |= finished
-        waiting: dict[str, set[str]] = {}
-        for name, entry in list(self._pending.items()):
-            producers = {link.producer.name for link in entry.links} - self._added
-            if not producers <= waiting.keys():
-                del self._pending[name]  # Its producer was refused, which has been reported.
-                continue
-            splits = {link.producer.name for link in entry.splits.values()} & self._added
-            splits = (splits - self._finished).union(*(waiting[other] for other in producers))
-            if splits:
-                waiting[name] = splits
-                self._promise(entry, splits)
-                continue
-            del self._pending[name]
-            if self._add(entry):
+        # First all that can be, so that a batch past a limit is refused before any job is made.
+        for member in list(self.pending.values()):
+            self._prepare(member)
+        waiting: dict[str, set[_Awaited]] = {}
+        strict: set[str] = set()
+        """Those of them that cannot have a stand-in row, and so are skipped if a split fails."""
+        added = []
+        for name, member in list(self.pending.items()):
+            self._prepare(member)
+            entry, producers = self._prepared.get(name), self.order.before(name) - self._added
+            if entry:
+                producers &= self.order.needs[name]
+            if name not in self.pending or not producers <= waiting.keys():
+                self.pending.pop(name, None)  # It or its producer was refused, which is reported.
+            elif awaited := self._awaited(member).union(*(waiting[other] for other in producers)):
+                waiting[name] = awaited
+                if not (entry and entry.reads_its_splits and strict.isdisjoint(producers)):
+                    strict.add(name)
+                self._promise(member, awaited, is_lenient=name not in strict)
+            elif entry and self.pending.pop(name) and self._add(entry):
                 self._added.add(name)
-        self._batch._drafter.faults[:0] = self._faults.take()
+                added.append(entry)
+        warn_of_absent_inputs(added, self.batch._drafter.specs, self.batch._layout)
+        self.batch._drafter.faults[:0] = self._faults.take()
 
-    def _promise(self, entry: Prepared, splits: set[str]) -> None:
-        earlier = self._promised.setdefault(entry.made.name, [])
-        if any(splits <= awaited for awaited in earlier):
+    def waiting(self) -> Iterator[tuple[str, list[str]]]:
+        """Each entry whose jobs are not known yet, with the entries that those will need."""
+        for name in self.pending:
+            producers = self.order.needs[name] | {maker.entry for maker in self._sheet_makers(name)}
+            yield name, sorted(p for p in producers if p in self.pending or self.made[p].jobs)
+
+    # What an entry waits for
+
+    def _outputs(self, reference: Reference) -> Iterator[Output]:
+        for job in self.made[reference.job].jobs if reference.output else ():
+            if isinstance(output := job[reference.output], Output) and not output._file.directory:
+                yield output
+
+    def _sheets_made(self, reference: Reference) -> dict[str, str]:
+        paths = {output._file.path: os.fspath(output) for output in self._outputs(reference)}
+        if len(paths) < len(self.made[reference.job].jobs):
+            example = quoted(f"{reference.job.removeprefix(reference.module.prefix)}.OUTPUT")
+            raise InvalidInput(f"a sheet must be an output that is one file, as in {example}")
+        return paths
+
+    def _writes(self, name: str, sheet: str) -> bool:
+        root = self.batch._layout.root
+        paths = (path for job in self.made[name].jobs for _, _, path in files_of(job._spec.outputs))
+        return any(f"{sheet}/".startswith(location(path, root) + "/") for path in paths)
+
+    def _sheet_makers(self, name: str) -> set[_Awaited]:
+        """Among the entries that are added."""
+        makers = {
+            _Awaited(writer, (path,))
+            for writer, path in self.order.writers[name]
+            if writer in self._added and self._writes(writer, path)
+        }
+        for sheet in self.order.sheets[name]:
+            if isinstance(sheet, Reference) and sheet.job in self._added:
+                if paths := tuple(output._file.path for output in self._outputs(sheet)):
+                    makers.add(_Awaited(sheet.job, paths))
+        return makers
+
+    def _awaited(self, member: Member) -> set[_Awaited]:
+        if not (entry := self._prepared.get(member.name)):
+            return self._sheet_makers(member.name) - self._finished
+        awaited = set()
+        for source in entry.scope.sources:
+            if (
+                source.split
+                and source.files
+                and (name := source.split.reference.job) in self._added
+            ):
+                jobs = self.made[name].jobs
+                is_stuck = not entry.reads_its_splits and any(job.state not in DONE for job in jobs)
+                if jobs and (is_stuck or _Awaited(name) not in self._finished):
+                    awaited.add(_Awaited(name))
+        return awaited
+
+    def _promise(self, member: Member, awaited: set[_Awaited], is_lenient: bool) -> None:
+        if member.name not in self._promised and member.name not in self._prepared:
+            _check_fixed_options(member)
+        earlier = self._promised.setdefault(member.name, [])
+        if any(awaited <= before for before in earlier):
             return
-        # One that waits for a second split needs a second placeholder, with a name of its own.
-        name = entry.made.name + "/..." * len(earlier)
-        earlier.append(splits)
-        jobs = [job for split in sorted(splits) for job in self._entries[split].made.jobs]
-        self._batch._place = self._place(entry, "")
-        self._batch._later(name, jobs, partial(self.advance, frozenset(splits)), self._is_lenient)
+        # One that waits a second time needs a second placeholder, with a name of its own.
+        name = member.name + "/..." * len(earlier)
+        earlier.append(awaited)
+        jobs = [
+            job for other in sorted({a.entry for a in awaited}) for job in self.made[other].jobs
+        ]
+        self.batch._place = _place(member, "")
+        job = self.batch._later(name, jobs, partial(self.advance, frozenset(awaited)), is_lenient)
+        sheets = tuple(path for one in awaited for path in one.sheets)
+        group = member.name if member.module.caller else job._spec.group
+        self.batch._drafter.amend(job._index, sheets=sheets, group=group)
 
-    def _place(self, entry: Prepared, rows: str) -> str:
-        if not entry.entry.line:
-            return rows
-        return self._faults.place(entry.entry.line) + (f" ({rows})" if rows else "")
+    # From an entry to its jobs
+
+    def _prepare(self, member: Member) -> None:
+        """Does nothing while its columns, or those of an entry that it refers to, are unknown."""
+        name, order = member.name, self.order
+        if name in self._prepared or name not in self.pending:
+            return
+        if any(other in self.pending and other not in self.made for other in order.needs[name]):
+            return
+        makers = {sheet.job for sheet in order.sheets[name] if isinstance(sheet, Reference)}
+        makers.update(writer for writer, _ in order.writers[name])
+        if makers and name in order.dangling:
+            del self.pending[name]
+        if not makers <= self._added or name not in self.pending or self._awaited(member):
+            return
+        sources = self._sources.of(member)
+        if sources is None or member.entry.damaged:
+            _check_fixed_options(member)
+            del self.pending[name]
+            return
+        self._foreseen += math.prod(source.size for source in sources if not source.split)
+        if self._foreseen > MOST_JOBS:
+            raise member.module.faults.fatal(
+                member.entry.line,
+                f"{member.subject}this makes more than the limit of {MOST_JOBS:,} jobs; "
+                "let each job do more, or split the batch",
+            )
+        resolver = Resolver.of(member, sources)
+        made = Made(member, resolver.scope)
+        made.is_late = any(source.split for source in sources) or bool(self._sheet_makers(name))
+        entry = Prepared(made, resolver, self.made)
+        self.made[name] = made
+        if resolver.failures or name in order.dangling:
+            del self.pending[name]
+        else:
+            self._prepared[name] = entry
+            self._rows.note_outputs(entry)
 
     def _row_fault(self, entry: Prepared, row: Row, fault: RowFault) -> None:
-        rows = entry.scope.rows_named(row.indexes)
+        rows, member = entry.scope.rows_named(row.indexes), entry.made.member
         cause = f"{rows}: {fault}" if rows else str(fault)
-        self._faults.add(fault.line or entry.entry.line, entry.resolver.subject + cause)
+        (fault.faults or member.module.faults).add(
+            fault.line or member.entry.line, member.subject + cause
+        )
 
     def _add(self, entry: Prepared) -> bool:
         """Whether every row became a job."""
-        made, batch = entry.made, self._batch
-        theirs, mine = batch._drafter.faults, self._faults
+        made, batch, member = entry.made, self.batch, entry.made.member
+        theirs, mine = batch._drafter.faults, member.module.faults
         mine_before = len(mine)
-        rows = self._rows(entry, 0, Row((), ()))
-        made.rows = list(itertools.islice(rows, MOST_JOBS - self._jobs + 1))
+        causes: set[str] = set()
+
+        def is_hopeless() -> bool:
+            return len(mine) - mine_before + len(causes) >= _MOST_ROWS_FAULTED
+
+        def report(row: Row, fault: RowFault) -> None:
+            if not is_hopeless():
+                self._row_fault(entry, row, fault)
+
+        made.rows = list(itertools.islice(self._rows.of(entry, report), MOST_JOBS - self._jobs + 1))
         self._jobs += len(made.rows)
         self._check_size(entry)
         if entry.name:
-            names = [entry.name.fill(row.values) for row in made.rows]
+            names = [member.module.prefix + entry.name.fill(row.values) for row in made.rows]
         else:
             names = default_names(made.name, made.naming, made.rows)
-        causes: set[str] = set()
         claimed: dict[str, Row] = {}
         for name, row in zip(names, made.rows, strict=True):
-            if len(mine) - mine_before + len(causes) >= _MOST_ROWS_FAULTED:
-                mine.add(entry.entry.line, f"{entry.resolver.subject}further rows were not checked")
+            if is_hopeless():
                 break
-            batch._place = place = self._place(entry, entry.scope.rows_named(row.indexes))
+            batch._place = place = _place(member, entry.scope.rows_named(row.indexes))
             before = len(theirs)
             try:
                 _claim(entry, row, claimed)
-                made.jobs.append(entry.add_job(batch, name, row.values))
+                made.jobs.append(entry.add_job(batch, name, row))
             except RowFault as fault:
-                self._row_fault(entry, row, fault)
+                report(row, fault)
             if len(theirs) > before:
                 # A fault of the entry itself would come again with every row.
                 prefix = fault_at(place, name, "")
                 new = {fault.removeprefix(prefix): fault for fault in theirs[before:]}
                 theirs[before:] = [fault for cause, fault in new.items() if cause not in causes]
                 causes.update(new)
+        if is_hopeless():
+            mine.add(member.entry.line, f"{member.subject}further rows were not checked")
+        for reader, sheet in self.order.circular.get(made.name, ()):
+            if not (reader in self.made and self.made[reader].is_off) and self._writes(
+                made.name, sheet
+            ):
+                mine.add(
+                    member.entry.line,
+                    f"{member.subject}it writes {quoted(batch._layout.relative(sheet), 200)}, the "
+                    f"sheet of {quoted(reader)}, but cannot run before that is read; write another file",
+                )
+        warn_of_undeclared_paths(entry, batch._layout.root)
         return len(mine) == mine_before and not causes
 
     def _check_size(self, entry: Prepared) -> None:
@@ -123,7 +272,7 @@ class Planner:
         self._filled += 8 * len(rows) * entry.passed_items
         if self._filled > MOST_FILLED + FILLED_PER_JOB * self._jobs:
             raise entry.resolver.too_much_text(entry.entry.line, MOST_FILLED)
-        for link in entry.links:
+        for link in entry.variables.links:
             if link.word != "from":
                 self._listed += sum(len(link.agreeing(row.values)) for row in entry.made.rows)
         if self._jobs > MOST_JOBS:
@@ -135,64 +284,25 @@ class Planner:
             )
         else:
             return
-        raise self._faults.fatal(entry.entry.line, entry.resolver.subject + cause)
-
-    def _rows(self, entry: Prepared, at: int, start: Row) -> Iterator[Row]:
-        """The product of the sources from `at` on, each row after the values of `start`."""
-        sources = entry.scope.sources
-        if at == len(sources):
-            yield start
-            return
-        source = sources[at]
-        parts: Iterator[tuple[str, ...]] = map(source.row, range(source.size))
-        if outputs := self._own_outputs.get(source.identity):
-            parts = (part for part in parts if part[0] not in outputs)
-        if source.split:
-            try:
-                parts = iter(self._split_files(entry.splits[at], source, start.values))
-            except RowFault as fault:
-                self._row_fault(entry, start, fault)
-                return
-        for index, part in enumerate(parts):
-            yield from self._rows(
-                entry, at + 1, Row((*start.values, *part), (*start.indexes, index))
-            )
-
-    def _split_files(self, link: Link, source: Source, values: Values) -> list[tuple[str, ...]]:
-        assert source.split
-        directory, glob = link.fetch(values), str(source.split.glob)
-        if directory._job.state not in DONE:
-            # So that the other splits' jobs go on, and those that need all of them do not.
-            name = f"unknown-{digest(directory._job.name)[:8]}"
-            return [file_row(self._batch._layout.relative(os.fspath(directory / name)), name)]
-        try:
-            paths = [os.fspath(path) for path in directory.files(glob)]
-        except (InvalidInput, ValueError) as error:
-            raise RowFault(str(error), link.line) from None
-        if not paths:
-            raise RowFault(f"no file in {directory!r} matches {quoted(glob)}", link.line)
-        slash, inside = "/" * glob.endswith("/"), len(os.fspath(directory)) + 1
-        return [file_row(self._batch._layout.relative(p) + slash, p[inside:]) for p in paths]
+        raise entry.resolver.module.faults.fatal(entry.entry.line, entry.resolver.subject + cause)
 
 
-def _outputs_of_globs(entries: Iterable[Prepared], root: str) -> dict[Hashable, set[str]]:
-    """For each glob, the matches that its own jobs make, which a second run must leave out."""
-    found: dict[Hashable, set[str]] = {}
-    for entry in entries:
-        match entry.scope.sources:
-            case [source] if source.files and not source.split and entry.published:
-                rows = [source.row(at) for at in range(source.size)]
-                matches = {os.path.normpath(os.path.join(root, row[0])): row[0] for row in rows}
-                for row, pattern in itertools.product(rows, entry.published):
-                    made = matches.get(os.path.normpath(os.path.join(root, pattern.fill(row))))
-                    if made and made != row[0] and pattern.names:
-                        found.setdefault(source.identity, set()).add(made)
-    return found
+def _check_fixed_options(member: Member) -> None:
+    """What can be checked of an entry whose columns are not known."""
+    fixed, _ = split_options(member.entry.options, member.module.params)
+    WrittenOptions(fixed, Resolver(member.subject, member.module))
+
+
+def _place(member: Member, rows: str) -> str:
+    if not member.entry.line:
+        return rows
+    return member.module.faults.place(member.entry.line) + (f" ({rows})" if rows else "")
 
 
 def _claim(entry: Prepared, row: Row, claimed: dict[str, Row]) -> None:
     """Two rows with one output or name is the commonest slip, so it gets advice of its own."""
-    pattern = entry.published[0] if entry.published else entry.name
+    published = entry.variables.published
+    pattern = published[0] if published else entry.name
     if pattern is None or not all(row.values[place] for place in pattern.names):
         return
     taken = pattern.fill(row.values)
@@ -204,7 +314,7 @@ def _claim(entry: Prepared, row: Row, claimed: dict[str, Row]) -> None:
         advice = f"put {{{telling}}} in it" if telling else "remove the repeat"
         raise RowFault(
             f"{scope.rows_named(other.indexes) or 'another job'} also has the "
-            f"{'output' if entry.published else 'name'} {quoted(taken)}; "
+            f"{'output' if published else 'name'} {quoted(taken)}; "
             f"{advice}{', or use distinct' if scope.cells else ''}",
             pattern.line,
         )

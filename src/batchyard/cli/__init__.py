@@ -13,6 +13,7 @@ import batchyard
 _COMMANDS = {
     "run": "Run a Python script or a batch file.",
     "map": "Run one script for each row, number or file.",
+    "graph": "Draw a batch's graph by groups, without running it.",
     "list": "Show batches and their runs.",
     "status": "Show the state of the last run's jobs.",
     "logs": "Print what a job printed.",

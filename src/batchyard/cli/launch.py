@@ -113,9 +113,9 @@ def launch(
             sys.exit(detached.attach(as_json))
         if detach:
             current.on_start = detached.announce
-            sys.exit(detached.start(lambda: _carry_out(work, current, title), as_json))
+            sys.exit(detached.start(lambda: carry_out(work, current, title), as_json))
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
-        status, document = _carry_out(work, current, title)
+        status, document = carry_out(work, current, title)
     if as_json:
         with reader_may_leave():
             sys.stdout.buffer.write(document())
@@ -138,7 +138,7 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _carry_out(
+def carry_out(
     work: Callable[[], object], session: "Session", title: str
 ) -> tuple[int, Callable[[], bytes]]:
     """Returns the exit status, and what makes the JSON document."""

@@ -71,7 +71,8 @@ def map(script: str, extra: tuple[str, ...], prints: bool, batch: str | None, **
 
     Values reach the script as variables. {column} is filled in in paths and options.
     """
-    from batchyard.batch_file import build_batch
+    from batchyard.batch_file import plan
+    from batchyard.batch_file.names.module import Member, Module
     from batchyard.readers.batch_file import BatchFile
     from batchyard.readers.nodes import Faults
     from batchyard.readers.typed import Text
@@ -91,7 +92,9 @@ def map(script: str, extra: tuple[str, ...], prints: bool, batch: str | None, **
         entry = _entry(script, given)
         params = {name: _one_or_all(v) for name, v in assignments("-p", given["params"]).items()}
         entry.uses = [Text(name) for name in (*given["uses"], *params)]
-        made = build_batch(BatchFile({Text("map"): entry}), name, params, os.getcwd(), Faults(""))
+        top = Module(BatchFile(), Faults(""), params, os.path.realpath(os.getcwd()))
+        top.members["map"] = Member("map", entry, top)
+        made = plan(top, name).batch
         try:
             made.run()
         finally:

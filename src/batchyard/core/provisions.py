@@ -25,11 +25,15 @@ class Mount(NamedTuple):
         return self.source.partition("://")[0] if "://" in self.source else "folder"
 
 
+def is_image_path(text: str) -> bool:
+    return text.startswith(("/", ".", "~")) or text.endswith(".sif")
+
+
 def parse_image(text: str) -> str:
     """An empty one takes a job out of the image that its batch or its target gives."""
     if not text:
         return text
-    is_path = text.startswith(("/", ".", "~")) or text.endswith(".sif")
+    is_path = is_image_path(text)
     if not text.isprintable() or not (is_path or re.fullmatch(r"\w[\w.:/@+\[\]-]*", text)):
         raise ValueError(f'{text!r:.80} is no image\'s name; write it like "ubuntu:24.04"')
     return text

@@ -2,23 +2,44 @@
 
 # ruff: noqa: RUF012 - msgspec copies an empty default for each instance
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import field
 
 from batchyard.core.errors import InvalidInput
-from batchyard.readers.nodes import Faults
+from batchyard.readers.nodes import Faults, Node, Sizes
 from batchyard.readers.typed import Checker, Record, Text, WithOptions, json_schema
 
 VERSION = "1"
+_Item = TypeVar("_Item")
 
 Names = Text | list[Text]
-By = Annotated[
-    Text | list[Text] | dict[str, Text] | None,
-    "The columns on which the two jobs agree, or {its column: this job's column}.",
-]
+Condition = Text | dict[str, Names]
+
+
+class Is(Record):
+    value: Annotated[Text, "The value that the other job's column must have."] = field(name="is")
+
+
+Columns = Text | list[Text] | dict[str, Text | Is] | None
+By = Annotated[Columns, "The columns on which the two agree, or {its column: this one's column}."]
+MayNotMatch = Annotated[bool, "Whether it is all right that nothing matches."]
+When = Annotated[Condition, "A true value, or columns and params with the values to match."]
+Unless = Annotated[Condition, "As when, but for what is left out."]
 Suffixes = Annotated[list[Text], "Makes it a group: the endings of the files that belong to it."]
 MayBeAbsent = Annotated[bool, "Whether it may be absent."]
+
+
+class InputFile(Record):
+    path: Annotated[Text, "A file, or with a trailing slash a directory."]
+    suffixes: Suffixes = []
+    optional: Annotated[
+        bool | Literal["empty"], "Whether it may be absent. With empty, only if its cell is."
+    ] = False
+
+
+class ModuleInput(Record):
+    name: Annotated[Text, "One of the inputs that this file declares."] = field(name="input")
 
 
 class PathFile(Record):
@@ -34,26 +55,48 @@ class TempFile(Record):
 
 
 class From(Record):
-    source: Annotated[Text, "JOB.OUTPUT, from the one job that matches."] = field(name="from")
+    source: Annotated[
+        Names, "JOB.OUTPUT, from the one job that matches. Of a list, the first that has one."
+    ] = field(name="from")
     by: By = None
+    optional: MayNotMatch = False
 
 
 class All(Record):
     source: Annotated[Text, "JOB.OUTPUT, from every job that matches."] = field(name="all")
     by: By = None
+    optional: MayNotMatch = False
 
 
 class FilesFrom(Record):
     source: Annotated[Text, "JOB.OUTPUT: a directory that a job makes."] = field(name="from")
     by: By = None
     glob: Annotated[Text, "Which of the directory's files."] = Text("*")
+    optional: MayNotMatch = False
 
 
-class EachRow(Record):
-    sheet: Annotated[Text, "A CSV, TSV, xlsx or JSON Lines file: a job for each row."]
-    distinct: Annotated[Names, "A job for each combination of these columns instead."] = []
+class SheetFrom(Record):
+    source: Annotated[Text, "JOB.OUTPUT: a sheet that a job makes."] = field(name="from")
+    by: By = None
+    optional: MayNotMatch = False
+
+
+class SheetFile(Record):
+    sheet: Annotated[Text | SheetFrom | ModuleInput, "A CSV, TSV, xlsx or JSON Lines file."]
     columns: Annotated[Names, "The columns to read; without a header, their names in order."] = []
     header: Annotated[bool, "Whether the sheet has a row that names its columns."] = True
+
+
+class EachRow(SheetFile):
+    join: Annotated[
+        Text | SheetFile | list[Text | SheetFile], "Sheets that have one partner for each row."
+    ] = []
+    by: Annotated[
+        Text | list[Text] | dict[str, Text] | None,
+        "The columns to join on, or {the other sheet's column: this one's}.",
+    ] = None
+    where: Annotated[Condition, "Keeps the rows that match, as when does."] = {}
+    distinct: Annotated[Names, "A job for each combination of these columns instead."] = []
 
 
 class EachIndex(Record):
@@ -73,18 +116,35 @@ class EachPoint(Record):
 
 
 Source = Text | EachRow | EachIndex | EachFile | EachPoint
-Input = Text | PathFile | From | All
+Input = Text | InputFile | From | All | ModuleInput
 Output = Text | PathFile | TempFile
 
 
 class Entry(WithOptions):
     """What stands under one name in `jobs`: a job, or with `each` a job for each row."""
 
-    aliases = dict.fromkeys(("command", "cmd", "script"), "run") | {"foreach": "each"}
+    aliases = dict.fromkeys(("command", "cmd", "script"), "run") | {
+        "foreach": "each",
+        "if": "when",
+        "cpus": "cpu",
+        "maxRetries": "retries",
+        "singularity": "image",
+    }
+    advice = {
+        "resources": "write cpu, memory, time, disk and gpus as keys of the job, as in memory: 8GiB",
+        "conda": "activate the environment under setup, or name a container under image",
+        "envmodules": "load them under setup, as in setup: module load samtools",
+        "publishDir": "an output is published at its path, unless it is written {temp: NAME}",
+        "errorStrategy": "use retries, retry_on and allow_failure",
+        "benchmark": "every job is measured; `batchyard report` shows the figures",
+        "wildcard_constraints": "there are no wildcards; choose rows with each, where and when",
+    }
 
     run: Annotated[Text | None, "A shell script. Values reach it as variables."] = None
     python: Annotated[Text | None, "module:function, in place of run."] = None
     each: Annotated[Source | list[Source], "What to make a job for. A list is a product."] = []
+    when: When = {}
+    unless: Unless = {}
     name: Annotated[Text | None, "A pattern for the jobs' names, such as align/{sample}."] = None
     inputs: Annotated[dict[str, Input | list[Input]], "Files that the job reads."] = {}
     outputs: Annotated[dict[str, Output | list[Output]], "Files that the job makes."] = {}
@@ -101,23 +161,72 @@ class Defaults(WithOptions):
     """Options for every job that does not set them."""
 
 
-class BatchFile(Record):
-    aliases = dict.fromkeys(("steps", "tasks", "rules"), "jobs")
+class Param(Record):
+    aliases = {"description": "help", "enum": "choices"}
+    advice = {"": "a mapping declares a param, so nested values go under default"}
 
-    jobs: Annotated[dict[str, Entry], "The jobs, by name."]
+    default: Annotated[Node, "Text, a list, or a mapping of nested values."] = field(
+        default_factory=lambda: Node(None)
+    )
+    type: Annotated[
+        Literal[
+            "text", "int", "float", "bool", "list", "str", "string", "integer", "number", "boolean"
+        ]
+        | None,
+        "What a value must look like.",
+    ] = None
+    choices: Annotated[list[Text], "The values that it may have."] = []
+    help: Annotated[Text, "What `batchyard run FILE --help` says of it."] = Text()
+
+
+class DeclaredInput(Record):
+    help: Annotated[Text, "What the input is."] = Text()
+    optional: Annotated[bool, "Whether the caller may leave it out."] = False
+
+
+class Include(Record):
+    file: Annotated[Text, "A batch file, whose path starts at this file's folder."]
+    params: Annotated[dict[str, Node], "Values for its params."] = {}
+    inputs: Annotated[dict[str, Input | list[Input]], "The inputs that it declares."] = {}
+    when: When = {}
+    unless: Unless = {}
+
+
+class BatchFile(Record):
+    aliases = dict.fromkeys(("steps", "tasks", "rules", "processes"), "jobs") | {
+        "config": "params",
+        "modules": "include",
+    }
+    advice = {
+        "configfile": "declare its values under params, and pass the file as --params FILE",
+        "container": "write defaults: {image: NAME}",
+        "profiles": "write them as targets in batchyard.toml, and choose one with --on",
+    }
+
+    jobs: Annotated[dict[str, Entry], "The jobs, by name."] = {}
     name: Annotated[Text | None, "The batch's name. By default, the file's."] = None
     params: Annotated[
-        dict[str, Text | list[Text] | None], "Values for any job. -p NAME=VALUE replaces one."
+        dict[str, Text | list[Text] | Param | None],
+        "Values for any job. -p NAME=VALUE and --params FILE replace them.",
     ] = {}
+    include: Annotated[dict[str, Text | Include], "Other files' jobs, as NAME/JOB."] = {}
+    inputs: Annotated[
+        list[Text] | dict[str, Text | DeclaredInput | None],
+        "What a file that includes this one must give it.",
+    ] = []
     defaults: Annotated[Defaults | None, "Options for jobs that do not set them."] = None
     version: Annotated[Text, "The version of this format."] = Text(VERSION)
 
 
-def read_batch_file(path: str, faults: Faults) -> BatchFile:
+def as_list(items: _Item | list[_Item]) -> list[_Item]:
+    return items if isinstance(items, list) else [items]
+
+
+def read_batch_file(path: str, faults: Faults, sizes: Sizes | None = None) -> BatchFile:
     """The file as far as it is sound. What is not goes to `faults`."""
     from batchyard.readers.yaml_tree import read_yaml
 
-    tree = read_yaml(path, faults)
+    tree = read_yaml(path, faults, sizes=sizes)
     if not isinstance(tree.value, dict):
         raise faults.fatal(
             tree.line, 'not a batch file, which has "jobs:" at the top; `batchyard init` writes one'
@@ -130,10 +239,13 @@ def read_batch_file(path: str, faults: Faults) -> BatchFile:
     found: BatchFile | None = Checker(faults).convert(tree, BatchFile, "the file")
     if found is None:
         raise InvalidInput(*faults.take())
-    if not found.jobs and not found.damaged:
-        raise faults.fatal(tree.value.get("jobs", tree).line, "jobs is empty; add one")
+    if not found.jobs and not found.include and not found.damaged:
+        if "jobs" not in tree.value:
+            raise faults.fatal(tree.line, "the file needs the key jobs")
+        raise faults.fatal(tree.value["jobs"].line, "jobs is empty; add one")
     return found
 
 
 def schema() -> dict[str, Any]:
-    return json_schema(BatchFile, "batchyard batch file")
+    either = [{"required": ["jobs"]}, {"required": ["include"]}]
+    return json_schema(BatchFile, "batchyard batch file") | {"anyOf": either}

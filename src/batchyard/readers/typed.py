@@ -4,18 +4,19 @@ msgspec's own conversion stops at the first fault, knows no lines, and cannot te
 by their keys, so this walks its Structs instead.
 """
 
+import contextlib
 import types
 import typing
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, ClassVar, NamedTuple, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
 from msgspec import Struct, structs
 
 from batchyard.core.errors import nearest
 from batchyard.core.options import ALIASES, OPTIONS, parse_flag
 from batchyard.readers.nodes import Faults, Node
-from batchyard.readers.text import quoted
+from batchyard.readers.text import listed, quoted
 
 _BAD: Any = object()
 _MOST_FAULTS = 500
@@ -41,6 +42,8 @@ class Record(Struct, kw_only=True):
 
     aliases: ClassVar[Mapping[str, str]] = {}
     """Wrong keys that people try, and the right ones."""
+    advice: ClassVar[Mapping[str, str]] = {}
+    """What to say of wrong keys that have no one right spelling, and under "" of any other."""
     line: int = 0
     damaged: bool = False
     """Whether a value in it was refused, so that further faults would only be echoes."""
@@ -79,7 +82,7 @@ def _is_record(choice: Any) -> bool:
 
 def _kind(choice: Any) -> type:
     """Which kind of YAML value a type is written as."""
-    if choice in (Text, bool):
+    if choice in (Text, bool) or get_origin(choice) is Literal:
         return str
     return dict if _is_record(choice) else get_origin(choice) or choice
 
@@ -109,8 +112,10 @@ class Checker:
         return _BAD
 
     def _convert(self, node: Node, wanted: Any, what: str) -> Any:
+        if wanted is Node:
+            return node
         value, choices = node.value, _choices(wanted)
-        fitting = [choice for choice in choices if _kind(choice) is type(value)]
+        fitting = [choice for choice in choices if isinstance(value, _kind(choice))]
         if not fitting and value in _NOTHING and get_origin(wanted) in (list, dict):
             return get_origin(wanted)()
         if isinstance(value, dict) and Text in choices and _is_placeholder(value):
@@ -118,7 +123,7 @@ class Checker:
             return self._refuse(node, f"{what}: YAML needs quotes around braces: write {written}")
         if not fitting:
             kinds = {_KINDS[kind]: 0 for c in choices if (kind := _kind(c)) in _KINDS}
-            found = "empty" if value is None else _KINDS[type(value)]
+            found = "empty" if value is None else _KINDS.get(type(value), "text")
             cause = f"{what} must be {' or '.join(kinds)}, but is {found}"
             if list(kinds) == [_KINDS[dict]]:
                 key = next(iter(_keys(choices[0])), "NAME") if _is_record(choices[0]) else "NAME"
@@ -127,10 +132,7 @@ class Checker:
         if value is None:
             return None
         if isinstance(value, str):
-            try:
-                return parse_flag(value) if fitting[0] is bool else Text.at(value, node.line)
-            except ValueError as error:
-                return self._refuse(node, f"{what} {error}")
+            return self._scalar(Text.at(value, node.line), fitting, what)
         if isinstance(value, list):
             (item,) = get_args(fitting[0])
             items = [self._convert(each, item, f"an item of {what}") for each in value]
@@ -143,6 +145,18 @@ class Checker:
             for key, each in value.items()
         )
         return {key: each for key, each in pairs if each is not _BAD}
+
+    def _scalar(self, text: Text, fitting: list[Any], what: str) -> Any:
+        words = [word for choice in fitting for word in get_args(choice)]
+        if Text in fitting:
+            return text
+        if text in words:
+            return str(text)
+        if bool in fitting:
+            with contextlib.suppress(ValueError):
+                return parse_flag(text)
+        allowed = " or ".join(["true or false"] * (bool in fitting) + [listed(words)] * bool(words))
+        return self._refuse(Node(text, text.line), f"{what} must be {allowed}, not {quoted(text)}")
 
     def _choose(self, node: Node, value: dict[str, Node], fitting: list[Any], what: str) -> Any:
         if len(fitting) == 1:
@@ -169,6 +183,8 @@ class Checker:
                 meant = record.aliases.get(key) or ALIASES.get(key, key)
                 hint = nearest(meant, [*keys, *options])
                 known = f"; it takes {', '.join([*keys, *options])}"
+                if advice := record.advice.get(key, "" if hint else record.advice.get("")):
+                    hint, known = "", f"; {advice}"
                 self._report(child.line, f"{what} has an unknown key {quoted(key)}{hint or known}")
                 # Going on as if it were spelt right spares the user faults that only follow.
                 key = hint.partition('"')[2].rstrip('"?')
@@ -198,6 +214,10 @@ def json_schema(root: type[Record], title: str) -> dict[str, Any]:
             return {"anyOf": [describe(choice) for choice in choices]}
         if wanted is Text:
             return _SCALAR
+        if wanted is Node:
+            return {}
+        if get_origin(wanted) is Literal:
+            return {"enum": list(get_args(wanted))}
         if wanted is bool:
             return {"type": ["boolean", "string"]}
         if wanted is types.NoneType:

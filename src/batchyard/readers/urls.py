@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 
 from batchyard.core.errors import InvalidInput
 from batchyard.readers.buckets import read_buckets
@@ -34,6 +35,16 @@ def read_url(url: str, label: str, most: int, root: str) -> bytes:
     except (OSError, ValueError) as error:
         raise too_large if transfers.flow.moved > most else InvalidInput(str(error)) from None
     raise too_large if listing else InvalidInput(f"{label}: no such file")
+
+
+def absent_urls(urls: Iterable[str], root: str) -> set[str]:
+    """Those at which there is surely nothing. The run reports any that cannot be reached."""
+    try:
+        normal = {url: normal_url(url) + "/" * url.endswith("/") for url in urls}
+        listings = _transfers(root).survey(list(normal.values()))
+    except (OSError, ValueError):
+        return set()
+    return {url for url, asked in normal.items() if not listings[asked]}
 
 
 def glob_url(pattern: str, root: str) -> tuple[str, list[str]]:

@@ -9,31 +9,34 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from batchyard.core.errors import InvalidInput
-from batchyard.readers.nodes import Faults, Node
+from batchyard.readers.nodes import Faults, Node, Null, Sizes
 from batchyard.readers.text import MIB, decode, quoted, read_bytes
 
 MOST_BYTES = 4 * MIB
 MOST_DEPTH = 40
-MOST_VALUES = 1_000_000
-"""In one file, with each alias counted as all that it stands for."""
-MOST_TEXT = 32 * MIB
-"""Characters, counted in the same way."""
 
 _PLAIN_TAGS = {None} | {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")
 }
 
 
-def read_yaml(path: str, faults: Faults, replaced: Faults | None = None) -> Node:
+def read_yaml(
+    path: str, faults: Faults, replaced: Faults | None = None, sizes: Sizes | None = None
+) -> Node:
     """The one document in a file. Repeated keys go to `faults`; broken syntax is raised.
 
     With `replaced`, a repeated key's last value counts, and is noted there if it may differ.
     """
-    text = decode(read_bytes(path, faults.label, MOST_BYTES), faults.label)
+    data, sizes = read_bytes(path, faults.label, MOST_BYTES), sizes or Sizes()
+    sizes.bytes += len(data)
+    if sizes.bytes > MOST_BYTES:
+        limit = f"the limit of {MOST_BYTES // MIB} MiB"
+        raise faults.fatal(0, f"with the files that were read before it, it is larger than {limit}")
+    text = decode(data, faults.label)
     if text.lstrip().startswith("{"):
         text = re.sub(r"(?m)^\t+", " ", text)  # JSON may be indented with tabs.
     try:
-        return _Builder(YAML(typ="safe", pure=True).parse(text), faults, replaced).document()
+        return _Builder(YAML(typ="safe", pure=True).parse(text), faults, replaced, sizes).document()
     except MarkedYAMLError as error:
         raise faults.fatal(*_explain(error, text.split("\n"))) from None
     except ReaderError as error:
@@ -67,13 +70,15 @@ def _explain(error: Any, lines: list[str]) -> tuple[int, str]:
 
 
 class _Builder:
-    def __init__(self, stream: Iterator[Any], faults: Faults, replaced: Faults | None) -> None:
+    def __init__(
+        self, stream: Iterator[Any], faults: Faults, replaced: Faults | None, sizes: Sizes
+    ) -> None:
         self._stream = stream
         self._faults = faults
         self._replaced = replaced
         self._anchors: dict[str, tuple[Node, int, int, int]] = {}
         """Each anchor's node, with how many values and characters it holds, and how deep it is."""
-        self._values = self._characters = 0
+        self._sizes = sizes
         self._deepest = 0
 
     def document(self) -> Node:
@@ -101,12 +106,8 @@ class _Builder:
             node, values, characters, height = self._anchors[event.anchor]
             self._count(values, characters, depth + height, line)
             return Node(node.value, line)
-        values, characters, deepest, self._deepest = (
-            self._values,
-            self._characters,
-            self._deepest,
-            0,
-        )
+        sizes, deepest, self._deepest = self._sizes, self._deepest, 0
+        values, characters = sizes.values, sizes.characters
         self._count(1, len(getattr(event, "value", "")), depth, line)
         if event.tag not in _PLAIN_TAGS:
             self._faults.add(
@@ -119,8 +120,8 @@ class _Builder:
         else:
             node = Node(self._mapping(depth + 1), line)
         if event.anchor:
-            sizes = (self._values - values, self._characters - characters, self._deepest - depth)
-            self._anchors[event.anchor] = (node, *sizes)
+            held = (sizes.values - values, sizes.characters - characters, self._deepest - depth)
+            self._anchors[event.anchor] = (node, *held)
         self._deepest = max(self._deepest, deepest)
         return node
 
@@ -133,6 +134,8 @@ class _Builder:
                 raise self._faults.fatal(line, "a \\u escape is not valid Unicode") from None
         elif event.style == ">":
             text = text.replace("\a", "")  # The parser's own marks of where lines were folded.
+        elif not event.style and text in ("null", "~"):
+            return Null(text)
         return text if text or event.style else None
 
     def _items(self) -> Iterator[Any]:
@@ -166,14 +169,7 @@ class _Builder:
         return merged | own
 
     def _count(self, values: int, characters: int, depth: int, line: int) -> None:
-        self._values += values
-        self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MOST_DEPTH:
             raise self._faults.fatal(line, f"nested deeper than the limit of {MOST_DEPTH} levels")
-        if self._values > MOST_VALUES or self._characters > MOST_TEXT:
-            raise self._faults.fatal(
-                line,
-                f"with its aliases written out it has more than the limit of {MOST_VALUES:,} "
-                f"values or {MOST_TEXT // MIB} MiB of text; move long lists to a sheet",
-            )
+        self._sizes.add(values, characters, self._faults, line)

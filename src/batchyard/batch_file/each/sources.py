@@ -3,43 +3,20 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
+from batchyard.batch_file.each.sheets import Sheets
+from batchyard.batch_file.names.module import Member
+from batchyard.batch_file.names.resolver import Resolver
+from batchyard.batch_file.names.scope import Source, Split
 from batchyard.core.errors import InvalidInput
 from batchyard.readers import batch_file as written
-from batchyard.readers.sheets import load_sheet
-from batchyard.readers.sheets.sheet import Request, Sheet
+from batchyard.readers.batch_file import as_list
 from batchyard.readers.text import quoted
-from batchyard.readers.typed import Text
 from batchyard.storage.paths import is_url
 
 MOST_JOBS = 2_000_000
-MOST_FACTORS = 100
-
-
-class SourceFault(Exception):
-    """A source has no rows to give. The message says why."""
-
-
-class Source(NamedTuple):
-    """One factor of an `each`. Two jobs draw on the same source when `identity` is equal."""
-
-    identity: Hashable
-    variables: tuple[str, ...]
-    size: int
-    row: Callable[[int], tuple[str, ...]]
-    naming: tuple[int, ...] = ()
-    """The variables that tell its rows apart, where the batch file alone says which."""
-    sheet: Sheet | None = None
-    files: bool = False
-    """Whether its rows are a path, its stem and, under no name, its path below the folder."""
-    split: written.FilesFrom | None = None
-    """Set when the rows are known only once a job has finished."""
-
-
-def as_list(names: written.Names) -> list[Text]:
-    return names if isinstance(names, list) else [names]
+_MOST_FACTORS = 100
 
 
 def file_row(path: str, below: str) -> tuple[str, ...]:
@@ -48,105 +25,70 @@ def file_row(path: str, below: str) -> tuple[str, ...]:
 
 
 class Sources:
-    """Reads each sheet and glob of a batch file once.
+    """Reads each glob of a batch once."""
 
-    `fill` puts the batch's params into a text, and gives several texts for a list.
-    """
-
-    def __init__(
-        self,
-        root: str,
-        fill: Callable[[Text], list[str]],
-        expected: Callable[[str], Collection[str]],
-    ) -> None:
-        self._root, self._fill, self._expected = root, fill, expected
-        self._sheets: dict[Hashable, Sheet | InvalidInput] = {}
+    def __init__(self, root: str, sheets: Sheets) -> None:
+        self._root, self._sheets = root, sheets
         self._globs: dict[str, list[tuple[str, ...]]] = {}
 
-    def read(self, source: written.Source) -> list[Source]:
+    def of(self, member: Member) -> list[Source] | None:
+        """An entry's sources, or None after a fault."""
+        resolver = Resolver(member.subject, member.module)
+        found: list[Source] = []
+        for source in member.each:
+            try:
+                found += self._read(source, resolver)
+            except InvalidInput as error:
+                resolver.failures.append(str(error))
+                for cause in error.faults:
+                    resolver.fault(source.line, cause)
+        if len(found) > _MOST_FACTORS:
+            resolver.fault(
+                member.entry.line, f"each has more than the limit of {_MOST_FACTORS} factors"
+            )
+        return None if resolver.failures else found
+
+    def _read(self, source: written.Source, resolver: Resolver) -> list[Source]:
         match source:
-            case Text():
-                return [self._rows(written.EachRow(source))]
-            case written.EachRow():
-                return [self._rows(source)]
             case written.EachIndex():
-                return [self._count(source)]
+                return [self._count(source, resolver)]
             case written.EachFile():
-                return [self._files(source)]
+                return [self._files(source, resolver)]
             case written.EachPoint():
                 if not source.grid:
-                    raise SourceFault("grid is empty; write it as {k: [1, 2], seed: [7, 8]}")
-                return [self._axis(str(name), values) for name, values in source.grid.items()]
+                    raise InvalidInput("grid is empty; write it as {k: [1, 2], seed: [7, 8]}")
+                return [self._axis(str(name), v, resolver) for name, v in source.grid.items()]
+        assert isinstance(source, written.EachRow)
+        return [self._sheets.source(source, resolver)]
 
-    def _one(self, text: Text) -> str:
-        if len(filled := self._fill(text)) != 1:
-            raise SourceFault(f"{quoted(text)} is a list, where one value is needed")
-        return filled[0]
-
-    def _rows(self, source: written.EachRow) -> Source:
-        label, distinct = self._one(source.sheet), as_list(source.distinct)
-        path = label
-        if not is_url(label):
-            path = os.path.normpath(os.path.join(self._root, os.path.expanduser(label)))
-        given = tuple(name for text in as_list(source.columns) for name in self._fill(text))
-        if (key := (path, given, source.header)) not in self._sheets:
-            shown, expected = quoted(label, 200)[1:-1], self._expected(source.sheet)
-            try:
-                request = Request(shown, expected, given, source.header)
-                self._sheets[key] = load_sheet(path, request, self._root)
-            except InvalidInput as error:
-                self._sheets[key] = error
-        sheet = self._sheets[key]
-        if isinstance(sheet, InvalidInput):
-            if is_url(label) and "*" not in label:
-                raise sheet
-            if glob.has_magic(label) and not os.path.exists(path):
-                raise SourceFault(f"a glob is written {{files: {quoted(label)}}}")
-            if "." not in label and not os.path.exists(path):
-                raise SourceFault(
-                    f"there is no sheet {quoted(label)}; values are written {{grid: {{x: [a, b]}}}}"
-                )
-            raise sheet
-        if not sheet.rows:
-            raise SourceFault(f"{sheet.label} has a header but no rows; add one")
-        if not distinct:
-            return Source(path, sheet.columns, len(sheet.rows), sheet.rows.__getitem__, (), sheet)
-        places = list(dict.fromkeys(sheet.places(distinct)))
-        columns = tuple(sheet.columns[place] for place in places)
-        first: dict[tuple[str, ...], int] = {}
-        for row, number in zip(sheet.rows, sheet.numbers, strict=True):
-            first.setdefault(tuple([row[place] for place in places]), number)
-        part = Sheet(sheet.label, columns, list(first), list(first.values()))
-        every = tuple(range(len(columns)))
-        return Source(path, columns, len(first), part.rows.__getitem__, every, part)
-
-    def _count(self, source: written.EachIndex) -> Source:
-        text = self._one(source.count).strip()
+    def _count(self, source: written.EachIndex, resolver: Resolver) -> Source:
+        text = resolver.text(source.count).strip()
         if not re.fullmatch(r"[0-9]+(_[0-9]+)*", text) or not text.strip("0_"):
-            raise SourceFault(f"count must be a whole number from 1, not {quoted(text)}")
+            raise InvalidInput(f"count must be a whole number from 1, not {quoted(text)}")
         if len(text) > 20 or int(text) > MOST_JOBS:
-            raise SourceFault(f"count is above the limit of {MOST_JOBS:,} jobs")
+            raise InvalidInput(f"count is above the limit of {MOST_JOBS:,} jobs")
         name = str(source.variable)
         return Source(("count", name, int(text)), (name,), int(text), lambda i: (str(i),), (0,))
 
-    def _axis(self, name: str, written_values: written.Names) -> Source:
-        values = [value for text in as_list(written_values) for value in self._fill(text)]
+    def _axis(self, name: str, written_values: written.Names, resolver: Resolver) -> Source:
+        values = [value for text in as_list(written_values) for value in resolver.texts(text)]
         if not values:
-            raise SourceFault(f"the grid has no values for {quoted(name)}")
+            raise InvalidInput(f"the grid has no values for {quoted(name)}")
         identity = ("grid", name, frozenset(values))
         return Source(identity, (name,), len(values), lambda i: (values[i],), (0,))
 
-    def _files(self, source: written.EachFile) -> Source:
+    def _files(self, source: written.EachFile, resolver: Resolver) -> Source:
         name = str(source.variable)
         variables = (name, "stem" if name == "file" else f"{name}_stem", "")
         if isinstance(source.files, written.FilesFrom):
-            split = source.files
-            split.glob = Text.at(self._one(split.glob), split.line)
-            identity: Hashable = ("split", name, split.source)
+            files = source.files
+            reference = resolver.module.reference(files.source)
+            split = Split(reference, files.by, files.optional, resolver.text(files.glob))
+            identity: Hashable = ("split", name, reference.job, reference.output)
             return Source(identity, variables, 1, lambda _: (), (2,), files=True, split=split)
-        patterns = [pattern for text in as_list(source.files) for pattern in self._fill(text)]
+        patterns = [pattern for text in as_list(source.files) for pattern in resolver.texts(text)]
         if not patterns:
-            raise SourceFault("files is empty; give a glob such as data/*.txt")
+            raise InvalidInput("files is empty; give a glob such as data/*.txt")
         rows = list({row[0]: row for pattern in patterns for row in self._glob(pattern)}.values())
         # With several globs only the whole path is sure to tell files apart.
         naming = (2,) if len(patterns) == 1 else (0,)
@@ -174,5 +116,5 @@ class Sources:
         if not self._globs[pattern]:
             hint = "a glob for directories ends in a slash"
             place = "" if is_url(pattern) else f" in {self._root}"
-            raise SourceFault(f"no file matches {quoted(pattern)}{place}; {hint}")
+            raise InvalidInput(f"no file matches {quoted(pattern)}{place}; {hint}")
         return self._globs[pattern]

@@ -1,11 +1,14 @@
 """`from`, `all` and `after`: which of another entry's jobs go with a row."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batchyard.batch_file.names.patterns import RowFault, Values
+from batchyard.batch_file.each.conditions import conditions_of, warn_of_slips
+from batchyard.batch_file.names.module import Member, Reference
+from batchyard.batch_file.names.patterns import Pattern, RowFault, Values
+from batchyard.batch_file.names.resolver import Resolver
 from batchyard.batch_file.names.scope import NameFault, Scope
-from batchyard.readers.batch_file import By
+from batchyard.readers import batch_file as written
 from batchyard.readers.text import listed, quoted
 
 if TYPE_CHECKING:
@@ -17,14 +20,21 @@ class Row(NamedTuple):
 
     values: Values
     indexes: tuple[int, ...]
+    refusal: str | None = None
+    """Set if it stands in for the files of a split that failed ("") or made none (the message)."""
 
 
 class Made:
     """What other entries may know of an entry: its variables, and in time its rows and jobs."""
 
-    def __init__(self, name: str, scope: Scope) -> None:
-        self.name = name
-        self.scope = scope
+    def __init__(self, member: Member, scope: Scope, is_off: bool = False) -> None:
+        self.name, self.member, self.scope = member.name, member, scope
+        self.is_off = is_off
+        """Whether params have switched it off, so that not even its variables are known."""
+        has_where = any(getattr(source, "where", {}) != {} for source in member.each)
+        self.is_filtered = has_where or any(conditions_of(member))
+        self.is_late = False
+        """Whether what other jobs made has decided its rows."""
         self.naming: list[int] = []
         """The places of the variables that its jobs are named after."""
         self.rows: list[Row] = []
@@ -35,15 +45,27 @@ class Link:
     """Matches rows to a producer's jobs through an index, so that a join takes linear time."""
 
     def __init__(
-        self, word: str, producer: Made, output: str, scope: Scope, by: By, line: int
+        self,
+        word: str,
+        producer: Made,
+        reference: Reference,
+        by: written.Columns,
+        resolver: Resolver,
     ) -> None:
-        self.word, self.producer, self.output, self.line = word, producer, output, line
+        self.word, self.producer, self.reference = word, producer, reference
         self._index: dict[tuple[str, ...], list[int]] | None = None
+        self._pairs: list[tuple[int, int]] = []
+        """The places, here and there, of the variables that must agree."""
+        self._fixed: list[tuple[Pattern, int]] = []
+        scope = resolver.scope
         if by is not None:
-            names = by if isinstance(by, list | Mapping) else [by]
-            mine = by if isinstance(by, Mapping) else dict(zip(names, names, strict=True))
-            self._pairs = [(scope.require(mine[name]), self._theirs(name)) for name in names]
-            self.naming = [place for place, _ in self._pairs]
+            names = by if isinstance(by, Mapping) else {name: name for name in written.as_list(by)}
+            for name, mine in names.items():
+                if isinstance(mine, written.Is):
+                    self._fix(name, mine, resolver)
+                else:
+                    self._pairs.append((scope.require(mine), self._theirs(name)))
+            self.naming = self.own_places
             return
         self._pairs = _shared(scope, producer.scope)
         self.naming = [own for at in producer.naming for own, other in self._pairs if other == at]
@@ -55,7 +77,24 @@ class Link:
 
     @property
     def own_places(self) -> list[int]:
-        return [place for place, _ in self._pairs]
+        in_fixed = [place for pattern, _ in self._fixed for place in pattern.names]
+        return [place for place, _ in self._pairs] + in_fixed
+
+    def _fix(self, name: str, wanted: written.Is, resolver: Resolver) -> None:
+        pattern, place = resolver.pattern(wanted.value, counts=False), self._theirs(name)
+        self._fixed.append((pattern, place))
+        if not pattern.names:
+            start = f"by: no row of {quoted(self.producer.name)} has {name}"
+            known = self.producer.scope.values_at(place)
+            warn_of_slips(resolver, wanted.line, start, [pattern.fill(())], known)
+
+    def _wanted(self, values: Values) -> tuple[str, ...]:
+        wanted = [values[place] for place, _ in self._pairs]
+        return tuple(wanted + [p.fill(values) for p, _ in self._fixed] if self._fixed else wanted)
+
+    @property
+    def _their_places(self) -> list[int]:
+        return [place for _, place in (*self._pairs, *self._fixed)]
 
     def _theirs(self, name: str) -> int:
         try:
@@ -66,38 +105,37 @@ class Link:
     def agreeing(self, values: Values) -> list[int]:
         """The indexes of the producer's jobs that agree with a row."""
         if self._index is None:
-            self._index = {}
+            self._index, places = {}, self._their_places
             for at, row in enumerate(self.producer.rows):
-                key = tuple([row.values[place] for _, place in self._pairs])
+                key = tuple([row.values[place] for place in places])
                 self._index.setdefault(key, []).append(at)
-        return self._index.get(tuple([values[place] for place, _ in self._pairs]), [])
+        return self._index.get(self._wanted(values), [])
 
     def fetch(self, values: Values) -> Any:
-        """The matching job or its output, or for `all` and `after` a list of them."""
-        found = self.agreeing(values)
-        if not found:
-            raise RowFault(
-                f"{self._matching('no job', values)}; check by and the sheets", self.line
-            )
+        """The matching job or its output, for `all` and `after` a list of them, or else None."""
+        if not (found := self.agreeing(values)):
+            return None
         if len(found) > 1 and self.word == "from":
             names = listed([self.producer.jobs[at].name for at in found[:3]])
             raise RowFault(
-                f"{self._matching(f'{len(found):,} jobs', values)}, among them {names}; "
+                f"from matches {len(found):,} jobs {self.described(values)}, among them {names}; "
                 "use all for a list, or tell them apart with each and by",
-                self.line,
+                self.reference.line,
+                self.reference.module.faults,
             )
-        jobs, output = self.producer.jobs, self.output
+        jobs, output = self.producer.jobs, self.reference.output
         items = [jobs[at][output] if output else jobs[at] for at in found]
         return items[0] if self.word == "from" else flat(items)
 
-    def _matching(self, jobs: str, values: Values) -> str:
-        agreed = " and ".join(
-            f"{name} {quoted(values[own])}"
-            for own, other in self._pairs[:4]
-            if (name := self.producer.scope.variables[other])
-        )
-        return f"{self.word} matches {jobs} of {quoted(self.producer.name)}" + (
-            f" with {agreed}" if agreed else ""
+    def described(self, values: Values) -> str:
+        """The jobs that a row asks for: `of "align" with sample "a"`."""
+        agreed = [
+            f"{name} {quoted(value)}"
+            for place, value in zip(self._their_places, self._wanted(values), strict=True)
+            if (name := self.producer.scope.variables[place])
+        ]
+        return (
+            f"of {quoted(self.producer.name)}" + " with " * bool(agreed) + " and ".join(agreed[:4])
         )
 
 
@@ -106,21 +144,18 @@ def flat(items: Iterable[Any]) -> list[Any]:
     return [each for item in items for each in (item if isinstance(item, list) else (item,))]
 
 
-def split_reference(reference: str, entries: Container[str]) -> tuple[str, str]:
-    """The entry and the output that `JOB.OUTPUT` names. An entry's name may hold dots too."""
-    if reference in entries or "." not in reference:
-        return str(reference), ""
-    name, _, output = reference.rpartition(".")
-    return name, output
-
-
 def _shared(scope: Scope, theirs: Scope) -> list[tuple[int, int]]:
     """The places, here and there, of each variable that both take from the same source."""
-    return [
-        (place, other_span[other.variables.index(name)])
+    there: dict[object, list[int]] = {}
+    for source, span in theirs.spans():
+        for name, place in zip(source.variables, span, strict=True):
+            for origin in source.origins_of(name):
+                there.setdefault(origin, []).append(place)
+    pairs = (
+        (place, other)
         for source, span in scope.spans()
-        for other, other_span in theirs.spans()
-        if source.identity == other.identity
         for name, place in zip(source.variables, span, strict=True)
-        if name in other.variables
-    ]
+        for origin in source.origins_of(name)
+        for other in there.get(origin, ())
+    )
+    return list(dict.fromkeys(pairs))

@@ -1,18 +1,29 @@
 """A batch file's job options: checked once where they are fixed, and filled in where they vary."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from batchyard.batch_file.names.patterns import Maker, Pattern, RowFault, Values, placeholders
+from batchyard.batch_file.names.module import Member
+from batchyard.batch_file.names.patterns import (
+    Maker,
+    Params,
+    Pattern,
+    RowFault,
+    Values,
+    placeholders,
+)
 from batchyard.batch_file.names.resolver import Resolver
 from batchyard.core.options import OPTIONS, parse_options
+from batchyard.core.provisions import is_image_path
 from batchyard.readers.nodes import Node
 from batchyard.readers.text import quoted
 from batchyard.readers.typed import Text
 
-_FREE_TEXT = ("setup", "env", "settings")
+_FREE_TEXT = ("setup", "env", "settings", "shell")
 """Options in which braces are often not meant for us."""
+_MERGED = frozenset({"env", "settings", "secrets"})
+"""Options that merge with their defaults by key."""
 
 
 def texts_in(node: Node | None) -> Iterator[str]:
@@ -28,16 +39,71 @@ def texts_in(node: Node | None) -> Iterator[str]:
         yield from texts_in(item)
 
 
-def varies(node: Node, params: Container[str]) -> bool:
+def varies(node: Node, params: Params) -> bool:
     """Whether an option may differ from row to row."""
-    return any(name not in params for text in texts_in(node) for name in placeholders(text))
+    names = (name for text in texts_in(node) for name in placeholders(text, params))
+    return any(name not in params for name in names)
+
+
+def split_options(
+    nodes: Mapping[str, Node], params: Params
+) -> tuple[dict[str, Node], dict[str, Node]]:
+    """Those that are the same for every row, and those that may vary."""
+    varying = {name: node for name, node in nodes.items() if varies(node, params)}
+    return {name: node for name, node in nodes.items() if name not in varying}, varying
+
+
+class LayeredOptions:
+    """An entry's options, over the defaults of its file and of the files that include that.
+
+    The fixed defaults of the file that is run are not among them: they are the Batch's.
+    """
+
+    def __init__(self, member: Member, resolver: Resolver) -> None:
+        self._layers: list[WrittenOptions] = []
+        taken: set[str] = set()
+        for module in member.module.outwards():
+            fixed, varying = split_options(module.defaults, module.params)
+            if module is member.module:
+                varying = _over(member.entry.options, varying)
+            varying = {k: node for k, node in varying.items() if k not in taken - _MERGED}
+            for nodes in (varying, fixed) if module.caller else (varying,):
+                self._layers.insert(0, WrittenOptions(nodes, resolver.within(module)))
+                taken.update(nodes)
+
+    def fill(self, values: Values) -> tuple[dict[str, Any], str]:
+        """The options of one row's job, and the folder at which its `files` start."""
+        if len(self._layers) == 1:
+            return self._layers[0].fill(values), ""
+        options: dict[str, Any] = {}
+        folder = ""
+        for layer in self._layers:
+            for name, value in layer.fill(values).items():
+                below = options.get(name)
+                is_merged = name in _MERGED and isinstance(below, dict) and isinstance(value, dict)
+                options[name] = below | value if is_merged else value
+                if name == "files":
+                    folder = layer.module.folder
+                elif name == "image" and layer.module.folder and is_image_path(str(value)):
+                    path = layer.module.beside(value)
+                    options[name] = path if is_image_path(path) else f"./{path}"
+        return options, folder
+
+
+def _over(own: dict[str, Node], inherited: Mapping[str, Node]) -> dict[str, Node]:
+    merged = {**inherited, **own}
+    for name in _MERGED & own.keys() & inherited.keys():
+        below, above = inherited[name].value, own[name].value
+        if isinstance(below, dict) and isinstance(above, dict):
+            merged[name] = Node(below | above, own[name].line)
+    return merged
 
 
 class WrittenOptions:
     def __init__(self, nodes: Mapping[str, Node], resolver: Resolver) -> None:
         self.fixed: dict[str, Any] = {}
         self._varying: dict[str, Maker] = {}
-        self._resolver = resolver
+        self._resolver, self.module = resolver, resolver.module
         for name, node in nodes.items():
             if node.value is not None:
                 self._add(name, node)
@@ -53,12 +119,12 @@ class WrittenOptions:
             written = quoted("{" + next(iter(node.value)) + "}")
             resolver.fault(node.line, f"{name}: YAML needs quotes around braces: write {written}")
             return
-        before = resolver.failures
+        before = len(resolver.failures)
         patterns: list[Pattern] = []
         make = self._maker(name, node, patterns)
         if any(pattern.names for pattern in patterns):
             self._varying[name] = make
-        elif resolver.failures == before:
+        elif len(resolver.failures) == before:
             try:
                 value = make(())
                 causes = parse_options({name: value})[1]
@@ -66,7 +132,7 @@ class WrittenOptions:
                 causes = [str(fault)]
             for cause in causes:
                 resolver.fault(node.line, cause)
-            if resolver.failures == before:
+            if len(resolver.failures) == before:
                 self.fixed[name] = value
 
     def _maker(self, name: str, node: Node, patterns: list[Pattern]) -> Maker:
@@ -79,6 +145,8 @@ class WrittenOptions:
                 for key, item in node.value.items()
             ]
             return lambda values: {key(values): make(values) for key, make in pairs}
+        if name != "setup" and isinstance(whole := self._resolver.whole(node.value or ""), list):
+            return lambda values: whole
         pattern = self._resolver.pattern(
             Text.at(node.value or "", node.line),
             free=name in _FREE_TEXT,
@@ -93,9 +161,8 @@ def _as_shell(pattern: Pattern, values: Values) -> str:
     cells = {name: values[place] for place, name in pattern.names.items()}
     for name, value in (pattern.fixed | cells).items():
         if not re.fullmatch(r"[\w@%+=:,./-]*", value):
-            raise RowFault(
+            raise pattern.fault(
                 f"{quoted(value)} cannot be pasted into setup, where it would be code; "
-                f'write "${name}" in place of {{{name}}}',
-                pattern.line,
+                f'write "${name}" in place of {{{name}}}'
             )
     return pattern.fill(values)

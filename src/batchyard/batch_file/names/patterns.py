@@ -2,14 +2,18 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from batchyard.readers.nodes import Faults
 from batchyard.readers.text import quoted
 
 # ${NAME} belongs to the shell, and {{name}} stands for {name}.
-_PLACEHOLDER = re.compile(r"\{(\{\w[\w -]*\})\}|(?<!\$)\{((?![\d ]+\})\w[\w -]*)\}")
+_NAME = r"\w[\w -]*(?:\.\w[\w -]*)*"
+_PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{((?![\d ]+\}}){_NAME})\}}")
 
+Params = Mapping[str, str | list[str] | dict[str, Any]]
+"""A nested value stands under its dotted name, and also inside the dict of each name above it."""
 Values = Sequence[str]
 """One row's values, over all the sources of an `each`."""
 Maker = Callable[[Values], Any]
@@ -17,38 +21,50 @@ Maker = Callable[[Values], Any]
 
 
 class RowFault(Exception):
-    """One row cannot become a job, because of what stands on `line` of the batch file."""
+    """One row cannot become a job, because of what stands on `line` of the file of `faults`."""
 
-    def __init__(self, cause: str, line: int = 0) -> None:
+    def __init__(self, cause: str, line: int = 0, faults: Faults | None = None) -> None:
         super().__init__(cause)
-        self.line = line
+        self.line, self.faults = line, faults
 
 
-def placeholders(text: str) -> list[str]:
+def _matches(text: str, params: Params) -> Iterator[re.Match[str]]:
+    """A name with a dot is plain text, unless it starts with a param that has nested values."""
+    for match in _PLACEHOLDER.finditer(text):
+        head, dot, _ = match[0].strip("{}").partition(".")
+        if not dot or isinstance(params.get(head), dict):
+            yield match
+
+
+def placeholders(text: str, params: Params) -> list[str]:
     """
-    >>> placeholders("${HOME}/{sample}/{{raw}}.{Read ID}")
-    ['sample', 'Read ID']
+    >>> placeholders("${HOME}/{sample}/{{raw}}.{Read ID}{cut.low}{a.b}", {"cut": {}})
+    ['sample', 'Read ID', 'cut.low']
     """
-    return [match[2] for match in _PLACEHOLDER.finditer(text) if match[2]]
+    return [match[2] for match in _matches(text, params) if match[2]]
 
 
 class Pattern:
     """`resolve` turns a name into a place in a row, into fixed text, or into None to leave it.
 
-    >>> Pattern("{dir}/{sample}.bam", {"dir": "out", "sample": 1}.get).fill(["x", "a"])
+    >>> Pattern("{dir}/{sample}.bam", {"dir": "out", "sample": 1}.get, {}).fill(["x", "a"])
     'out/a.bam'
     """
 
-    def __init__(self, text: str, resolve: Callable[[str], int | str | None]) -> None:
+    def __init__(
+        self, text: str, resolve: Callable[[str], int | str | None], params: Params
+    ) -> None:
         self.text = str(text)
         self.line: int = getattr(text, "line", 0)
+        self.faults: Faults | None = None
+        """Those of the file that it stands in."""
         self.names: dict[int, str] = {}
         """The places in a row that it draws on, with their names as written."""
         self.fixed: dict[str, str] = {}
         """The params that were put in, by name."""
         parts: list[str | int] = []
         end = 0
-        for match in _PLACEHOLDER.finditer(text):
+        for match in _matches(text, params):
             found = match[1] or resolve(match[2])
             parts += [text[end : match.start()], match[0] if found is None else found]
             end = match.end()
@@ -58,9 +74,17 @@ class Pattern:
                 self.fixed[match[2]] = found
         self._parts = [*parts, text[end:]]
 
+    @property
+    def ends_in_name(self) -> bool:
+        """Whether a cell or a param gives the path its last part, and so names the file."""
+        return any(self.text.endswith(f"{{{n}}}") for n in (*self.names.values(), *self.fixed))
+
     def size(self, lengths: Callable[[int], int], rows: int) -> int:
         """How many characters it gives for `rows` rows, if `lengths` tells each place's total."""
         return sum(lengths(p) if isinstance(p, int) else len(p) * rows for p in self._parts)
+
+    def fault(self, cause: str) -> RowFault:
+        return RowFault(cause, self.line, self.faults)
 
     def fill(self, values: Values) -> str:
         return "".join([values[part] if isinstance(part, int) else part for part in self._parts])
@@ -71,7 +95,7 @@ class Pattern:
             if not values[place]:
                 if optional:
                     return ""
-                raise RowFault(f"column {quoted(name)} is empty, and {what} needs it", self.line)
+                raise self.fault(f"column {quoted(name)} is empty, and {what} needs it")
         return self.fill(values)
 
     def fill_output(self, values: Values, what: str, cells: Sequence[int]) -> str:
@@ -87,10 +111,9 @@ class Pattern:
             tame = self.fill(["x" if at in suspects else value for at, value in enumerate(values)])
             if _form(path) != _form(tame):
                 culprit = suspects[0]
-                raise RowFault(
+                raise self.fault(
                     f"column {quoted(self.names[culprit])} holds {quoted(values[culprit])}, which "
-                    f"would lead {what} out of its place in {quoted(self.text)}; change the cell",
-                    self.line,
+                    f"would lead {what} out of its place in {quoted(self.text)}; change the cell"
                 )
         return path
 

@@ -1,14 +1,47 @@
 """The names that one entry of a batch file can use: its sources' variables, and params."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
-from batchyard.batch_file.each.sources import Source
+from batchyard.batch_file.names.module import Reference
+from batchyard.batch_file.names.patterns import Params
 from batchyard.core.errors import nearest
-from batchyard.readers.sheets.sheet import find_column
+from batchyard.readers.batch_file import Columns
+from batchyard.readers.sheets.sheet import Sheet, find_column
 from batchyard.readers.text import listed, quoted
 
-Params = Mapping[str, str | list[str]]
+
+class Split(NamedTuple):
+    """The output whose files or rows a source has: for each row before it, the matching job's."""
+
+    reference: Reference
+    by: Columns
+    optional: bool
+    glob: str = ""
+    """For a directory."""
+    rows: Mapping[str, range] = {}
+    """For sheets: which of the source's rows each path gave."""
+
+
+class Source(NamedTuple):
+    """One factor of an `each`. Two jobs draw on the same source when `identity` is equal."""
+
+    identity: Hashable
+    variables: tuple[str, ...]
+    size: int
+    row: Callable[[int], tuple[str, ...]]
+    naming: tuple[int, ...] = ()
+    """The variables that tell its rows apart, where the batch file alone says which."""
+    sheet: Sheet | None = None
+    files: bool = False
+    """Whether its rows are a path, its stem and, under no name, its path below the folder."""
+    split: Split | None = None
+    origins: Mapping[str, Sequence[tuple[Hashable, str]]] = {}
+    """After a join: for each variable, the sheets that it comes from, with its name in each."""
+
+    def origins_of(self, variable: str) -> Sequence[tuple[Hashable, str]]:
+        return self.origins.get(variable) or [(self.identity, variable)]
 
 
 class NameFault(Exception):
@@ -48,6 +81,13 @@ class Scope:
         if places and name in self.params:
             raise NameFault(f"{quoted(name)} is both a param and a variable of each; rename one")
         return places[0] if places else None
+
+    def values_at(self, place: int) -> set[str] | None:
+        """Every value of a variable, or None where a job has yet to make them."""
+        source, span = next(pair for pair in self.spans() if place in pair[1])
+        if source.split and source.files:
+            return None
+        return {source.row(at)[place - span[0]] for at in range(source.size)}
 
     def require(self, name: str) -> int:
         if (place := self.find(name)) is None:

@@ -1,6 +1,6 @@
 """Draws the graph of groups as SVG: in columns from left to right, with edges around the boxes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 
@@ -11,7 +11,7 @@ from batchyard.ui.markup import Markup, state_bar, tag
 
 from .sections import duration
 
-_WIDTH, _HEIGHT, _LANE, _ACROSS, _DOWN = 136, 62, 4, 40, 14
+WIDTH, HEIGHT, _LANE, _ACROSS, _DOWN = 136, 62, 4, 40, 14
 _LONGEST_NAME = 15
 _MOST_EDGES = 30
 """With more, those that other edges imply are left out."""
@@ -62,11 +62,11 @@ def _box(name: str, group: Group, x: float, y: float, is_critical: bool) -> Mark
     return tag(
         "g",
         tag("title", f"{name}: {summaries.of_counts(group)}"),
-        tag("rect", width=_WIDTH, height=_HEIGHT, rx=7, class_="frame"),
+        tag("rect", width=WIDTH, height=HEIGHT, rx=7, class_="frame"),
         tag("text", label, x=10, y=20, class_="name"),
         tag("text", counted(group.total, "job") + mean, x=10, y=37),
-        state_bar(group, _WIDTH - 20, 7, x=10, y=46),
-        transform=f"translate({x:g} {y - _HEIGHT / 2:g})",
+        state_bar(group, WIDTH - 20, 7, x=10, y=46),
+        transform=f"translate({x:g} {y - HEIGHT / 2:g})",
         class_="box critical" if is_critical else "box",
         data_group=name,
         tabindex=0,
@@ -76,7 +76,23 @@ def _box(name: str, group: Group, x: float, y: float, is_critical: bool) -> Mark
 
 def diagram(groups: Mapping[str, Group], edges: Collection[Edge], path: Sequence[str]) -> Markup:
     """`path` has the group of each job on the critical path."""
-    names = _parents_first(list(groups), edges)
+
+    def box(name: str, x: float, y: float) -> Markup:
+        return _box(name, groups[name], x, y, name in path)
+
+    return drawing(list(groups), edges, box, path)
+
+
+def drawing(
+    groups: Sequence[str],
+    edges: Collection[Edge],
+    box: Callable[[str, float, float], Markup],
+    path: Sequence[str],
+    *more: Markup,
+    **attributes: object,
+) -> Markup:
+    """`box` draws a group at its left edge and middle. The rest goes into the `svg` element."""
+    names = _parents_first(groups, edges)
     rank = {name: number for number, name in enumerate(names)}
     # Groups may need each other, although jobs cannot. Such a pair has one edge with two heads.
     onward = sorted({(a, b) if rank[a] < rank[b] else (b, a) for a, b in edges})
@@ -84,22 +100,22 @@ def diagram(groups: Mapping[str, Group], edges: Collection[Edge], path: Sequence
         onward = _essential(names, onward)
     columns, routes = _columns(names, onward)
     sizes = [
-        [(_HEIGHT if isinstance(s, str) else _LANE) + _DOWN for s in spots] for spots in columns
+        [(HEIGHT if isinstance(s, str) else _LANE) + _DOWN for s in spots] for spots in columns
     ]
     height, places = max(map(sum, sizes)), dict[Spot, tuple[float, float]]()
     for number, spots in enumerate(columns):
         top = (height - sum(sizes[number])) / 2
         for spot, size in zip(spots, sizes[number], strict=True):
-            places[spot] = (2 + number * (_WIDTH + _ACROSS), top + size / 2)
+            places[spot] = (2 + number * (WIDTH + _ACROSS), top + size / 2)
             top += size
     lines, steps = [], set(pairwise(path))
     for edge, route in zip(onward, routes, strict=True):
         x, y = places[route[0]]
-        course = f"M{x + _WIDTH:g} {y:g}"
+        course = f"M{x + WIDTH:g} {y:g}"
         for spot in route[1:]:
             (x, to), bend = places[spot], places[spot][0] - _ACROSS / 2
             course += f"C{bend:g} {y:g} {bend:g} {to:g} {x:g} {to:g}"
-            course, y = course + f"h{_WIDTH}" * (not isinstance(spot, str)), to
+            course, y = course + f"h{WIDTH}" * (not isinstance(spot, str)), to
         heads = {"marker_end": edge in edges, "marker_start": edge[::-1] in edges}
         markers = {end: "url(#head)" for end, has in heads.items() if has}
         lines.append(
@@ -116,9 +132,9 @@ def diagram(groups: Mapping[str, Group], edges: Collection[Edge], path: Sequence
         refX=7,
         refY=3.5,
     )
-    boxes = [_box(name, groups[name], *places[name], name in path) for name in names]
-    width = len(columns) * (_WIDTH + _ACROSS) - _ACROSS + 4
-    return tag("svg", head, lines, boxes, width=width, height=height)
+    boxes = [box(name, *places[name]) for name in names]
+    width = len(columns) * (WIDTH + _ACROSS) - _ACROSS + 4
+    return tag("svg", *more, head, lines, boxes, width=width, height=height, **attributes)
 
 
 def _parents_first(names: Sequence[str], edges: Collection[Edge]) -> list[str]:

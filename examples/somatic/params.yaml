@@ -1,0 +1,4 @@
+dedup: true
+window: 500
+filter:
+  min_qual: 30
