@@ -161,7 +161,8 @@ def test_heavy_packages_are_imported_once_and_replicates_still_differ(project):
             sys.addaudithook(lambda event, args: event == "exec" and imported.append(args[0]))
             import random, uuid
             import numpy, pandas, polars, scipy.stats, sklearn.utils
-            is_forked = not any("/pandas/" in code.co_filename for code in imported)
+            heavy = ("/numpy/", "/pandas/", "/scipy/", "/sklearn/")
+            is_forked = not any(name in code.co_filename for code in imported for name in heavy)
             return is_forked, (
                 random.random(),
                 uuid.uuid4(),

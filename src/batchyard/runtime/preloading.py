@@ -23,15 +23,16 @@ _SAFE_PACKAGES = """
     numpy scipy sklearn joblib threadpoolctl narwhals pandas pyarrow dateutil pytz
     attr attrs pydantic pydantic_core annotated_types typing_inspection
     omegaconf hydra antlr4 yaml
+    psutil charset_normalizer rich numexpr bottleneck lz4
 """
 _UNSAFE_STANDARD = "antigravity this idlelib tkinter _tkinter turtle readline rlcompleter pdb"
 _SAFE = (sys.stdlib_module_names - {*_UNSAFE_STANDARD.split()}) | {*_SAFE_PACKAGES.split()}
 """Importing these opens no device and starts no thread that a fork would miss. Their only random
 states are those of `random`, which a fork seeds anew by itself, and of `numpy.random`."""
-_CONFIGURABLE = {"numpy", "scipy", "sklearn", "joblib", "pandas", "pyarrow", "pydantic"}
+_CONFIGURABLE = {"numpy", "scipy", "sklearn", "joblib", "pandas", "pyarrow", "numexpr", "pydantic"}
 _READ_AT_IMPORT = (
-    *("OMP_", "GOMP_", "KMP_", "OPENBLAS_", "GOTO", "MKL_", "BLIS_", "NPY_", "NUMPY_", "SCIPY_"),
-    *("SKLEARN_", "JOBLIB_", "LOKY_", "PANDAS_", "ARROW_", "PYDANTIC_"),
+    *("OMP_", "GOMP_", "OPENBLAS_", "GOTO", "MKL_", "BLIS_", "NPY_", "NUMPY_", "SCIPY_"),
+    *("SKLEARN_", "JOBLIB_", "LOKY_", "PANDAS_", "ARROW_", "NUMEXPR_", "PYDANTIC_"),
 )
 """How the environment variables begin that the configurable packages read as they are imported."""
 
@@ -119,7 +120,9 @@ class Preloaded:
     def _check(self, package: str) -> None:
         """A safe package may import an optional one, of which we know nothing."""
         for name, module in sys.modules.items():
-            spec = getattr(module, "__spec__", None) if name[0] != "_" else None
+            # A private one, or mypyc's, is a part of the package that has imported it.
+            is_part = name.startswith("_") or name.endswith("__mypyc")
+            spec = None if is_part else getattr(module, "__spec__", None)
             if spec and isinstance(spec.loader, ExtensionFileLoader):
                 if not safe_among([spec.name]):
                     raise Unsafe(package)
