@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from batchyard.runtime.processes import Table, Tree
+from batchyard.runtime.process.trees import Table, Tree
 
 BATCHYARD = [sys.executable, "-m", "batchyard"]
 REPOSITORY = Path(__file__).parent.parent

@@ -7,11 +7,12 @@ import sys
 
 import pytest
 
-from batchyard.runtime import files, transfers
-from batchyard.runtime.stores import Stores, base, flow, gcs_rest
-from batchyard.runtime.stores import gcs as gcs_store
-from batchyard.runtime.stores import s3 as s3_store
-from batchyard.runtime.stores.base import Changed, Denied, Stopped, StoreError, Transient
+from batchyard.runtime.base import files
+from batchyard.runtime.filesystems import FileSystems, base, flow, gcs_rest
+from batchyard.runtime.filesystems import gcs as gcs_store
+from batchyard.runtime.filesystems import s3 as s3_store
+from batchyard.runtime.filesystems.base import Changed, Denied, FileSystemError, Stopped, Transient
+from batchyard.runtime.transfer import transfers
 from testbeds.buckets import SECRET, Answer
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("buckets")]
@@ -46,7 +47,7 @@ def bucket(request):
 
 def mover(**settings):
     kinds = ["s3://", "gs://", "https://"]
-    return transfers.Transfers(Stores(dict.fromkeys(kinds, ALWAYS | settings)))
+    return transfers.Transfers(FileSystems(dict.fromkeys(kinds, ALWAYS | settings)))
 
 
 def copy(source, target, **settings):
@@ -147,7 +148,7 @@ def test_a_damaged_download_is_noticed(bucket, tmp_path, size):
     copy(bucket / "a", tmp_path / "b")
     assert (tmp_path / "b").read_bytes() == DATA[:size]
     bucket.relay.on("download", damage)
-    with pytest.raises(StoreError, match="does not match its checksum"):
+    with pytest.raises(FileSystemError, match="does not match its checksum"):
         copy(bucket / "a", tmp_path / "c")
 
 
@@ -232,7 +233,7 @@ def test_an_object_name_cannot_lead_out_of_the_folder(gcs, tmp_path):
 
     gcs.put("d/name", "x")
     gcs.relay.on("list", rename)
-    with pytest.raises(StoreError, match="no file in a folder can have"):
+    with pytest.raises(FileSystemError, match="no file in a folder can have"):
         copy(gcs / "d/", f"{tmp_path}/a/b/")
     assert not os.listdir(tmp_path)
 
@@ -292,12 +293,14 @@ def test_without_the_sdk_the_token_is_the_machine_s_and_is_kept(gcs, monkeypatch
 def test_wrong_keys_are_told_from_a_missing_permission(s3, tmp_path, monkeypatch):
     s3.put("a", "text")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    with pytest.raises(StoreError, match=r"credentials were not accepted \(SignatureDoesNotMatch"):
+    with pytest.raises(
+        FileSystemError, match=r"credentials were not accepted \(SignatureDoesNotMatch"
+    ):
         copy(s3 / "a", tmp_path / "a")
     keys = tmp_path / "keys"
     keys.write_text(f"[default]\naws_access_key_id=testing\naws_secret_access_key={SECRET}")
     copy(s3 / "a", tmp_path / "a", credentials_file=str(keys))
-    with pytest.raises(StoreError, match=r"profile \(absent\) could not be found"):
+    with pytest.raises(FileSystemError, match=r"profile \(absent\) could not be found"):
         copy(s3 / "a", tmp_path / "a", profile="absent")
 
 
@@ -320,10 +323,10 @@ def test_a_web_server_may_refuse_head_and_redirect(web, tmp_path):
 
 def test_https_is_not_given_up_for_a_redirect_or_a_strange_certificate(web, monkeypatch):
     web.relay.on("any", lambda _: Answer(302, {"location": "http://127.0.0.1:9/a"}))
-    with pytest.raises(StoreError, match="not HTTPS"):
+    with pytest.raises(FileSystemError, match="not HTTPS"):
         mover().stat(web / "a")
     monkeypatch.delenv("SSL_CERT_FILE")
-    with pytest.raises(StoreError, match="certificate is not trusted"):
+    with pytest.raises(FileSystemError, match="certificate is not trusted"):
         mover().stat(web / "a")
 
 

@@ -9,11 +9,11 @@ import signal
 import pytest
 
 from batchyard import Batch, InvalidInput, Temp
-from batchyard.runtime import FORMAT
-from batchyard.runtime.checkpoints import Checkpoint
-from batchyard.runtime.stores import Stores
-from batchyard.runtime.stores.base import StoreError
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime import protocol
+from batchyard.runtime.filesystems import FileSystems
+from batchyard.runtime.filesystems.base import FileSystemError
+from batchyard.runtime.transfer.checkpoints import Checkpoint
+from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.contents import Contents
 from batchyard.storage.moving import Mover, Partials
 from batchyard.storage.publishing import NotWhole, Publisher
@@ -136,7 +136,7 @@ def test_a_sync_that_is_cut_short_leaves_the_one_before(s3, tmp_path):
         checkpoint.restore(transfers)
         return checkpoint, {path.name: path.read_text() for path in (tmp_path / name).iterdir()}
 
-    transfers = Transfers(Stores({}))
+    transfers = Transfers(FileSystems({}))
     checkpoint, _ = restored("a")
     for name in ("weights", "step"):
         (tmp_path / "a" / name).write_text(f"{name} 1")
@@ -147,7 +147,7 @@ def test_a_sync_that_is_cut_short_leaves_the_one_before(s3, tmp_path):
     for name in ("weights", "step"):
         (tmp_path / "a" / name).write_text(f"{name} two")
     s3.relay.on("upload", s3.denial, "index.json", times=1)
-    with pytest.raises(StoreError):
+    with pytest.raises(FileSystemError):
         checkpoint.sync(transfers)
     assert restored("b")[1] == {"weights": "weights 1", "step": "step 1"}
     checkpoint.sync(transfers)
@@ -157,7 +157,7 @@ def test_a_sync_that_is_cut_short_leaves_the_one_before(s3, tmp_path):
 
 ALONE = """
 import json, sys
-from batchyard.runtime.runner import Runner
+from batchyard.runtime.attempt.runner import Runner
 from batchyard.runtime.attempt.folders import Folders
 runner = Runner(Folders(sys.argv[1]), 1000, 0, 1, 1, {})
 runner.queue.append(json.loads(sys.argv[2]))
@@ -175,7 +175,7 @@ def test_an_attempt_needs_no_disk_in_common_with_its_driver(project, s3, tmp_pat
     s3.put("by-content/1/in.txt", "input\n")
     s3.put("by-content/2/say.sh", "echo said")
     attempt = {
-        "format": FORMAT,
+        "format": protocol.FORMAT,
         "key": "run-1",
         "job": "far",
         "cpu": 1000,
@@ -195,7 +195,7 @@ def test_an_attempt_needs_no_disk_in_common_with_its_driver(project, s3, tmp_pat
     def absolute(path):
         return str(project / path)
 
-    contents, transfers = Contents(absolute, {}), Transfers(Stores({}))
+    contents, transfers = Contents(absolute, {}), Transfers(FileSystems({}))
     remote = Remote(transfers, *contents.records, {})
     local = Publisher(absolute, contents, Mover(Partials(str(tmp_path / "partials"))), print)
     publisher = RemotePublisher(remote, transfers, local, print)

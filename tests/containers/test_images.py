@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from batchyard import Batch, File
-from batchyard.runtime.processes import Table
+from batchyard.runtime.process.trees import Table
 from support import Project, needs, ran, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]

@@ -30,7 +30,7 @@ def test_a_run_is_reported_and_cleaned_and_a_temp_is_made_again_only_when_needed
     attempts = json.loads(re.search('id="data">(.*?)</script>', html)[1])["attempts"]
     assert len(attempts["job"]) == 3 and None not in attempts["queued"] + attempts["ran"]
     if "google-batch" in "".join(map(Path.read_text, site.folder.glob("*.toml"))):
-        # A script on the machine itself is not measured. Its keeper's figures are not its own.
+        # A script on the machine itself is not measured. Its supervisor's figures are not its own.
         assert attempts["peak"].count(None) == attempts["cpu"].count(None) == 2
     assert "The longest chain" in html and "Would have fitted" in html
     assert removed()["temps"] == 2

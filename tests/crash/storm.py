@@ -19,7 +19,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from batchyard.runtime.processes import Table
+from batchyard.runtime.process.trees import Table
 
 BATCH = r"""
 import os, time

@@ -13,7 +13,7 @@ import pytest
 
 from batchyard import Batch, BatchBusy, BatchyardError, Temp
 from batchyard.journal import lock
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 from support import Project, ran, wait_for
 
 

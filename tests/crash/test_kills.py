@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from crash.storm import Round, storm
 
-from batchyard.runtime import processes
+from batchyard.runtime.process import trees
 from support import Project, is_alive, needs, wait_for
 
 pytestmark = pytest.mark.slow
@@ -105,8 +105,8 @@ def test_a_reused_process_id_is_not_mistaken_for_ours(project):
     [job], [worker] = project.ledger(), project.workers()
     for pid in (driver.pid, worker, int(job)):
         os.kill(pid, signal.SIGKILL)
-    then = processes.ticks()
-    wait_for(lambda: processes.ticks() > then)
+    then = trees.ticks()
+    wait_for(lambda: trees.ticks() > then)
     with subprocess.Popen(
         ["cat"], stdin=subprocess.PIPE, env={}, start_new_session=True
     ) as stranger:
@@ -150,8 +150,8 @@ def test_ps_and_proc_show_the_same_tree(project, monkeypatch):
     child = project.start("-c", 'sleep 600 & echo $! >> "$LEDGER"; wait', command=["sh"])
     project.wait_for_ledger(1)
     from_proc = project.processes()
-    monkeypatch.setattr(processes, "_HAS_PROC", False)
-    table = processes.Table()
+    monkeypatch.setattr(trees, "_HAS_PROC", False)
+    table = trees.Table()
     assert table.with_descendants({child.pid}) == {child.pid, int(project.ledger()[0])} == from_proc
     assert table.marked(f"LEDGER={project.ledger_file}") >= from_proc
     monkeypatch.undo()

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from batchyard import Batch, File
-from batchyard.runtime import leftovers
-from batchyard.runtime.errors import Refusal
+from batchyard.runtime.base.errors import FailAttempt
+from batchyard.runtime.process import leftovers
 from support import Project, ran, wait_for
 
 PATHS = f"""
@@ -187,7 +187,7 @@ def test_leftovers_get_ten_seconds_and_writers_a_minute(tmp_path, monkeypatch, s
         return
     assert policy.verdict(["server"], False) is None
     now = 60
-    with pytest.raises(Refusal):
+    with pytest.raises(FailAttempt):
         policy.verdict(["server"], False)
 
 

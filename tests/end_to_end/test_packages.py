@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 
 from batchyard import Batch, InvalidInput
-from batchyard.runtime import packages
+from batchyard.runtime.python import packages
 
 SCRIPT = """
 from batchyard import Batch

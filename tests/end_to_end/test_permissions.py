@@ -9,7 +9,7 @@ import tempfile
 
 import pytest
 
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 from support import REPOSITORY, Project, needs, wait_for
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from batchyard import Batch, Temp
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 from support import ran
 
 PIPELINE = """

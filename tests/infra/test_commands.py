@@ -70,10 +70,10 @@ def test_up_makes_all_that_its_target_names_and_down_removes_it(infra, cloud, pr
 
 
 def test_up_again_changes_only_what_its_flags_say(infra, cloud, project):
-    project.write("batchyard.toml", '# Mine.\n[targets.aws]\nqueue_wait = "2h"  # Slow.\n')
+    project.write("batchyard.toml", '# Mine.\n[targets.aws]\nqueue_wait = "2h"  # WouldBlock.\n')
     infra("up", "--max-vcpus", "32", "--secret", "token")
     before = project.read("batchyard.toml")
-    assert before.startswith('# Mine.\n[targets.aws]\nqueue_wait = "2h"  # Slow.\n')
+    assert before.startswith('# Mine.\n[targets.aws]\nqueue_wait = "2h"  # WouldBlock.\n')
     assert "up to date" in infra("up").stderr
     assert (cloud.operations, project.read("batchyard.toml")) == (["CREATE"], before)
 

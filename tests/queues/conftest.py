@@ -9,9 +9,9 @@ import os
 import pytest
 
 from batchyard.backends.aws_batch.client import Client, Sqs
-from batchyard.queues.folder import FolderQueue
-from batchyard.queues.pubsub import PubSub, PubSubQueue
-from batchyard.queues.sqs import SqsQueue
+from batchyard.backends.remote.pools.queues.folder import FolderQueue
+from batchyard.backends.remote.pools.queues.pubsub import PubSub, PubSubQueue
+from batchyard.backends.remote.pools.queues.sqs import SqsQueue
 
 QUEUES = [
     pytest.param("folder_queues", id="folder"),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchyard.core.errors import BatchyardError
-from batchyard.runtime.queues import connect
+from batchyard.runtime.pool.queues import connect
 from testbeds.buckets import Answer, Relay
 
 pytestmark = pytest.mark.slow

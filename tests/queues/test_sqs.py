@@ -3,7 +3,7 @@
 import pytest
 
 from batchyard.core.errors import BatchyardError
-from batchyard.runtime.queues import connect
+from batchyard.runtime.pool.queues import connect
 from testbeds.aws.sqs import NO_QUEUE, refusal
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_receipt_that_sqs_fails_on_is_an_error_and_a_stale_one_is_not(queue, s
 
 
 def test_a_queue_that_is_slow_to_appear_is_waited_for(queue, sqs, monkeypatch):
-    monkeypatch.setattr("batchyard.queues.sqs._TIME_TO_APPEAR", 4.0)
+    monkeypatch.setattr("batchyard.backends.remote.pools.queues.sqs._TIME_TO_APPEAR", 4.0)
     queue.create(10)
     sqs.fail("DeleteQueue", NO_QUEUE)
     queue.remove()

@@ -10,7 +10,7 @@ import sqlite3
 import pytest
 
 from batchyard import Batch
-from batchyard.queues.folder import FolderQueue
+from batchyard.backends.remote.pools.queues.folder import FolderQueue
 from support import Project, is_alive, ran, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-workers")]

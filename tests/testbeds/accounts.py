@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 from support import BATCHYARD, REPOSITORY, Project
 
 LAB = 4242

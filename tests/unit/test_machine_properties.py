@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from batchyard.core.graph import Graph
-from batchyard.core.machine import Attempt, Machine, Node, Phase, Verdict
+from batchyard.core.machine import Attempt, JobNode, Machine, Phase, Verdict
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity, Demand
 from batchyard.core.spec import FileSpec, JobSpec, Variable
@@ -78,7 +78,7 @@ class World(RuleBasedStateMachine):
     def node(self, job):
         options = self.graph.jobs[job].options
         demand = Demand(options.cpu, options.memory, options.gpus, options.limit)
-        node = Node("t", demand, priority=job % 3)
+        node = JobNode("t", demand, priority=job % 3)
         for key, real in self.open.items():
             if real.job == job:
                 node.attempt = Attempt(key, "t", real.demand, real.devices)

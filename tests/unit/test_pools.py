@@ -12,10 +12,10 @@ from batchyard.backends.remote.pools.records import Claim, News
 from batchyard.backends.remote.pools.sizing import worker_for
 from batchyard.backends.remote.provider import RemoteSettings
 from batchyard.core.options import Options
-from batchyard.runtime import node
-from batchyard.runtime.cloud import pulling
-from batchyard.runtime.downloads import folder_of
-from batchyard.runtime.files import write_whole
+from batchyard.runtime.base import shared_folder
+from batchyard.runtime.base.files import write_whole
+from batchyard.runtime.cloud import pool_access
+from batchyard.runtime.transfer.downloads import folder_of
 
 SETTINGS = RemoteSettings(workers=1)
 
@@ -101,7 +101,7 @@ def test_the_first_claim_stands_and_says_whose_it_is(tmp_path, monkeypatch, has_
     if not has_links:
         monkeypatch.setattr("os.link", refuse)
     path = tmp_path / "claims/0"
-    assert [node.claim(str(path), mark) for mark in (b"first", b"second")] == [True, False]
+    assert [shared_folder.claim(str(path), mark) for mark in (b"first", b"second")] == [True, False]
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == {path: b"first"}
 
 
@@ -171,9 +171,9 @@ def test_a_batch_that_asks_for_workers_runs_unchanged_on_local_cores(project):
 
 
 def test_a_worker_in_a_cloud_drops_old_downloads_but_none_in_use(tmp_path, monkeypatch):
-    monkeypatch.setattr(pulling, "_MOST_SPARE_BYTES", 250)
+    monkeypatch.setattr(pool_access, "_MOST_SPARE_BYTES", 250)
     site = SimpleNamespace(localise=lambda attempt: attempt, finished=lambda outcome: outcome)
-    access = pulling.BucketAccess(site, {"pull": {"pool": ""}}, str(tmp_path))
+    access = pool_access.BucketAccess(site, {"pull": {"pool": ""}})
 
     def start(*names):
         staging = {"cache": str(tmp_path), "sources": {f"/{n}": f"s3://b/{n}" for n in names}}

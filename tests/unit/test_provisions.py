@@ -13,9 +13,10 @@ from batchyard.backends.abilities import Abilities, ContainerSettings
 from batchyard.core.options import parse_options
 from batchyard.driver.provisions import DEFAULT_IMAGE, Provisioner
 from batchyard.journal.layout import Layout
-from batchyard.runtime.keeper import engines, mounts
-from batchyard.runtime.keeper.binds import Binds
-from batchyard.runtime.keeper.redaction import Redactor
+from batchyard.runtime.containers import engines
+from batchyard.runtime.containers.binds import Binds
+from batchyard.runtime.setup import mounts
+from batchyard.runtime.setup.redaction import Redactor
 
 CLOUD = Abilities(images=True, secrets=("aws",), mounts=("nfs",))
 
@@ -161,6 +162,6 @@ def test_scrubbing_a_kept_file_leaves_the_users_own_link_to_it(tmp_path):
 def test_a_batch_without_provisions_imports_none_of_their_code(project):
     program = (
         "import sys, batchyard; batch = batchyard.Batch('b', cpu=1); batch.shell('true');"
-        "batch.run(); print([name for name in sys.modules if 'keeper' in name or 'provis' in name])"
+        "batch.run(); print([name for name in sys.modules if 'runtime.setup' in name or 'provis' in name])"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).stdout == b"[]\n"

@@ -22,8 +22,9 @@ from batchyard.backends.remote.workdir import Folder
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.options import Options
 from batchyard.journal.layout import Layout
-from batchyard.runtime import node
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base import shared_folder
+from batchyard.runtime.base.loop import Loop
+from batchyard.runtime.protocol import arrays
 from support import wait_for
 
 
@@ -124,13 +125,13 @@ class World:
 
     def start(self, key):
         array, index = self.places[key]
-        assert node.claim(f"{array.location}/{node.claim_name(index)}")
+        assert shared_folder.claim(f"{array.location}/{arrays.claim_name(index)}")
         self.say(key, Sighting("running"))
 
     def record(self, key, status="ok", **more):
         array, index = self.places[key]
         outcome = {"format": 1, "key": key, "status": status} | more
-        Folder(array.location).write(node.outcome_name(index), json.dumps(outcome).encode())
+        Folder(array.location).write(arrays.outcome_name(index), json.dumps(outcome).encode())
 
     def status(self, key):
         return self.outcomes.get(key, {}).get("status")

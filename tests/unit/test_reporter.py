@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from batchyard.runtime.loop import Loop
-from batchyard.runtime.pulling.access import FolderAccess
-from batchyard.runtime.pulling.reporter import Reporter
+from batchyard.runtime.base.loop import Loop
+from batchyard.runtime.pool.access import FolderAccess
+from batchyard.runtime.pool.reporter import Reporter
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from batchyard.runtime.pulling.reporter import Reporter
 def test_a_bare_goodbye_is_only_for_an_open_pool(tmp_path, is_closed, news, count):
     if is_closed is not None:
         (tmp_path / "orders").write_text(json.dumps({"is_closed": is_closed}))
-    access = FolderAccess(0, {"key": "w", "pull": {"pool": str(tmp_path)}}, f"{tmp_path}/scratch")
+    access = FolderAccess(0, {"key": "w", "pull": {"pool": str(tmp_path)}})
     with contextlib.closing(Loop()) as loop:
         reporter = Reporter(loop, access, "w", lease=60)
         for each in news:

@@ -3,7 +3,7 @@
 from batchyard.backends.local import resources
 from batchyard.core.graph import Graph
 from batchyard.core.instructions import Judge, Publish, Settled, Submit
-from batchyard.core.machine import Machine, Node, Verdict
+from batchyard.core.machine import JobNode, Machine, Verdict
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity, Demand
 from batchyard.core.priorities import priorities
@@ -27,7 +27,7 @@ def simulate(specs, capacity, ending=lambda order: "ok", seconds=None):
     demands = {
         j: Demand(s.options.cpu, s.options.memory, s.options.gpus) for j, s in enumerate(specs)
     }
-    machine.add({j: Node("t", demands[j], ranks[j]) for j in graph.order})
+    machine.add({j: JobNode("t", demands[j], ranks[j]) for j in graph.order})
     submitted, states, ended, now = [], {}, 0, 0
     while machine.unsettled or len(states) < len(specs):
         now += 100
@@ -154,7 +154,7 @@ def test_a_revival_goes_up_a_chain_of_10_000_without_recursion():
     graph.extend([JobSpec(str(n), "g", Options(), after=(n - 1,)[:n]) for n in range(depth)])
     machine, ran, wanted = Machine(graph, "t"), [], {depth - 1}
     machine.set_target("t", Capacity())
-    machine.add({n: Node("t", Demand(), 0) for n in range(depth)})
+    machine.add({n: JobNode("t", Demand(), 0) for n in range(depth)})
     while orders := machine.instructions(0):
         for order in orders:
             if type(order) is Judge and order.job not in wanted:

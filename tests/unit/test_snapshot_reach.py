@@ -45,7 +45,7 @@ add, save = batch.add, batch.save
 
 WORKER = """
 import json, pickle, sys, traceback
-from batchyard.runtime.thaw import Thawer, dump_result, load_value
+from batchyard.runtime.pickles.loading import Thawer, dump_result, load_value
 
 blobs, report = {}, {}
 thawer = Thawer(blobs.__getitem__, sys.argv[1])
@@ -514,7 +514,7 @@ def test_a_module_that_adds_jobs_at_import_is_not_imported_by_them(tmp_path):
 def test_a_script_s_class_is_itself_in_a_consumer_and_in_a_later_driver(tmp_path):
     main = """
         import dataclasses, enum, os, pickle
-        from batchyard.runtime.thaw import load_value
+        from batchyard.runtime.pickles.loading import load_value
         class Kind(enum.Enum):
             A = 1
         @dataclasses.dataclass

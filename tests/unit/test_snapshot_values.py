@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from batchyard.core.call import Need
-from batchyard.runtime.thaw import Thawer, dump_exception, dump_result, load_value
+from batchyard.runtime.pickles.loading import Thawer, dump_exception, dump_result, load_value
 from batchyard.snapshot.freezer import Freezer
 
 

@@ -23,6 +23,7 @@ from batchyard.core.spec import (
 )
 from batchyard.core.text import checked
 from batchyard.journal.layout import Layout
+from batchyard.runtime.protocol import is_url, is_web
 
 from .files import File, Temp, Url, file_spec, normal_path
 from .hints import with_hints
@@ -99,9 +100,7 @@ class Drafter:
             try:
                 files = sorted({normal_path(path, self._root) for path in options.files})
                 cwd = options.cwd and normal_path(options.cwd, self._root)
-                if outside := [
-                    p for p in files if (p + "/").startswith(("/", "../")) or "://" in p
-                ]:
+                if outside := [p for p in files if (p + "/").startswith(("/", "../")) or is_url(p)]:
                     raise ValueError(f'"{outside[0]}" is outside the project; make it an input')
             except ValueError as error:
                 self._causes.append(f"files: {error}")
@@ -177,7 +176,7 @@ class Drafter:
         except ValueError as error:
             self._causes.append(str(error))
         if call and call.files:
-            from batchyard.runtime.thaw import NESTED_FILES
+            from batchyard.runtime.pickles.loading import NESTED_FILES
 
             ins += self._variables(
                 "input", {NESTED_FILES: dict(enumerate(call.files))}, self._input
@@ -216,7 +215,7 @@ class Drafter:
         spec = self.specs[job]
         try:
             file = self._output(written) if isinstance(written, str | os.PathLike) else None
-            if file is None or file.directory or "://" in file.path:
+            if file is None or file.directory or is_url(file.path):
                 raise ValueError(f"{written!r:.200} is not the path of a file on this machine")
             if os.path.isdir(self._layout.absolute(file.path)):
                 raise ValueError(f'"{file.path}" is a folder; name a file')
@@ -321,7 +320,7 @@ class Drafter:
             file = FileSpec(normal_path(value, self._root), value[-1] == "/")
         elif isinstance(value, Temp):
             file = file_spec(value.name or None, "/temp", value.suffixes, value.optional)
-            is_outside = (file.path + "/").startswith(("/", "../")) or "://" in file.path
+            is_outside = (file.path + "/").startswith(("/", "../")) or is_url(file.path)
             if is_outside or file.path == ".":
                 raise ValueError(f"a Temp takes a plain name, not {value.name!r}")
             self._has_temp = True
@@ -339,8 +338,8 @@ class Drafter:
                 raise ValueError(f'"{file.path}" lies in {STATE_FOLDER}/; use a Temp')
             if file.path.startswith("/dev/") and not file.path.startswith("/dev/shm/"):
                 raise ValueError(f'"{file.path}" is a device; a job\'s own output is in its logs')
-        elif "://" in file.path:
-            if file.path.startswith("http"):
+        elif is_url(file.path):
+            if is_web(file.path):
                 raise ValueError(f'"{file.path}" is on a web server, which can only be read')
             if file.path.count("/") < 3:
                 raise ValueError(f'"{file.path}" is a whole bucket; name a place in it')

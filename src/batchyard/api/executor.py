@@ -17,7 +17,7 @@ from batchyard.core.call import Call
 from batchyard.core.errors import InvalidInput
 from batchyard.core.spec import JobSpec
 from batchyard.driver.observer import RunSettings
-from batchyard.runtime.interpreter import call_each
+from batchyard.runtime.python.interpreter import call_each
 from batchyard.snapshot.freezer import Freezer
 from batchyard.snapshot.identity import label_of
 

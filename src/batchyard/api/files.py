@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from batchyard.core.spec import FileSpec
 from batchyard.core.text import checked
-from batchyard.storage.paths import is_url, normal_url
+from batchyard.runtime.protocol import is_url, is_web
+from batchyard.storage.paths import normal_url
 
 PathLike = str | os.PathLike[str]
 
@@ -63,7 +64,7 @@ def normal_path(text: str, root: str) -> str:
         checked(text)
     if text[0] not in "/.~" and "/." not in text and "//" not in text:
         return text.rstrip("/")
-    if "://" in text and is_url(text):
+    if is_url(text):
         if not text.startswith("file:///"):
             return normal_url(text)
         text = text.removeprefix("file://")
@@ -80,8 +81,8 @@ def normal_path(text: str, root: str) -> str:
 
 
 def base_name(path: str) -> str:
-    if path.startswith(("https://", "http://")):
-        from batchyard.runtime.downloads import folder_and_name
+    if is_web(path):
+        from batchyard.runtime.transfer.downloads import folder_and_name
 
         return folder_and_name(path)[1]
     return path.rpartition("/")[2]

@@ -25,13 +25,13 @@ from batchyard.driver.observer import Observer, RunSettings
 from batchyard.driver.results import load_result
 from batchyard.journal.layout import Layout, make_state_folder
 from batchyard.journal.writer import Journal
-from batchyard.runtime import files
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base import files
+from batchyard.runtime.base.loop import Loop
 
 from .job import error_of
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Outcome, Start
+    from batchyard.runtime.protocol.records import Outcome, Start
 
 _PATIENCE_TO_CANCEL = 60.0
 """Seconds to wait for a back end to say whether a call has started. After that, it may have."""

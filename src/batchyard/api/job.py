@@ -8,6 +8,7 @@ from batchyard.core.fingerprint import shown
 from batchyard.core.report import Failure, Report
 from batchyard.core.spec import FileSpec, JobSpec, Variable
 from batchyard.core.states import DONE, State
+from batchyard.runtime.protocol import is_url
 
 from .exits import without_traceback
 from .files import Url
@@ -54,7 +55,7 @@ class RemoteTraceback(Exception):
 def _original(failure: Failure) -> BaseException | None:
     from binascii import a2b_base64
 
-    from batchyard.runtime.thaw import load_value
+    from batchyard.runtime.pickles.loading import load_value
 
     try:
         error = load_value(a2b_base64(failure.exception)) if failure.exception else None
@@ -249,13 +250,13 @@ class Output:
             )
         self._job._require_done()
         where = os.fspath(self)
-        is_known = "://" in where or where in self._job._batch._layout.listings
+        is_known = is_url(where) or where in self._job._batch._layout.listings
         if not (is_known or self._file.optional or os.path.exists(where)):
             raise without_traceback(NotRun(f"{self!r} was removed after the run; call run() again"))
         names = self._names(glob)
         globbed = self._job._batch._globbed.setdefault(self._job._index, {})
         globbed[self._file, glob] = hash(names)
-        if "://" in where:
+        if is_url(where):
             return [Url(f"{where}/{name}") for name in names]
         return [Path(where, name) for name in names]
 
@@ -263,7 +264,7 @@ class Output:
         from pathlib import Path
 
         where, listings = os.fspath(self), self._job._batch._layout.listings
-        if where in listings or "://" in where:
+        if where in listings or is_url(where):
             from batchyard.storage.globs import matching
 
             # The run has listed it, to publish it or to reuse it.

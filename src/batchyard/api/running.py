@@ -17,7 +17,7 @@ from batchyard.driver.observer import RunSettings
 from batchyard.journal.layout import layouts_in
 from batchyard.journal.reader import JournalReader
 from batchyard.readers.settings import from_flags
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base.loop import Loop
 from batchyard.ui import summaries
 from batchyard.ui.display import Display
 

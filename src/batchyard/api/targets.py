@@ -21,7 +21,8 @@ from batchyard.journal.sharing import share
 from batchyard.readers import settings as reader
 from batchyard.readers.settings import Key, Setting, Settings
 from batchyard.readers.text import listed, quoted
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base.loop import Loop
+from batchyard.runtime.protocol import is_url
 
 from . import session
 from .run import TargetInfo
@@ -149,7 +150,7 @@ def trace_target(chosen: Setting, settings: Settings, flags: Sequence[str]) -> T
                 cause = f"{quoted(str(value))} is not one of {listed(get_args(types[key]))}"
             faults.append(fault(f"{key}: {cause}", key))
     cwd, workdir = defaults.get("cwd"), values.get("workdir")
-    if "://" in str(cwd) and isinstance(workdir, str) and "://" not in workdir:
+    if is_url(str(cwd)) and isinstance(workdir, str) and not is_url(workdir):
         if workdir[:1] not in ("", "/", "~"):
             values["workdir"] = f"{str(cwd).rstrip('/')}/{workdir.removeprefix('./')}"
     try:

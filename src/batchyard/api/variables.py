@@ -8,7 +8,7 @@ from types import FunctionType
 from batchyard.core.annotations import signature_of
 from batchyard.core.spec import FileSpec, Shape, Variable
 from batchyard.core.text import is_variable
-from batchyard.runtime.script import ARRAY_SHELLS, PLAIN_SHELLS
+from batchyard.runtime.process.script import ARRAY_SHELLS, PLAIN_SHELLS
 
 _SHELLS_OWN = frozenset({
     "_", "BASH", "BASHOPTS", "BASHPID", "CDPATH", "COLUMNS", "DIRSTACK", "ENV", "EPOCHREALTIME",

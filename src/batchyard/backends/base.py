@@ -11,12 +11,12 @@ from batchyard.core.errors import nearest
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity
 from batchyard.journal.layout import Layout
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base.loop import Loop
 
 from .abilities import Abilities
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt, Outcome, Start, Wait
+    from batchyard.runtime.protocol.records import Attempt, Outcome, Start, Wait
 
     from .logs import Printed
 

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct, json
 
 from batchyard.journal.layout import Layout
+from batchyard.runtime.protocol import is_url
 
 if TYPE_CHECKING:
-    from batchyard.runtime.transfers import Transfers
+    from batchyard.runtime.transfer.transfers import Transfers
 
 Stream = Literal["stdout", "stderr", "both"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
@@ -62,7 +63,7 @@ def read_file(
             return file.read(_MOST)
     except FileNotFoundError:
         workdir = getattr(settings, "workdir", None) or ""
-    if "://" not in workdir:
+    if not is_url(workdir):
         return b""
     url = layout.in_workdir(path, layout.prefix_in(workdir, create=False))
     return _read_copy(transfers_for(layout.root, buckets or {}), url, start)
@@ -75,16 +76,18 @@ def transfers_for(root: str, buckets: Mapping[str, Mapping[str, Any]]) -> "Trans
 @cache
 def _transfers(root: str, buckets: bytes) -> "Transfers":
     from batchyard.readers.buckets import read_buckets, with_defaults
-    from batchyard.runtime.stores import Stores
-    from batchyard.runtime.transfers import Transfers
+    from batchyard.runtime.filesystems import FileSystems
+    from batchyard.runtime.transfer.transfers import Transfers
 
-    return Transfers(Stores(with_defaults(read_buckets(root, os.environ), json.decode(buckets))))
+    return Transfers(
+        FileSystems(with_defaults(read_buckets(root, os.environ), json.decode(buckets)))
+    )
 
 
 def _read_copy(transfers: "Transfers", url: str, start: int) -> bytes:
-    from batchyard.runtime.stores.base import Changed
+    from batchyard.runtime.filesystems.base import Changed
 
-    store = transfers.stores.of(url)
+    store = transfers.filesystems.of(url)
 
     def read() -> bytes:
         chunks: list[bytes] = []

@@ -9,7 +9,7 @@ from batchyard.batch_file.entry.prepared import Prepared
 from batchyard.core.spec import JobSpec, files_of
 from batchyard.journal.layout import Layout
 from batchyard.readers.text import quoted
-from batchyard.storage.paths import is_url
+from batchyard.runtime.protocol import is_url
 
 _MOST_NAMED = 5
 _CELLS_TRIED = 100

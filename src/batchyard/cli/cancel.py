@@ -7,8 +7,8 @@ import click
 from batchyard.core.errors import InvalidInput
 from batchyard.core.text import printable
 from batchyard.core.units import counted
-from batchyard.driver.leftovers import cancel_batch
 from batchyard.journal.reader import JournalReader
+from batchyard.maintenance.cancelling import cancel_batch
 
 from .batches import batch_option, find_batches
 

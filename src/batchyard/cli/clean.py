@@ -9,8 +9,9 @@ import click
 from batchyard.core.errors import BatchyardError, InvalidInput, explained
 from batchyard.core.text import printable
 from batchyard.core.units import counted, format_size
-from batchyard.driver import cleaning
-from batchyard.driver.cleaning.survey import Kind, Piece, Survey
+from batchyard.maintenance import cleaning
+from batchyard.maintenance.cleaning.survey import Kind, Piece, Survey
+from batchyard.runtime.protocol import is_url
 
 from .batches import batch_option, find_batches
 
@@ -100,7 +101,7 @@ def _show(found: Mapping[str, Survey]) -> None:
         if survey.pieces or survey.kept:
             _say(f"{name}:")
         for workdir, kind, count, size in _rows(survey):
-            where = "" if workdir[0] == "/" else f", in {workdir}"
+            where = "" if not is_url(workdir) else f", in {workdir}"
             _say(f"  {format_size(size):>10}  {_WHAT[kind](count)}{where}")
         for note in _first(survey.kept):
             _say(f"  {'kept':>10}  {note}")

@@ -16,14 +16,14 @@ from batchyard.inspecting import debugging, prompt
 from batchyard.inspecting.reasons import line_of
 from batchyard.inspecting.rebuilding import Rebuilding, failed_attempt
 from batchyard.inspecting.story import story_of
-from batchyard.runtime import script
-from batchyard.runtime.errors import Refusal
+from batchyard.runtime.base.errors import FailAttempt
+from batchyard.runtime.process import script
 
 from .batches import attempt_option, batch_option, find_job
 from .output import as_lines, tell
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt
+    from batchyard.runtime.protocol.records import Attempt
 
 _MOST_SHOWN = 12
 _WIDTH = 200
@@ -62,7 +62,7 @@ def debug(job: str, batch: str | None, attempt: int | None) -> None:
         with debugging.own_folder(layout) as folder:
             rebuilt = Rebuilding(story, row, folder, warn).attempt(settings_here)
             code = debugging.attend(rebuilt, left, warn, greet)
-    except Refusal as refusal:
+    except FailAttempt as refusal:
         raise BatchyardError(f"cannot rebuild it here: {refusal.message}") from None
     except OSError as error:
         raise BatchyardError(f"cannot rebuild it here: {explained(error)}") from None

@@ -17,7 +17,7 @@ from batchyard.core.spec import STATE_FOLDER
 from batchyard.journal.layout import Layout, folder_name
 from batchyard.journal.lock import Lock, live_owner
 from batchyard.journal.sharing import creating_for_group, require_access
-from batchyard.runtime.files import remove, write_whole
+from batchyard.runtime.base.files import remove, write_whole
 
 from . import reader_may_leave
 

@@ -16,7 +16,7 @@ from batchyard.core.errors import BatchyardError
 from batchyard.core.text import printable
 from batchyard.journal.layout import Layout
 from batchyard.readers.settings import read_settings
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base.loop import Loop
 
 from .launch import on_flag, set_flag
 

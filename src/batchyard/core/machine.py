@@ -9,6 +9,8 @@ from heapq import heappop, heappush
 
 from msgspec import Struct, structs
 
+from batchyard.runtime.protocol import key_of
+
 from .graph import Graph
 from .instructions import Cancel, Close, Instruction, Judge, Publish, Reopened, Settled, Submit
 from .pool import Capacity, Demand, Labels, Pool
@@ -63,7 +65,7 @@ class Attempt(Struct, gc=False):
     exit_code: int | None = None
 
 
-class Node(Struct, gc=False):
+class JobNode(Struct, gc=False):
     target: str
     demand: Demand
     priority: float
@@ -83,7 +85,7 @@ class Node(Struct, gc=False):
 
 class Machine:
     def __init__(self, graph: Graph, token: str, fail_fast: bool = False) -> None:
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, JobNode] = {}
         self.unsettled = 0
         self.cancelled = False
         self._graph = graph
@@ -114,7 +116,7 @@ class Machine:
         else:
             self._pools[target] = Pool(capacity, self._labels)
 
-    def add(self, nodes: Mapping[int, Node]) -> None:
+    def add(self, nodes: Mapping[int, JobNode]) -> None:
         """Take on jobs, parents first. One may bring the attempt that an earlier driver left."""
         for job, node in nodes.items():
             self.nodes[job] = node
@@ -261,21 +263,21 @@ class Machine:
     def _is_halted(self, job: int) -> bool:
         return self.cancelled or (self._failing and not self._graph.jobs[job].options.always_run)
 
-    def _judge(self, job: int, node: Node) -> None:
+    def _judge(self, job: int, node: JobNode) -> None:
         node.phase = Phase.JUDGING
         self._out.append(Judge(job))
 
-    def _reopen(self, job: int, node: Node) -> None:
+    def _reopen(self, job: int, node: JobNode) -> None:
         self.unsettled += 1
         self._out.append(Reopened(job))
 
-    def _can_wait(self, job: int, node: Node) -> bool:
+    def _can_wait(self, job: int, node: JobNode) -> bool:
         """A failure stands, and so do the jobs that a placeholder has given way to."""
         if node.phase is Phase.SETTLED:
             return node.state in DONE and not self._graph.jobs[job].expand
         return node.phase is not Phase.CLEARING or node.then is None or node.then in DONE
 
-    def _block(self, job: int, node: Node) -> None:
+    def _block(self, job: int, node: JobNode) -> None:
         if node.phase is Phase.PUBLISHING:
             self._overtaken.add(job)
             return
@@ -288,7 +290,7 @@ class Machine:
             pool.withdraw(self._recalled)
         self._recalled.clear()
 
-    def _unblock(self, job: int, node: Node) -> State | None:
+    def _unblock(self, job: int, node: JobNode) -> State | None:
         """Its parents have settled. Returns the state to end in, if it is not to be judged."""
         if node.troubled and not self._graph.jobs[job].options.always_run:
             failed = [p for p in self._graph.parents[job] if self.nodes[p].state not in DONE]
@@ -305,14 +307,14 @@ class Machine:
     def _submit(self, job: int, devices: tuple[str, ...]) -> None:
         node = self.nodes[job]
         self._submitted += 1
-        key = f"{self._token}-{self._submitted}"
+        key = key_of(self._token, self._submitted)
         node.attempt = Attempt(key, node.target, node.demand, devices)
         node.phase = Phase.SUBMITTED
         self._out.append(
             Submit(job, key, node.demand, devices, node.budget.own if node.budget else 0)
         )
 
-    def _take_outcome(self, job: int, node: Node, attempt: Attempt) -> None:
+    def _take_outcome(self, job: int, node: JobNode, attempt: Attempt) -> None:
         status = attempt.status or "lost"
         if status == "ok" and not attempt.given_up:
             node.phase = Phase.PUBLISHING
@@ -347,7 +349,7 @@ class Machine:
             self._out.append(Cancel(job, attempt.key))
         attempt.given_up = True
 
-    def _clear(self, job: int, node: Node, then: State | None) -> bool:
+    def _clear(self, job: int, node: JobNode, then: State | None) -> bool:
         """Get rid of the job's attempt. False if that takes time; `ended` then goes on."""
         if attempt := node.attempt:
             self._give_up(job, attempt)
@@ -358,7 +360,7 @@ class Machine:
             self._out.append(Close(job, attempt.key))
         return True
 
-    def _conclude(self, job: int, node: Node, then: State | None) -> None:
+    def _conclude(self, job: int, node: JobNode, then: State | None) -> None:
         if not self._clear(job, node, then):
             return
         if then is None and not self._is_halted(job):
@@ -367,7 +369,7 @@ class Machine:
         else:
             self._settle(job, node, then or State.CANCELLED)
 
-    def _settle(self, job: int, node: Node, state: State) -> None:
+    def _settle(self, job: int, node: JobNode, state: State) -> None:
         stack = [(job, node, state)]
         while stack:
             job, node, state = stack.pop()

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct, structs
 
+from batchyard.runtime.protocol import is_url
+
 from . import units
 from .errors import nearest
 from .states import REASONS
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from .provisions import Mount
 
 PROVISIONS = frozenset({"image", "requirements", "secrets", "mounts"})
-"""The options that take a keeper to provide."""
+"""The options that take a supervisor to provide."""
 _MOST_STEPS = 100
 _MEMORY_PER_CORE = {"lowmem": units.GIB, "standard": 4 * units.GIB, "highmem": 7 * units.GIB}
 
@@ -176,7 +178,7 @@ def _retry_on(value: object) -> tuple[int | str, ...]:
 
 
 def _files(value: object) -> tuple[str, ...]:
-    paths = {path if "://" in path else os.path.normpath(_word(path)) for path in _texts(value)}
+    paths = {path if is_url(path) else os.path.normpath(_word(path)) for path in _texts(value)}
     return tuple(sorted(paths))
 
 

@@ -1,9 +1,11 @@
-"""Reads the options that a keeper provides: `image`, `requirements`, `mounts` and `secrets`."""
+"""Reads the options that a supervisor provides: `image`, `requirements`, `mounts` and `secrets`."""
 
 import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from batchyard.runtime.protocol import scheme_of
 
 from .text import checked, is_variable
 
@@ -22,7 +24,7 @@ class Mount(NamedTuple):
     @property
     def kind(self) -> str:
         """One of `MOUNT_KINDS`."""
-        return self.source.partition("://")[0] if "://" in self.source else "folder"
+        return scheme_of(self.source) or "folder"
 
 
 def is_image_path(text: str) -> bool:

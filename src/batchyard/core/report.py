@@ -7,7 +7,7 @@ from msgspec import Struct
 from .states import State
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Result
+    from batchyard.runtime.protocol.records import Result
 
 _MOST_GROUPS = 12
 OTHER_GROUPS = "(others)"

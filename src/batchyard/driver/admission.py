@@ -14,6 +14,7 @@ from batchyard.core.options import Options
 from batchyard.core.pool import Demand
 from batchyard.core.spec import COPY, STATE_FOLDER, FileSpec, JobSpec, files_of
 from batchyard.journal.layout import Layout
+from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents
 from batchyard.storage.paths import Locator
 
@@ -183,7 +184,7 @@ class Admission:
         missing = 0
         for path, (job, file) in islice(self.graph.sources.items(), first, None):
             where = self._layout.absolute(path)
-            if where[0] != "/" or os.access(where + "/" * file.directory, os.R_OK):
+            if is_url(where) or os.access(where + "/" * file.directory, os.R_OK):
                 continue
             spec = self.graph.jobs[job]
             what = "file" if path in spec.options.files else "input"
@@ -205,7 +206,7 @@ class Admission:
 
     def _occupied(self, spec: JobSpec, file: FileSpec, path: str) -> Iterator[str]:
         """There is a folder that we did not make at the place of an output."""
-        if "://" in path:
+        if is_url(path):
             return
         if not file.directory:
             yield spec.fault(

@@ -48,7 +48,7 @@ class Alterations:
                         yield output
 
     def fault(self, seen: Mapping[str, Seen | None]) -> str:
-        """Why a job cannot be given these inputs, or "". May raise `Slow`."""
+        """Why a job cannot be given these inputs, or "". May raise `WouldBlock`."""
         for path, found in seen.items():
             if not found or self._digests.get(path) == found[1] or self._passed.get(path) == found:
                 continue

@@ -12,13 +12,13 @@ from batchyard.core.report import Report
 from batchyard.core.spec import FileSpec, JobSpec, ResultOf, Variable, files_of
 from batchyard.core.text import checked
 from batchyard.journal.layout import Layout
-from batchyard.runtime import FORMAT
+from batchyard.runtime import protocol
 
 from .judge import Plan
 from .results import load_result
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt, Value
+    from batchyard.runtime.protocol.records import Attempt, Value
 
 _NOWHERE = "/dev/null/absent"
 """For the output of a failed parent. It can never exist, and `rm -r "$x"/*` does no harm with it."""
@@ -61,13 +61,9 @@ class AttemptWriter:
     def write(self, order: Submit, spec: JobSpec, plan: Plan) -> "Attempt":
         """Raises ValueError if another job's result cannot be given to a script."""
         layout = self._layout
-        attempt: Attempt = {
-            "format": FORMAT,
-            "key": order.key,
-            "job": spec.name,
-            "folder": layout.attempt(order.key),
-            "cpu": order.demand.cpu,
-        }
+        attempt = protocol.attempt(
+            order.key, spec.name, layout.attempt(order.key), order.demand.cpu
+        )
         if call := spec.call:
             attempt["call"] = {
                 "function": call.function.blob.key,

@@ -14,12 +14,14 @@ from batchyard.core.spec import COPY, FileSpec, JobSpec, files_of
 from batchyard.core.units import format_size, parse_duration
 from batchyard.journal.layout import Layout
 from batchyard.readers.buckets import read_buckets, with_defaults
-from batchyard.runtime import FORMAT, files
-from batchyard.runtime.downloads import folder_of
-from batchyard.runtime.loop import Crew
-from batchyard.runtime.stores import Stores
-from batchyard.runtime.stores.base import StoreError, split
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime import protocol
+from batchyard.runtime.base import files
+from batchyard.runtime.base.loop import ThreadPool
+from batchyard.runtime.filesystems import FileSystems
+from batchyard.runtime.filesystems.base import FileSystemError, split
+from batchyard.runtime.protocol import is_url, scheme_of
+from batchyard.runtime.transfer.downloads import folder_of
+from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.contents import Contents
 from batchyard.storage.publishing import NotWhole, Publisher
 from batchyard.storage.remote import Remote
@@ -28,7 +30,7 @@ from batchyard.storage.remote_publishing import Delivery, RemotePublisher
 from .destinations import Destination
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt, Outcome, Staging, Start
+    from batchyard.runtime.protocol.records import Attempt, Outcome, Staging, Start
 
     from .judge import Plan
     from .ledger import Live
@@ -45,10 +47,10 @@ class Buckets:
         settings = read_buckets(layout.root, os.environ)
         for destination in destinations:
             settings = with_defaults(settings, destination.backend.bucket_settings())
-        self._stores = Stores(settings)
-        self._remote = Remote(Transfers(self._stores), *contents.records, layout.listings)
+        self._filesystems = FileSystems(settings)
+        self._remote = Remote(Transfers(self._filesystems), *contents.records, layout.listings)
         contents.remote = self._remote
-        self.movers = Crew(_MOVERS)
+        self.movers = ThreadPool(_MOVERS)
         self._moving: set[Transfers] = set()
         self._libraries = [path for path in sys.path if path.endswith("-packages")]
         self._readers: dict[str, list[int]] = {}
@@ -63,16 +65,16 @@ class Buckets:
         for workdir in workdirs:
             try:
                 remote.transfers.page(workdir.rstrip("/") + "/")
-            except StoreError as error:
+            except FileSystemError as error:
                 yield f"workdir {error}"
         inputs = [
-            (jobs[j], f, path) for path, (j, f) in self._graph.sources.items() if "://" in path
+            (jobs[j], f, path) for path, (j, f) in self._graph.sources.items() if is_url(path)
         ]
         outputs = [
             (spec, file, path)
             for spec in jobs
             for _, file, path in files_of(spec.outputs)
-            if "://" in path
+            if is_url(path)
         ]
         remote.want(path + "/" * file.directory for _, file, path in inputs + outputs)
         remote.study()
@@ -82,7 +84,7 @@ class Buckets:
             what = "input" if index < len(inputs) else "output"
             try:
                 seen = remote.look(path, path)
-            except StoreError as error:
+            except FileSystemError as error:
                 # What is wrong with a whole bucket is said once.
                 kind = (split(path)[0], str(error).partition('": ')[2] or str(error))
                 if kind not in errors:
@@ -108,7 +110,7 @@ class Buckets:
             if not file.directory and self._remote.transfers.page(url + "/")[0]:
                 return "; there is a directory of that name, so end it in /"
             entries = self._remote.transfers.page(folder + "/")[0] if split(url)[1] else []
-        except StoreError:
+        except FileSystemError:
             return ""
         names = {entry.location[len(folder) + 1 :].partition("/")[0] for entry in entries}
         return "; it is a file, so drop the /" if name in names else nearest(name, names)
@@ -142,15 +144,15 @@ class Buckets:
             return None
         paths = [path for _, _, path in files_of(spec.inputs)]
         urls = list(map(self._layout.absolute, paths))
-        scheme = spec.outputs[0].items[0].path.partition("://")[0]
+        scheme = scheme_of(spec.outputs[0].items[0].path)
         seen = [plan.seen.get(path) for path in paths]
-        if not urls[0].startswith(scheme + "://") or not all(seen):
+        if not scheme or scheme_of(urls[0]) != scheme or not all(seen):
             return None
         found = [(url, each) for url, each in zip(urls, seen, strict=True) if each]
         is_directory = found[0][1][1].startswith(files.DIRECTORY)
         if is_directory != spec.outputs[0].items[0].directory:
             return None
-        outcome: Outcome = {"format": FORMAT, "key": key, "status": "ok"}
+        outcome = protocol.outcome(key)
         outcome["outputs"] = [(url, digest) for url, (_, digest) in found]
         outcome["stamps"] = {url: stamp for url, (stamp, _) in found}
         return outcome
@@ -158,7 +160,7 @@ class Buckets:
     def stage(self, attempt: "Attempt", spec: JobSpec, destination: Destination) -> None:
         """Tell an attempt what it must move before and after it runs, if anything."""
         layout, workdir = self._layout, self.workdir_of(spec, destination)
-        urls = [read[0] for read in attempt.get("reads", ()) if read[0][0] != "/"]
+        urls = [read[0] for read in attempt.get("reads", ()) if is_url(read[0])]
         if not urls and not workdir:
             return
         orders: Staging = {"libraries": self._libraries, "cache": layout.downloads}
@@ -166,7 +168,7 @@ class Buckets:
             urls.append(workdir)
             orders["logs"] = private = layout.in_workdir(attempt["folder"], workdir)
             uploads = [
-                None if where[0] == "/" else f"{private}/outputs/{relative}"
+                None if not is_url(where) else f"{private}/outputs/{relative}"
                 for (_, where), (relative, _, _) in zip(
                     self._destinations(spec, workdir), attempt.get("makes", ()), strict=True
                 )
@@ -181,7 +183,7 @@ class Buckets:
         roots = {split(url)[0] for url in urls}
         if buckets := {
             name: dict(settings)
-            for name, settings in self._stores.settings.items()
+            for name, settings in self._filesystems.settings.items()
             if name in roots or name.endswith("://")
         }:
             orders["buckets"] = buckets
@@ -214,9 +216,7 @@ class Buckets:
                 self._contents.forget(path)
             folder = layout.in_workdir(layout.temp(spec.name), workdir)
             layout.place_temps(spec.name, folder if workdir else "")
-        remote = [
-            d for d in deliveries if d.destination[0] != "/" or (d.made and d.source[0] != "/")
-        ]
+        remote = [d for d in deliveries if is_url(d.destination) or (d.made and is_url(d.source))]
         spent = [d.source for d in remote if d.made]
         if spec.script is COPY:
             ours = f"{workdir}/attempts/" if workdir else "/"
@@ -225,7 +225,7 @@ class Buckets:
             spent.append(layout.in_workdir(layout.checkpoints(spec.name), workdir) + "/")
         if not remote and not spent:
             return None
-        transfers, stamps = Transfers(self._stores, layout.workdir), outcome.get("stamps", {})
+        transfers, stamps = Transfers(self._filesystems, layout.workdir), outcome.get("stamps", {})
         self._moving.add(transfers)
 
         def publish() -> None:
@@ -267,7 +267,7 @@ class Buckets:
             left = readers.get(path, [])
             while left and (left[-1] not in reports or reports[left[-1]].state not in UNSETTLED):
                 left.pop()
-            if not left and (url := self._layout.absolute(path))[0] != "/":
+            if not left and is_url(url := self._layout.absolute(path)):
                 folders.append(folder_of(self._layout.downloads, url))
         return (lambda: list(map(files.remove, folders))) if folders else None
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base.loop import Loop
 
 
 class Chores:

@@ -11,6 +11,7 @@ from batchyard.core.options import PROVISIONS, Options, parse_options
 from batchyard.core.pool import Capacity, Demand
 from batchyard.core.spec import matcher
 from batchyard.core.targets import Target
+from batchyard.runtime.protocol import is_url
 
 if TYPE_CHECKING:
     from .provisions import Provisioner
@@ -71,7 +72,7 @@ class Destination:
     def grant(self, options: Options, settings: Any) -> Demand:
         """What a job gets here. Raises ValueError if it cannot have its provisions."""
         containers, can = ContainerSettings.within(settings), self.backend.abilities
-        asks = options.given & PROVISIONS or "://" in options.cwd
+        asks = options.given & PROVISIONS or is_url(options.cwd)
         if asks or can.images or containers.containers_only:
             from .provisions import Provisioner
 
@@ -83,7 +84,7 @@ class Destination:
     def bucket_workdir(self, options: Options) -> str:
         """The setting `workdir`, where the back end has one and it is a URL."""
         workdir = getattr(self.settings_for(options), "workdir", None) or ""
-        return workdir if "://" in workdir else ""
+        return workdir if is_url(workdir) else ""
 
 
 def _is_any_setting(name: str) -> bool:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Submission
 from batchyard.core import instructions as orders
-from batchyard.core.machine import Attempt, Node, Phase
+from batchyard.core.machine import Attempt, JobNode, Phase
 from batchyard.core.spec import COPY
 from batchyard.core.states import State
 from batchyard.journal.rows import OpenAttempt, Request
 from batchyard.journal.sharing import user_name
-from batchyard.runtime import FORMAT
+from batchyard.runtime import protocol
 from batchyard.runtime.attempt import folders
 
 from .attempts import AttemptWriter
@@ -23,8 +23,8 @@ from .results import unloadable
 from .stage import Stage
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt as Told
-    from batchyard.runtime.formats import Outcome, Start, Status, Wait
+    from batchyard.runtime.protocol.records import Attempt as Told
+    from batchyard.runtime.protocol.records import Outcome, Start, Status, Wait
 
 _FAILURES = ("exit", "timeout", "memory", "missing-output", "setup", "void")
 _SHUTDOWN_CODES = (129, 137, 143)
@@ -52,7 +52,7 @@ class Dispatch(Stage):
             destination, keys = self._cancellations.popitem()
             destination.backend.cancel(keys, force)
 
-    def inherit(self, job: int, node: Node, left: OpenAttempt) -> Destination:
+    def inherit(self, job: int, node: JobNode, left: OpenAttempt) -> Destination:
         destination = self._planning.destinations.of(self._journal.target_of(left))
         request = left.request
         node.attempt = Attempt(left.key, destination.name, request.demand, request.devices)
@@ -110,7 +110,7 @@ class Dispatch(Stage):
 
     def _keep_told(self, key: str, live: Live, plan: Plan) -> None:
         """For `debug`, unless the runtime could. It is written anew, so a success pays nothing."""
-        if not os.path.exists(f"{self._layout.attempt(key)}/{folders.SPEC}"):
+        if not os.path.exists(f"{self._layout.attempt(key)}/{protocol.SPEC}"):
             order = orders.Submit(
                 live.job, key, live.request.demand, live.request.devices, live.retry
             )
@@ -126,7 +126,7 @@ class Dispatch(Stage):
         return bool(stale)
 
     def _end(self, key: str, status: "Status", message: str = "") -> None:
-        self.hear({"format": FORMAT, "key": key, "status": status, "message": message})
+        self.hear(protocol.outcome(key, status, message))
 
     def cancel(self, order: orders.Cancel) -> None:
         if (live := self._live.get(order.key)) and live.is_foreign:

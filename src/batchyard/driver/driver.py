@@ -14,7 +14,7 @@ from batchyard.core.spec import JobSpec
 from batchyard.core.states import DONE, State
 from batchyard.core.units import counted
 from batchyard.journal.writer import Journal
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base.loop import Loop
 from batchyard.storage.moving import Partials
 
 from . import homes

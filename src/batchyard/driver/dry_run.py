@@ -12,7 +12,7 @@ from batchyard.core.machine import Verdict
 from batchyard.core.spec import JobSpec
 from batchyard.core.states import State
 from batchyard.journal.reader import JournalReader
-from batchyard.runtime.errors import Slow
+from batchyard.runtime.base.errors import WouldBlock
 
 from .attempts import AttemptWriter
 from .destinations import Destination
@@ -101,7 +101,7 @@ def _foresee(planning: Planning, job: int, pending: set[int]) -> Plan:
         while True:
             try:
                 return planning.judge.foresee(job, planning.record_of(spec.name), pending)
-            except Slow as slow:
+            except WouldBlock as slow:
                 for study in planning.studies(job, slow.args).values():
                     study()
     except OSError as error:

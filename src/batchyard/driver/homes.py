@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from batchyard.journal.layout import Layout
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 
 
 def release(private: str) -> None:

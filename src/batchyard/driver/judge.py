@@ -15,8 +15,9 @@ from batchyard.core.spec import JobSpec, files_of
 from batchyard.core.states import DONE, State
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Cause, Record
-from batchyard.runtime.errors import Slow
-from batchyard.runtime.files import blob_path
+from batchyard.runtime.base.errors import WouldBlock
+from batchyard.runtime.base.files import blob_path
+from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents, Seen
 
 from .alterations import Alterations
@@ -50,7 +51,7 @@ class Plan(Struct, gc=False):
 
 
 class Judge:
-    """Its methods raise `Slow` with the paths that `Contents.study` must see first."""
+    """Its methods raise `WouldBlock` with the paths that `Contents.study` must see first."""
 
     def __init__(
         self,
@@ -167,10 +168,10 @@ class Judge:
         for path in paths:
             try:
                 seen[path] = look(path)
-            except Slow:
+            except WouldBlock:
                 slow.append(path)
         if slow:
-            raise Slow(*slow)
+            raise WouldBlock(*slow)
         return seen
 
     def _dropped(self, spec: JobSpec) -> set[str]:
@@ -253,7 +254,7 @@ class Judge:
         """Why its outputs could not be published: better known before the work than after."""
         for _, _, path in files_of(spec.outputs):
             folder = self._journal.layout.absolute(path).rpartition("/")[0] or "/"
-            if folder in self._writable or folder[0] != "/":
+            if folder in self._writable or is_url(folder):
                 continue
             existing = folder
             while not os.path.lexists(existing):

@@ -8,8 +8,8 @@ from batchyard.core.errors import explained
 from batchyard.core.machine import Phase, Verdict
 from batchyard.core.report import Failure
 from batchyard.core.spec import JobSpec
-from batchyard.runtime import files
-from batchyard.runtime.errors import Slow
+from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import WouldBlock
 
 from .chores import Chores
 from .judge import Plan
@@ -60,7 +60,7 @@ class Judging(Stage):
             if spec.call and plan.verdict in (Verdict.RUN, Verdict.REPEAT):
                 if self._store_blobs(job, spec):
                     return
-        except Slow as slow:
+        except WouldBlock as slow:
             self._chores.wait_for(job, planning.studies(job, slow.args))
             return
         except OSError as error:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec import Raw, Struct
 
 from batchyard.core.call import NO_PARTS
-from batchyard.core.machine import Node
+from batchyard.core.machine import JobNode
 from batchyard.core.priorities import priorities
 from batchyard.core.report import Failure, Tally
 from batchyard.core.spec import JobSpec
@@ -20,7 +20,7 @@ from .judge import Plan
 from .planning import Planning
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Outcome
+    from batchyard.runtime.protocol.records import Outcome
 
 
 class Live(Struct, gc=False):
@@ -68,7 +68,7 @@ class Ledger:
         self._specs = planning.graph.jobs
         self._reports = planning.reports
 
-    def enter(self, jobs: Sequence[int]) -> dict[int, Node]:
+    def enter(self, jobs: Sequence[int]) -> dict[int, JobNode]:
         """Book new jobs, and make their nodes from what earlier runs measured."""
         planning, journal, tally = self._planning, self._journal, self.tally
         nodes, seconds = {}, {}
@@ -83,7 +83,7 @@ class Ledger:
                 seconds[job] = record.seconds
                 tally.time(spec.group, record.seconds)
             destination, demand = planning.place(spec, record)
-            nodes[job] = Node(destination.name, demand, 0.0)
+            nodes[job] = JobNode(destination.name, demand, 0.0)
         usual = sum(seconds.values()) / len(seconds) if seconds else 1.0
         for job in jobs:
             if job not in seconds:

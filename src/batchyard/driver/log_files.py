@@ -10,7 +10,7 @@ from batchyard.backends.logs import STREAMS
 from batchyard.core.errors import explained
 from batchyard.core.states import State
 from batchyard.journal.sharing import group_of
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 from batchyard.storage.moving import Mover, Partials
 from batchyard.storage.publishing import Move, Publisher
 

@@ -9,7 +9,7 @@ from batchyard.core.report import Report, Tally
 from batchyard.core.targets import Target
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Outcome, Start
+    from batchyard.runtime.protocol.records import Outcome, Start
 
 
 class RunSettings(Struct, frozen=True):

@@ -12,6 +12,7 @@ from batchyard.core.spec import JobSpec, files_of, matcher
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record
+from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents
 from batchyard.storage.listings import Listings
 
@@ -69,7 +70,7 @@ class Planning:
         # What an earlier `run()` listed of a removed Temp may have been made again since.
         for job in jobs if self._listings else ():
             for _, file, path in files_of(graph.jobs[job].outputs):
-                if file.directory and (where := self._absolute(path))[0] == "/":
+                if file.directory and not is_url(where := self._absolute(path)):
                     self._listings.pop(where, None)
         return jobs
 
@@ -81,7 +82,7 @@ class Planning:
 
     def studies(self, job: int, paths: Sequence[str]) -> dict[str, Callable[[], object]]:
         """The slow work, by name, after which the judge can tell what `paths` hold."""
-        urls = {path for path in paths if self._absolute(path)[0] != "/"}
+        urls = {path for path in paths if is_url(self._absolute(path))}
         work: dict[str, Callable[[], object]] = {
             path: partial(self.contents.study, path) for path in paths if path not in urls
         }

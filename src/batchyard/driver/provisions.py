@@ -10,10 +10,12 @@ from batchyard.core.options import Options
 from batchyard.core.provisions import Mount, is_secret_file, parse_mount
 from batchyard.core.spec import JobSpec
 from batchyard.journal.layout import Layout
-from batchyard.runtime.keeper import engines, mounts
+from batchyard.runtime.containers import engines
+from batchyard.runtime.protocol import is_url, scheme_of
+from batchyard.runtime.setup import mounts
 
 if TYPE_CHECKING:
-    from batchyard.runtime import formats
+    from batchyard.runtime.protocol import records
 
 _NAMED_MOUNTS = "/mnt/disks"
 """Where a container finds a mount that has only a name. Google Batch allows no other place."""
@@ -29,7 +31,7 @@ class Provisioner:
     ) -> None:
         self._options, self._can, self._layout = options, can, layout
         self._settings = settings
-        self._provisions: formats.Provisions = {}
+        self._provisions: records.Provisions = {}
         self._cwd_is_ours = False
         self._image = options.image
         if can.images or settings.containers_only:
@@ -50,7 +52,7 @@ class Provisioner:
         self._names = [mount.name for mount in options.mounts if mount.name]
         self._names += [name for name, _ in options.secrets if not is_secret_file(name)]
 
-    def provide(self, attempt: "formats.Attempt", spec: JobSpec) -> None:
+    def provide(self, attempt: "records.Attempt", spec: JobSpec) -> None:
         if self._provisions:
             attempt["provisions"] = self._provisions
         if self._is_bare and not spec.call:
@@ -111,7 +113,7 @@ class Provisioner:
         if arguments := settings.engine_arguments():
             provisions["engine_args"] = arguments
 
-    def _mount(self, written: Mount) -> "formats.Mount":
+    def _mount(self, written: Mount) -> "records.Mount":
         kind, can = written.kind, self._can
         if kind not in can.mounts:
             what = _KIND_NAMES.get(kind, "that bucket")
@@ -123,7 +125,7 @@ class Provisioner:
             _check_mountable(written)
         if not self._image:
             _check_without_image(written, source)
-        mount: formats.Mount = {"source": source}
+        mount: records.Mount = {"source": source}
         if self._image:
             mount["path"] = written.path or f"{_NAMED_MOUNTS}/{written.name}"
         if written.name:
@@ -158,7 +160,7 @@ class Provisioner:
 
     def _place_cwd(self, cwd: str) -> None:
         """It may name a mount by its variable, its path or its source. A cloud mounts any other."""
-        where = cwd if "://" in cwd or cwd.startswith("$") else self._local(cwd)
+        where = cwd if is_url(cwd) or cwd.startswith("$") else self._local(cwd)
         ways = [
             (way, mount)
             for mount in self._provisions.get("mounts", ())
@@ -170,12 +172,12 @@ class Provisioner:
                 mount["cwd"] = where.removeprefix(way).strip("/")
                 self._cwd_is_ours = True
                 return
-        if self._can.images and cwd.partition("://")[0] in self._can.mounts:
+        if self._can.images and scheme_of(cwd) in self._can.mounts:
             mount = self._mount(parse_mount(f"{cwd}:{_NAMED_MOUNTS}/.cwd"))
             mount["cwd"], self._cwd_is_ours = "", True
             self._provisions.setdefault("mounts", []).append(mount)
             return
-        if "://" in cwd or cwd.startswith("$"):
+        if is_url(cwd) or cwd.startswith("$"):
             raise ValueError(f'its cwd "{cwd}" lies in none of its mounts; add it to those')
         if self._image and os.path.isabs(cwd):
             self._provisions["cwd"], self._cwd_is_ours = cwd, True

@@ -13,7 +13,7 @@ from batchyard.journal.layout import layouts_in
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.sharing import group_of
-from batchyard.runtime.errors import Slow
+from batchyard.runtime.base.errors import WouldBlock
 from batchyard.storage.moving import Mover, Partials
 from batchyard.storage.publishing import Move, NotWhole, Publisher
 
@@ -42,7 +42,7 @@ class Publication(Stage):
         if steps := buckets.publication(spec, live, self._publisher, self._tell_of_move):
             self._journal.lock.check()
             done = partial(self._delivered, order, steps[1])
-            self._loop.offload(steps[0], done, crew=self._admission.use_buckets().movers)
+            self._loop.offload(steps[0], done, threads=self._admission.use_buckets().movers)
             return
         if "outputs" in live.outcome:
             outputs = zip(files_of(spec.outputs), live.outcome["outputs"], strict=True)
@@ -52,9 +52,9 @@ class Publication(Stage):
             verify = live.inherited or order.job in self._planning.judge.reopened
             try:
                 if verify:
-                    raise Slow
+                    raise WouldBlock
                 self._publisher.publish_quickly(moves)
-            except Slow:
+            except WouldBlock:
                 work = partial(self._publisher.publish, moves, verify=verify)
                 self._loop.offload(work, partial(self._published, order))
                 return
@@ -66,7 +66,7 @@ class Publication(Stage):
         if error is None:
             self._ledger.commit()
             movers = self._admission.use_buckets().movers
-            self._loop.offload(clear, lambda _: self._published(order, None), crew=movers)
+            self._loop.offload(clear, lambda _: self._published(order, None), threads=movers)
         elif self._machine.cancelled:
             # Its outcome still says "ok", so the attempt stays open for the next run.
             self._machine.published(order.job, order.key, "lost")

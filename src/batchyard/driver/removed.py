@@ -7,7 +7,7 @@ from batchyard.core.graph import Graph
 from batchyard.core.spec import STAMP, JobSpec, files_of
 from batchyard.journal.layout import Layout
 from batchyard.journal.rows import Record
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 from batchyard.storage.contents import Contents, Seen
 
 REMOVED = "removed"

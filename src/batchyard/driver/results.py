@@ -8,10 +8,10 @@ from batchyard.core.call import Blob
 from batchyard.core.report import Report
 from batchyard.core.states import State
 from batchyard.journal.layout import Layout
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Result
+    from batchyard.runtime.protocol.records import Result
 
 
 def store_blob(layout: Layout, blob: Blob) -> None:
@@ -41,7 +41,7 @@ def unloadable(report: Report, cause: str) -> str:
 
 
 def load_result(layout: Layout, result: "Result") -> object:
-    from batchyard.runtime.thaw import load_value
+    from batchyard.runtime.pickles.loading import load_value
 
     if "data" in result:
         return load_value(a2b_base64(result["data"]))
@@ -50,8 +50,8 @@ def load_result(layout: Layout, result: "Result") -> object:
 
 
 def code_in_result(layout: Layout, result: "Result") -> int | None:
-    """How much of the user's code a result refers to, as `runtime.results.code_in` has it."""
-    from batchyard.runtime.results import code_in
+    """How much of the user's code a result refers to, as `runtime.pickles.results.code_in` has it."""
+    from batchyard.runtime.pickles.results import code_in
 
     if "data" in result:
         return code_in(io.BytesIO(a2b_base64(result["data"])))

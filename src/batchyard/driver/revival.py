@@ -6,7 +6,7 @@ from typing import Any
 from batchyard.core.machine import Verdict
 from batchyard.core.spec import files_of
 from batchyard.core.states import State
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 
 from .judge import Plan
 from .removed import REMOVED

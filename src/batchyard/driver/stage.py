@@ -6,8 +6,8 @@ from functools import partial
 from batchyard.core.machine import Machine
 from batchyard.core.spec import JobSpec
 from batchyard.journal.writer import Journal
-from batchyard.runtime import files
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base import files
+from batchyard.runtime.base.loop import Loop
 
 from .ledger import Ledger
 from .observer import Observer

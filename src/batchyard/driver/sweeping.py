@@ -10,9 +10,10 @@ from batchyard.core.errors import explained
 from batchyard.core.machine import Phase
 from batchyard.core.spec import files_of
 from batchyard.core.states import DONE
+from batchyard.runtime.protocol import is_url
 from batchyard.storage.temps import Stock, bucket_stock, link_targets, local_stock
 
-from .leftovers import finished_work
+from .inherited import finished_work
 from .revival import Revival
 from .stage import Stage
 
@@ -126,12 +127,12 @@ class Sweeping(Stage):
             if self._removed.makers_for(job, paths):
                 stack += (more := set(self._graph.children(job)) - seen)
                 seen |= more
-        return [made for made in found if made[0][0] == "/"]
+        return [made for made in found if not is_url(made[0])]
 
     def _take_stock(self, maker: int, temps: Sequence[str], outputs: Sequence[Made]) -> Taken:
         folder = self._layout.temp(self._specs[maker].name)
         location, contents = self._layout.absolute(folder), self._contents
-        if location[0] != "/":
+        if is_url(location):
             if location.rpartition("/temp/")[0] not in self._layout.prefixes():
                 return None  # It belongs to the project of which this is a copy.
             assert contents.remote

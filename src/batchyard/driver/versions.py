@@ -7,7 +7,7 @@ from functools import cached_property
 from batchyard.backends.abilities import Abilities
 from batchyard.core.errors import nearest
 from batchyard.core.options import Options
-from batchyard.runtime import packages
+from batchyard.runtime.python import packages
 
 
 def has_own_packages(options: Options, abilities: Abilities) -> bool:

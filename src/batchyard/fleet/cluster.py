@@ -110,7 +110,7 @@ class Cluster:
             hint = nearest(resource, known) or f"; it has {', '.join(known)}"
             raise InvalidInput(f"the cluster has no resource {resource!r}{hint}")
 
-    def enforce_holds(self, state: State, nodes: Mapping[str, slurm.Node]) -> None:
+    def enforce_holds(self, state: State, nodes: Mapping[str, slurm.SlurmNode]) -> None:
         """Keep Slurm off the powered-down nodes of resources that rest or are stopped."""
         free = self.by_resource(name for name, node in nodes.items() if node.free)
         for resource, health in state.health.items():

@@ -122,7 +122,7 @@ class Config:
         check_name(f"{self._config.name}: queue", queue)
         check_name(f"{self._config.name}: queue {_show(queue)}, resource", name)
 
-        entry = _Entry(self._config.mapping(queue, name), self._config.place(queue, name))
+        entry = _ResourceReader(self._config.mapping(queue, name), self._config.place(queue, name))
         entry.refuse_misspelt_keys()
         api = entry.choice("Api", _OVERRIDE_FILES, required=True)
         is_fleet = api == "create-fleet"
@@ -146,7 +146,7 @@ class Config:
     def _overrides_of(self, api: str, queue: str, name: str) -> Mapping[str, Any]:
         document = self._overrides[api]
         overrides = document.mapping(queue, name)
-        entry = _Entry(overrides, document.place(queue, name))
+        entry = _ResourceReader(overrides, document.place(queue, name))
         if overrides.get("Type", "instant") != "instant":
             entry.refuse("Type", '"instant", since other fleets launch instances behind our back')
         specifications = overrides.get("TagSpecifications", [])
@@ -186,7 +186,7 @@ class _Document:
         return entry
 
 
-class _Entry:
+class _ResourceReader:
     """Reads one resource's keys, and gathers their faults."""
 
     def __init__(self, values: Mapping[str, Any], place: str) -> None:

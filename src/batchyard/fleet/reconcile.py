@@ -58,7 +58,7 @@ def _is_ours(cluster: Cluster, state: State, name: str) -> bool:
 
 
 def _adopt(
-    state: State, nodes: Mapping[str, slurm.Node], sightings: Mapping[str, Sighting]
+    state: State, nodes: Mapping[str, slurm.SlurmNode], sightings: Mapping[str, Sighting]
 ) -> None:
     """Match nodes and instances by address, so that a lost state costs no job."""
     known, launching = state.accounts_for(), state.launching()
@@ -76,7 +76,7 @@ def _adopt(
 def _review_backings(
     cluster: Cluster,
     state: State,
-    nodes: Mapping[str, slurm.Node],
+    nodes: Mapping[str, slurm.SlurmNode],
     sightings: Mapping[str, Sighting],
     asked: float,
 ) -> dict[str, str]:
@@ -135,7 +135,10 @@ def _count_boot(
 
 
 def _reset_nodes(
-    cluster: Cluster, state: State, nodes: Mapping[str, slurm.Node], failures: Mapping[str, str]
+    cluster: Cluster,
+    state: State,
+    nodes: Mapping[str, slurm.SlurmNode],
+    failures: Mapping[str, str],
 ) -> None:
     launching = state.launching()
     by_reason = defaultdict(list)
@@ -154,7 +157,7 @@ def _reset_nodes(
     _put_back(cluster, state, nodes)
 
 
-def _put_back(cluster: Cluster, state: State, nodes: Mapping[str, slurm.Node]) -> None:
+def _put_back(cluster: Cluster, state: State, nodes: Mapping[str, slurm.SlurmNode]) -> None:
     ready = (n for n, node in nodes.items() if node.failed and node.off and not node.leaving)
     for resource, names in cluster.by_resource(ready).items():
         if not state.health_of(resource).held(time.time()):

@@ -101,7 +101,7 @@ def plan(
 
 
 def take_over(
-    cluster: Cluster, state: State, owner: str, nodes: Mapping[str, slurm.Node]
+    cluster: Cluster, state: State, owner: str, nodes: Mapping[str, slurm.SlurmNode]
 ) -> dict[str, Intent]:
     """Claim the launches of commands that died. Sent again, they yield the same instances."""
     taken = {}

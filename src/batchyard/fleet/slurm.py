@@ -25,7 +25,7 @@ _MOST_NODES_A_CALL = 500
 
 
 @dataclass(frozen=True)
-class Node:
+class SlurmNode:
     name: str
     state: tuple[str, ...]
     address: str
@@ -69,13 +69,15 @@ class Node:
         return any(flag in self.state for flag in flags)
 
 
-def read_nodes() -> dict[str, Node]:
+def read_nodes() -> dict[str, SlurmNode]:
     nodes = {}
     for line in _scontrol("--all", "--oneliner", "show", "nodes").splitlines():
         if found := re.match(r"NodeName=(\S+) .*?\bNodeAddr=(\S+) .*? State=(\S+)", line):
             name, address, state = found.groups()
             reason = re.search(r" Reason=(.*?)(?: \[[^]]*@[^]]*\]|$)", line)
-            nodes[name] = Node(name, tuple(state.split("+")), address, reason[1] if reason else "")
+            nodes[name] = SlurmNode(
+                name, tuple(state.split("+")), address, reason[1] if reason else ""
+            )
     return nodes
 
 

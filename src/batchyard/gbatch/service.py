@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from batchyard.backends.google_batch.client import Client
+from batchyard.backends.remote.pools.queues.pubsub import PubSub
 from batchyard.backends.remote.provider import Refused, Trouble, Unanswered
 from batchyard.core.errors import BatchyardError, InvalidInput
-from batchyard.queues.pubsub import PubSub
 from batchyard.readers.text import quoted
 
 from .objections import MOST_TASKS

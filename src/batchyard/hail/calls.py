@@ -10,7 +10,7 @@ from .job import Job, PythonJob
 from .placing import STAMP, Placing
 from .resource import PythonResult, Resource, ResourceGroup
 
-Node = tuple[str, Any]
+Argument = tuple[str, Any]
 """An argument as (kind, what): plain data, so that nothing of ours must be installed to read it."""
 
 
@@ -88,7 +88,7 @@ class Arguments:
             calls.append((call.function, self._node((call.args, call.kwargs)), files))
         self.args = (calls, placing.aliases, STAMP)
 
-    def _node(self, value: Any) -> Node:
+    def _node(self, value: Any) -> Argument:
         if isinstance(value, Resource):
             return self._resource(value)
         # A call may change its arguments, which a later call must get as they were.
@@ -104,7 +104,7 @@ class Arguments:
             return "dict", dict(zip(value, nodes, strict=True))
         return ("list" if isinstance(value, list) else "tuple"), nodes
 
-    def _resource(self, resource: Resource) -> Node:
+    def _resource(self, resource: Resource) -> Argument:
         maker = resource._job
         if isinstance(resource, ResourceGroup):
             return "dict", {key: self._resource(file) for key, file in resource._members.items()}

@@ -11,22 +11,24 @@ from typing import TYPE_CHECKING
 
 from batchyard.journal.layout import Layout
 from batchyard.journal.lock import Lock, live_owner
-from batchyard.runtime import files, script
-from batchyard.runtime.errors import Refusal
-from batchyard.runtime.interpreter import CHANNEL
-from batchyard.runtime.keeper import calls, entry, mounts, requirements, secrets
-from batchyard.runtime.keeper.binds import Binds
-from batchyard.runtime.keeper.contained import Contained
-from batchyard.runtime.keeper.main import surroundings
-from batchyard.runtime.keeper.order import Order
-from batchyard.runtime.keeper.undo import undo_all
-from batchyard.runtime.processes import Table, Tree
-from batchyard.runtime.runner import inheritable
+from batchyard.runtime.attempt.runner import inheritable
+from batchyard.runtime.attempt.supervisor import surroundings
+from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import FailAttempt
+from batchyard.runtime.containers import calls, entry
+from batchyard.runtime.containers.binds import Binds
+from batchyard.runtime.containers.contained import Contained
+from batchyard.runtime.process import script
+from batchyard.runtime.process.trees import Table, Tree
+from batchyard.runtime.python.interpreter import CHANNEL
+from batchyard.runtime.setup import mounts, requirements, secrets
+from batchyard.runtime.setup.order import Order
+from batchyard.runtime.setup.undo import undo_all
 
 from . import prompt
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt
+    from batchyard.runtime.protocol.records import Attempt
 
 _GRACE = 2.0
 _GREETING = "/run/batchyard-greeting"
@@ -78,7 +80,7 @@ class _Order(Order):
     def tell(self, **news: object) -> None:
         """There is no worker."""
 
-    def do_without(self, refusal: Refusal) -> None:
+    def do_without(self, refusal: FailAttempt) -> None:
         self._warn(f"{refusal.message}; going on without it")
 
 
@@ -131,7 +133,7 @@ def _bare(order: Order, hidden: dict[str, str]) -> tuple[list[str], dict[str, st
 def attend(
     attempt: "Attempt", left: str, warn: Callable[[str], None], on_ready: Callable[[], None]
 ) -> int:
-    """Returns the exit code of the shell or of pdb. Raises `Refusal` if it cannot start."""
+    """Returns the exit code of the shell or of pdb. Raises `FailAttempt` if it cannot start."""
     order = _Order(attempt, warn)
     os.makedirs(order.box)
     # An installer's container ends when this pipe does, as it would with its worker.

@@ -42,7 +42,7 @@ class Present:
             self.jobs = journal.reports(self.run.id, most_failed=most_failed)
             self._open = [] if self.run.ended else journal.open_attempts()
         if self._open:
-            from batchyard.driver.leftovers import bring_up_to_date
+            from batchyard.driver.inherited import bring_up_to_date
 
             bring_up_to_date(journal, self.jobs, self._open, self.has_driver)
 

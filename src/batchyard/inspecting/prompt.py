@@ -3,13 +3,14 @@
 import os
 from typing import TYPE_CHECKING
 
-from batchyard.runtime import files, script
-from batchyard.runtime.keeper import entry
-from batchyard.runtime.keeper.order import Order
-from batchyard.runtime.script import quote
+from batchyard.runtime.base import files
+from batchyard.runtime.containers import entry
+from batchyard.runtime.process import script
+from batchyard.runtime.process.script import quote
+from batchyard.runtime.setup.order import Order
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt
+    from batchyard.runtime.protocol.records import Attempt
 
 SCRIPT = "BATCHYARD_SCRIPT"
 """The variable with the path of a copy of the script."""

@@ -1,6 +1,5 @@
 """Makes a failed attempt true of this machine: its inputs fetched, and nothing real to spoil."""
 
-import json
 import os
 import shlex
 import shutil
@@ -19,19 +18,21 @@ from batchyard.core.spec import STATE_FOLDER
 from batchyard.core.states import DONE
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import AttemptRow
-from batchyard.runtime import FORMAT, files
-from batchyard.runtime.attempt import folders, inputs, outputs
-from batchyard.runtime.checkpoints import Checkpoint
-from batchyard.runtime.downloads import LISTED, Downloads, Links, Wanted, local_stamp
-from batchyard.runtime.keeper import engines
-from batchyard.runtime.stores.base import Changed
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime import protocol
+from batchyard.runtime.attempt import inputs, outputs
+from batchyard.runtime.base import files
+from batchyard.runtime.containers import engines
+from batchyard.runtime.filesystems.base import Changed
+from batchyard.runtime.protocol import is_url
+from batchyard.runtime.transfer.checkpoints import Checkpoint
+from batchyard.runtime.transfer.downloads import LISTED, Downloads, Links, Wanted, local_stamp
+from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.temps import temp_folder_of
 
 from .story import Story
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Attempt, Provisions
+    from batchyard.runtime.protocol.records import Attempt, Provisions
 
 
 def failed_attempt(story: Story, number: int | None) -> AttemptRow:
@@ -44,7 +45,7 @@ def failed_attempt(story: Story, number: int | None) -> AttemptRow:
             raise InvalidInput(f'attempt {number} of job "{name}" {state}; name one that failed')
         return attempt
     for attempt in reversed(story.attempts):
-        is_kept = os.path.exists(f"{story.layout.attempt(attempt.key)}/{folders.SPEC}")
+        is_kept = os.path.exists(f"{story.layout.attempt(attempt.key)}/{protocol.SPEC}")
         if attempt.status not in (None, "ok") and (is_kept or attempt.status != "cancelled"):
             return attempt
     raise InvalidInput(
@@ -71,16 +72,17 @@ class Rebuilding:
         return transfers_for(self._layout.root, self._target[1])
 
     def _told(self) -> "Attempt":
-        path = f"{self._layout.attempt(self._row.key)}/{folders.SPEC}"
+        path = f"{self._layout.attempt(self._row.key)}/{protocol.SPEC}"
         settings, buckets = (None, None) if os.path.exists(path) else self._target
         data = b""
         while more := read_file(self._layout, settings, path, len(data), buckets):
             data += more
         what = f'attempt {self._story.number_of(self._row)} of job "{self._story.report.name}"'
         try:
-            attempt: Attempt = json.loads(data)
-            if attempt["format"] <= FORMAT:
-                return self._rehomed(attempt)
+            attempt: Attempt = protocol.parsed(data, path)
+            return self._rehomed(attempt)
+        except protocol.NewerFormat as error:
+            raise InvalidInput(str(error)) from None
         except (ValueError, KeyError, TypeError):
             cause = "was cleaned away, or never got far enough to leave anything"
             if data:
@@ -90,7 +92,6 @@ class Rebuilding:
             is_mended = self._story.report.state in DONE
             advice = "the job has succeeded since" if is_mended else "run the batch again first"
             raise BatchyardError(f"{what} {cause}; {advice}") from None
-        raise InvalidInput(f'"{path}" was written by a newer batchyard; upgrade this one')
 
     def _rehomed(self, attempt: "Attempt") -> "Attempt":
         """The project may have been moved or copied since."""
@@ -203,9 +204,9 @@ class Rebuilding:
 
     def _fetch_inputs(self, attempt: "Attempt") -> None:
         reads = attempt.get("reads", [])
-        attempt["reads"] = [read for read in reads if read[0][0] == "/" and self._is_there(*read)]
-        if far := [read for read in reads if read[0][0] != "/"]:
-            links = Links(f"{self._folder}/fetched", lambda location: location[0] != "/")
+        attempt["reads"] = [read for read in reads if not is_url(read[0]) and self._is_there(*read)]
+        if far := [read for read in reads if is_url(read[0])]:
+            links = Links(f"{self._folder}/fetched", lambda location: is_url(location))
             fetched = self._transfers.flow.each(lambda read: self._download(*read), far)
             for (url, _, _), found in zip(far, fetched, strict=True):
                 if found:
@@ -222,16 +223,16 @@ class Rebuilding:
 
     def _copy_files(self, attempt: "Attempt") -> None:
         for source, relative, digest in attempt.get("files", ()):
-            if source[0] != "/" and (found := self._download(source, "", digest)):
+            if is_url(source) and (found := self._download(source, "", digest)):
                 source = found[0]
-            elif source[0] != "/" or not self._is_there(source, "", digest):
+            elif is_url(source) or not self._is_there(source, "", digest):
                 continue
             inputs.copy_project_file(source, f"{self._folder}/scratch/{relative}")
 
     def _copy_checkpoint(self, attempt: "Attempt") -> None:
         if real := attempt.get("checkpoint"):
             copy = attempt["checkpoint"] = f"{self._folder}/checkpoint"
-            if real[0] != "/":
+            if is_url(real):
                 Checkpoint(real, copy).restore(self._transfers)
             elif os.path.isdir(real):
                 shutil.copytree(real, copy, symlinks=True)

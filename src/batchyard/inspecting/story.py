@@ -55,7 +55,7 @@ class Story(Struct):
         """For looking only."""
         from batchyard.backends.base import Context
         from batchyard.driver.destinations import Destination
-        from batchyard.runtime.loop import Loop
+        from batchyard.runtime.base.loop import Loop
 
         target = self.target_of(attempt)
         with closing(Loop()) as loop:
@@ -71,7 +71,7 @@ def story_of(layout: Layout, job: int) -> Story:
             run, attempts = journal.run_by_id(number), journal.attempts_of(job)
         story = Story(layout, job, report, run, is_driven(run, token), record, attempts, "")
         if attempts and (last := attempts[-1]).status is None:
-            from batchyard.driver.leftovers import bring_up_to_date
+            from batchyard.driver.inherited import bring_up_to_date
 
             story.open_key = last.key
             news = bring_up_to_date(journal, {job: ("", report)}, [last], story.has_driver)

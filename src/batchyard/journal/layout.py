@@ -5,6 +5,7 @@ from collections.abc import Collection
 from hashlib import sha256
 
 from batchyard.core.spec import STATE_FOLDER
+from batchyard.runtime.protocol import is_url, token_of
 
 from .sharing import group_of, require_access
 
@@ -79,7 +80,7 @@ class Layout:
 
     def absolute(self, path: str) -> str:
         """Where a spec's path is: at an absolute path, or at a URL."""
-        if path[0] == "/" or "://" in path:
+        if path[0] == "/" or is_url(path):
             return path
         if path[0] == ".":
             if path[:2] in (".", ".."):
@@ -90,7 +91,7 @@ class Layout:
 
     def relative(self, path: str) -> str:
         """The inverse of `absolute`."""
-        if self.elsewhere and "://" in path:
+        if self.elsewhere and is_url(path):
             import re
 
             for found in re.finditer(r"/temp/\w{2}/\w{16}", path):
@@ -106,7 +107,7 @@ class Layout:
             if home and _is_copy(self.folder, home, mark):
                 mark = ""  # It is the original's, whose files a copy must not replace or clean.
             if create:
-                from batchyard.runtime.files import write_whole
+                from batchyard.runtime.base.files import write_whole
 
                 mark = mark or os.urandom(6).hex()
                 write_whole(f"{self.folder}/id", os.fsencode(f"{mark}\n{self.folder}"))
@@ -158,7 +159,7 @@ class Layout:
         return f"{self._relative_work}/temp/{digest[:2]}/{digest[2:18]}"
 
     def attempt(self, key: str) -> str:
-        token, _, number = key.rpartition("-")
+        token, _, number = key.rpartition("-")  # As written: a worker's begins with a zero.
         return f"{self.workdir}/attempts/{token}/{int(number) // _ATTEMPTS_PER_FOLDER}/{number}"
 
     def home(self, job: str) -> str:
@@ -171,7 +172,7 @@ class Layout:
         """The id of the user whose run an attempt, or a token, belongs to."""
         if group_of(self.state) is None:
             return os.geteuid()
-        mark = f"{self.owners}/{key.partition('-')[0]}"
+        mark = f"{self.owners}/{token_of(key) or key}"
         return os.stat(mark if os.path.exists(mark) else self.state).st_uid
 
     def owners_of_runs(self) -> set[int]:
@@ -183,7 +184,7 @@ class Layout:
 
     def forget_owners(self, but: Collection[str]) -> None:
         """Keep only the owners of the attempts with these keys."""
-        for token in set(self._owned_runs()).difference(key.partition("-")[0] for key in but):
+        for token in set(self._owned_runs()).difference(map(token_of, but)):
             os.unlink(f"{self.owners}/{token}")
 
     def may_cancel(self, key: str) -> bool:

@@ -11,7 +11,7 @@ from msgspec import json
 from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.report import Report, Tally
 from batchyard.core.targets import Target
-from batchyard.runtime.files import write_whole
+from batchyard.runtime.base.files import write_whole
 
 from .database import explaining, in_memory, open_to_write
 from .layout import Layout, make_state_folder
@@ -21,7 +21,7 @@ from .rows import Ending, GraphPart, Record, Request
 from .sharing import creating_for_group, group_of
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Outcome
+    from batchyard.runtime.protocol.records import Outcome
 
 _encode = json.Encoder().encode
 _PUT_JOB = """

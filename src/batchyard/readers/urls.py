@@ -7,15 +7,16 @@ from collections.abc import Iterable
 from batchyard.core.errors import InvalidInput
 from batchyard.readers.buckets import read_buckets
 from batchyard.readers.text import MIB, read_bytes
-from batchyard.runtime.stores import Stores
-from batchyard.runtime.stores.base import StoreError
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime.filesystems import FileSystems
+from batchyard.runtime.filesystems.base import FileSystemError
+from batchyard.runtime.protocol import is_web
+from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage import globs
 from batchyard.storage.paths import normal_url
 
 
 def _transfers(root: str) -> Transfers:
-    return Transfers(Stores(read_buckets(root, os.environ)))
+    return Transfers(FileSystems(read_buckets(root, os.environ)))
 
 
 def read_url(url: str, label: str, most: int, root: str) -> bytes:
@@ -25,7 +26,7 @@ def read_url(url: str, label: str, most: int, root: str) -> bytes:
     try:
         url = normal_url(url)
         listing = transfers.survey([url])[url]
-        if isinstance(listing, StoreError):
+        if isinstance(listing, FileSystemError):
             raise listing
         if listing and listing[""].size <= most:
             transfers.flow.most = 2 * most  # A web server need not say how much it will send.
@@ -51,7 +52,7 @@ def glob_url(pattern: str, root: str) -> tuple[str, list[str]]:
     """The folder that a pattern starts in, and the URLs that match, sorted."""
     transfers = _transfers(root)
     try:
-        if pattern.lower().startswith("http"):
+        if is_web(pattern):
             if "*" in pattern:
                 raise ValueError(f'"{pattern}": a web server cannot be listed; put URLs in a sheet')
             return pattern[: pattern.partition("?")[0].rfind("/") + 1], [pattern]

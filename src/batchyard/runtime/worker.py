@@ -14,8 +14,8 @@ import sys
 import time
 
 from .attempt.folders import Folders
-from .loop import Channel, take_lines
-from .runner import Runner
+from .attempt.runner import Runner
+from .base.loop import Channel, take_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _take_over(inherited: int) -> int:
     return descriptor
 
 
-class Worker:
+class LocalWorker:
     def __init__(self, orders: dict[str, Any]) -> None:
         self._folder, self._alive = orders["folder"], _take_over(orders["alive"])
         socket = _take_over(orders["socket"])
@@ -148,5 +148,5 @@ class Worker:
 def main() -> None:
     orders = json.loads(sys.argv[1])
     gc.freeze()
-    Worker(orders).run()
+    LocalWorker(orders).run()
     os._exit(0)

@@ -10,9 +10,9 @@ from typing import Any
 from zlib import crc32
 
 from batchyard.core.call import NO_PARTS, Call, Need
-from batchyard.runtime.pickling import home_of
-from batchyard.runtime.results import SCALARS
-from batchyard.runtime.thaw import FILE, LINKED, OBJECT
+from batchyard.runtime.pickles.loading import FILE, LINKED, OBJECT
+from batchyard.runtime.pickles.pickling import home_of
+from batchyard.runtime.pickles.results import SCALARS
 from batchyard.snapshot.libraries import ValueWriter
 from batchyard.snapshot.parcels import Packer, Parcel
 from batchyard.snapshot.sizes import CODE
@@ -20,7 +20,7 @@ from batchyard.snapshot.survey import field_tokens
 from batchyard.snapshot.values import Hasher, named, token
 
 Bound = dict[int, object]
-"""The scalars of a closure, by the places that `runtime.thaw` fills."""
+"""The scalars of a closure, by the places that `runtime.pickles.loading` fills."""
 _MOST_PARTS = 100
 _IMMUTABLE_TYPE = 256
 

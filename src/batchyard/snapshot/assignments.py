@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from types import FrameType
 
-from batchyard.runtime.untracked import is_user_file
+from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.bytecode import MUTATOR, Chain
 from batchyard.snapshot.modules import Module
 from batchyard.snapshot.syntax import parse

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from batchyard.core.annotations import annotations_of
 from batchyard.core.call import NO_PARTS, Call, Function, Roots
-from batchyard.runtime.pickling import culprit
+from batchyard.runtime.pickles.pickling import culprit
 from batchyard.snapshot.arguments import (
     Arguments,
     ArgumentWriter,

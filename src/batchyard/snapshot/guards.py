@@ -10,8 +10,8 @@ from operator import is_
 from types import CellType, FunctionType
 from typing import Any
 
-from batchyard.runtime.pickling import Pickler
-from batchyard.runtime.references import singleton_name
+from batchyard.runtime.pickles.pickling import Pickler
+from batchyard.runtime.pickles.references import singleton_name
 from batchyard.snapshot.sizes import CODE, is_immutable, is_plain
 
 MISSING = object()

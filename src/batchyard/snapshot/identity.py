@@ -4,8 +4,8 @@ import functools
 from types import FunctionType, ModuleType
 from typing import Any
 
-from batchyard.runtime.pickling import home_of
-from batchyard.runtime.references import module_label
+from batchyard.runtime.pickles.pickling import home_of
+from batchyard.runtime.pickles.references import module_label
 from batchyard.snapshot.guards import MISSING, contents
 from batchyard.snapshot.parcels import Packer
 from batchyard.snapshot.sizes import CODE

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from batchyard.runtime.pickling import Pickler, is_loading
-from batchyard.runtime.results import SCALARS
+from batchyard.runtime.pickles.pickling import Pickler, is_loading
+from batchyard.runtime.pickles.results import SCALARS
 
 _ONLY_SHOWN = ("display", "print_changed_only", "mode.chained_assignment")
 _CUSTOM_RESOLVER = re.compile(r"\$\{\s*(?!oc\.)[\w.]+\s*:")
@@ -161,7 +161,7 @@ _GETTERS = {
 
 
 def library_settings() -> dict[str, dict[str, Any]]:
-    """What the script has set in the libraries that `runtime.settings` can set in a job."""
+    """What the script has set in the libraries that `runtime.pickles.settings` can set in a job."""
     found = {}
     for name, getter in _GETTERS.items():
         library = sys.modules.get(name)

@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable, Iterable
 
 from batchyard.core.call import Call, Function, Need, Roots
-from batchyard.runtime.thaw import LINKED
+from batchyard.runtime.pickles.loading import LINKED
 from batchyard.snapshot.arguments import Arguments
 from batchyard.snapshot.bytecode import digest_of
 from batchyard.snapshot.parcels import Packer, Parcel

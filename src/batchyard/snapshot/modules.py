@@ -13,10 +13,10 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from batchyard.core.call import Roots
-from batchyard.runtime.pickling import is_loading
-from batchyard.runtime.processes import own_start
-from batchyard.runtime.sources import stamp_of
-from batchyard.runtime.untracked import is_user_file
+from batchyard.runtime.pickles.pickling import is_loading
+from batchyard.runtime.pickles.sources import stamp_of
+from batchyard.runtime.pickles.untracked import is_user_file
+from batchyard.runtime.process.trees import own_start
 from batchyard.snapshot.bytecode import Chain, Import, bytecode_digest, uses_of
 from batchyard.snapshot.syntax import compiled, is_inert, nested_code, parse, syntax_digest
 

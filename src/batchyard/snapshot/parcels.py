@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import Any
 
 from batchyard.core.call import Blob, Roots
-from batchyard.runtime.pickling import home_of
-from batchyard.runtime.settings import place_name
-from batchyard.runtime.thaw import FORMAT, SETTING
-from batchyard.runtime.untracked import is_user_file
+from batchyard.runtime.pickles.loading import FORMAT, SETTING
+from batchyard.runtime.pickles.pickling import home_of
+from batchyard.runtime.pickles.settings import place_name
+from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.bytecode import Uses, digest_of
 from batchyard.snapshot.data_files import DataFile
 from batchyard.snapshot.guards import Guards

@@ -14,10 +14,10 @@ from types import (
 from typing import Any
 
 from batchyard.core.annotations import annotations_of
-from batchyard.runtime.pickling import HEAP_TYPE, CachedFunction, home_of, is_dispatcher
-from batchyard.runtime.references import module_label
-from batchyard.runtime.sources import stamp_of
-from batchyard.runtime.untracked import is_user_file
+from batchyard.runtime.pickles.pickling import HEAP_TYPE, CachedFunction, home_of, is_dispatcher
+from batchyard.runtime.pickles.references import module_label
+from batchyard.runtime.pickles.sources import stamp_of
+from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.bytecode import Chain, Uses, bytecode_digest, uses_of
 from batchyard.snapshot.data_files import DataFile, DataFiles, may_be_read
 from batchyard.snapshot.defaults import computed_defaults

@@ -1,6 +1,6 @@
 """Picks the values of imported modules that go to a job, since the script may have changed them.
 
-A job imports the user's modules itself, and `runtime.settings` then merges these values in.
+A job imports the user's modules itself, and `runtime.pickles.settings` then merges these values in.
 """
 
 import ast
@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from batchyard.runtime.pickling import HEAP_TYPE, home_of
-from batchyard.runtime.references import singleton_name
-from batchyard.runtime.settings import Place, Step, fields_of, place_name
-from batchyard.runtime.untracked import is_user_file
+from batchyard.runtime.pickles.pickling import HEAP_TYPE, home_of
+from batchyard.runtime.pickles.references import singleton_name
+from batchyard.runtime.pickles.settings import Place, Step, fields_of, place_name
+from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.assignments import Assignments
 from batchyard.snapshot.bytecode import Chain
 from batchyard.snapshot.guards import MISSING, Guards, contents

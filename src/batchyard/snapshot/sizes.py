@@ -7,8 +7,8 @@ from pathlib import PosixPath, PurePosixPath
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from batchyard.runtime.pickling import CachedFunction
-from batchyard.runtime.results import SCALARS
+from batchyard.runtime.pickles.pickling import CachedFunction
+from batchyard.runtime.pickles.results import SCALARS
 from batchyard.snapshot.libraries import size_of
 
 LARGE = 64 * 1024

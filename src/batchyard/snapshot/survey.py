@@ -7,8 +7,8 @@ from types import MethodType
 from typing import Any
 
 from batchyard.core.fingerprint import FIELD
-from batchyard.runtime.references import singleton_name
-from batchyard.runtime.settings import fields_of
+from batchyard.runtime.pickles.references import singleton_name
+from batchyard.runtime.pickles.settings import fields_of
 from batchyard.snapshot.sizes import CODE, NUMBERS
 from batchyard.snapshot.values import Hasher
 

@@ -10,9 +10,9 @@ from pathlib import PurePath
 from types import MethodType
 from typing import Any, ForwardRef, TypeVar
 
-from batchyard.runtime.pickling import Pickler
-from batchyard.runtime.references import module_label, singleton_name
-from batchyard.runtime.results import SCALARS
+from batchyard.runtime.pickles.pickling import Pickler
+from batchyard.runtime.pickles.references import module_label, singleton_name
+from batchyard.runtime.pickles.results import SCALARS
 from batchyard.snapshot.libraries import reduce_value, without_noise
 from batchyard.snapshot.sizes import CODE, LARGE
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from batchyard.runtime.pickling import globals_sent, name_class, reduce_main
+from batchyard.runtime.pickles.pickling import globals_sent, name_class, reduce_main
 from batchyard.snapshot.libraries import ValueWriter
 from batchyard.snapshot.reach import Library
 from batchyard.snapshot.sizes import CODE

@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from batchyard.runtime import files
-from batchyard.runtime.errors import Slow
+from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import WouldBlock
+from batchyard.runtime.protocol import is_url
 
 from .listings import Listings
 
@@ -49,13 +50,13 @@ class Contents:
         """For `remote` to share."""
 
     def look(self, path: str) -> Seen | None:
-        """What is at `path`, or None. Raises `Slow` where that needs `study` on a thread first."""
+        """What is at `path`, or None. Raises `WouldBlock` where that needs `study` on a thread first."""
         if path in self._held:
             return self._held[path]
         where = self._absolute(path)
-        if where[0] != "/":
+        if is_url(where):
             if self.remote is None:
-                raise Slow(path)
+                raise WouldBlock(path)
             return self.remote.look(path, where)
         try:
             status = os.stat(where)
@@ -66,7 +67,7 @@ class Contents:
         if known and known[0] == stamp:
             return stamp, known[1]
         if status.st_size > files.SMALL or stat.S_ISDIR(status.st_mode):
-            raise Slow(path)
+            raise WouldBlock(path)
         return stamp, self._digest_file(path, status)
 
     def study(self, path: str) -> Seen | None:
@@ -112,7 +113,7 @@ class Contents:
 
     def has_changed(self, path: str, seen: Seen | None) -> bool:
         """A quick test, which takes a directory or a URL on trust."""
-        if self.remote and self._absolute(path)[0] != "/":
+        if self.remote and is_url(self._absolute(path)):
             return False
         if seen and (seen[1].startswith(files.DIRECTORY) or seen[1] == "special"):
             return False

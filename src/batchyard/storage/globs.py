@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime.transfer.transfers import Transfers
 
 
 def _fits(parts: list[str], pattern: list[str], hidden: bool) -> bool:

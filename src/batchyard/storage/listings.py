@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from msgspec import DecodeError, Struct, msgpack
 
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 
 _FORMAT = 1
 

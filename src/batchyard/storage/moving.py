@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from hashlib import sha256
 
-from batchyard.runtime import files
+from batchyard.runtime.base import files
 
 from .permissions import Relocation, below, inheritance_of
 

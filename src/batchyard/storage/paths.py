@@ -4,16 +4,9 @@ import os
 import stat
 from collections.abc import Callable
 
+from batchyard.runtime.protocol import is_url
+
 _LONGEST_KEY = 1024
-
-
-def is_url(text: str) -> bool:
-    """
-    >>> is_url("gs://bucket/a"), is_url("odd/gs://a")
-    (True, False)
-    """
-    scheme, found, _ = text.partition("://")
-    return bool(found) and "/" not in scheme
 
 
 def normal_url(text: str) -> str:
@@ -66,7 +59,7 @@ class Locator:
         folder, _, name = where.rpartition("/")
         real = self._folders.get(folder)
         if real is None:
-            if where[0] != "/":
+            if is_url(where):
                 return self._locate_url(where)
             real = self._resolve(folder)
         return where if real == folder else f"{real}/{name}"
@@ -80,7 +73,7 @@ class Locator:
     def follow(self, path: str) -> str:
         """The same, and if the path is itself a link, where that leads."""
         where = self.locate(path)
-        return os.path.realpath(where) if where[0] == "/" and os.path.islink(where) else where
+        return os.path.realpath(where) if not is_url(where) and os.path.islink(where) else where
 
     def _resolve(self, folder: str) -> str:
         above, _, name = folder.rpartition("/")

@@ -20,7 +20,7 @@ class Inheritance(NamedTuple):
     group: int | None
     """Its group, if it is setgid."""
     acl: bytes
-    """Its default POSIX ACL, if any, as Linux stores that."""
+    """Its default POSIX ACL, if any, as Linux filesystems that."""
 
     def mode_for(self, requested: int, umask: int) -> int:
         """The mode of a new file for which a program asks `requested`. An ACL replaces the umask."""

@@ -9,8 +9,8 @@ import stat
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from batchyard.runtime import files
-from batchyard.runtime.errors import Slow
+from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import WouldBlock
 
 from .contents import Contents
 from .moving import Mover
@@ -52,12 +52,12 @@ class Publisher:
         """By folder: whether it passes on to new files what the workdir does."""
 
     def publish_quickly(self, moves: Sequence[Move]) -> None:
-        """Plain files onto nothing, or onto other bytes of our own. Raises `Slow` otherwise."""
+        """Plain files onto nothing, or onto other bytes of our own. Raises `WouldBlock` otherwise."""
         if len(moves) > _MOST_PUBLISHED_QUICKLY:
-            raise Slow
+            raise WouldBlock
         for path, made, _ in moves:
             if made is None or made[1].startswith(files.DIRECTORY):
-                raise Slow
+                raise WouldBlock
             where = self._absolute(path)
             folder = os.path.dirname(where)
             try:
@@ -66,16 +66,16 @@ class Publisher:
                     way = self.mover.relocation(os.path.dirname(made[0]), folder)
                     self._is_plain[folder] = way.old == way.new
                 if not self._is_plain[folder]:
-                    raise Slow
+                    raise WouldBlock
                 if os.path.lexists(where):
                     self._contents.forget(path)
                     seen = self._contents.look(path)
                     is_ours = seen and seen[1] == self._contents.made(path) != made[1]
                     if not is_ours or os.path.islink(where):
-                        raise Slow
+                        raise WouldBlock
                 os.rename(made[0], where)
             except OSError:
-                raise Slow from None
+                raise WouldBlock from None
             self._contents.published(path, made[1])
 
     def publish(self, moves: Sequence[Move], verify: bool) -> None:

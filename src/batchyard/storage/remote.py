@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from batchyard.runtime import files
-from batchyard.runtime.downloads import LISTED
-from batchyard.runtime.errors import Slow
-from batchyard.runtime.stores.base import UNVERSIONED, Listing, StoreError, stamp_of
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import WouldBlock
+from batchyard.runtime.filesystems.base import UNVERSIONED, FileSystemError, Listing, stamp_of
+from batchyard.runtime.transfer.downloads import LISTED
+from batchyard.runtime.transfer.transfers import Transfers
 
 from .temps import temp_folder_of
 
@@ -37,15 +37,15 @@ class Remote:
         self.enlarged: dict[str, tuple[str, str]] = {}
         """For a directory output that objects were added to: its digest, and that without them."""
         self._known, self._changes = known, changes
-        self._held: dict[str, Seen | StoreError | None] = {}
+        self._held: dict[str, Seen | FileSystemError | None] = {}
         self._wanted: deque[str] = deque()
         self._studying = threading.Lock()
 
     def look(self, path: str, url: str) -> "Seen | None":
-        """Raises `Slow` until `want` and `study` have been called."""
+        """Raises `WouldBlock` until `want` and `study` have been called."""
         if url not in self._held:
-            raise Slow(path)
-        if isinstance(seen := self._held[url], StoreError):
+            raise WouldBlock(path)
+        if isinstance(seen := self._held[url], FileSystemError):
             raise seen.with_traceback(None)
         return seen
 
@@ -65,7 +65,7 @@ class Remote:
             found = self.transfers.survey(wanted)
             unread = []
             for location, listing in found.items():
-                if isinstance(listing, StoreError):
+                if isinstance(listing, FileSystemError):
                     self._held[location.removesuffix("/")] = listing
                 elif listing and stamp_of(location, listing) == UNVERSIONED:
                     unread.append(listing[""])
@@ -74,7 +74,7 @@ class Remote:
             for entry in unread:
                 try:
                     self._held[entry.location] = (UNVERSIONED, self.transfers.digest(entry))
-                except StoreError as error:
+                except FileSystemError as error:
                     self._held[entry.location] = error
 
     def forget(self, url: str) -> None:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from batchyard.runtime import files
-from batchyard.runtime.stores.base import Changed, Entry, Listing, stamp_of
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime.base import files
+from batchyard.runtime.filesystems.base import Changed, FileInfo, Listing, stamp_of
+from batchyard.runtime.protocol import is_url
+from batchyard.runtime.transfer.transfers import Transfers
 
 from .publishing import Move, NotWhole, Publisher
 from .remote import Remote
@@ -46,8 +47,8 @@ class RemotePublisher:
     ) -> None:
         """`stamps` vouch for the sources that are URLs. `verify` reads the others again."""
         each = self._transfers.flow.each
-        inward = [d for d in deliveries if d.destination[0] == "/"]
-        outward = [d for d in deliveries if d.destination[0] != "/"]
+        inward = [d for d in deliveries if not is_url(d.destination)]
+        outward = [d for d in deliveries if is_url(d.destination)]
         # Nothing is replaced until all is known to be whole.
         plans = each(partial(self._plan, stamps, verify), outward)
         with contextlib.ExitStack() as landings:
@@ -60,7 +61,7 @@ class RemotePublisher:
         assert delivery.made
         location, digest = delivery.made
         listing = self._transfers.listing(delivery.source)
-        if location[0] == "/":
+        if not is_url(location):
             is_whole = listing and (not verify or files.digest_path(location) == digest)
         else:
             is_whole = listing and stamp_of(delivery.source, listing) == stamps.get(location)
@@ -79,7 +80,7 @@ class RemotePublisher:
     ) -> Move:
         """Download an output to beside its local destination."""
         made, where = delivery.made, os.path.normpath(delivery.destination)
-        if made is None or made[0][0] == "/":
+        if made is None or not is_url(made[0]):
             return Move(delivery.path, made, delivery.group)
         self._local.mover.make_folder(os.path.dirname(where))
         landing = landings.enter_context(self._local.mover.partials.beside(where, "download"))
@@ -114,7 +115,7 @@ class RemotePublisher:
         aside = _Aside(self._transfers, destination)
         flow.expect(sum(entry.size for entry in source.values()))
 
-        def place(name: str) -> Entry | None:
+        def place(name: str) -> FileInfo | None:
             return self._place(source.get(name), destination + name, there.get(name), aside)
 
         try:
@@ -134,12 +135,12 @@ class RemotePublisher:
             self._remote.published(destination, stamp_of(destination, there), delivery.made[1])
         self._remote.hold(destination, there)
 
-    def _is_ours(self, entry: Entry) -> bool:
+    def _is_ours(self, entry: FileInfo) -> bool:
         return entry.stamp == "folder" or self._remote.is_ours(entry.location, entry.stamp)
 
     def _place(
-        self, new: Entry | None, url: str, old: Entry | None, aside: "_Aside"
-    ) -> Entry | None:
+        self, new: FileInfo | None, url: str, old: FileInfo | None, aside: "_Aside"
+    ) -> FileInfo | None:
         """Have one object be `new`, or be gone."""
         transfers, tries_left = self._transfers, _TRIES
         while True:
@@ -179,7 +180,7 @@ class _Aside:
         self._transfers = transfers
         self._stem = destination.removesuffix("/")
 
-    def keep(self, entry: Entry, was_ours: bool) -> None:
+    def keep(self, entry: FileInfo, was_ours: bool) -> None:
         number, rest = 1, entry.location[len(self._stem) :]
         while found := self._transfers.stat(kept := f"{self._stem}.kept-{number}{rest}"):
             if found.stamp == entry.stamp:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from msgspec import Struct
 
 from batchyard.core.spec import STAMP
-from batchyard.runtime import files
-from batchyard.runtime.stores.base import Listing
+from batchyard.runtime.base import files
+from batchyard.runtime.filesystems.base import Listing
 
 from .contents import Contents
 

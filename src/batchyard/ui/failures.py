@@ -10,7 +10,7 @@ from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec
 from batchyard.core.units import counted
 from batchyard.journal.layout import Layout
-from batchyard.runtime.child import CUT
+from batchyard.runtime.process.child import CUT
 
 from .hints import hint_for
 

@@ -1,9 +1,9 @@
 """Reads what AWS Batch says of a job, and tells the ways to fail apart. Pure functions."""
 
 from batchyard.backends.remote.provider import Sighting
-from batchyard.runtime import node
 from batchyard.runtime.cloud import EXIT_UNFIT
-from batchyard.runtime.formats import Status
+from batchyard.runtime.protocol import arrays
+from batchyard.runtime.protocol.records import Status
 
 from .client import Json
 
@@ -63,7 +63,7 @@ def staging_container(job: Json) -> Json:
 def unfit_code(job: Json) -> int | None:
     """The exit code of that container, if neither our runtime nor a signal gave it."""
     code = staging_container(job).get("exitCode", 0)
-    return None if code in (0, node.EXIT_RECORDED, node.EXIT_CLAIMED) or code > 128 else code
+    return None if code in (0, arrays.EXIT_RECORDED, arrays.EXIT_CLAIMED) or code > 128 else code
 
 
 def asked(container: Json, kind: str) -> float:

@@ -12,6 +12,7 @@ from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.logs import Printed
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.cloud import CloudProvider
+from batchyard.backends.remote.pools.queues.sqs import SqsQueue
 from batchyard.backends.remote.provider import (
     Array,
     Limits,
@@ -26,7 +27,6 @@ from batchyard.core.arrays import chunks
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.units import parse_duration
-from batchyard.queues.sqs import SqsQueue
 
 from . import answers, checks, requests
 from .client import Client, Denied, Identity, Json, Sqs

@@ -46,7 +46,7 @@ class Identity(NamedTuple):
         return name if name.startswith("arn:") else start + name
 
     def secret(self, name: str) -> str:
-        """ECS would take a bare name for one in Parameter Store."""
+        """ECS would take a bare name for one in Parameter FileSystem."""
         start = f"arn:{self.partition}:secretsmanager:{self.region}:{self.account}:secret:"
         return name if name.startswith("arn:") else start + name
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from batchyard.backends.remote.provider import Sighting
-from batchyard.runtime.formats import Status
+from batchyard.runtime.protocol.records import Status
 
 from .starts import why_not_started
 

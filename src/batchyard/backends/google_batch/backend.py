@@ -14,11 +14,11 @@ from batchyard.backends.abilities import Abilities
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.cloud import CloudProvider
+from batchyard.backends.remote.pools.queues.pubsub import PubSub, PubSubQueue
 from batchyard.backends.remote.provider import Array, Limits, Refused, Sent, Sighting
 from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.core.spec import group_of
-from batchyard.queues.pubsub import PubSub, PubSubQueue
 
 from . import answers, checks, machines, names, raw, requests
 from .client import Client

@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from batchyard.backends.remote.cloud import Launch, Mounted
-from batchyard.runtime.keeper.secrets import version_name
+from batchyard.runtime.setup.secrets import version_name
 
 from . import raw
 from .raw import Json

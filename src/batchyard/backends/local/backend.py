@@ -16,15 +16,16 @@ from batchyard.core import units
 from batchyard.core.errors import BatchyardError, InvalidInput, explained
 from batchyard.core.pool import UNLIMITED, Capacity
 from batchyard.journal.lock import Lock, live_owner
-from batchyard.runtime import files
-from batchyard.runtime.loop import Channel, take_lines
-from batchyard.runtime.ulimits import LEAST_DESCRIPTORS
+from batchyard.runtime.base import files
+from batchyard.runtime.base.loop import Channel, take_lines
+from batchyard.runtime.process.ulimits import LEAST_DESCRIPTORS
+from batchyard.runtime.protocol import token_of
 
 from . import resources
 from .watch import Watch, worker_name
 
 if TYPE_CHECKING:
-    from batchyard.runtime.formats import Outcome, Start
+    from batchyard.runtime.protocol.records import Outcome, Start
 
 _BACKLOG = 160
 _WATCH_INTERVAL = 0.1
@@ -208,7 +209,7 @@ class LocalBackend(Backend):
     def find(self, keys: Collection[str]) -> None:
         by_run: dict[str, list[str]] = {}
         for key in keys:
-            by_run.setdefault(key.rpartition("-")[0], []).append(key)
+            by_run.setdefault(token_of(key), []).append(key)
         for token, ours in by_run.items():
             workers = self._workers_of(token)
             self._watches.append(Watch(workers, ours, self._grace, self.context.read_only))
@@ -231,7 +232,7 @@ class LocalBackend(Backend):
                 self._process.wait()
         if open_keys is None or not os.path.isdir(self._folder):
             return
-        needed = {key.rpartition("-")[0] for key in open_keys}
+        needed = {token_of(key) for key in open_keys}
         for token in set(os.listdir(self._folder)) - needed:
             if not any(live_owner(f"{worker}/alive") for worker in self._workers_of(token)):
                 files.remove(f"{self._folder}/{token}")

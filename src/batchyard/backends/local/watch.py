@@ -8,20 +8,20 @@ import msgspec
 
 from batchyard.core.errors import InvalidInput
 from batchyard.journal.lock import live_owner, read_owner
-from batchyard.runtime import FORMAT
-from batchyard.runtime.processes import Table, Tree
+from batchyard.runtime import protocol
+from batchyard.runtime.process.trees import Table, Tree
 
 if TYPE_CHECKING:
     from threading import Thread
 
-    from batchyard.runtime.formats import Outcome, Start
+    from batchyard.runtime.protocol.records import Outcome, Start
 
 
 def worker_name(folder: str) -> str:
     return "-".join(folder.split("/")[-2:])
 
 
-class _Worker:
+class _WatchedWorker:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.is_alive = True
@@ -55,13 +55,11 @@ class _Worker:
 
     def _parse(self, line: bytes) -> dict[str, Any]:
         try:
-            report: dict[str, Any] = msgspec.json.decode(line, type=dict)
+            report: dict[str, Any] = protocol.parsed(line, self.folder, msgspec.json.decode)
+        except protocol.NewerFormat as error:
+            raise InvalidInput(str(error)) from None
         except ValueError:
             return {}  # Torn by a power loss. Silence is never success.
-        if report.get("format", FORMAT) > FORMAT:
-            raise InvalidInput(
-                f'"{self.folder}" was written by a newer batchyard; upgrade this one'
-            )
         self.is_orphaned |= "orphaned" in report
         return report
 
@@ -83,11 +81,11 @@ class _Worker:
         return self._leftovers.end(table, grace) and self._undo()
 
     def _undo(self) -> bool:
-        """Take down the containers, mounts and secret files that its keepers have noted."""
+        """Take down the containers, mounts and secret files that its supervisors have noted."""
         if self._undoing is None and os.path.isdir(f"{self.folder}/work/undo"):
             from threading import Thread
 
-            from batchyard.runtime.keeper.undo import undo_all
+            from batchyard.runtime.setup.undo import undo_all
 
             self._undoing = Thread(target=undo_all, args=[f"{self.folder}/work"], daemon=True)
             self._undoing.start()
@@ -108,7 +106,7 @@ class Watch:
         self, folders: Sequence[str], keys: Collection[str], grace: float, read_only: bool
     ) -> None:
         self.keys = set(keys)
-        self._workers = [_Worker(folder) for folder in folders]
+        self._workers = [_WatchedWorker(folder) for folder in folders]
         self._grace = grace
         self._read_only = read_only
 
@@ -137,13 +135,13 @@ class Watch:
         self.keys -= silent
         return reports + [self._explain(key, dead) for key in sorted(silent)]
 
-    def _explain(self, key: str, dead: list[_Worker]) -> "Outcome":
+    def _explain(self, key: str, dead: list[_WatchedWorker]) -> "Outcome":
         for worker in dead:
             if key in worker.starts or not worker.is_orphaned:
                 words = worker.last_words()
                 message = "the worker that ran it died" + (f" ({words})" if words else "")
-                return {"format": FORMAT, "key": key, "status": "lost", "message": message}
+                return protocol.outcome(key, "lost", message)
         if not self._workers:
             message = "its worker's files are gone from the workdir"
-            return {"format": FORMAT, "key": key, "status": "lost", "message": message}
-        return {"format": FORMAT, "key": key, "status": "unstarted"}
+            return protocol.outcome(key, "lost", message)
+        return protocol.outcome(key, "unstarted")

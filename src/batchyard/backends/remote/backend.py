@@ -17,8 +17,9 @@ from batchyard.core import units
 from batchyard.core.errors import BatchyardError
 from batchyard.core.options import Options
 from batchyard.core.pool import UNLIMITED, Capacity
-from batchyard.runtime.formats import Outcome, Start, Wait
-from batchyard.runtime.pulling.records import POOLS
+from batchyard.runtime.protocol import token_of
+from batchyard.runtime.protocol.pools import POOLS
+from batchyard.runtime.protocol.records import Outcome, Start, Wait
 
 from .fallback import Fallback
 from .loading import Loading
@@ -221,7 +222,7 @@ class RemoteBackend(Backend):
     def _seek(self, now: float) -> None:
         if self._sought and self._reading.is_free(now):
             keys = list(self._sought)
-            tokens = {key.rpartition("-")[0] for key in keys}
+            tokens = {token_of(key) for key in keys}
             self._reading.call(
                 lambda: list(self._records.stored(tokens)), partial(self._inherit, keys)
             )
@@ -337,14 +338,14 @@ class RemoteBackend(Backend):
             with contextlib.suppress(OSError):  # The next run removes what is left.
                 if self._pools or self._provider.workdir.names(POOLS):
                     open_keys = (self._pools or self._make_pools()).sweep(open_keys)
-                self._records.sweep(keep={key.rpartition("-")[0] for key in open_keys})
+                self._records.sweep(keep={token_of(key) for key in open_keys})
         self._provider.workdir.stop()
         if not self.context.durable:
             self._provider.workdir.erase()
 
     def read_log(self, key: str, position: Any) -> Printed:
         if position is None and key not in self._elements:
-            for array in self._records.stored([key.rpartition("-")[0]]):
+            for array in self._records.stored([token_of(key)]):
                 if array.id and key in array.keys:
                     size, indexes = len(array.keys), [array.keys.index(key)]
                     self._elements[key] = Sent(array.name, array.id, size, indexes, size == 1)

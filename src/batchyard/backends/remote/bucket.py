@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from batchyard.backends.base import Context
 from batchyard.readers.buckets import read_buckets, with_defaults
-from batchyard.runtime import files, traces
-from batchyard.runtime.formats import Attempt, Outcome
-from batchyard.runtime.objects import Objects
-from batchyard.runtime.stores import Stores
-from batchyard.runtime.stores.base import Changed, Entry, split
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime.base import files
+from batchyard.runtime.filesystems import FileSystems
+from batchyard.runtime.filesystems.base import Changed, FileInfo, split
+from batchyard.runtime.protocol.records import Attempt, Outcome
+from batchyard.runtime.transfer import log_uploads
+from batchyard.runtime.transfer.objects import Objects
+from batchyard.runtime.transfer.transfers import Transfers
 
 from .shipping import Shipper, for_jobs
 
@@ -32,16 +33,16 @@ class Bucket:
         self, workdir: str, defaults: Mapping[str, Mapping[str, Any]], context: Context
     ) -> None:
         self._workdir, self._defaults, self._context = workdir, defaults, context
-        self._listed: dict[str, Entry] = {}
+        self._listed: dict[str, FileInfo] = {}
 
     @cached_property
-    def _stores(self) -> Stores:
+    def _filesystems(self) -> FileSystems:
         written = read_buckets(self._context.layout.root, os.environ)
-        return Stores(with_defaults(written, self._defaults))
+        return FileSystems(with_defaults(written, self._defaults))
 
     @cached_property
     def objects(self) -> Objects:
-        return Objects(Transfers(self._stores))
+        return Objects(Transfers(self._filesystems))
 
     @cached_property
     def prefix(self) -> str:
@@ -63,7 +64,7 @@ class Bucket:
 
     @property
     def settings_for_jobs(self) -> dict[str, Any]:
-        return for_jobs(self._stores.settings_of(split(self._workdir)[0]))
+        return for_jobs(self._filesystems.settings_of(split(self._workdir)[0]))
 
     def _url(self, name: str) -> str:
         return f"{self.location}/{name}".rstrip("/")
@@ -114,12 +115,12 @@ class Bucket:
         layout, transfers = self._context.layout, self.objects.transfers
         folder = layout.attempt(outcome["key"])
         url = layout.in_workdir(folder, self.prefix)
-        for name in outcome.pop("traces", traces.LOGS):
+        for name in outcome.pop("traces", log_uploads.LOGS):
             with contextlib.suppress(Changed, zipfile.BadZipFile):
-                if name == traces.KEPT:
+                if name == log_uploads.KEPT:
                     data = self.objects.read(f"{url}/{name}") or b""
                     zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
-                elif name in traces.LOGS:
+                elif name in log_uploads.LOGS:
                     transfers.download_whole(f"{url}/{name}", f"{folder}/{name}")
                     outcome["logged"] = True
         if (result := outcome.get("result")) and "data" not in result:
@@ -138,4 +139,4 @@ class Bucket:
 
     def erase(self) -> None:
         with contextlib.suppress(OSError):
-            Transfers(self._stores).discard(self.prefix + "/")
+            Transfers(self._filesystems).discard(self.prefix + "/")

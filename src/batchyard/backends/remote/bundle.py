@@ -13,10 +13,10 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER, find_spec
 
 from batchyard import runtime
-from batchyard.runtime.keeper import stand_in
+from batchyard.runtime.containers import stand_in
 
 _SDKS = {"s3": ("botocore", "jmespath", "dateutil", "six", "urllib3"), "gs": ()}
-"""All are pure Python. Google's are not, so `runtime.stores.gcs_rest` does without."""
+"""All are pure Python. Google's are not, so `runtime.filesystems.gcs_rest` does without."""
 _SERVICES = ("s3", "sqs", "sts")
 _UNCHECKED = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 """The head of a .pyc that is used without a look at its source's time."""

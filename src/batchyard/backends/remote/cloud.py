@@ -17,9 +17,9 @@ from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.core.provisions import parse_image
 from batchyard.runtime import cloud
-from batchyard.runtime.formats import Orders
-from batchyard.runtime.keeper.meeting import waiting_command
-from batchyard.runtime.keeper.secrets import secret_variable
+from batchyard.runtime.containers.sidecar_folder import waiting_command
+from batchyard.runtime.protocol.records import Orders
+from batchyard.runtime.setup.secrets import secret_variable
 
 from . import bundle
 from .bucket import Bucket

@@ -8,9 +8,9 @@ from msgspec import structs
 
 from batchyard.backends.base import Submission
 from batchyard.core.errors import BatchyardError, explained
-from batchyard.runtime.errors import Refusal
-from batchyard.runtime.formats import Attempt, Status
-from batchyard.runtime.stores.base import Stopped, Transient
+from batchyard.runtime.base.errors import FailAttempt
+from batchyard.runtime.filesystems.base import Stopped, Transient
+from batchyard.runtime.protocol.records import Attempt, Status
 
 from .pace import Lane
 from .workdir import Workdir
@@ -59,16 +59,16 @@ class Loading:
                 work = partial(self._workdir.each, self._ship, taken)
                 lane.call(work, partial(self._shipped, taken))
 
-    def _ship(self, submission: Submission) -> Attempt | Refusal:
+    def _ship(self, submission: Submission) -> Attempt | FailAttempt:
         try:
             return self._workdir.ship(submission.attempt)
-        except Refusal as refusal:
+        except FailAttempt as refusal:
             return refusal
         except Transient:
             raise
         except OSError as error:
             self._check_workdir()
-            return Refusal("setup", f"its files could not be uploaded: {explained(error)}")
+            return FailAttempt("setup", f"its files could not be uploaded: {explained(error)}")
 
     def _check_workdir(self) -> None:
         """What is wrong for all jobs, such as an expired login, stops the driver and fails none."""
@@ -82,12 +82,14 @@ class Loading:
                 "on, and the same command takes them over"
             ) from None
 
-    def _shipped(self, taken: list[Submission], all: list[Attempt | Refusal], began: float) -> None:
+    def _shipped(
+        self, taken: list[Submission], all: list[Attempt | FailAttempt], began: float
+    ) -> None:
         ready = []
         for submission, shipped in zip(taken, all, strict=True):
             if not self.remove(key := submission.attempt["key"]):
                 continue
-            if isinstance(shipped, Refusal):
+            if isinstance(shipped, FailAttempt):
                 self._refuse(key, shipped.status, shipped.message)
             else:
                 ready.append(structs.replace(submission, attempt=shipped))

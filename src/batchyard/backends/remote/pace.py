@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.core.errors import explained
-from batchyard.runtime.loop import Loop
+from batchyard.runtime.base.loop import Loop
 
 from .provider import Full, Trouble
 

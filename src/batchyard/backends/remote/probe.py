@@ -13,8 +13,9 @@ from batchyard.backends.base import Backend, Context, Submission
 from batchyard.core.options import Options
 from batchyard.core.units import format_duration
 from batchyard.journal.layout import Layout, make_state_folder
-from batchyard.runtime import FORMAT, files
-from batchyard.runtime.formats import Attempt
+from batchyard.runtime import protocol
+from batchyard.runtime.base import files
+from batchyard.runtime.protocol import key_of
 
 _PATIENCE_TO_CANCEL = 30.0
 
@@ -30,15 +31,9 @@ def probe(
     backend = make(
         structs.replace(context, layout=layout, durable=False, read_only=False, tell=notes.append)
     )
-    key = f"{os.urandom(4).hex()}-1"
-    attempt: Attempt = {
-        "format": FORMAT,
-        "key": key,
-        "job": "probe",
-        "folder": layout.attempt(key),
-        "cpu": 1000,
-        "script": "true",
-    }
+    key = key_of(os.urandom(4).hex(), 1)
+    attempt = protocol.attempt(key, "probe", layout.attempt(key), 1000)
+    attempt["script"] = "true"
     # A worker runs in its jobs' image, which must therefore have Python.
     if backend.settings.workers and (image := getattr(backend.settings, "image", "")):
         attempt["provisions"] = {"image": image}

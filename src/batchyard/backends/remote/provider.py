@@ -9,11 +9,11 @@ from msgspec import Struct
 from batchyard.backends.abilities import ContainerSettings
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.logs import Printed, read_files
+from batchyard.backends.remote.pools.queues.base import Queue
 from batchyard.core import units
 from batchyard.core.options import Options
-from batchyard.queues.base import Queue
-from batchyard.runtime.formats import Status
-from batchyard.runtime.pulling.records import POOLS
+from batchyard.runtime.protocol.pools import POOLS
+from batchyard.runtime.protocol.records import Status
 
 from .workdir import Workdir
 
@@ -217,7 +217,7 @@ class Provider(ABC):
 
     def queue(self, name: str) -> Queue:
         """What workers pull from. This one suits a workdir that is a folder."""
-        from batchyard.queues.folder import FolderQueue
+        from batchyard.backends.remote.pools.queues.folder import FolderQueue
 
         return FolderQueue(f"{self.workdir.location}/{POOLS}/{name}/queue")
 

@@ -1,4 +1,4 @@
-"""The driver's side of an array's folder, whose layout `runtime.node` describes. Calls block."""
+"""The driver's side of an array's folder, whose layout `runtime.protocol.arrays` describes. Calls block."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 from msgspec import Struct, json
 
 from batchyard.core.errors import InvalidInput
-from batchyard.runtime import FORMAT, cloud, node
-from batchyard.runtime.files import blob_path
-from batchyard.runtime.formats import Attempt, Outcome
-from batchyard.runtime.pulling.records import POOLS
+from batchyard.runtime import cloud, protocol
+from batchyard.runtime.base.files import blob_path
+from batchyard.runtime.protocol import arrays, token_of
+from batchyard.runtime.protocol.pools import POOLS
+from batchyard.runtime.protocol.records import Attempt, Outcome
 
 from .workdir import Workdir
 
@@ -44,7 +45,7 @@ class Found(Struct):
 
 def folder_of(name: str) -> str:
     """An array's name is its run's token, a hyphen, and something of its own."""
-    return f"{name.rpartition('-')[0]}/{name}"
+    return f"{token_of(name)}/{name}"
 
 
 class Records:
@@ -56,12 +57,12 @@ class Records:
         folder, encode = folder_of(name), json.Encoder().encode_lines
 
         def write(first: int) -> None:
-            lines = encode(attempts[first : first + node.PER_FILE])
-            self._workdir.write(f"{folder}/{node.attempts_name(first)}", lines)
+            lines = encode(attempts[first : first + arrays.PER_FILE])
+            self._workdir.write(f"{folder}/{arrays.attempts_name(first)}", lines)
 
-        self._workdir.each(write, range(0, len(attempts), node.PER_FILE))
+        self._workdir.each(write, range(0, len(attempts), arrays.PER_FILE))
         keys = [attempt["key"] for attempt in attempts]
-        self._workdir.write(f"{folder}/keys", json.encode({"format": FORMAT, "keys": keys}))
+        self._workdir.write(f"{folder}/keys", json.encode(protocol.versioned(keys=keys)))
 
     def write_id(self, name: str, id: str) -> None:
         self._workdir.write(f"{folder_of(name)}/id", id.encode())
@@ -76,13 +77,12 @@ class Records:
 
     def parse(self, name: str) -> Any:
         try:
-            record = json.decode(self._workdir.read(name) or b"", type=dict)
+            data = self._workdir.read(name) or b""
+            return protocol.parsed(data, f"{self._workdir.location}/{name}", json.decode)
+        except protocol.NewerFormat as error:
+            raise InvalidInput(str(error)) from None
         except ValueError:
             return None  # Absent, or torn by a power loss. Silence is never success.
-        if record.get("format", FORMAT) > FORMAT:
-            place = f"{self._workdir.location}/{name}"
-            raise InvalidInput(f'"{place}" was written by a newer batchyard; upgrade this one')
-        return record
 
     def stored(self, tokens: Collection[str]) -> Iterator[Stored]:
         for token in tokens:
@@ -96,15 +96,15 @@ class Records:
         folder = folder_of(name)
 
         def withdraw(index: int) -> None:
-            if self._workdir.claim(f"{folder}/{node.claim_name(index)}"):
-                outcome = {"format": FORMAT, "key": keys[index], "status": "unstarted"}
-                self._workdir.write(f"{folder}/{node.outcome_name(index)}", json.encode(outcome))
+            if self._workdir.claim(f"{folder}/{arrays.claim_name(index)}"):
+                outcome = protocol.outcome(keys[index], "unstarted")
+                self._workdir.write(f"{folder}/{arrays.outcome_name(index)}", json.encode(outcome))
 
         self._workdir.each(withdraw, keys)
 
     def claim(self, places: Sequence[tuple[str, int]]) -> list[bool]:
         """For each array's name and index: whether we got the element before a machine did."""
-        names = [f"{folder_of(name)}/{node.claim_name(index)}" for name, index in places]
+        names = [f"{folder_of(name)}/{arrays.claim_name(index)}" for name, index in places]
         return self._workdir.each(self._workdir.claim, names)
 
     def mark_cancelled(self, name: str, indexes: Collection[int]) -> None:
@@ -116,28 +116,28 @@ class Records:
 
     def read(self, wanted: Wanted) -> Found:
         workdir, folder, found = self._workdir, folder_of(wanted.name), Found()
-        there = {f"{node.NEWS}/{name}" for name in workdir.names(f"{folder}/{node.NEWS}")}
+        there = {f"{arrays.NEWS}/{name}" for name in workdir.names(f"{folder}/{arrays.NEWS}")}
         indexes = wanted.indexes if there else []
 
         def collect(index: int) -> None:
-            if outcome := self.parse(f"{folder}/{node.outcome_name(index)}"):
+            if outcome := self.parse(f"{folder}/{arrays.outcome_name(index)}"):
                 workdir.receive(outcome)
                 found.outcomes[index] = outcome
                 if not self.shows(outcome):
                     found.hidden.add(index)
 
         def salvage(index: int) -> None:
-            if node.log_name(index) in logs:
-                log = workdir.read(f"{folder}/{node.log_name(index)}") or b""
+            if arrays.log_name(index) in logs:
+                log = workdir.read(f"{folder}/{arrays.log_name(index)}") or b""
                 found.logs[index] = log[-_LOG_TAIL:].decode(errors="replace")
-            if node.claim_name(index) in there:
-                workdir.receive({"format": FORMAT, "key": wanted.silent[index], "status": "lost"})
+            if arrays.claim_name(index) in there:
+                workdir.receive(protocol.outcome(wanted.silent[index], "lost"))
 
-        workdir.each(collect, [index for index in indexes if node.outcome_name(index) in there])
+        workdir.each(collect, [index for index in indexes if arrays.outcome_name(index) in there])
         found.started += [
             index
             for index in indexes
-            if index not in found.outcomes and node.claim_name(index) in there
+            if index not in found.outcomes and arrays.claim_name(index) in there
         ]
         if silent := wanted.silent.keys() - found.outcomes.keys():
             # One listing, as thousands that were cancelled in the queue have no log to ask for.

@@ -10,9 +10,10 @@ from batchyard.backends.base import Submission
 from batchyard.core.arrays import Ceiling, Gathering
 from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.units import parse_duration
-from batchyard.runtime import FORMAT
-from batchyard.runtime.formats import Status
-from batchyard.runtime.stores.base import Transient
+from batchyard.runtime import protocol
+from batchyard.runtime.filesystems.base import Transient
+from batchyard.runtime.protocol import key_of, token_of
+from batchyard.runtime.protocol.records import Status
 
 from .pace import Lane
 from .provider import Array, Full, Limits, Provider, Refused, Unanswered
@@ -43,7 +44,7 @@ class Sender:
             self.gathering.add(shape, submission.attempt["key"], submission, now)
 
     def _array(self, suffix: str, shape: object, submissions: Sequence[Submission]) -> Array:
-        name = f"{submissions[0].attempt['key'].rpartition('-')[0]}-{suffix}"
+        name = key_of(token_of(submissions[0].attempt["key"]), suffix)
         return Array(
             name, f"{self._provider.workdir.location}/{folder_of(name)}", shape, submissions
         )
@@ -120,6 +121,4 @@ class Sender:
 
     def give_back(self, key: str, status: Status, message: str = "") -> None:
         """End an attempt that the provider never had."""
-        self._tracker.reports.append(
-            {"format": FORMAT, "key": key, "status": status, "message": message}
-        )
+        self._tracker.reports.append(protocol.outcome(key, status, message))

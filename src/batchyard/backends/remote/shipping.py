@@ -18,14 +18,15 @@ from hashlib import sha256
 from typing import Any
 
 from batchyard.journal.layout import Layout
-from batchyard.runtime import files
-from batchyard.runtime.downloads import local_stamp
-from batchyard.runtime.errors import Refusal
-from batchyard.runtime.formats import Attempt, Staging
-from batchyard.runtime.objects import Objects
-from batchyard.runtime.stores import Stores
-from batchyard.runtime.stores.base import Changed, stamp_of
-from batchyard.runtime.transfers import Transfers
+from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import FailAttempt
+from batchyard.runtime.filesystems import FileSystems
+from batchyard.runtime.filesystems.base import Changed, stamp_of
+from batchyard.runtime.protocol import is_url
+from batchyard.runtime.protocol.records import Attempt, Staging
+from batchyard.runtime.transfer.downloads import local_stamp
+from batchyard.runtime.transfer.objects import Objects
+from batchyard.runtime.transfer.transfers import Transfers
 
 from . import bundle
 
@@ -75,13 +76,13 @@ class Shipper:
         )
 
     def ship(self, attempt: Attempt) -> Attempt:
-        """Raises `Refusal` if a file is no longer what the driver saw."""
+        """Raises `FailAttempt` if a file is no longer what the driver saw."""
         each, attempt = self._transfers.flow.each, attempt.copy()
         self._once("runtime", self._upload_runtime)
         far, given = self._far_files(attempt), attempt.get("staging", {})
 
         def upload(location: str, stamp: str, digest: str) -> str:
-            if location[0] == "/":
+            if not is_url(location):
                 return self._upload_input(location, stamp, digest)
             return self._relay(self._relay_for(given.get("buckets", {})), location, stamp, digest)
 
@@ -112,17 +113,17 @@ class Shipper:
         if not self._transfers.stat(url):
             path = files.blob_path(self._layout.blobs, key)
             if not (blob := self._transfers.stat(path)):
-                raise Refusal("setup", f'"{path}" is missing from the workdir')
+                raise FailAttempt("setup", f'"{path}" is missing from the workdir')
             self._objects.replace(blob, url)
         return url
 
     def _upload_input(self, path: str, stamp: str, digest: str) -> str:
         if digest == "special":
-            raise Refusal(
+            raise FailAttempt(
                 "setup", f'its input "{path}" is a device or a pipe, so it cannot be sent'
             )
         transfers, slash = self._transfers, "/" * digest.startswith(files.DIRECTORY)
-        changed = Refusal("void", f'its input "{path}" changed after it was looked at')
+        changed = FailAttempt("void", f'its input "{path}" changed after it was looked at')
         if not os.path.exists(path):
             raise changed
         before, listing = local_stamp(path), transfers.listing(path + slash)
@@ -142,7 +143,7 @@ class Shipper:
         """With an attempt's settings, among which are the other cloud's credentials."""
         with self._looking_up:
             if (key := repr(buckets)) not in self._relays:
-                self._relays[key] = Transfers(Stores(buckets), self._layout.workdir)
+                self._relays[key] = Transfers(FileSystems(buckets), self._layout.workdir)
                 self._relays[key].flow = self._transfers.flow
             return self._relays[key]
 
@@ -156,7 +157,7 @@ class Shipper:
                 if listing and stamp in ("", stamp_of(url + slash, listing)):
                     transfers.copy_all(listing, target + slash)
                     return
-            raise Refusal("void", f'its input "{url}" changed after it was looked at')
+            raise FailAttempt("void", f'its input "{url}" changed after it was looked at')
 
         # A listing does not show the x bits, so equal contents elsewhere are not the same.
         return self._store([digest, url], copy)

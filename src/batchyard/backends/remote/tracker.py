@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
-from batchyard.runtime import FORMAT
-from batchyard.runtime.formats import Outcome, Start, Status, Wait
+from batchyard.runtime import protocol
+from batchyard.runtime.protocol.records import Outcome, Start, Status, Wait
 
 from .provider import Sent, Sighting
 from .records import Found, Stored, Wanted
@@ -266,7 +266,7 @@ class Tracker:
             status, message = "lost", f"{cause}, and it left no outcome"
         else:
             return None
-        outcome: Outcome = {"format": FORMAT, "key": element.key, "status": status}
+        outcome = protocol.outcome(element.key, status)
         outcome.update(record or outcome)
         outcome["status"], outcome["message"] = status, message
         if status == "setup" and sighting.lacks_program and element.started == _NEVER:

@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
-from batchyard.runtime import files, node
-from batchyard.runtime.formats import Attempt, Outcome
+from batchyard.runtime.base import files, shared_folder
+from batchyard.runtime.protocol import is_url
+from batchyard.runtime.protocol.records import Attempt, Outcome
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -44,7 +45,7 @@ class Workdir(Protocol):
         """About how many bytes `ship` would move. None if it is not needed. This does not block."""
 
     def ship(self, attempt: Attempt) -> Attempt:
-        """Put what it needs where its machine can get it, and say where. May raise `Refusal`."""
+        """Put what it needs where its machine can get it, and say where. May raise `FailAttempt`."""
 
     def receive(self, outcome: Outcome) -> None:
         """Bring its logs and its result to where they would be, had it run here."""
@@ -76,7 +77,7 @@ class Folder:
         files.write_whole(f"{self.location}/{name}", data)
 
     def claim(self, name: str, data: bytes = b"") -> bool:
-        return node.claim(f"{self.location}/{name}", data)
+        return shared_folder.claim(f"{self.location}/{name}", data)
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -90,7 +91,7 @@ class Folder:
             files.remove(f"{self.location}/{folder}")
 
     def shows(self, location: str) -> bool:
-        return not location.startswith("/") or node.shows(location)
+        return is_url(location) or shared_folder.shows(location)
 
     def weight(self, attempt: Attempt) -> float | None:
         return None

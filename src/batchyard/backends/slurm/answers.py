@@ -8,8 +8,8 @@ from msgspec import Struct, structs
 
 from batchyard.backends.remote import provider
 from batchyard.backends.remote.provider import Sighting
-from batchyard.runtime import node
-from batchyard.runtime.formats import Status
+from batchyard.runtime.protocol import arrays
+from batchyard.runtime.protocol.records import Status
 
 from .requests import EXIT_NO_FOLDER, EXIT_NO_PYTHON, EXIT_SETUP, Site
 
@@ -174,9 +174,9 @@ def sighting_of(row: Row, site: Site) -> Sighting:
 
 
 def _ended_by_itself(code: int, signal: int, state: str, where: str, site: Site) -> Sighting:
-    if state == "COMPLETED" or code == node.EXIT_RECORDED:
+    if state == "COMPLETED" or code == arrays.EXIT_RECORDED:
         return Sighting("ended", f"{where} has ended")
-    if code == node.EXIT_CLAIMED:
+    if code == arrays.EXIT_CLAIMED:
         return Sighting("ended", f"Slurm stopped it and requeued it ({where})", "lost")
     causes = {
         EXIT_NO_FOLDER: f'its node cannot see the workdir in "{site.root}"; move the project to a '

@@ -12,8 +12,8 @@ from batchyard.backends.base import Submission
 from batchyard.backends.remote.provider import Array
 from batchyard.core.spec import group_of
 from batchyard.core.units import parse_duration
-from batchyard.runtime import node
-from batchyard.runtime.pulling.records import TIME_LEFT
+from batchyard.runtime.protocol import arrays
+from batchyard.runtime.protocol.pools import TIME_LEFT
 
 from .settings import SlurmSettings
 
@@ -111,7 +111,7 @@ def script(array: Array, site: Site) -> str:
         f"|| exit {EXIT_NO_FOLDER}",
         '    sleep 1; ls "${batchyard_folder%/*/*}" "${batchyard_folder%/*}"',
         "done",
-        f'exec >>"$batchyard_folder/{node.log_name("$batchyard_index")}" 2>&1',
+        f'exec >>"$batchyard_folder/{arrays.log_name("$batchyard_index")}" 2>&1',
         # Slurm 22.05 to 23.02 do not hand this down to an srun in the job.
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
     ]

@@ -18,7 +18,7 @@ from batchyard.readers.sheets import load_sheet
 from batchyard.readers.sheets.sheet import Request, Sheet, check_size
 from batchyard.readers.text import listed, quoted
 from batchyard.readers.typed import Text
-from batchyard.storage.paths import is_url
+from batchyard.runtime.protocol import is_url
 
 
 def sheets_in(source: written.Source) -> list[written.SheetFile]:

@@ -13,7 +13,7 @@ from batchyard.core.errors import InvalidInput
 from batchyard.readers import batch_file as written
 from batchyard.readers.batch_file import as_list
 from batchyard.readers.text import quoted
-from batchyard.storage.paths import is_url
+from batchyard.runtime.protocol import is_url
 
 MOST_JOBS = 2_000_000
 _MOST_FACTORS = 100

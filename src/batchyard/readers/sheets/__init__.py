@@ -5,7 +5,7 @@ import os
 from batchyard.core.errors import InvalidInput
 from batchyard.readers.sheets.sheet import MOST_BYTES, Request, Sheet
 from batchyard.readers.text import decode, listed, read_bytes
-from batchyard.storage.paths import is_url
+from batchyard.runtime.protocol import is_url
 
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file; save it as plain xlsx or CSV",

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import time
 
-from .. import FORMAT
-from ..child import Logs
-from ..errors import Refusal, Slow
+from .. import protocol
+from ..base.errors import FailAttempt, WouldBlock
+from ..process.child import Logs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ..child import Child
-    from ..formats import Attempt, Outcome, Status
-    from ..runner import Runner
+    from ..process.child import Child
+    from ..protocol.records import Attempt, Status
+    from .runner import Runner
 
 
 class Step:
@@ -42,7 +42,7 @@ class FileStep(Step):
     def start(self) -> None:
         try:
             self.work(may_block=False)
-        except (Slow, Refusal, OSError):
+        except (WouldBlock, FailAttempt, OSError):
             self.execution.proceed_after(lambda: self.work(may_block=True))
         else:
             self.execution.proceed()
@@ -57,7 +57,7 @@ class Execution:
         """The attempt as the driver wrote it."""
         self.attempt = attempt
         """The same, with the paths at which the job finds its inputs here."""
-        self.outcome: Outcome = {"format": FORMAT, "key": attempt["key"], "status": "ok"}
+        self.outcome = protocol.outcome(attempt["key"])
         self.outcome["started"] = round(time.time(), 3)
         self.began = time.monotonic()
         self.inputs_ready = 0.0
@@ -115,7 +115,7 @@ class Execution:
             self.outcome["status"], self.outcome["message"] = status, message
 
     def fail_by(self, error: Exception) -> None:
-        if isinstance(error, Refusal):
+        if isinstance(error, FailAttempt):
             self.fail(error.status, error.message)
         else:
             self.fail("setup", str(error).encode(errors="replace").decode() or repr(error))

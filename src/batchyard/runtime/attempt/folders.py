@@ -9,15 +9,13 @@ from __future__ import annotations
 
 import os
 
-from .. import files
-from ..errors import Slow
+from ..base import files
+from ..base.errors import WouldBlock
+from ..protocol import SPEC
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..formats import Attempt
-
-SPEC = "attempt.json"
-"""In a failed attempt's folder: the attempt itself, from which `debug` rebuilds it."""
+    from ..protocol.records import Attempt
 
 
 def _take(path: str, mode: int = 0o777) -> str:
@@ -71,7 +69,7 @@ class Folders:
         elif "home" not in attempt and "call" in attempt:
             # Calls that share an interpreter share a folder too, as a new one costs more than they.
             if os.listdir(f"{slot}/scratch"):
-                raise Slow
+                raise WouldBlock
             self._spare.append(slot)
         else:
             os.rmdir(f"{slot}/scratch")

@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 import stat
 
-from .. import files
-from ..errors import Refusal, Slow
-from ..script import items_of, mapped
+from ..base import files
+from ..base.errors import FailAttempt, WouldBlock
+from ..process.script import items_of, mapped
+from ..protocol import SIDE_BY_SIDE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
 
-    from ..formats import Attempt
+    from ..protocol.records import Attempt
 
-SIDE_BY_SIDE = "inputs"
-"""In an attempt's slot: the folder of the option `stage_in`."""
 _MOST_CHECKED_QUICKLY = 200
 _TICK = 0.01
 """Seconds by which the kernel's time for files lags."""
@@ -28,7 +27,7 @@ def prepare_places(attempt: Attempt) -> None:
     if "checkpoint" in attempt:
         os.makedirs(attempt["checkpoint"], exist_ok=True)
     if "cwd" in attempt and not os.path.isdir(attempt["cwd"]):
-        raise Refusal("setup", f'its cwd "{attempt["cwd"]}" is not a folder')
+        raise FailAttempt("setup", f'its cwd "{attempt["cwd"]}" is not a folder')
 
 
 def copy_project_file(source: str, copy: str) -> None:
@@ -42,7 +41,7 @@ def copy_project_files(attempt: Attempt, scratch: str) -> None:
     for source, relative, digest in attempt.get("files", ()):
         copy_project_file(source, f"{scratch}/{relative}")
         if files.digest_path(source) != digest:
-            raise Refusal("void", f'"{source}" changed as the job started')
+            raise FailAttempt("void", f'"{source}" changed as the job started')
 
 
 def _copy_writable(source: str, copy: str) -> None:
@@ -108,22 +107,22 @@ def _was_touched(path: str, stamp: str, status: os.stat_result, since: float) ->
 
 
 def check(attempt: Attempt, since: float, may_block: bool) -> list[str]:
-    """Raises `Refusal` if an input has changed since the attempt began. Returns warnings."""
+    """Raises `FailAttempt` if an input has changed since the attempt began. Returns warnings."""
     reads, touched = attempt.get("reads", ()), []
     if not may_block and len(reads) > _MOST_CHECKED_QUICKLY:
-        raise Slow
+        raise WouldBlock
     for path, stamp, digest in reads:
         try:
             status = os.stat(path)
             if files.stamp_of(status) == stamp or digest == "special":
                 continue
             if not may_block:
-                raise Slow
+                raise WouldBlock
             if stat.S_ISDIR(status.st_mode) and files.stamp_tree(path)[0] == stamp:
                 continue
             if files.digest_path(path) != digest:
                 cause = "changed while it ran; a job must not write to its inputs"
-                raise Refusal("void", f'its input "{path}" {cause}')
+                raise FailAttempt("void", f'its input "{path}" {cause}')
             if _was_touched(path, stamp, status, since):
                 touched.append(f'its input "{path}" was written to or touched while it ran')
         except FileNotFoundError:
@@ -131,10 +130,10 @@ def check(attempt: Attempt, since: float, may_block: bool) -> list[str]:
                 f'its input "{path}" was moved or deleted while it ran; '
                 "if the job moved it, it is among the attempt's files"
             )
-            raise Refusal("setup", message) from None
+            raise FailAttempt("setup", message) from None
     # It may have held other bytes meanwhile. If that happens twice, it is most likely a `touch`.
     if touched and "after_void" not in attempt:
-        raise Refusal("void", touched[0])
+        raise FailAttempt("void", touched[0])
     return [
         f"{each}; it holds the same bytes as before, so the result is kept" for each in touched[:1]
     ]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import stat
 
-from .. import files
-from ..errors import Refusal, Slow
+from ..base import files
+from ..base.errors import FailAttempt, WouldBlock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..formats import Attempt
+    from ..protocol.records import Attempt
 
     _Made = list[tuple[str, str] | None]
 
@@ -34,17 +34,17 @@ class Outputs:
         self._attempt, self._slot, self._private = attempt, slot, private
 
     def collect_quickly(self) -> _Made:
-        """For small plain files with nothing beside them. Raises `Slow` or OSError otherwise."""
+        """For small plain files with nothing beside them. Raises `WouldBlock` or OSError otherwise."""
         made: _Made = []
         for relative, is_directory, _ in self._attempt["makes"]:
             status = os.lstat(path := f"{self._private}/{relative}")
             if is_directory or not stat.S_ISREG(status.st_mode) or status.st_size > files.SMALL:
-                raise Slow
+                raise WouldBlock
             made.append((path, files.digest_file(path, status)))
         mode = os.lstat(self._private).st_mode
         is_usual = stat.S_ISDIR(mode) and mode & stat.S_IWUSR
         if not is_usual or set(os.listdir(self._private)) != {m[0] for m in self._attempt["makes"]}:
-            raise Slow
+            raise WouldBlock
         return made
 
     def collect(self) -> _Made:
@@ -52,7 +52,7 @@ class Outputs:
         private, makes = self._private, self._attempt["makes"]
         for folder in {private, *(os.path.dirname(f"{private}/{each[0]}") for each in makes)}:
             if os.path.islink(folder):
-                raise Refusal("missing-output", "it put a link in place of its outputs' folder")
+                raise FailAttempt("missing-output", "it put a link in place of its outputs' folder")
             os.makedirs(folder, exist_ok=True)
             files.make_writable(folder)
         made = [self._collect(*each) for each in makes]
@@ -68,7 +68,7 @@ class Outputs:
         exists = os.path.exists(path)
         if exists and is_directory not in (None, os.path.isdir(path)):
             cause = "is not a directory" if is_directory else "is a directory; end its path in /"
-            raise Refusal("missing-output", f'its output "{relative}" {cause}')
+            raise FailAttempt("missing-output", f'its output "{relative}" {cause}')
         if not exists or (is_directory and not os.listdir(path)):
             message = f'it ended well, but did not write its output "{name}"'
             if is_misplaced := self._is_in_scratch(name, bool(is_directory)):
@@ -76,7 +76,7 @@ class Outputs:
                 message += f", only a {kind} of that name in its scratch folder"
             message += self._way_to(relative)
             if (is_misplaced and is_directory) or not (exists or optional):
-                raise Refusal("missing-output", message)
+                raise FailAttempt("missing-output", message)
             self.warnings += [message] * is_misplaced
             if optional:
                 return None
@@ -133,7 +133,7 @@ def _detach(link: str, target: str, output: str, passing: list[str]) -> None:
         return
     os.unlink(link)
     if link == output and is_above:
-        raise Refusal(
+        raise FailAttempt(
             "missing-output",
             f'its output "{os.path.basename(link)}" is a link to a folder around it',
         )

@@ -6,12 +6,13 @@ import errno
 import os
 import time
 
-from .. import FORMAT, script
-from ..child import Logs
-from ..errors import Refusal
-from ..interpreter import RSS_UNIT
-from ..leftovers import Leftovers
-from ..processes import Tree, has_open, name_of, ticks
+from .. import protocol
+from ..base.errors import FailAttempt
+from ..process import script
+from ..process.child import Logs
+from ..process.leftovers import Leftovers
+from ..process.trees import Tree, has_open, name_of, ticks
+from ..python.interpreter import RSS_UNIT
 from .execution import Step
 
 TYPE_CHECKING = False
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
     from resource import struct_rusage
     from typing import Any
 
-    from ..child import Child
-    from ..formats import Attempt, Outcome, Status
-    from ..processes import Table
+    from ..process.child import Child
+    from ..process.trees import Table
+    from ..protocol.records import Attempt, Status
     from .execution import Execution
 
 _SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
@@ -105,7 +106,7 @@ class Run(Step):
         """A call of a call batch has ended well, and `follower` has begun in its place."""
         execution = self.execution
         assert execution.child
-        outcome: Outcome = {"format": FORMAT, "key": self.attempt["key"], "status": "ok"}
+        outcome = protocol.outcome(self.attempt["key"])
         outcome["started"] = execution.outcome["started"]
         outcome.update(reply)  # type: ignore[typeddict-item]
         execution.logs.close()
@@ -192,7 +193,7 @@ class Run(Step):
             if not (warning := self._leftovers.verdict(filter(None, map(name_of, pids)), is_open)):
                 return True
             self.execution.warn(warning)
-        except Refusal as refusal:
+        except FailAttempt as refusal:
             self.execution.fail_by(refusal)
         return False
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 
-from .. import files
-from ..errors import Slow
+from ..base import files
+from ..base.errors import WouldBlock
+from ..protocol import is_url
 from . import folders, inputs, outputs
 from .execution import FileStep, Step
 from .run import Run
@@ -71,7 +72,7 @@ class SetUp(FileStep):
         inputs.prepare_places(attempt)
         if "files" in attempt or "stage_in" in attempt:
             if not may_block:
-                raise Slow
+                raise WouldBlock
             inputs.copy_project_files(attempt, f"{execution.slot}/scratch")
             execution.attempt = inputs.side_by_side(attempt, execution.slot)
         execution.inputs_ready = time.time()
@@ -101,15 +102,15 @@ class ClearAway(FileStep):
         slot, private = execution.slot, execution.private
         if not execution.is_ok:
             if not may_block:
-                raise Slow
+                raise WouldBlock
             outcome["stderr"] = execution.logs.excerpt()
             if slot:
                 folders.keep(execution.spec, slot, private, retire=outcome["status"] == "lost")
             return
-        if private and any(made and made[0][0] == "/" for made in outcome["outputs"]):
+        if private and any(made and not is_url(made[0]) for made in outcome["outputs"]):
             outcome["private"] = private
         elif private and os.path.lexists(private):
             if not may_block:
-                raise Slow
+                raise WouldBlock
             files.remove(private)
         execution.runner.folders.give_back(execution.attempt, slot, may_block)

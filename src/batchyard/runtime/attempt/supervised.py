@@ -12,11 +12,11 @@ import time
 from _signal import SIGTERM  # type: ignore[import-not-found]
 from _socket import socketpair
 
-from .. import script
-from ..interpreter import CHANNEL
-from ..keeper.redaction import RedactedLogs
-from ..keeper.undo import Undo
-from ..loop import Channel, take_lines
+from ..base.loop import Channel, take_lines
+from ..process import script
+from ..python.interpreter import CHANNEL
+from ..setup.redaction import RedactedLogs
+from ..setup.undo import Undo
 from .execution import Step
 from .run import Run
 
@@ -25,14 +25,13 @@ if TYPE_CHECKING:
     from resource import struct_rusage
     from typing import Any
 
-    from ..child import Child
-    from ..formats import Status
-    from ..processes import Table
+    from ..process.child import Child
+    from ..process.trees import Table
+    from ..protocol.records import Status
     from .execution import Execution
 
 _BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    f"from {Undo.__module__.rpartition('.')[0]}.main import main; main()"
+    f"import sys; sys.path.append(sys.argv[1]); from {__package__}.supervisor import main; main()"
 )
 _ENGINE_PATIENCE = 20.0
 """Seconds, beyond the grace period, that a supervisor gets to remove its container."""
@@ -140,7 +139,7 @@ class SupervisedRun(Run):
 
     def _explain_exit(self, code: int) -> None:
         if self.attempt["provisions"].get("image"):
-            from ..keeper.diagnosis import explain
+            from ..containers.diagnosis import explain
 
             self.logs.flush()
             if cause := explain(self.attempt, f"{self.slot}/box", code, self.logs.excerpt()):

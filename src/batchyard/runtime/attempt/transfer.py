@@ -13,19 +13,20 @@ from functools import cache, partial
 from json import dumps, loads
 from typing import TYPE_CHECKING
 
-from .. import files
-from ..checkpoints import Checkpoint
-from ..downloads import Downloads, Links, Wanted
-from ..errors import Refusal
-from ..objects import Objects
-from ..stores import Stores
-from ..stores.base import Changed, stamp_of
-from ..traces import Traces
-from ..transfers import Transfers
+from ..base import files
+from ..base.errors import FailAttempt
+from ..filesystems import FileSystems
+from ..filesystems.base import Changed, stamp_of
+from ..protocol import is_url
+from ..transfer.checkpoints import Checkpoint
+from ..transfer.downloads import Downloads, Links, Wanted
+from ..transfer.log_uploads import LogUploads
+from ..transfer.objects import Objects
+from ..transfer.transfers import Transfers
 from .execution import Execution, Step
 
 if TYPE_CHECKING:
-    from ..formats import Status
+    from ..protocol.records import Status
 
 _INTERVAL = 60.0
 _PROGRESS_EVERY = 1.0
@@ -33,12 +34,8 @@ _NEVER = float("inf")
 
 
 @cache
-def _stores(settings: str) -> Stores:
-    return Stores(loads(settings), of_a_job=True)
-
-
-def _is_url(location: str) -> bool:
-    return location[0] != "/"
+def _filesystems(settings: str) -> FileSystems:
+    return FileSystems(loads(settings), of_a_job=True)
 
 
 class Transfer:
@@ -48,20 +45,20 @@ class Transfer:
         self.execution, self.orders = execution, execution.attempt["staging"]
         # The worker starts without site-packages, where the SDKs are.
         sys.path += [path for path in self.orders.get("libraries", ()) if path not in sys.path]
-        self.stores = _stores(dumps(self.orders.get("buckets", {})))
+        self.filesystems = _filesystems(dumps(self.orders.get("buckets", {})))
         self.is_shipped = "sources" in self.orders
         """Whether this machine sees none of the driver's files."""
         self.checkpoint: Checkpoint | None = None
         self.links: dict[str, str] = {}
         """For each link to a download, the location that it stands for."""
-        self.traces = Traces(execution.attempt["folder"], self.orders.get("logs", ""))
+        self.log_uploads = LogUploads(execution.attempt["folder"], self.orders.get("logs", ""))
         self.sync_now = threading.Event()
-        self._syncs = Transfers(self.stores)
+        self._syncs = Transfers(self.filesystems)
         self._threads: list[threading.Thread] = []
 
     def start_syncing(self) -> None:
         works = [self._keep_syncing] * bool(self.checkpoint) + [
-            self._keep_tracing
+            self._keep_uploading_logs
         ] * self.is_shipped
         for work in works:
             (thread := threading.Thread(target=work, daemon=True)).start()
@@ -73,10 +70,10 @@ class Transfer:
         for thread in self._threads:
             thread.join()
 
-    def _keep_tracing(self) -> None:
+    def _keep_uploading_logs(self) -> None:
         """Its machine may vanish, and until then nobody else can read its logs."""
-        while not self._syncs.flow.stopped.wait(self.traces.gap):
-            self.traces.copy(self._syncs)
+        while not self._syncs.flow.stopped.wait(self.log_uploads.gap):
+            self.log_uploads.copy(self._syncs)
 
     def _keep_syncing(self) -> None:
         while True:
@@ -108,7 +105,7 @@ class _TransferStep(Step):
         self._transfer, self._orders = transfer, transfer.orders
         self._give_up_at = _NEVER
         self._stopped_as: tuple[Status, str] = ("lost", "")
-        self._has_told = False
+        self._has_reported = False
 
     def _move(self, transfers: Transfers) -> None:
         raise NotImplementedError
@@ -132,7 +129,7 @@ class _TransferStep(Step):
             self._watch()
 
     def _watch(self) -> None:
-        transfers, post = Transfers(self._transfer.stores), self.execution.runner.loop.post
+        transfers, post = Transfers(self._transfer.filesystems), self.execution.runner.loop.post
         errors: list[Exception] = []
 
         def move() -> None:
@@ -141,7 +138,7 @@ class _TransferStep(Step):
             except Exception as error:  # noqa: BLE001 (it fails this attempt, not the worker)
                 errors.append(error)
 
-        mover, flow, told = (
+        mover, flow, reported = (
             threading.Thread(target=move, daemon=True),
             transfers.flow,
             time.monotonic(),
@@ -152,8 +149,8 @@ class _TransferStep(Step):
             move()
         while mover.is_alive() and time.monotonic() < self._give_up_at:
             mover.join(0.1)
-            if time.monotonic() > told + _PROGRESS_EVERY:
-                told, self._has_told = time.monotonic(), True
+            if time.monotonic() > reported + _PROGRESS_EVERY:
+                reported, self._has_reported = time.monotonic(), True
                 post(partial(self._tell_progress, flow.moved, flow.expected))
         if was_cut_short := mover.is_alive():
             flow.stopped.set()
@@ -161,7 +158,7 @@ class _TransferStep(Step):
         post(partial(self._done, was_cut_short, errors, flow.expected))
 
     def _done(self, was_cut_short: bool, errors: list[Exception], size: int) -> None:
-        if self._has_told:
+        if self._has_reported:
             self._tell_progress(size, size)
         if was_cut_short:
             self._cut_short()
@@ -183,7 +180,7 @@ class StageIn(_TransferStep):
         try:
             self._download(transfers)
         except Changed as error:
-            raise Refusal("void", str(error)) from None
+            raise FailAttempt("void", str(error)) from None
         self._transfer.start_syncing()
 
     def _download(self, transfers: Transfers) -> None:
@@ -204,7 +201,7 @@ class StageIn(_TransferStep):
             ]
         if "blobs" in self._orders:
             transfers.flow.each(partial(self._fetch_blob, transfers), files.blobs_read(attempt))
-        if _is_url(url := attempt.get("checkpoint", "/")):
+        if is_url(url := attempt.get("checkpoint", "/")):
             attempt["checkpoint"] = f"{slot}/checkpoint"
             checkpoint = Checkpoint(url, attempt["checkpoint"])
             checkpoint.restore(transfers)
@@ -213,7 +210,7 @@ class StageIn(_TransferStep):
 
     def _is_far(self, location: str) -> bool:
         is_shipped = self._transfer.is_shipped
-        return _is_url(location) or (is_shipped and not location.startswith("/dev/null/"))
+        return is_url(location) or (is_shipped and not location.startswith("/dev/null/"))
 
     def _wanted(self, location: str, stamp: str, digest: str) -> Wanted:
         if copy := self._orders.get("sources", {}).get(location):
@@ -252,7 +249,7 @@ class StageOut(_TransferStep):
             self._upload_outputs(transfers)
             self._upload_result(transfers)
         except OSError as error:
-            raise Refusal("setup", f"its outputs could not be uploaded: {error}") from None
+            raise FailAttempt("setup", f"its outputs could not be uploaded: {error}") from None
 
     def _upload_outputs(self, transfers: Transfers) -> None:
         if "outputs" not in self._orders:
@@ -294,10 +291,10 @@ class UploadLogs(_TransferStep):
         """That costs the logs, and not the job."""
 
     def _move(self, transfers: Transfers) -> None:
-        traces, outcome = self._transfer.traces, self.execution.outcome
-        traces.copy(transfers)
+        uploads, outcome = self._transfer.log_uploads, self.execution.outcome
+        uploads.copy(transfers)
         if self._transfer.is_shipped:
             if outcome["status"] not in ("ok", "lost", "cancelled"):
-                traces.keep(transfers)
-            outcome["traces"] = list(traces.copies)
+                uploads.keep(transfers)
+            outcome["traces"] = list(uploads.copies)
             files.remove(self.execution.attempt["folder"])

@@ -6,14 +6,14 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from .. import script
-from ..objects import Objects
-from ..stores import Stores
-from ..stores.base import split
-from ..transfers import Transfers
+from ..filesystems import FileSystems
+from ..filesystems.base import split
+from ..process import script
+from ..transfer.objects import Objects
+from ..transfer.transfers import Transfers
 
 if TYPE_CHECKING:
-    from ..formats import Attempt, Orders, Outcome
+    from ..protocol.records import Attempt, Orders, Outcome
 
 _RETRIES = 14
 """About three minutes' worth. A job's work goes with its machine if it cannot be stored."""
@@ -28,18 +28,20 @@ class Site:
         sys.path.insert(0, self._library)
         self._root = split(orders["runtime"])[0]
         self._bucket = {"retries": _RETRIES} | orders["bucket"]
-        stores = Stores({"gs://": {"rest": True}, self._root: self._bucket}, of_a_job=True)
-        self.objects = Objects(Transfers(stores))
+        filesystems = FileSystems(
+            {"gs://": {"rest": True}, self._root: self._bucket}, of_a_job=True
+        )
+        self.objects = Objects(Transfers(filesystems))
 
-    def localise(self, attempt: Attempt, meeting: str = "") -> Attempt:
-        """The job runs in this container, or in the one that attends the folder `meeting`."""
+    def localise(self, attempt: Attempt, sidecar: str = "") -> Attempt:
+        """The job runs in this container, or in the one that attends the folder `sidecar`."""
         attempt = attempt.copy()
         attempt["folder"] = f"{self._folder}/attempts/{attempt['key']}"
         name = os.path.basename(attempt.get("home", attempt["key"]))
         attempt["home"] = f"{os.path.dirname(self._folder)}/batchyard-{name}"
         provisions = attempt["provisions"] = attempt.get("provisions", {}).copy()
         provisions.setdefault("image", "")
-        provisions["placed"] = meeting
+        provisions["placed"] = sidecar
         provisions["packages"] = f"{self._folder}/packages"
         staging = attempt["staging"] = attempt["staging"].copy()
         staging["cache"] = f"{self._folder}/downloads"

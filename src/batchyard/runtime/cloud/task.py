@@ -1,4 +1,4 @@
-"""Runs one element of an array whose folder is in a bucket. `node` describes that folder."""
+"""Runs one element of an array whose folder is in a bucket. `protocol.arrays` describes that folder."""
 
 from __future__ import annotations
 
@@ -13,14 +13,19 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .. import files, node, script
-from ..keeper.meeting import Meeting
+from .. import protocol
+from ..base import files
+from ..containers.sidecar_folder import SidecarFolder
+from ..node_runner import NodeRunner
+from ..process import script
+from ..protocol import arrays
+from ..protocol.pools import Dismissed
 from . import CANCELLED, EXIT_UNFIT
-from .pulling import BucketAccess
+from .pool_access import BucketAccess
 from .site import Site
 
 if TYPE_CHECKING:
-    from ..formats import Orders
+    from ..protocol.records import Orders
 
 
 def _watch_for_cancel(site: Site, url: str, index: int, gap: float) -> None:
@@ -34,23 +39,23 @@ def _watch_for_cancel(site: Site, url: str, index: int, gap: float) -> None:
 
 def _run(orders: Orders, index: int, folder: str, is_stager: bool) -> int:
     array, site = orders["array"], Site(orders, folder)
-    runner = node.Node(folder, {**orders, "file_wait": 0})
-    name = f"{array}/{node.attempts_name(index)}"
+    runner = NodeRunner(folder, {**orders, "file_wait": 0})
+    name = f"{array}/{arrays.attempts_name(index)}"
     # An array's folder is removed when none of its attempts can matter any more.
     if (lines := site.objects.read(name)) is None:
-        return node.EXIT_CLAIMED
-    attempt = node.attempt_in(lines, index, name)
-    if not site.objects.claim(f"{array}/{node.claim_name(index)}"):
-        return node.EXIT_CLAIMED
+        return arrays.EXIT_CLAIMED
+    attempt = arrays.attempt_in(lines, index, name)
+    if not site.objects.claim(f"{array}/{arrays.claim_name(index)}"):
+        return arrays.EXIT_CLAIMED
     if gap := orders.get("cancel_gap"):
         watched = (site, f"{array}/{CANCELLED}", index, gap)
         threading.Thread(target=_watch_for_cancel, args=watched, daemon=True).start()
-    meeting = Meeting(f"{folder}/meeting").open(orders["start_wait"]) if is_stager else ""
+    sidecar = SidecarFolder(f"{folder}/meeting").open(orders["start_wait"]) if is_stager else ""
     outcome = site.finished(
-        runner.run(site.localise(attempt, meeting), partial(BucketAccess, site))
+        runner.run(site.localise(attempt, sidecar), partial(BucketAccess, site))
     )
-    site.objects.write(f"{array}/{node.outcome_name(index)}", json.dumps(outcome).encode())
-    return 0 if outcome["status"] == "ok" else node.EXIT_RECORDED
+    site.objects.write(f"{array}/{arrays.outcome_name(index)}", json.dumps(outcome).encode())
+    return 0 if outcome["status"] == "ok" else arrays.EXIT_RECORDED
 
 
 def main(orders: Orders, role: str) -> None:
@@ -64,9 +69,9 @@ def main(orders: Orders, role: str) -> None:
     try:
         os.makedirs(folder, exist_ok=True)
         code = _run(orders, index, os.path.realpath(folder), role == "stager")
-    except node.Dismissed:
+    except Dismissed:
         code = 0
-    except OSError as error:
+    except (OSError, protocol.NewerFormat) as error:
         print(f"batchyard: {error}", file=sys.stderr, flush=True)
         code = EXIT_UNFIT
     # The machine may go on to other tasks.

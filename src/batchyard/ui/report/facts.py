@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from batchyard.core.report import OTHER_GROUPS, UNSETTLED, Group, Report
 from batchyard.core.states import State
-from batchyard.driver.leftovers import bring_up_to_date
+from batchyard.driver.inherited import bring_up_to_date
 from batchyard.journal.history import History, PastAttempt
 from batchyard.journal.layout import Layout
 from batchyard.journal.lock import live_owner

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Container
 from functools import partial
 from typing import Any
 
+from batchyard.backends.remote.pools.queues.base import Queue
 from batchyard.core.units import parse_duration
-from batchyard.queues.base import Queue
-from batchyard.runtime.formats import Attempt
-from batchyard.runtime.pulling.records import Orders
+from batchyard.runtime.protocol.pools import Orders
+from batchyard.runtime.protocol.records import Attempt
 
 from ..pace import Lane, grown
 from ..provider import Provider

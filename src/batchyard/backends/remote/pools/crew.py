@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from batchyard.runtime.formats import Outcome, Status
-from batchyard.runtime.pulling.records import Report
+from batchyard.runtime.protocol.pools import Report
+from batchyard.runtime.protocol.records import Outcome, Status
 
 NEVER = float("inf")
 _MOST_FALSE_STARTS = 3

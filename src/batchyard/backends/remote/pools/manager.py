@@ -15,9 +15,10 @@ from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.options import Options
 from batchyard.core.units import format_duration, parse_duration
 from batchyard.journal.sharing import group_of
-from batchyard.runtime import FORMAT
-from batchyard.runtime.formats import Outcome, Start, Wait
-from batchyard.runtime.pulling.records import USABLE
+from batchyard.runtime import protocol
+from batchyard.runtime.protocol import key_of, token_of
+from batchyard.runtime.protocol.pools import USABLE
+from batchyard.runtime.protocol.records import Outcome, Start, Wait
 
 from ..pace import Lane
 from ..provider import Provider
@@ -110,7 +111,7 @@ class Pools:
         else:
             pool = self._add_pool(f"batchyard-{os.urandom(8).hex()}", likeness, size_of(template))
         if not pool.template:
-            pool.template, self._token = template, job.attempt["key"].rpartition("-")[0]
+            pool.template, self._token = template, token_of(job.attempt["key"])
         return pool if job.options.time <= USABLE * pool.crew.life else None
 
     def _add_pool(self, name: str, likeness: str, size: Size) -> Pool:
@@ -153,7 +154,7 @@ class Pools:
             if key in self._sought:
                 self._sought[key] = True
             elif self._early.pop(key, None):
-                self._shared.reports.append(Outcome(format=FORMAT, key=key, status="unstarted"))
+                self._shared.reports.append(protocol.outcome(key, "unstarted"))
             elif pool and key not in pool.crew.workers:
                 pool.cancel(key, force)
             else:
@@ -298,7 +299,7 @@ class Pools:
     def _hire(self, pool: Pool) -> None:
         assert pool.template
         # The leading zero keeps it apart from the keys of jobs.
-        key = f"{self._token}-0{int.from_bytes(os.urandom(5))}"
+        key = key_of(self._token, f"0{int.from_bytes(os.urandom(5))}")
         named: Any = {"key": key, "folder": self._context.layout.attempt(key)}
         attempt = pool.template.attempt | named
         self._unsubmitted[key] = structs.replace(pool.template, attempt=attempt)

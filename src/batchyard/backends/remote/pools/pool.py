@@ -15,9 +15,9 @@ from msgspec import Struct, field
 from batchyard.backends.base import Submission
 from batchyard.core.spec import group_of
 from batchyard.core.units import counted, format_size
-from batchyard.runtime import FORMAT
-from batchyard.runtime.formats import Attempt, Outcome, Start, Status, Wait
-from batchyard.runtime.pulling.records import IDLE, Orders, Ticket
+from batchyard.runtime import protocol
+from batchyard.runtime.protocol.pools import IDLE, Orders, Ticket
+from batchyard.runtime.protocol.records import Attempt, Outcome, Start, Status, Wait
 
 from .crew import NEVER, Crew, Worker
 from .records import Claim, News, StoredPool, sent_name
@@ -101,7 +101,7 @@ class Pool:
     def orders(self) -> Orders:
         workers = self.crew.workers
         return {
-            "format": FORMAT,
+            "format": protocol.FORMAT,
             "likeness": self.likeness,
             "size": self._size,
             "workers": list(workers),
@@ -327,7 +327,7 @@ class Pool:
             self._end(key, status, message, **more)
 
     def _end(self, key: str, status: Status, message: str = "", **more: Any) -> None:
-        outcome: Any = {"format": FORMAT, "key": key, "status": status, "message": message, **more}
+        outcome: Any = protocol.versioned(key=key, status=status, message=message, **more)
         self._settle(outcome, 0.0)
 
     def _settle(self, outcome: Outcome, now: float) -> None:

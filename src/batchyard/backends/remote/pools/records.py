@@ -1,4 +1,4 @@
-"""The driver's side of a pool's folder, which `runtime.pulling.records` describes. Calls block."""
+"""The driver's side of a pool's folder, which `runtime.protocol.pools` describes. Calls block."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Container, Iterator, Sequence
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, json
 
-from batchyard.runtime.formats import Attempt, Outcome
-from batchyard.runtime.pulling.records import (
+from batchyard.runtime.protocol import number_of, token_of
+from batchyard.runtime.protocol.pools import (
     CLAIMS,
     ORDERS,
     POOLS,
@@ -19,6 +19,7 @@ from batchyard.runtime.pulling.records import (
     claim_name,
     reports_folder,
 )
+from batchyard.runtime.protocol.records import Attempt, Outcome
 
 from ..records import Records
 from ..workdir import Workdir
@@ -64,12 +65,12 @@ def sent_name(keys: Collection[str]) -> str:
     >>> sent_name(["run-12", "run-9"])
     'run-9-12'
     """
-    numbers = [int(key.rpartition("-")[2]) for key in keys]
+    numbers = [number_of(key) for key in keys]
     return f"{next(iter(keys)).rpartition('-')[0]}-{min(numbers)}-{max(numbers)}"
 
 
 def _may_hold(names: Sequence[str], keys: Collection[str]) -> Iterator[str]:
-    ordered = sorted((key.rpartition("-")[0], int(key.rpartition("-")[2])) for key in keys)
+    ordered = sorted((token_of(key), number_of(key)) for key in keys)
     for name in names:
         token, low, high = ["", "", *name.rsplit("-", 2)][-3:]
         if low.isdecimal() and high.isdecimal():

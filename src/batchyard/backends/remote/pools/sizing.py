@@ -8,9 +8,8 @@ from msgspec import structs
 from batchyard.backends.base import Submission
 from batchyard.core import units
 from batchyard.core.options import Options
-from batchyard.runtime import FORMAT
-from batchyard.runtime.formats import Attempt
-from batchyard.runtime.pulling.records import USABLE
+from batchyard.runtime import protocol
+from batchyard.runtime.protocol.pools import USABLE
 
 Size = tuple[int, int]
 """A worker's cpu and memory."""
@@ -61,18 +60,12 @@ def worker_for(
     settings, cpu, memory = job.settings, job.attempt["cpu"], job.attempt.get("memory", 0)
     if not (options := worker_options(job.options, settings, cpu, memory, sizes)):
         return None
-    attempt: Attempt = {
-        "format": FORMAT,
-        "key": "",
-        "job": "worker",
-        "folder": "",
-        "cpu": options.cpu,
-        "pull": {
-            "pool": "",
-            "queue": {},
-            "idle": units.parse_duration(settings.worker_idle),
-            "lease": units.parse_duration(settings.worker_lease),
-        },
+    attempt = protocol.attempt("", "worker", "", options.cpu)
+    attempt["pull"] = {
+        "pool": "",
+        "queue": {},
+        "idle": units.parse_duration(settings.worker_idle),
+        "lease": units.parse_duration(settings.worker_lease),
     }
     if options.memory_bytes:
         attempt["memory"] = options.memory_bytes

@@ -1,0 +1,64 @@
+"""Tells which failed attempts may hold the only copy of an input, because the job moved it."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from stat import S_ISDIR
+
+from batchyard.core.spec import STATE_FOLDER
+from batchyard.journal.history import PastAttempt
+from batchyard.journal.layout import Layout
+from batchyard.runtime.base import files
+from batchyard.runtime.protocol import is_url
+
+from .shelves import files_below
+
+_CLOCK_SLACK = 60.0
+"""Seconds by which a file server's clock may be behind ours."""
+
+
+class MovedInputs:
+    """It errs on the side of keeping."""
+
+    def __init__(self, layout: Layout, known: Mapping[str, tuple[str, str, str]]) -> None:
+        self._layout, self._known = layout, known
+
+    @cached_property
+    def _changed(self) -> dict[str, float]:
+        """By the base name of a user's input: when it may last have lost a file."""
+        changed: dict[str, float] = {}
+        for path, (_, digest, made) in self._known.items():
+            where = self._layout.absolute(path)
+            if made or is_url(where) or path.startswith(STATE_FOLDER + "/"):
+                continue
+            try:
+                when = os.stat(where).st_mtime
+                if not digest.startswith(files.DIRECTORY):
+                    continue
+                # The journal's stamp cannot tell: a retry has looked at the directory again.
+                for _, status in files.walk(where):
+                    when = max(when, status.st_mtime if S_ISDIR(status.st_mode) else 0)
+            except OSError:
+                when = float("inf")
+            name = os.path.basename(where)
+            changed[name] = max(when, changed.get(name, 0))
+        return changed
+
+    def may_be_in(self, attempt: PastAttempt) -> bool:
+        """A moved file is older than the attempt. One worked on since mostly keeps its name."""
+        folder = self._layout.attempt(attempt.key)
+        held = [
+            found for part in ("scratch", "outputs") for found in files_below(f"{folder}/{part}")
+        ]
+        if not held:
+            return False
+        since = attempt.submitted - _CLOCK_SLACK
+        if not (lost := tuple(name for name, when in self._changed.items() if when >= since)):
+            return False
+        message = attempt.ending.message if attempt.ending else None
+        if attempt.status == "void" or "was moved or deleted" in (message or ""):
+            return True
+        return any(
+            status.st_mtime < attempt.submitted or os.path.basename(path).startswith(lost)
+            for path, status in held
+        )

@@ -1,0 +1,185 @@
+"""Decides what of a batch's workdirs can go. It changes nothing."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+
+from msgspec import Struct
+
+from batchyard.core.errors import explained
+from batchyard.core.states import DONE, State
+from batchyard.core.units import counted
+from batchyard.driver.inherited import finished_work
+from batchyard.journal.history import History, PastAttempt
+from batchyard.journal.lock import boot_id
+from batchyard.runtime.protocol import is_url
+from batchyard.runtime.transfer import log_uploads
+from batchyard.storage.contents import Contents
+from batchyard.storage.temps import Stock
+
+from .moved import MovedInputs
+from .shelves import BucketShelf, FolderShelf, Shelf
+from .spared import needed_elsewhere
+from .targets import transfers_for
+
+_FILES = ("scratch", "outputs", log_uploads.KEPT)
+"""What an attempt's folder holds beside its logs."""
+_COPIES = frozenset({"downloads", "inputs", "runtime"})
+_NOT_OF_A_BACK_END = _COPIES.union(
+    ("attempts", "blobs", "checkpoints", "debug", "images", "jobs", "packages", "partials", "temp")
+)
+
+
+class Kind(StrEnum):
+    ATTEMPTS = "attempts"
+    TEMPS = "temps"
+    OTHER = "other"
+
+
+class Piece(Struct, gc=False):
+    """One thing that can go."""
+
+    kind: Kind
+    shelf: Shelf
+    names: list[str]
+    size: int
+    stock: Stock | None = None
+    job: int = 0
+    """With `stock`: the job whose Temps these are."""
+
+    @property
+    def location(self) -> str:
+        return f"{self.shelf.location}/{self.names[0]}"
+
+
+class Survey:
+    def __init__(self, history: History, has_driver: bool) -> None:
+        self.pieces: list[Piece] = []
+        self.records: list[Piece] = []
+        """What back ends have left, which only they can remove: it may stand for a queue."""
+        self.kept: list[str] = []
+        """What stays that one might expect to go, and why."""
+        self.faults: list[str] = []
+        layout = self._layout = history.layout
+        run = history.last_run()
+        self.jobs = {job.id: job for job in history.every_job()}
+        self.unfinished = run.tally.count(*set(State) - DONE) if run else 0
+        """How many jobs of the last run did not succeed."""
+        reports = (
+            history.reports(run.id, most_failed=self.unfinished) if run and self.unfinished else {}
+        )
+        self._failed = [r for _, r in reports.values() if r.state is State.FAILED and r.key]
+        self._targets = history.every_target()
+        self._contents = Contents(layout.absolute, history.files(boot_id()))
+        self._moved = MovedInputs(layout, self._contents.records[0])
+        self._attempts = {self._name(layout.attempt(a.key)): a for a in history.every_attempt()}
+        self._live_run = run.id if run and has_driver else None
+        started = (a for a in self._attempts.values() if a.status not in ("unstarted", "withdrawn"))
+        self._latest = {*{attempt.job: attempt.key for attempt in started}.values()}
+        self._latest.update(job.record.key for job in self.jobs.values() if job.record)
+        left = history.open_attempts()
+        self._unpublished = {attempt.job for attempt in left}
+        finished = [] if has_driver else finished_work(history, left)
+        outputs = (made for outcome in finished for made in outcome.get("outputs", ()))
+        self._files = [*self._contents.records[0], *(layout.rebased(m[0]) for m in outputs if m)]
+        running = len(left) - len(finished)
+        if has_driver:
+            self.kept.append("temporary files and this run's attempts: the batch is running")
+        elif running:
+            self.kept.append(
+                f"temporary files: the last driver left {counted(running, 'attempt')}; run "
+                "the batch again to collect them, or `batchyard cancel` it"
+            )
+        elif left:
+            self.kept.append(
+                f"what a run needs to collect {counted(len(left), 'finished attempt')}"
+            )
+        for shelf in self._shelves():
+            self.pieces += self._old_attempts(shelf)
+            if not (has_driver or running):
+                self.pieces += self._temps(shelf)
+            if not (has_driver or left):
+                self.pieces += self._others(shelf)
+                for folder in sorted(shelf.folders() - _NOT_OF_A_BACK_END):
+                    if size := sum(shelf.sizes(folder, 0).values()):
+                        self.records.append(Piece(Kind.OTHER, shelf, [folder], size))
+
+    def _name(self, location: str) -> str:
+        return location[len(self._layout.workdir) + 1 :]
+
+    def _shelves(self) -> Iterator[Shelf]:
+        layout = self._layout
+        yield FolderShelf(layout.workdir, self._contents)
+        for prefix in layout.prefixes():
+            try:
+                transfers = transfers_for(layout, prefix, self._targets)
+                yield BucketShelf(prefix, transfers, self._contents)
+            except OSError as error:
+                self.faults.append(f"cannot clean the workdir {explained(error)}")
+
+    def _old_attempts(self, shelf: Shelf) -> Iterator[Piece]:
+        """An attempt that the journal does not know may be anybody's, and stays."""
+        parts = shelf.sizes("attempts", 4)
+        for name, size in shelf.sizes("attempts", 3).items():
+            attempt = self._attempts.get(name)
+            if attempt is None or attempt.status is None or attempt.run == self._live_run:
+                continue
+            names = [name]
+            if attempt.key in self._latest:
+                names = [f"{name}/{part}" for part in _FILES if f"{name}/{part}" in parts]
+                size = sum(parts[each] for each in names)
+            if names and not self._holds_an_input(shelf, attempt):
+                yield Piece(Kind.ATTEMPTS, shelf, names, size)
+
+    def _holds_an_input(self, shelf: Shelf, attempt: PastAttempt) -> bool:
+        if is_url(shelf.location) or not self._moved.may_be_in(attempt):
+            return False
+        folder = self._layout.relative(self._layout.attempt(attempt.key))
+        name = self.jobs[attempt.job].name
+        self.kept.append(f'{folder}: job "{name}" may have moved an input there')
+        return True
+
+    def _temps(self, shelf: Shelf) -> Iterator[Piece]:
+        if not (sizes := shelf.sizes("temp", 2)):
+            return
+        layout = self._layout
+        needed = needed_elsewhere(layout, shelf.location, self._files, self._failed)
+        for job in self.jobs.values():
+            folder = layout.temp(job.name)
+            if (name := self._name(layout.absolute(folder))) not in sizes:
+                continue
+            if job.id in self._unpublished:
+                continue  # They may be partly the new ones.
+            if name in needed:
+                self.kept.append(f'the Temps of "{job.name}": {needed[name]}')
+            elif (stock := shelf.stock(name, folder)).is_spent:
+                continue
+            elif stock.is_edited(shelf.contents, (job.record and job.record.removed) or ()):
+                where = layout.relative(stock.location)
+                self.kept.append(f'the Temps of "{job.name}": they were altered, in {where}')
+            else:
+                yield Piece(Kind.TEMPS, shelf, [name], stock.size, stock, job.id)
+
+    def _others(self, shelf: Shelf) -> Iterator[Piece]:
+        sizes = self._spare_blobs(shelf) | self._spent_checkpoints(shelf)
+        for folder in sorted(_COPIES):
+            sizes |= shelf.sizes(folder, 0)
+        return (Piece(Kind.OTHER, shelf, [name], size) for name, size in sizes.items())
+
+    def _spare_blobs(self, shelf: Shelf) -> dict[str, int]:
+        """A call is stored again when it must run. A result cannot be."""
+        jobs = self.jobs.values()
+        if not is_url(shelf.location) and any(job.state == "failed" for job in jobs):
+            return {}  # `debug` needs the call that failed.
+        results = {job.record.result["digest"] for job in jobs if job.record and job.record.result}
+        blobs = shelf.sizes("blobs", 2).items()
+        return {name: size for name, size in blobs if name.rpartition("/")[2] not in results}
+
+    def _spent_checkpoints(self, shelf: Shelf) -> dict[str, int]:
+        sizes, spent = shelf.sizes("checkpoints", 2), {}
+        for job in self.jobs.values() if sizes else ():
+            name = self._name(self._layout.checkpoints(job.name))
+            if name in sizes and job.state in DONE:
+                spent[name] = sizes[name]
+            elif sizes.get(name):
+                self.kept.append(f'the checkpoint of "{job.name}": it has not finished')
+        return spent

@@ -1,0 +1,57 @@
+"""What an attempt needs on a provider's machine: its files visible, and its outcome doubted."""
+
+from __future__ import annotations
+
+from ..base import files
+from ..base.shared_folder import wait_for
+from ..protocol import is_url
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..protocol.records import Attempt, Outcome
+
+_SIGNAL_LAG = 0.3
+"""A provider signals a job's processes one by one, so the job may die before we hear of it."""
+_BRIEF_LAG = 0.03
+"""For a success that shows no sign of catching signals, as every job pays for the wait."""
+
+
+def _needed(attempt: Attempt) -> list[str]:
+    if "sources" in attempt.get("staging", ()):
+        return []
+    paths = [file[0] for file in (*attempt.get("reads", ()), *attempt.get("files", ()))]
+    paths += [files.blob_path(attempt["call"]["blobs"], key) for key in files.blobs_read(attempt)]
+    return [path for path in paths if not is_url(path)]
+
+
+def unseen(attempt: Attempt, seconds: float) -> str | None:
+    """Why its files cannot be had here, after waiting so long for them."""
+    missing = wait_for(_needed(attempt), seconds)
+    return missing and f'"{missing}" cannot be seen; it must be on a shared file system'
+
+
+def signal_lag(attempt: Attempt, outcome: Outcome) -> float:
+    """For how long after this outcome a signal to the node would show that it was the cause."""
+    if outcome["status"] == "ok":
+        return _SIGNAL_LAG if "trap" in attempt.get("script", "") else _BRIEF_LAG
+    return _SIGNAL_LAG if outcome["status"] == "exit" else 0.0
+
+
+def memory_kills() -> int:
+    """How many processes the kernel has killed in our control group, for lack of memory."""
+    try:
+        with open("/proc/self/cgroup") as file:
+            groups = dict(line.rstrip("\n").split(":", 2)[1:] for line in file)
+        if "memory" in groups:
+            path = f"/sys/fs/cgroup/memory{groups['memory']}/memory.oom_control"
+        else:
+            path = f"/sys/fs/cgroup{groups['']}/memory.events"
+        with open(path) as file:
+            return int(dict(map(str.split, file))["oom_kill"])
+    except (OSError, KeyError, ValueError):
+        return 0
+
+
+def blame_memory(outcome: Outcome) -> None:
+    outcome["status"] = "memory"
+    outcome["message"] = "the kernel killed one of its processes for lack of memory"

@@ -1,0 +1,1 @@
+"""Files, the event loop and errors, which all other parts of the runtime use."""

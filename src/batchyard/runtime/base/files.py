@@ -1,0 +1,188 @@
+"""Digests and stamps of local files and directories, the same for the driver and beside a job.
+
+A digest says what a file holds. A stamp (size, times, inode) only vouches for a known digest.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from hashlib import sha256
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Iterator
+
+    from ..protocol.records import Attempt
+
+SMALL = 256 * 1024
+"""Bytes that an event loop may read without handing the work to a thread."""
+IGNORED = frozenset({"__pycache__", ".batchyard"})
+"""Never part of a directory's contents."""
+DIRECTORY = "dir:"
+"""How a directory's digest begins."""
+
+
+def stamp_of(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def digest_file(path: str, status: os.stat_result) -> str:
+    """The SHA-256 of a file. A device or a pipe is not read."""
+    if not stat.S_ISREG(status.st_mode):
+        return "special"
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        digest = sha256()
+        size = min(status.st_size + 1024, 1 << 20)
+        while chunk := os.read(descriptor, size):
+            digest.update(chunk)
+        return digest.hexdigest()
+    finally:
+        os.close(descriptor)
+
+
+def walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
+    """All below `top`, by relative path in a fixed order.
+
+    Links are followed if they can be, but not to a folder that they lie in.
+    """
+    root = os.stat(top)
+    stack = [("", frozenset({(root.st_dev, root.st_ino)}))]
+    while stack:
+        folder, above = stack.pop()
+        for name in sorted(os.listdir(f"{top}/{folder}")):
+            if name in IGNORED:
+                continue
+            path = f"{top}/{folder}{name}"
+            try:
+                status = os.stat(path)
+            except OSError:
+                status = os.lstat(path)
+            yield folder + name, status
+            if stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in above:
+                if not (os.path.islink(path) and _leads_above(path, top)):
+                    stack.append((f"{folder}{name}/", above | {(status.st_dev, status.st_ino)}))
+
+
+def _leads_above(link: str, top: str) -> bool:
+    return os.path.realpath(top).startswith(os.path.realpath(link).rstrip("/") + "/")
+
+
+def mirror(source: str, target: str, place: Callable[[str, str], object]) -> None:
+    """Make `target` like `source`, with folders of its own and each file put there by `place`."""
+    members = [("", os.stat(source))]
+    if os.path.isdir(source):
+        members += [("/" + name, status) for name, status in walk(source)]
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    for name, status in members:
+        if stat.S_ISDIR(status.st_mode):
+            os.makedirs(target + name, exist_ok=True)
+        elif stat.S_ISREG(status.st_mode) and not os.path.lexists(target + name):
+            place(source + name, target + name)
+
+
+def digest_tree(
+    top: str,
+    file_digest: Callable[[str, os.stat_result], str] = digest_file,
+    only: Collection[str] | None = None,
+) -> str:
+    """With `only`, as if the directory held no other names."""
+    digest = sha256()
+    for name, status in walk(top):
+        if only is not None and name not in only:
+            continue
+        part = "/" if stat.S_ISDIR(status.st_mode) else file_digest(f"{top}/{name}", status)
+        digest.update(os.fsencode(f"{name}\0{part}\0"))
+    return DIRECTORY + digest.hexdigest()
+
+
+def stamp_tree(top: str) -> tuple[str, int]:
+    """A stamp of all that is in a directory, and the time of its latest change in nanoseconds."""
+    digest, latest = sha256(), 0
+    for name, status in walk(top):
+        part = "/" if stat.S_ISDIR(status.st_mode) else stamp_of(status)
+        digest.update(os.fsencode(f"{name}\0{part}\0"))
+        latest = max(latest, status.st_ctime_ns)
+    return digest.hexdigest()[:32], latest
+
+
+def digest_path(path: str) -> str:
+    status = os.stat(path)
+    return digest_tree(path) if stat.S_ISDIR(status.st_mode) else digest_file(path, status)
+
+
+def umask() -> int:
+    """This process's umask. For an instant, files that other threads create are private."""
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def make_writable(path: str) -> int:
+    """Give the owner of a file or folder full use of it. Returns the mode that it had."""
+    mode = os.lstat(path).st_mode
+    wanted = stat.S_IRWXU if stat.S_ISDIR(mode) else stat.S_IRUSR | stat.S_IWUSR
+    if mode & wanted != wanted:
+        os.chmod(path, stat.S_IMODE(mode) | wanted)
+    return stat.S_IMODE(mode)
+
+
+class Writable:
+    """Within a `with`, a read-only folder can be changed."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def __enter__(self) -> None:
+        self._mode = make_writable(self._folder)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(self._folder, self._mode)
+
+
+def remove(path: str) -> None:
+    """Remove a file or a whole folder, read-only parts too. It need not exist."""
+    try:
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
+            return
+    except FileNotFoundError:
+        return
+    import shutil
+
+    try:
+        shutil.rmtree(path, ignore_errors=True)
+        if os.path.lexists(path):
+            make_writable(path)
+            for folder, names, _ in os.walk(path):
+                for name in names:
+                    make_writable(f"{folder}/{name}")
+            shutil.rmtree(path)
+    except RecursionError:
+        raise OSError(0, "Folders are nested too deeply", path) from None
+
+
+def write_whole(path: str, data: bytes) -> None:
+    """Write a file that others see whole or not at all."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    partial = f"{path}.{os.urandom(4).hex()}"
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    except OSError:
+        remove(partial)
+        raise
+
+
+def blob_path(blobs: str, key: str) -> str:
+    return f"{blobs}/{key[:2]}/{key}"
+
+
+def blobs_read(attempt: Attempt) -> set[str]:
+    """The keys of those that its call reads. Without an image, shared values are not among them."""
+    if not (call := attempt.get("call")):
+        return set()
+    results = [r["digest"] for r in call.get("results", ()) if r and "data" not in r]
+    return {call["function"], *attempt.get("provisions", {}).get("blobs", ()), *results}

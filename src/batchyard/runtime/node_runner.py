@@ -1,0 +1,104 @@
+"""Runs one attempt, or one pulling worker, on a machine that a provider has given it."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import os
+import time
+
+from . import protocol
+from .attempt.folders import Folders
+from .attempt.on_node import blame_memory, memory_kills, signal_lag, unseen
+from .attempt.runner import Runner
+from .base import files
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .pool.access import Access
+    from .protocol.records import Attempt, Outcome
+
+    _Reach = Callable[[Attempt], Access]
+
+
+class NodeRunner:
+    """The process that a provider starts and signals.
+
+    It must be made on the main thread of a process that has no other children.
+    """
+
+    def __init__(self, work: str, orders: dict[str, Any]) -> None:
+        """`orders` has `grace` and `file_wait` in seconds, and may have `gpus` and `scratch`."""
+        self._work, self._orders = work, orders
+        self._terminated = False
+        _signal.signal(_signal.SIGTERM, self._terminate)
+        _signal.signal(_signal.SIGINT, self._terminate)
+
+    def _terminate(self, signal: int, frame: object) -> None:
+        self._terminated = True
+
+    def run(self, attempt: Attempt, reach: _Reach | None = None) -> Outcome:
+        """`reach` is for a worker whose pool is not in a folder that it can see."""
+        scratch, base = f"{self._work}/job", ""
+        problem = None
+        if written := self._orders.get("scratch"):
+            base = os.path.expandvars(written)
+            scratch = f"{base}/batchyard-{attempt['key']}"
+            if "$" in base or not os.path.isabs(base):
+                problem = f'the setting scratch is "{base}", which is not an absolute path'
+        if problem := unseen(attempt, self._orders["file_wait"]) or problem:
+            message = f"on node {os.uname().nodename}, {problem}"
+            return protocol.outcome(attempt["key"], "setup", message)
+        # The provider has chosen the GPUs: it names them, or it hides all others.
+        if granted := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            attempt["devices"] = granted.split(",")
+        elif gpus := self._orders.get("gpus"):
+            attempt["devices"] = list(map(str, range(gpus)))
+        # After an error here the runner meets the same, and makes an outcome of it.
+        with contextlib.suppress(OSError):
+            os.makedirs(scratch, mode=0o700 if written else 0o777)
+        try:
+            if "pull" in attempt:
+                return self._pull(attempt, Folders(scratch, base), reach)
+            return self._execute(attempt, Folders(scratch, base))
+        finally:
+            os.chdir("/")
+            if os.path.isdir(scratch):
+                files.remove(scratch)
+
+    def _pull(self, attempt: Attempt, folders: Folders, reach: _Reach | None) -> Outcome:
+        from .pool.access import FolderAccess
+        from .pool.worker import PoolWorker
+
+        wait = self._orders["file_wait"]
+        access = reach(attempt) if reach else FolderAccess(wait, attempt)
+        grace = self._orders["grace"]
+        return PoolWorker(attempt, access, folders, grace, lambda: self._terminated).run()
+
+    def _await_signal(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._terminated and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _execute(self, attempt: Attempt, folders: Folders) -> Outcome:
+        kills = memory_kills()
+        runner = Runner(folders, 0, 0, 1, self._orders["grace"], {})
+        runner.queue.append(attempt)
+        runner.start_what_fits()
+        while runner.running:
+            if self._terminated:
+                runner.cancel([attempt["key"]], force=False, status="lost")
+            runner.turn(60)
+        runner.launcher.close()
+        outcome: Outcome = next(r for r in runner.reports if "status" in r)  # type: ignore[assignment]
+        if outcome["status"] == "exit" and memory_kills() > kills:
+            blame_memory(outcome)
+        self._await_signal(signal_lag(attempt, outcome))
+        # Even a success is not believed: a job may catch TERM, and exit 0 with half an output.
+        if self._terminated and outcome["status"] != "timeout":
+            outcome.pop("exit_code", None)
+            outcome["status"], outcome["message"] = "lost", "its node was told to stop it"
+        return outcome

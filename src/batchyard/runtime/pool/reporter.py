@@ -1,0 +1,91 @@
+"""Writes a worker's reports, many attempts to one. Each of them renews the worker's lease."""
+
+from __future__ import annotations
+
+import json
+import time
+from functools import partial
+
+from .. import protocol
+from ..protocol.pools import ORDERS, reports_folder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..base.loop import Loop
+    from ..protocol.pools import Report
+    from ..protocol.records import Attempt, Outcome, Start
+    from .access import Access
+
+_RENEWALS_PER_LEASE = 6
+
+
+class Reporter:
+    def __init__(self, loop: Loop, access: Access, worker: str, lease: float) -> None:
+        self.number = 0
+        """Of the first report that is not yet written."""
+        self.renewed = time.monotonic()
+        """When the last report that arrived set out."""
+        self.trouble = ""
+        self.next: Report = protocol.versioned(took=[], news=[])
+        self._loop, self._access, self._worker = loop, access, worker
+        self._beat = lease / _RENEWALS_PER_LEASE
+        self._unconcluded: list[tuple[Attempt, Outcome]] = []
+        self._unwritten: tuple[Report, list[tuple[Attempt, Outcome]]] | None = None
+        self._is_busy, self._is_due = False, True
+        self._tried = float("-inf")
+
+    def took(self, ticket: str) -> None:
+        self.next["took"].append(ticket)
+
+    def add(self, news: Start | Outcome, prepared: Attempt | None = None) -> None:
+        self.next["news"].append(news)
+        if prepared:
+            self._unconcluded.append((prepared, news))  # type: ignore[arg-type]
+
+    def leaving(self) -> None:
+        self.next["is_leaving"] = True
+        self._is_due = True
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._unwritten or self._is_due or self.next["news"] or self.next["took"])
+
+    @property
+    def due(self) -> float:
+        """When the next report can set out."""
+        pause = self._access.gap * (10 if self.trouble else 1)
+        pause = pause if self.is_behind else self._beat
+        return float("inf") if self._is_busy else self._tried + pause
+
+    def step(self, now: float) -> None:
+        if now < self.due:
+            return
+        # One that failed may have arrived, so it is written again just as it was.
+        if not self._unwritten:
+            self._unwritten, self._unconcluded = (self.next, self._unconcluded), []
+            self.next, self._is_due = self.next | {"took": [], "news": []}, False
+        self._is_busy, self._tried = True, now
+        self._loop.offload(partial(self._write, *self._unwritten), self._written, urgent=True)
+
+    def _write(self, report: Report, unconcluded: list[tuple[Attempt, Outcome]]) -> bool:
+        """Returns whether it was worth writing."""
+        if report.get("is_leaving") and not (report["news"] or report["took"]):
+            # A closed pool is being removed, and a report of leaving would outlast it.
+            orders = self._access.read(ORDERS)
+            if orders is None or json.loads(orders)["is_closed"]:
+                return False
+        while unconcluded:
+            self._access.conclude(*unconcluded[-1])
+            unconcluded.pop()
+        # A file name that is not UTF-8 has no form in JSON.
+        text = json.dumps(report, ensure_ascii=False, check_circular=False)
+        name = f"{reports_folder(self._worker, self.number)}/{self.number}"
+        self._access.write(name, text.encode(errors="replace"))
+        return True
+
+    def _written(self, result: bool | OSError) -> None:
+        error = result if isinstance(result, OSError) else None
+        self._is_busy, self.trouble = False, str(error or "")
+        if not error:
+            self._unwritten, self.renewed = None, self._tried
+            self.number += bool(result)

@@ -1,0 +1,191 @@
+"""The life of a pulling worker: it runs what its intake claims, obeys its orders, and leaves."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+from heapq import heappop, heappush
+
+from .. import protocol
+from ..attempt import on_node
+from ..attempt.runner import Runner
+from ..protocol.pools import ORDERS, TIME_LEFT, Dismissed
+from . import queues
+from .intake import Intake
+from .reporter import Reporter
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..attempt.folders import Folders
+    from ..protocol.pools import Orders
+    from ..protocol.records import Attempt, Outcome, Status
+    from .access import Access
+
+_LONGEST_IN_LINE = 5.0
+"""After that, an attempt that has not started goes back to the driver, for another worker."""
+_TICK, _LEAST_TICK = 0.25, 0.02
+
+
+def seconds_in(text: str) -> float:
+    """
+    >>> seconds_in("1-02:00:05"), seconds_in("4:59"), seconds_in("UNLIMITED")
+    (93605, 299, 0)
+    """
+    parts = text.replace("-", ":").split(":")[::-1]
+    if not all(map(str.isdecimal, parts)):
+        return 0
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
+class PoolWorker:
+    """It must be made on the main thread of a process that has no other children."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        access: Access,
+        folders: Folders,
+        grace: float,
+        is_terminated: Callable[[], bool],
+    ) -> None:
+        """`attempt` is the worker's own, as its provider ran it."""
+        pull = self._pull = attempt["pull"]
+        self.key, self.began = attempt["key"], time.monotonic()
+        limits = (seconds_in(os.environ.pop(TIME_LEFT, "")), attempt.get("time", 0))
+        self.life = min(filter(None, limits), default=0)
+        cpu, memory = attempt["cpu"], attempt.get("memory") or sys.maxsize
+        self.runner = Runner(folders, cpu, memory, max(cpu // 10, 1), grace, {})
+        self.reporter = Reporter(self.runner.loop, access, self.key, pull["lease"])
+        if self.life:
+            self.reporter.next["life"] = self.life
+        self.is_leaving = False
+        self._access, self._is_terminated = access, is_terminated
+        self._devices = attempt.get("devices")
+        self._intake = Intake(self, access, queues.connect(pull["queue"]), attempt)
+        self._outcome = protocol.outcome(self.key)
+        self._attempts: dict[str, tuple[Attempt, float, int]] = {}
+        """Those that the runner has, since when, and how many memory kills came before."""
+        self._kills_explained = 0
+        self._doubted: list[tuple[float, str, Outcome, Attempt]] = []
+        """A heap of outcomes that a signal to this worker would still overturn."""
+        self._cancelled: dict[str, bool] = {}
+        self._orders_due: float | None = 0.0
+        self._is_stopped = self._pool_is_gone = False
+
+    def leave(self, why: str, status: Status = "ok") -> None:
+        """Take nothing more. What it has is finished first."""
+        if self._outcome["status"] == "ok" and not (self.is_leaving and status == "ok"):
+            self._outcome["status"], self._outcome["message"] = status, why
+        if not self.is_leaving:
+            self.is_leaving = True
+            self.reporter.leaving()
+
+    def _stop(self, why: str) -> None:
+        self._is_stopped = True
+        self._doubted.clear()
+        self.leave(why, "lost")
+        self.runner.drop()
+        self.runner.cancel(list(self.runner.running), force=False, status="lost")
+
+    def line_up(self, attempts: list[Attempt]) -> None:
+        now, kills = time.monotonic(), on_node.memory_kills()
+        for attempt in attempts:
+            self._attempts[attempt["key"]] = (attempt, now, kills)
+            if self._devices:
+                attempt["devices"] = self._devices
+        self.runner.queue += attempts
+        if self._is_stopped:
+            self.runner.drop()
+        elif self._cancelled:
+            self.runner.drop(self._cancelled)
+
+    def _obey(self, data: bytes | OSError | None) -> None:
+        self._orders_due = time.monotonic() + 4 * self._access.gap
+        if data is None:
+            self._pool_is_gone = True
+        elif isinstance(data, bytes):
+            orders: Orders = json.loads(data)
+            if orders["is_closed"] or self.key in orders["leave"] or protocol.is_newer(orders):
+                self.leave("it was no longer needed")
+            for force in (False, True):
+                news = orders["cancel"].items() - self._cancelled.items()
+                if keys := [key for key, at_once in news if at_once is force]:
+                    self.runner.cancel(keys, force)
+            self._cancelled = orders["cancel"]
+
+    def _explain(self, failure: Outcome, earlier_kills: int) -> None:
+        """Jobs share a control group, so each of its memory kills goes to the next that fails."""
+        explained = max(earlier_kills, self._kills_explained)
+        if on_node.memory_kills() > explained:
+            self._kills_explained = explained + 1
+            on_node.blame_memory(failure)
+
+    def _pass_on(self, now: float) -> None:
+        for report in self.runner.reports:
+            if "status" not in report:
+                report.pop("pid", None)
+                self.reporter.add(report)
+                continue
+            outcome: Outcome = report  # type: ignore[assignment]
+            attempt, _, kills = self._attempts.pop(outcome["key"])
+            if outcome["status"] in ("exit", "memory"):
+                self._explain(outcome, kills)
+            self._intake.ended(attempt, outcome.get("seconds"), now)
+            lag = on_node.signal_lag(attempt, outcome)
+            # The driver explains the others, once the provider has said why the worker ended.
+            if not (self._is_stopped and (lag or outcome["status"] == "lost")):
+                heappush(self._doubted, (now + lag, outcome["key"], outcome, attempt))
+        self.runner.reports.clear()
+        while self._doubted and self._doubted[0][0] <= now:
+            self.reporter.add(*heappop(self._doubted)[2:])
+
+    def _step(self, now: float) -> None:
+        runner, reporter = self.runner, self.reporter
+        has_lease = now < reporter.renewed + self._pull["lease"]
+        if not self._is_stopped and (self._is_terminated() or self._pool_is_gone or not has_lease):
+            cause = f"it could not renew its lease{reporter.trouble and ': ' + reporter.trouble}"
+            self._stop("its node was told to stop it" if has_lease else cause)
+        if runner.queue and now > self._attempts[runner.queue[0]["key"]][1] + _LONGEST_IN_LINE:
+            runner.drop()
+        self._pass_on(now)
+        runner.start_what_fits()
+        self._intake.step(now)
+        # Its first report tells the driver that it has all that it needs.
+        if self._intake.has_answered and not self._pool_is_gone:
+            reporter.step(now)
+        elif not self._is_stopped:
+            reporter.renewed = now
+        if self._orders_due is not None and now >= self._orders_due:
+            self._orders_due = None
+            runner.loop.offload(lambda: self._access.read(ORDERS), self._obey, urgent=True)
+
+    def _is_over(self, now: float) -> bool:
+        if not self.is_leaving or self._attempts or self._doubted:
+            return False
+        if self._pool_is_gone or now > self.reporter.renewed + self._pull["lease"]:
+            return True
+        if self._intake.claiming and not self._is_stopped:
+            return False
+        return not (self._intake.has_answered and self.reporter.is_behind)
+
+    def run(self) -> Outcome:
+        """Raises `Dismissed` if its pool was removed, or is about to be."""
+        runner, now = self.runner, time.monotonic()
+        while True:
+            self._step(now)
+            if self._is_over(now):
+                break
+            due = min(self.reporter.due, self._doubted[0][0] if self._doubted else now + _TICK)
+            runner.turn(0 if runner.reports else min(max(due - now, _LEAST_TICK), _TICK))
+            now = time.monotonic()
+        runner.launcher.close()
+        with contextlib.suppress(OSError):
+            data = None if self._pool_is_gone else self._access.read(ORDERS)
+            if data is None or (self._is_stopped and json.loads(data)["is_closed"]):
+                raise Dismissed
+        return self._outcome

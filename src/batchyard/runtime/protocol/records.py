@@ -1,0 +1,256 @@
+"""What an attempt is told and what it reports: JSON, the same on every back end.
+
+A location is a URL, or an absolute path for a file that the machine can see. A key whose value
+would be the default is left out. The runtime imports this module for type checking only.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class Keyed(TypedDict):
+    """A dict, whose keys may be numbers."""
+
+    keys: list[str | int]
+    items: list[str | None]
+
+
+Value = str | list[str | None] | Keyed | None
+
+
+class Result(TypedDict):
+    """A pickled return value: in base64 if it is small, else the blob named by its digest."""
+
+    digest: str
+    data: NotRequired[str]
+
+
+class Call(TypedDict):
+    function: str
+    """The key of a blob."""
+    arguments: str
+    """A pickle, in base64."""
+    results: NotRequired[list[Result | None]]
+    initializer: NotRequired[tuple[str, str]]
+    """The `function` and `arguments` of a call that each process makes once, before any other."""
+    blobs: str
+    root: str
+    python: str
+    version: str
+
+
+class Mount(TypedDict):
+    source: str
+    name: NotRequired[str]
+    """The variable that says where it is."""
+    path: NotRequired[str]
+    """In the container."""
+    read_only: NotRequired[bool]
+    cwd: NotRequired[str]
+    """The job starts in this mount, at this relative path."""
+
+
+class Provisions(TypedDict, total=False):
+    """What `supervisor` gets for an attempt, on the machine that runs it."""
+
+    image: str
+    cwd: str
+    """A folder of the image."""
+    engines: list[str]
+    """To try, in this order."""
+    engine_args: list[str]
+    ports: list[str]
+    confined: bool
+    """Whether the provider holds the attempt to its cores and memory."""
+    images: str
+    """The folder for Apptainer's."""
+    requirements: list[str]
+    packages: str
+    """The folder to install them under."""
+    cloudpickle: str
+    """The folder of the driver's."""
+    blobs: list[str]
+    """The keys of all that a call reads, but for other jobs' results."""
+    mounts: list[Mount]
+    secrets: dict[str, str]
+    """For each variable or path, a reference. A value is never in an attempt."""
+    placed: str
+    """Where a provider has started the image and made the mounts: "" if this is its container,
+    else the folder in which to meet that."""
+
+
+class Staging(TypedDict):
+    """What an attempt with URLs among its `reads`, `files` or `checkpoint` needs to move them."""
+
+    buckets: NotRequired[dict[str, dict[str, object]]]
+    """Their settings. No credential is among them."""
+    libraries: NotRequired[list[str]]
+    """Folders in which to look for the SDKs."""
+    cache: NotRequired[str]
+    """A folder for downloads, which attempts share. The driver empties it."""
+    outputs: NotRequired[list[str | None]]
+    """For each of `makes`: the private URL to upload it to, if any."""
+    logs: NotRequired[str]
+    """The URL to copy its logs to."""
+    interval: NotRequired[float]
+    """Seconds between syncs of its checkpoint."""
+    sources: NotRequired[dict[str, str]]
+    """Only on a machine that cannot see the driver's files or another cloud's: a copy of each."""
+    blobs: NotRequired[str]
+    """On such a machine, the URL of the blobs that its call reads and makes."""
+
+
+class Orders(TypedDict):
+    """What the elements of an array are told, where its folder is in a bucket."""
+
+    array: str
+    runtime: str
+    """The URL of the archive that holds it."""
+    bucket: dict[str, object]
+    """The settings of the workdir's."""
+    index: str
+    """The variable in which the provider gives the index."""
+    volume: str
+    """The folder to work in, which a stager shares with its job."""
+    grace: float
+    start_wait: float
+    gpus: NotRequired[int]
+    cancel_gap: NotRequired[float]
+    """Seconds between looks for a marker, where the provider cannot cancel one element."""
+    exit_zero: NotRequired[bool]
+    """Hide a job's failure from the provider, which would hold it against the others."""
+
+
+class Pull(TypedDict):
+    """Makes an attempt a worker, which runs others within its `cpu`, `memory` and `time`."""
+
+    pool: str
+    """The location of the folder that `pulling.records` describes."""
+    queue: dict[str, Any]
+    """An address for `queues.connect`."""
+    idle: float
+    """After so many seconds without work it leaves."""
+    lease: float
+    """After so many without a report that arrived, its attempts are no longer its own."""
+
+
+class Attempt(TypedDict):
+    format: int
+    key: str
+    job: str
+    folder: str
+    """For its logs and, after a failure, its files. It is made only if there is something."""
+    retry: NotRequired[int]
+    """How many of the job's own failures came before it."""
+    home: NotRequired[str]
+    """How the paths of its scratch and output folders begin: the same in each attempt of a job."""
+    after_void: NotRequired[bool]
+    """Whether the attempt before it was void, as an input had changed."""
+    script: NotRequired[str]
+    call: NotRequired[Call]
+    inputs: NotRequired[dict[str, Value]]
+    params: NotRequired[dict[str, Value]]
+    outputs: NotRequired[dict[str, Value]]
+    """Paths relative to a private folder of the runtime's choosing."""
+    reads: NotRequired[list[tuple[str, str, str]]]
+    """Each single input: location, stamp and digest."""
+    files: NotRequired[list[tuple[str, str, str]]]
+    """What to copy to the scratch folder: location, relative path and digest."""
+    makes: NotRequired[list[tuple[str, bool | None, bool]]]
+    """Each single output: relative path, whether a directory (None: either), whether optional."""
+    cpu: int
+    """In thousandths."""
+    memory: NotRequired[int]
+    devices: NotRequired[list[str]]
+    time: NotRequired[float]
+    env: NotRequired[dict[str, str]]
+    setup: NotRequired[str]
+    shell: NotRequired[str]
+    strict: NotRequired[bool]
+    stage_in: NotRequired[str]
+    isolate: NotRequired[bool]
+    """Whether its call gets a process of its own."""
+    cwd: NotRequired[str]
+    checkpoint: NotRequired[str]
+    provisions: NotRequired[Provisions]
+    staging: NotRequired[Staging]
+    pull: NotRequired[Pull]
+
+
+Status = Literal[
+    "ok",
+    "exit",
+    "timeout",
+    "memory",
+    "missing-output",
+    "setup",
+    "preempted",
+    "lost",
+    "cancelled",
+    "killed",  # cancelled, but not by a driver
+    "void",  # an input changed under it
+    "unstarted",
+    "withdrawn",  # by its future, before it was submitted
+]
+
+
+class Outcome(TypedDict):
+    format: int
+    key: str
+    status: Status
+    started: NotRequired[float]
+    seconds: NotRequired[float]
+    cpu_seconds: NotRequired[float]
+    peak_memory: NotRequired[int]
+    granted: NotRequired[dict[str, object]]
+    """To its container: `engine`, `image` as the engine knows it, `cpu`, `memory` and `devices`."""
+    outputs: NotRequired[list[tuple[str, str] | None]]
+    """For each of `makes`: location and digest."""
+    private: NotRequired[str]
+    """The folder of those outputs. Removing it frees its path for the job's next attempt."""
+    stamps: NotRequired[dict[str, str]]
+    """For each of those locations that is a URL, what vouches for the digest."""
+    result: NotRequired[Result]
+    strays: NotRequired[dict[str, str]]
+    """Digests of the user's source files that a function imported from outside its snapshot."""
+    packages: NotRequired[dict[str, str]]
+    """The version of each installed distribution that a function imported."""
+    warnings: NotRequired[list[str]]
+    """Sentences about the job, which the driver shows after its name."""
+    unloadable: NotRequired[int]
+    """Which of its call's `results` could not be loaded."""
+    left: NotRequired[str]
+    """The name of a file that a function made in its scratch folder, and left there."""
+    logged: NotRequired[bool]
+    """Whether it printed anything."""
+    exit_code: NotRequired[int]
+    message: NotRequired[str]
+    stderr: NotRequired[str]
+    """The start and the end of it."""
+    exception: NotRequired[str]
+    """A pickle, in base64."""
+    traceback: NotRequired[str]
+    provisional: NotRequired[bool]
+    """Whether the provider may know better why it failed."""
+    lacks_program: NotRequired[bool]
+    """Only within the driver: its container did not find the command that starts our runtime."""
+    traces: NotRequired[list[str]]
+    """The names of what was copied to its `staging`'s `logs`."""
+
+
+class Wait(TypedDict):
+    """Says why an attempt has not started, in its provider's words."""
+
+    key: str
+    reason: str
+
+
+class Start(TypedDict):
+    """Says that an attempt is running. A short attempt reports only its outcome."""
+
+    key: str
+    started: float
+    pid: NotRequired[int]
+    ticks: NotRequired[int]
+    """The process began no later than this, which tells it from a later one with its id."""
+    moved: NotRequired[tuple[int, int]]
+    """While it stages in or out: so many bytes of so many."""

@@ -1,0 +1,1 @@
+"""The interpreters that make Python calls: warm, forked or new."""

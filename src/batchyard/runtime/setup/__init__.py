@@ -1,0 +1,1 @@
+"""What a supervisor gathers before a job starts: requirements, mounts and secrets."""

@@ -1,0 +1,61 @@
+"""Copies what an attempt leaves for people to read to its place in a bucket workdir."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import zipfile
+
+from ..filesystems.base import FileInfo
+from ..protocol import SPEC
+from .objects import Objects
+from .transfers import Transfers
+
+LOGS = ("stdout", "stderr", "script")
+KEPT = "kept.zip"
+"""The files of a failed attempt whose machine is about to go."""
+_MOST_KEPT = 64 << 20
+_MOST_KEPT_FILES = 2000
+_GAP = 10.0
+_GAP_PER_BYTE = 1e-6
+
+
+class LogUploads:
+    """Calls block. A failure costs a copy, never the job."""
+
+    def __init__(self, folder: str, url: str) -> None:
+        self._folder, self._url = folder, url
+        self.copies: dict[str, FileInfo] = {}
+
+    @property
+    def gap(self) -> float:
+        """Seconds until the next copy while it runs. An object can only be sent whole."""
+        return _GAP + _GAP_PER_BYTE * sum(copy.size for copy in self.copies.values())
+
+    def copy(self, transfers: Transfers, names: tuple[str, ...] = LOGS) -> None:
+        with contextlib.suppress(OSError):
+            for name in names:
+                file, before = transfers.stat(f"{self._folder}/{name}"), self.copies.get(name)
+                if file and not (before and before.size == file.size):
+                    url = f"{self._url}/{name}"
+                    self.copies[name] = Objects(transfers).replace(file, url, before)
+
+    def keep(self, transfers: Transfers) -> None:
+        """The smallest of its files, as many as fit."""
+        self.copy(transfers, (SPEC,))
+        with contextlib.suppress(OSError, ValueError):
+            found = [
+                (status.st_size, path)
+                for top in ("outputs", "scratch")
+                for folder, _, names in os.walk(f"{self._folder}/{top}")
+                for path in (f"{folder}/{name}" for name in names)
+                if stat.S_ISREG((status := os.lstat(path)).st_mode)
+            ]
+            room = _MOST_KEPT
+            with zipfile.ZipFile(f"{self._folder}/{KEPT}", "w", strict_timestamps=False) as archive:
+                for size, path in sorted(found)[:_MOST_KEPT_FILES]:
+                    if (room := room - size) >= 0:
+                        archive.write(path, os.path.relpath(path, self._folder))
+            if found:
+                self.copy(transfers, (KEPT,))
