@@ -10,7 +10,7 @@ from batchyard import Batch, InvalidInput
 from batchyard.backends.abilities import DEFAULT_IMAGE
 from batchyard.backends.aws_batch import sizes
 from batchyard.backends.aws_batch.backend import AwsBatchBackend
-from batchyard.backends.remote.bundle import boot_program
+from batchyard.backends.remote.shipping.bundle import boot_program
 from testbeds.aws import rules
 from testbeds.aws.endpoint import validate
 

@@ -13,7 +13,7 @@ from batchyard.backends.abilities import DEFAULT_IMAGE
 from batchyard.backends.base import Context, Submission
 from batchyard.backends.google_batch import names, raw
 from batchyard.backends.google_batch.backend import GoogleBackend
-from batchyard.backends.remote import bundle
+from batchyard.backends.remote.shipping import bundle
 from batchyard.core.options import Options
 from batchyard.journal.layout import Layout
 from testbeds.google_batch import rules

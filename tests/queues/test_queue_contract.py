@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batchyard.backends.remote import bundle
+from batchyard.backends.remote.shipping import bundle
 from batchyard.runtime.pool.queues import MOST_AT_ONCE, connect
 from support import REPOSITORY, wait_for
 

@@ -8,7 +8,7 @@ import pytest
 
 from batchyard.backends.base import Context, Submission
 from batchyard.backends.remote.backend import RemoteBackend
-from batchyard.backends.remote.pace import Lane
+from batchyard.backends.remote.calls import Lane
 from batchyard.backends.remote.provider import (
     Full,
     Limits,

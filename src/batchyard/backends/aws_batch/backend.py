@@ -10,6 +10,7 @@ from msgspec import json
 from batchyard.backends.abilities import Abilities
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.logs import Printed
+from batchyard.backends.remote.arrays.records import folder_of
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.cloud import CloudProvider
 from batchyard.backends.remote.pools.queues.sqs import SqsQueue
@@ -22,7 +23,6 @@ from batchyard.backends.remote.provider import (
     Unanswered,
     Unavailable,
 )
-from batchyard.backends.remote.records import folder_of
 from batchyard.core.arrays import chunks
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from batchyard.backends.remote.bucket import Bucket
 from batchyard.backends.remote.provider import Trouble
+from batchyard.backends.remote.shipping.bucket import Bucket
 from batchyard.core.errors import BatchyardError, explained
 
 from .client import Client

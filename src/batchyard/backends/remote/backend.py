@@ -21,16 +21,16 @@ from batchyard.runtime.protocol import token_of
 from batchyard.runtime.protocol.pools import POOLS
 from batchyard.runtime.protocol.records import Outcome, Start, Wait
 
+from .arrays.records import Found, Records, Stored, Wanted
+from .arrays.sender import Sender
+from .arrays.tracker import Element, Tracker
+from .calls import Lane, grown
 from .fallback import Fallback
-from .loading import Loading
-from .pace import Lane, grown
 from .provider import Provider, Sent, Sighting, Trouble
-from .records import Found, Records, Stored, Wanted
-from .sender import Sender
-from .tracker import Element, Tracker
+from .shipping.backend import Loading
 
 if TYPE_CHECKING:
-    from .pools.manager import Pools
+    from .pools.backend import Pools
 
 _LONGEST_LOOK_GAP = 5.0
 _TELL_OF_WAIT_AFTER = 10.0
@@ -78,7 +78,7 @@ class RemoteBackend(Backend):
         self._pools = self._make_pools() if settings.workers else None
 
     def _make_pools(self) -> "Pools":
-        from .pools.manager import Direct, Pools
+        from .pools.backend import Direct, Pools
 
         direct = Direct(
             self._loading.add, self._send, self._cancel, self._find, self._abandon, self._tell

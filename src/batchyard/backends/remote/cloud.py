@@ -21,10 +21,10 @@ from batchyard.runtime.containers.sidecar_folder import waiting_command
 from batchyard.runtime.protocol.records import Orders
 from batchyard.runtime.setup.secrets import secret_variable
 
-from . import bundle
-from .bucket import Bucket
+from .arrays.records import Records
 from .provider import Array, Provider, RemoteSettings, Sent
-from .records import Records
+from .shipping import bundle
+from .shipping.bucket import Bucket
 
 _CANCEL_GAP = 10.0
 

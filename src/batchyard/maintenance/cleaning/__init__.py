@@ -13,9 +13,9 @@ from batchyard.journal.writer import Journal
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.moving import Partials
 
-from .shelves import Shelf
 from .survey import Piece, Survey
 from .targets import sweep
+from .views import Shelf
 
 
 def survey(layout: Layout) -> Survey:

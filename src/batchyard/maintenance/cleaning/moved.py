@@ -11,7 +11,7 @@ from batchyard.journal.layout import Layout
 from batchyard.runtime.base import files
 from batchyard.runtime.protocol import is_url
 
-from .shelves import files_below
+from .views import files_below
 
 _CLOCK_SLACK = 60.0
 """Seconds by which a file server's clock may be behind ours."""

@@ -17,9 +17,9 @@ from batchyard.storage.contents import Contents
 from batchyard.storage.temps import Stock
 
 from .moved import MovedInputs
-from .shelves import BucketShelf, FolderShelf, Shelf
 from .spared import needed_elsewhere
 from .targets import transfers_for
+from .views import BucketShelf, FolderShelf, Shelf
 
 _FILES = ("scratch", "outputs", log_uploads.KEPT)
 """What an attempt's folder holds beside its logs."""

@@ -19,9 +19,9 @@ from batchyard.runtime import protocol
 from batchyard.runtime.protocol.pools import IDLE, Orders, Ticket
 from batchyard.runtime.protocol.records import Attempt, Outcome, Start, Status, Wait
 
-from .crew import NEVER, Crew, Worker
 from .records import Claim, News, StoredPool, sent_name
 from .sizing import Size, places
+from .workers import NEVER, Crew, Worker
 
 MOST_STRIKES = 2
 """A job that was lost with so many workers may be what ends them, and goes out directly."""

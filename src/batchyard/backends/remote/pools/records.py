@@ -21,7 +21,7 @@ from batchyard.runtime.protocol.pools import (
 )
 from batchyard.runtime.protocol.records import Attempt, Outcome
 
-from ..records import Records
+from ..arrays.records import Records
 from ..workdir import Workdir
 
 _MOST_REPORTS = 1000

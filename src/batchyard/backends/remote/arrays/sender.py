@@ -15,8 +15,8 @@ from batchyard.runtime.filesystems.base import Transient
 from batchyard.runtime.protocol import key_of, token_of
 from batchyard.runtime.protocol.records import Status
 
-from .pace import Lane
-from .provider import Array, Full, Limits, Provider, Refused, Unanswered
+from ..calls import Lane
+from ..provider import Array, Full, Limits, Provider, Refused, Unanswered
 from .records import Records, folder_of
 from .tracker import Element, Tracked, Tracker
 

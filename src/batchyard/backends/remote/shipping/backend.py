@@ -12,8 +12,8 @@ from batchyard.runtime.base.errors import FailAttempt
 from batchyard.runtime.filesystems.base import Stopped, Transient
 from batchyard.runtime.protocol.records import Attempt, Status
 
-from .pace import Lane
-from .workdir import Workdir
+from ..calls import Lane
+from ..workdir import Workdir
 
 _HEAVY = 64 << 20
 _HEAVY_AT_ONCE = 4

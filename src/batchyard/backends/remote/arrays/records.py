@@ -12,7 +12,7 @@ from batchyard.runtime.protocol import arrays, token_of
 from batchyard.runtime.protocol.pools import POOLS
 from batchyard.runtime.protocol.records import Attempt, Outcome
 
-from .workdir import Workdir
+from ..workdir import Workdir
 
 _LOG_TAIL = 4096
 

@@ -10,11 +10,11 @@ from batchyard.core.units import parse_duration
 from batchyard.runtime.protocol.pools import Orders
 from batchyard.runtime.protocol.records import Attempt
 
-from ..pace import Lane, grown
+from ..calls import Lane, grown
 from ..provider import Provider
-from .crew import NEVER, Worker
 from .pool import Pool
 from .records import Claim, News, PoolRecords
+from .workers import NEVER, Worker
 
 _LONGEST_LOOK_GAP = 5.0
 

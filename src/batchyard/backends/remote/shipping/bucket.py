@@ -18,7 +18,7 @@ from batchyard.runtime.transfer import log_uploads
 from batchyard.runtime.transfer.objects import Objects
 from batchyard.runtime.transfer.transfers import Transfers
 
-from .shipping import Shipper, for_jobs
+from .uploads import Shipper, for_jobs
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

@@ -12,7 +12,7 @@ from msgspec import Struct
 from batchyard.runtime import protocol
 from batchyard.runtime.protocol.records import Outcome, Start, Status, Wait
 
-from .provider import Sent, Sighting
+from ..provider import Sent, Sighting
 from .records import Found, Stored, Wanted
 
 _CANCEL_AGAIN_AFTER = 10.0

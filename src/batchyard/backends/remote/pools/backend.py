@@ -20,14 +20,14 @@ from batchyard.runtime.protocol import key_of, token_of
 from batchyard.runtime.protocol.pools import USABLE
 from batchyard.runtime.protocol.records import Outcome, Start, Wait
 
-from ..pace import Lane
+from ..arrays.records import Records
+from ..calls import Lane
 from ..provider import Provider
-from ..records import Records
-from .courier import Courier
-from .crew import NEVER, Worker
+from .io import Courier
 from .pool import MOST_STRIKES, Pool, Shared
 from .records import PoolRecords, StoredPool
 from .sizing import Size, allot, size_of, worker_for, worker_options
+from .workers import NEVER, Worker
 
 _STAFFING_GAP = 0.05
 _PATIENCE_TO_CLOSE = 5.0
