@@ -89,7 +89,7 @@ def test_each_failure_of_a_function_in_a_container_has_its_reason(batch_in):
 
 
 def test_another_version_of_python_is_a_clear_error(batch_in, monkeypatch):
-    monkeypatch.setattr("batchyard.driver.attempts._VERSION", "3.99")
+    monkeypatch.setattr("batchyard.driver.submit.attempts._VERSION", "3.99")
     batch = batch_in("podman", "python")
     job = batch.python(lambda: 1)
     message = batch.run(check=False)._reports[0].failure.message

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from batchyard import Batch, InvalidInput
 from batchyard.backends.abilities import Abilities, ContainerSettings
 from batchyard.core.options import parse_options
-from batchyard.driver.provisions import DEFAULT_IMAGE, Provisioner
+from batchyard.driver.plan.provisions import DEFAULT_IMAGE, Provisioner
 from batchyard.journal.layout import Layout
 from batchyard.runtime.containers import engines
 from batchyard.runtime.containers.binds import Binds

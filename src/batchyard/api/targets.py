@@ -15,7 +15,7 @@ from batchyard.core.options import OPTIONS, parse_options
 from batchyard.core.pool import UNLIMITED
 from batchyard.core.spec import STATE_FOLDER
 from batchyard.core.targets import Target
-from batchyard.driver.destinations import Destination
+from batchyard.driver.plan.destinations import Destination
 from batchyard.journal.layout import Layout, make_state_folder
 from batchyard.journal.sharing import share
 from batchyard.readers import settings as reader

@@ -17,18 +17,18 @@ from batchyard.journal.writer import Journal
 from batchyard.runtime.base.loop import Loop
 from batchyard.storage.moving import Partials
 
-from . import homes
-from .destinations import Destination
-from .dispatch import Dispatch
-from .judging import Judging
-from .ledger import Ledger
+from . import folders
 from .observer import Observer, RunSettings
-from .planning import Planning
-from .publication import Publication
+from .plan.destinations import Destination
+from .plan.plan import Planning
+from .publish.outputs import Publication
+from .reuse.checking import Judging
+from .state import Ledger
+from .submit.dispatch import Dispatch
 
 if TYPE_CHECKING:
-    from .log_files import LogFiles
-    from .sweeping import Sweeping
+    from .publish.log_files import LogFiles
+    from .temps.cleanup import Sweeping
 
 _TICK = 0.1
 _SAVE_EVERY = 30.0
@@ -89,7 +89,7 @@ class Driver:
             self.machine.set_target(destination.name, destination.capacity)
             self._journal.put_target(destination.name, destination.target)
         if self._admission.drops_temps and self._sweeping is None:
-            from .sweeping import Sweeping
+            from .temps.cleanup import Sweeping
 
             self._sweeping = Sweeping(self._judging.use_revival(), *self._shared)
         if self._sweeping:
@@ -149,7 +149,7 @@ class Driver:
             open_keys = [attempt.key for attempt in self._journal.open_attempts()]
             self._layout.forget_owners(but=open_keys)
             if not open_keys:
-                homes.empty_retired(self._layout)
+                folders.empty_retired(self._layout)
         finally:
             for destination in self.planning.destinations:
                 destination.backend.close(open_keys)
@@ -260,7 +260,7 @@ class Driver:
         elif report.state is not state:
             self.ledger.move(job, state)  # It was reopened, and what it made is still right.
         if self._specs[job].log:
-            from .log_files import LogFiles
+            from .publish.log_files import LogFiles
 
             self._log_files = self._log_files or LogFiles(*self._shared)
             self._log_files.settled(job)

@@ -14,11 +14,11 @@ from batchyard.core.states import State
 from batchyard.journal.reader import JournalReader
 from batchyard.runtime.base.errors import WouldBlock
 
-from .attempts import AttemptWriter
-from .destinations import Destination
-from .judge import NEW, Plan
 from .observer import RunSettings
-from .planning import Planning
+from .plan.destinations import Destination
+from .plan.plan import Planning
+from .reuse.checker import NEW, Plan
+from .submit.attempts import AttemptWriter
 
 
 def dry_run(

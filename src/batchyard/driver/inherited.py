@@ -15,8 +15,8 @@ from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import OpenAttempt
 from batchyard.runtime.base.loop import Loop
 
-from .destinations import Destinations
-from .ledger import failure_of
+from .plan.destinations import Destinations
+from .state import failure_of
 
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Outcome

@@ -9,9 +9,9 @@ from batchyard.journal.writer import Journal
 from batchyard.runtime.base import files
 from batchyard.runtime.base.loop import Loop
 
-from .ledger import Ledger
 from .observer import Observer
-from .planning import Planning
+from .plan.plan import Planning
+from .state import Ledger
 
 
 class Stage:

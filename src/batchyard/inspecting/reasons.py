@@ -10,7 +10,7 @@ from batchyard.core.fingerprint import FIELD
 from batchyard.core.report import Report
 from batchyard.core.states import State
 from batchyard.core.units import counted, format_duration
-from batchyard.driver.ledger import failure_of
+from batchyard.driver.state import failure_of
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import AttemptRow, Cause
 from batchyard.ui.failures import cause_of

@@ -54,7 +54,7 @@ class Story(Struct):
     def backend_of(self, attempt: AttemptRow) -> Iterator[Backend]:
         """For looking only."""
         from batchyard.backends.base import Context
-        from batchyard.driver.destinations import Destination
+        from batchyard.driver.plan.destinations import Destination
         from batchyard.runtime.base.loop import Loop
 
         target = self.target_of(attempt)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Mapping
 
 from batchyard.core.errors import BatchBusy, BatchyardError, explained
-from batchyard.driver import homes
+from batchyard.driver import folders
 from batchyard.journal.history import History
 from batchyard.journal.layout import Layout
 from batchyard.journal.lock import Lock, live_owner
@@ -43,7 +43,7 @@ def clean(layout: Layout, batch: str, agreed: Collection[str] | None = None) -> 
             if lock:
                 Partials(layout.partials).remove_left()
                 if not open_keys:
-                    homes.empty_retired(layout)
+                    folders.empty_retired(layout)
             found = Survey(history, has_driver=lock is None)
         found.faults += faults
         if agreed is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from batchyard.backends.base import Backend, Context
 from batchyard.core.errors import InvalidInput
 from batchyard.core.targets import Target
-from batchyard.driver.destinations import Destination
+from batchyard.driver.plan.destinations import Destination
 from batchyard.journal.layout import Layout
 from batchyard.readers.buckets import read_buckets, with_defaults
 from batchyard.runtime.base.loop import Loop

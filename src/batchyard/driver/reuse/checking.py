@@ -11,15 +11,15 @@ from batchyard.core.spec import JobSpec
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import WouldBlock
 
-from .chores import Chores
-from .judge import Plan
-from .ledger import Live
-from .results import store_blob
-from .stage import Stage
-from .versions import has_own_packages
+from ..plan.versions import has_own_packages
+from ..results import store_blob
+from ..stage import Stage
+from ..state import Live
+from .checker import Plan
+from .single_flight import Chores
 
 if TYPE_CHECKING:
-    from .revival import Revival
+    from ..temps.remaking import Revival
 
 
 class Judging(Stage):
@@ -36,7 +36,7 @@ class Judging(Stage):
 
     def use_revival(self) -> "Revival":
         if self.revival is None:
-            from .revival import Revival
+            from ..temps.remaking import Revival
 
             self.revival = Revival(*self._shared)
         return self.revival

@@ -13,9 +13,9 @@ from batchyard.core.states import DONE
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.temps import Stock, bucket_stock, link_targets, local_stock
 
-from .inherited import finished_work
-from .revival import Revival
-from .stage import Stage
+from ..inherited import finished_work
+from ..stage import Stage
+from .remaking import Revival
 
 Made = tuple[str, str]
 """An output's location, and the key of the attempt that made it."""

@@ -14,8 +14,8 @@ from batchyard.core.text import checked
 from batchyard.journal.layout import Layout
 from batchyard.runtime import protocol
 
-from .judge import Plan
-from .results import load_result
+from ..results import load_result
+from ..reuse.checker import Plan
 
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Attempt, Value

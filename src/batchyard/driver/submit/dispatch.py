@@ -15,12 +15,12 @@ from batchyard.journal.sharing import user_name
 from batchyard.runtime import protocol
 from batchyard.runtime.attempt import folders
 
+from ..plan.destinations import Destination
+from ..results import unloadable
+from ..reuse.checker import Plan
+from ..stage import Stage
+from ..state import Live, failure_of
 from .attempts import AttemptWriter
-from .destinations import Destination
-from .judge import Plan
-from .ledger import Live, failure_of
-from .results import unloadable
-from .stage import Stage
 
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Attempt as Told

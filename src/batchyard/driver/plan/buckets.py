@@ -32,8 +32,8 @@ from .destinations import Destination
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Attempt, Outcome, Staging, Start
 
-    from .judge import Plan
-    from .ledger import Live
+    from ..reuse.checker import Plan
+    from ..state import Live
 
 _MOST_SUGGESTIONS = 5
 _MOVERS = 16

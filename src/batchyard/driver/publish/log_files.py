@@ -14,7 +14,7 @@ from batchyard.runtime.base import files
 from batchyard.storage.moving import Mover, Partials
 from batchyard.storage.publishing import Move, Publisher
 
-from .stage import Stage
+from ..stage import Stage
 
 
 class LogFiles(Stage):

@@ -14,10 +14,10 @@ from batchyard.core.states import REASONS, State
 from batchyard.journal.rows import GraphPart, Record, Request
 from batchyard.journal.writer import Journal
 
-from . import homes
-from .destinations import Destination
-from .judge import Plan
-from .planning import Planning
+from . import folders
+from .plan.destinations import Destination
+from .plan.plan import Planning
+from .reuse.checker import Plan
 
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Outcome
@@ -160,4 +160,4 @@ class Ledger:
         self._journal.commit(self._planning.contents.take_changes())
         # Only now: an open attempt's folder must not become another attempt's.
         while self._spent:
-            homes.release(self._spent.pop())
+            folders.release(self._spent.pop())

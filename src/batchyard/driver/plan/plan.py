@@ -16,10 +16,10 @@ from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents
 from batchyard.storage.listings import Listings
 
+from ..observer import RunSettings
+from ..reuse.checker import Judge
 from .admission import Admission
 from .destinations import Destination, Destinations
-from .judge import Judge
-from .observer import RunSettings
 
 
 class Planning:

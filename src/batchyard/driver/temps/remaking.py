@@ -8,9 +8,9 @@ from batchyard.core.spec import files_of
 from batchyard.core.states import State
 from batchyard.runtime.base import files
 
-from .judge import Plan
+from ..reuse.checker import Plan
+from ..stage import Stage
 from .removed import REMOVED
-from .stage import Stage
 
 
 class Revival(Stage):

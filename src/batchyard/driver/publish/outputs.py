@@ -17,7 +17,7 @@ from batchyard.runtime.base.errors import WouldBlock
 from batchyard.storage.moving import Mover, Partials
 from batchyard.storage.publishing import Move, NotWhole, Publisher
 
-from .stage import Stage
+from ..stage import Stage
 
 _OTHER_FILES = (
     "it ran again after a Temp was removed, and made other files than those that jobs were "

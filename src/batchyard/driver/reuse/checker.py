@@ -20,12 +20,12 @@ from batchyard.runtime.base.files import blob_path
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents, Seen
 
+from ..results import code_in_result
 from .alterations import Alterations
-from .results import code_in_result
 
 if TYPE_CHECKING:
-    from .removed import RemovedTemps
-    from .versions import Versions
+    from ..plan.versions import Versions
+    from ..temps.removed import RemovedTemps
 
 NEW = "it has not succeeded before"
 _MOST_CAUSES = 3
@@ -82,7 +82,7 @@ class Judge:
 
     def use_removed(self) -> "RemovedTemps":
         if self.removed is None:
-            from .removed import RemovedTemps
+            from ..temps.removed import RemovedTemps
 
             self.removed = RemovedTemps(self._graph, self._journal.layout, self._contents)
         return self.removed

@@ -1,0 +1,1 @@
+"""Publishing: moving outputs and logs to where the user asked for them."""

@@ -1,0 +1,1 @@
+"""The reuse check, which decides whether a job must run, and says why."""

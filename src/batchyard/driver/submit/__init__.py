@@ -1,0 +1,1 @@
+"""Writing attempts, sending them to back ends, and taking in what they report."""
