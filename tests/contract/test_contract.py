@@ -173,6 +173,29 @@ def test_an_executor_returns_values_output_and_tracebacks(site, capsys):
     assert "at work" in capsys.readouterr().out
 
 
+def test_python_jobs_are_isolated_and_can_spawn_pools(site):
+    site.write("lab.py", "import random\nrandom.seed(0)\ndef draw(): return random.random()")
+    source = f"""
+        import multiprocessing, random
+        import lab
+        from batchyard import Batch
+
+        def draw(n):
+            return lab.draw()
+
+        def work():
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return lab.draw(), *pool.map(draw, [0])
+
+        batch = Batch("isolated", time="2m", **{site.equipped!r})
+        jobs = [batch.python(work) for _ in range(3)]
+        batch.run()
+        print({{number for job in jobs for number in job.result()}} == {{random.Random(0).random()}})
+    """
+    site.write("x.py", source)
+    assert site.python("x.py").stdout == "True\n"
+
+
 def test_an_executors_call_can_be_cancelled_until_it_starts(site):
     def work(n):
         with open(os.environ["LEDGER"], "a") as ledger:

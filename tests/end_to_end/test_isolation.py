@@ -269,3 +269,12 @@ def test_a_process_pool_in_a_job_can_use_what_the_script_defines(project, method
     """
     expected = "[[Point(x=13), Point(x=16)], [Point(x=23), Point(x=26)], -1, -2]"
     assert script(project, source) == [expected]
+
+
+@forks
+@pytest.mark.slow
+def test_more_kinds_of_job_than_servers_do_not_take_turns_with_them():
+    batch = Batch("kinds")
+    jobs = [batch.python(os.getppid, env={"KIND": str(n % 10)}) for n in range(40)]
+    batch.run(parallel=1)
+    assert len({job.result() for job in jobs}) == 9  # Eight servers, and the worker itself.

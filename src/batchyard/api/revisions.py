@@ -15,7 +15,9 @@ def _shell() -> Any:
 
 def cell_of(file: str) -> str | None:
     """How a notebook shows the cell whose code has this file name, such as `cell In[3]`."""
-    label = (shell := _shell()) and shell.compile.format_code_name(file)
+    # IPython 7 cannot tell.
+    describe = (shell := _shell()) and getattr(shell.compile, "format_code_name", None)
+    label = describe and describe(file)
     return f"cell {label[1]}" if label else None
 
 

@@ -32,7 +32,9 @@ if TYPE_CHECKING:
 KEY_ROOM = 64
 """The length of a server's own BATCHYARD_ATTEMPT, which a fork overwrites."""
 LARGEST_MESSAGE = 128 << 10
-_MOST_SERVERS = 8
+_MOST_SERVERS, _MOST_KINDS = 8, 64
+_IDLE_AFTER = 30.0
+"""Seconds without a fork after which a server may give way. Sooner, many kinds would take turns."""
 _PATIENCE = 20.0
 """Seconds to wait for a server, after which jobs do without it."""
 
@@ -52,6 +54,7 @@ class Server:
         """The package that has made it unfit to fork."""
         self.is_open = True
         self.busy_since: float | None = time.monotonic()
+        self.used = time.monotonic()
         self.loaded: set[str] = set()
         self._loop, self._on_exit = loop, on_exit
         command = script.python_command(attempt, "", "fork_server")
@@ -89,6 +92,7 @@ class Server:
                 kind, *fields = marshal.loads(data)
                 if kind == "forked":
                     self.forks.add(fields[0])
+                    self.used = time.monotonic()
                     return int(fields[0])
                 if kind == "refused":
                     raise OSError(fields[0], os.strerror(fields[0]))
@@ -189,7 +193,10 @@ class ForkServers:
     def _make_room(self) -> bool:
         servers = [server for server in self.processes.values() if server.is_open]
         for server in servers:
-            if not server.forks and (server.unsafe or len(servers) >= _MOST_SERVERS):
+            is_spare = (
+                len(servers) >= _MOST_SERVERS and time.monotonic() > server.used + _IDLE_AFTER
+            )
+            if not server.forks and (server.unsafe or is_spare):
                 server.busy_since = None
                 server.close()
                 return True
@@ -199,6 +206,9 @@ class ForkServers:
         """The one that can fork the call's process now, if any."""
         if not (kind := self._kind_of(attempt)):
             if sys.platform == "linux" and "setup" not in attempt:
+                if len(self._kinds) > _MOST_KINDS:  # Each job may have an `env` of its own.
+                    served = self._kinds.items()
+                    self._kinds = {k: v for k, v in served if v.server and v.server.is_open}
                 self._kinds.setdefault(_kind(attempt), _Kind())
             return None
         server = kind.server
