@@ -1,8 +1,10 @@
 """What the tests share: a project folder with commands to run in it, and ways to wait."""
 
+import contextlib
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -10,8 +12,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from batchyard import Batch
+from batchyard.journal.rows import Ending
 from batchyard.runtime.process.trees import Table, Tree
 
 BATCHYARD = [sys.executable, "-m", "batchyard"]
@@ -141,3 +146,21 @@ class Project:
         wait_for(lambda: tree.end(Table(), grace=0))
         for process in self._started:
             process.communicate()
+
+
+_HOLD = "import time; held = b'x' * (150 << 20)"
+PAIR_OF_HOGS = f"""mkfifo over
+    {sys.executable} -c "{_HOLD}; print(flush=True); open('over').read()" < /dev/null |
+    {{ {sys.executable} -c "{_HOLD}; input(); time.sleep(3)"; echo > over; }}
+"""
+"""Two processes that hold 150 MiB each at the same time."""
+
+
+def peak_mebibytes(script, **options):
+    """Runs a job, and returns the peak that the journal has of it."""
+    batch = Batch("peak")
+    batch.shell(script, **options)
+    batch.run()
+    with contextlib.closing(sqlite3.connect(batch._layout.journal)) as journal:
+        [(ending,)] = journal.execute("SELECT ending FROM attempts ORDER BY id DESC LIMIT 1")
+    return msgspec.json.decode(ending, type=Ending).peak_memory / 2**20

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from batchyard import Batch
-from support import Project, wait_for
+from support import PAIR_OF_HOGS, Project, peak_mebibytes, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-mishaps")]
 
@@ -182,6 +182,17 @@ def test_a_job_killed_for_memory_succeeds_on_its_larger_retry(accounted, workers
     assert [(job.state, job.attempts) for job in jobs] == [("succeeded", 2)] * 3
     assert starved.reason == "memory"
     assert all("--mem=200M" in call for call in accounted.calls("sbatch")[1:])
+
+
+def test_the_peak_comes_from_the_control_group_without_its_cached_files(accounted):
+    assert 300 < peak_mebibytes(PAIR_OF_HOGS, memory="600MiB") < 420
+    # The pages of this file belong to no process, so only the control group knows of them.
+    in_memory = (
+        'head -c 200M /dev/zero > "/dev/shm/$BATCHYARD_ATTEMPT"; rm "/dev/shm/$BATCHYARD_ATTEMPT"'
+    )
+    assert peak_mebibytes(in_memory, memory="600MiB") > 190
+    cached = 'head -c 200M /dev/zero > "$out"'
+    assert peak_mebibytes(cached, outputs={"out": "zeros"}, memory="600MiB") < 100
 
 
 def test_accounts_explain_what_the_controller_has_forgotten(accounted, project):

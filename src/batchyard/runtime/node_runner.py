@@ -9,9 +9,10 @@ import time
 
 from . import protocol
 from .attempt.folders import Folders
-from .attempt.on_node import blame_memory, memory_kills, signal_lag, unseen
+from .attempt.on_node import blame_memory, signal_lag, unseen
 from .attempt.runner import Runner
 from .base import files
+from .process.memory import memory_kills
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ class NodeRunner:
     def _execute(self, attempt: Attempt, folders: Folders) -> Outcome:
         kills = memory_kills()
         runner = Runner(folders, 0, 0, 1, self._orders["grace"], {})
+        runner.meter.use_control_group()
         runner.queue.append(attempt)
         runner.start_what_fits()
         while runner.running:

@@ -37,21 +37,6 @@ def signal_lag(attempt: Attempt, outcome: Outcome) -> float:
     return _SIGNAL_LAG if outcome["status"] == "exit" else 0.0
 
 
-def memory_kills() -> int:
-    """How many processes the kernel has killed in our control group, for lack of memory."""
-    try:
-        with open("/proc/self/cgroup") as file:
-            groups = dict(line.rstrip("\n").split(":", 2)[1:] for line in file)
-        if "memory" in groups:
-            path = f"/sys/fs/cgroup/memory{groups['memory']}/memory.oom_control"
-        else:
-            path = f"/sys/fs/cgroup{groups['']}/memory.events"
-        with open(path) as file:
-            return int(dict(map(str.split, file))["oom_kill"])
-    except (OSError, KeyError, ValueError):
-        return 0
-
-
 def blame_memory(outcome: Outcome) -> None:
     outcome["status"] = "memory"
     outcome["message"] = "the kernel killed one of its processes for lack of memory"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..process.child import Child
+    from ..process.memory import Peak
     from ..process.trees import Table
     from ..protocol.records import Attempt, Status
     from .execution import Execution
@@ -40,6 +41,7 @@ class Run(Step):
         self._leftovers: Leftovers | None = None
         self._has_exited = self._has_replied = self._awaits_leftovers = False
         self._short_since = 0.0
+        self._peak: Peak | None = None
 
     @property
     def attempt(self) -> Attempt:
@@ -66,6 +68,7 @@ class Run(Step):
             if execution.is_ok:
                 execution.child = self._launch()
                 execution.child.logs = execution.logs
+                self._peak = runner.meter.watch(execution.child.pid)
                 runner.launched(self)
                 return
         except (OSError, ValueError) as error:
@@ -207,6 +210,10 @@ class Run(Step):
         if execution.logs.used:
             execution.outcome["logged"] = True
         execution.outcome["seconds"] = round(time.monotonic() - execution.began, 4)
+        if self._peak and (together := execution.runner.meter.finish(self._peak)):
+            execution.outcome["peak_memory"] = max(
+                execution.outcome.get("peak_memory", 0), together
+            )
         self._conclude()
 
     def _conclude(self) -> None:

@@ -12,6 +12,7 @@ from collections import deque
 
 from .. import protocol
 from ..base.loop import Loop
+from ..process.memory import Meter
 from ..process.trees import MemoryKills, Table, ticks
 from ..process.ulimits import make_room
 from ..protocol import STAGING_PREFIX
@@ -60,6 +61,7 @@ class Runner:
         self.queue: deque[Attempt] = deque()
         self.launcher = Launcher(self.loop, self.queue, inheritable() | marker)
         self.memory_kills = MemoryKills()
+        self.meter = Meter()
         self.grace = grace
         self.running: dict[str, Execution] = {}
         self.polled: set[Run] = set()
@@ -149,6 +151,8 @@ class Runner:
             timeout = min(timeout, _ANNOUNCE_AFTER)
         if self.polled:
             timeout = min(timeout, self._trees_due - now)
+        if self.meter.due:
+            timeout = min(timeout, self.meter.due - now)
         for execution in self._timed:
             if execution.deadline:
                 timeout = min(timeout, execution.deadline - now)
@@ -175,6 +179,8 @@ class Runner:
             if execution.deadline and execution.deadline <= now:
                 limit = execution.attempt["time"]
                 execution.stop("timeout", f"it ran past its time limit of {limit:g}s")
+        if self.meter.due and now >= self.meter.due:
+            self.meter.sample()
         if self.polled and now >= self._trees_due:
             self._poll()
             # On a crowded machine, reading the table must not become all that we do.

@@ -12,6 +12,7 @@ from heapq import heappop, heappush
 from .. import protocol
 from ..attempt import on_node
 from ..attempt.runner import Runner
+from ..process.memory import memory_kills
 from ..protocol.pools import ORDERS, TIME_LEFT, Dismissed
 from . import queues
 from .intake import Intake
@@ -93,7 +94,7 @@ class PoolWorker:
         self.runner.cancel(list(self.runner.running), force=False, status="lost")
 
     def line_up(self, attempts: list[Attempt]) -> None:
-        now, kills = time.monotonic(), on_node.memory_kills()
+        now, kills = time.monotonic(), memory_kills()
         for attempt in attempts:
             self._attempts[attempt["key"]] = (attempt, now, kills)
             if self._devices:
@@ -121,7 +122,7 @@ class PoolWorker:
     def _explain(self, failure: Outcome, earlier_kills: int) -> None:
         """Jobs share a control group, so each of its memory kills goes to the next that fails."""
         explained = max(earlier_kills, self._kills_explained)
-        if on_node.memory_kills() > explained:
+        if memory_kills() > explained:
             self._kills_explained = explained + 1
             on_node.blame_memory(failure)
 
