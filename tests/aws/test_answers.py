@@ -49,9 +49,9 @@ def unable(cause):
     ],
 )
 def test_each_end_is_told_apart(job, status, words):
-    sighting = end_of(job, job)
-    assert (sighting.phase, sighting.status) == ("ended", status)
-    assert words in sighting.message
+    reported = end_of(job, job)
+    assert (reported.phase, reported.status) == ("ended", status)
+    assert words in reported.message
 
 
 def test_a_child_counts_as_cancelled_when_only_its_parent_says_so():

@@ -5,8 +5,9 @@ import pytest
 from batchyard.backends.aws_batch.backend import AwsBatchBackend, AwsBatchProvider
 from batchyard.backends.aws_batch.client import Client
 from batchyard.backends.base import Context
-from batchyard.backends.remote.provider import Refused, Sent
+from batchyard.backends.remote.provider import SentArray
 from batchyard.journal.layout import Layout
+from batchyard.runtime.base.errors import DoNotRetry
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("aws")]
 
@@ -45,7 +46,7 @@ def test_the_fake_refuses_what_the_service_does(call):
         ("SubmitJob", job(parameters={"a": "b" * 31_000}), "30 KiB"),
         ("DescribeJobs", {"jobs": ["a"] * 101}, "100 jobs"),
     ]:
-        with pytest.raises(Refused, match=words):
+        with pytest.raises(DoNotRetry, match=words):
             call(operation, **body)
 
 
@@ -54,10 +55,12 @@ def test_a_part_of_an_array_is_cancelled_in_bulk_and_seen_so(aws, call, project)
     settings = AwsBatchBackend.parse_settings(least)
     provider = AwsBatchProvider(settings, Context(Layout(str(project.folder), "x"), None))
     id = call("SubmitJob", **job(arrayProperties={"size": 1200}))["jobId"]
-    provider.cancel([Sent("a", id, 1200, range(51), is_all=False)])
+    provider.cancel([SentArray("a", id, 1200, range(51), is_all=False)])
     assert (aws.count("TerminateJobs"), aws.count("TerminateJob")) == (1, 1)
     aws.batch.jobs[f"{id}:1199"].said["statusReason"] = "MISCONFIGURATION:SERVICE_ROLE_PERMISSIONS"
-    seen = provider.poll([Sent("a", id, 1200, range(1200)), Sent("b", "forgotten", 1, [0])])
+    seen = provider.poll(
+        [SentArray("a", id, 1200, range(1200)), SentArray("b", "forgotten", 1, [0])]
+    )
     assert list(seen) == ["a"]
     assert [each.status for each in seen["a"].values()] == ["cancelled"] * 51 + [None] * 1149
     assert "SERVICE_ROLE_PERMISSIONS" in seen["a"][51].message

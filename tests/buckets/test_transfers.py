@@ -8,10 +8,11 @@ import sys
 import pytest
 
 from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import AskForAccess, CallFailed, RetryLater
 from batchyard.runtime.filesystems import FileSystems, base, flow, gcs_rest
 from batchyard.runtime.filesystems import gcs as gcs_store
 from batchyard.runtime.filesystems import s3 as s3_store
-from batchyard.runtime.filesystems.base import Changed, Denied, FileSystemError, Stopped, Transient
+from batchyard.runtime.filesystems.base import Changed, Stopped
 from batchyard.runtime.transfer import transfers
 from testbeds.buckets import SECRET, Answer
 
@@ -117,12 +118,12 @@ def test_a_download_survives_errors_and_goes_on_where_it_broke(source, tmp_path)
 
 def test_a_service_that_stays_down_is_given_up(source, tmp_path):
     source.relay.fail("any")
-    with pytest.raises(Transient, match="in 3 tries"):
+    with pytest.raises(RetryLater, match="in 3 tries"):
         copy(source / "a", tmp_path / "a", retries=2)
     source.relay.reset()
     source.relay.on("any", lambda _: None)
     with pytest.raises(
-        Transient, match=rf"the connection to {source.relay.url} failed \(Remote end"
+        RetryLater, match=rf"the connection to {source.relay.url} failed \(Remote end"
     ):
         copy(source / "a", tmp_path / "a", retries=0)
 
@@ -148,7 +149,7 @@ def test_a_damaged_download_is_noticed(bucket, tmp_path, size):
     copy(bucket / "a", tmp_path / "b")
     assert (tmp_path / "b").read_bytes() == DATA[:size]
     bucket.relay.on("download", damage)
-    with pytest.raises(FileSystemError, match="does not match its checksum"):
+    with pytest.raises(CallFailed, match="does not match its checksum"):
         copy(bucket / "a", tmp_path / "c")
 
 
@@ -222,7 +223,7 @@ def test_a_survey_agrees_with_asking_one_by_one(bucket, tmp_path, monkeypatch):
 def test_a_bucket_that_refuses_everything_is_not_asked_about_every_url(s3):
     s3.relay.on("any", s3.denial)
     found = mover().survey([s3 / f"{n}" for n in range(1000)])
-    assert {type(error) for error in found.values()} == {Denied}
+    assert {type(error) for error in found.values()} == {AskForAccess}
     assert s3.relay.count("stat") < 100
 
 
@@ -233,7 +234,7 @@ def test_an_object_name_cannot_lead_out_of_the_folder(gcs, tmp_path):
 
     gcs.put("d/name", "x")
     gcs.relay.on("list", rename)
-    with pytest.raises(FileSystemError, match="no file in a folder can have"):
+    with pytest.raises(CallFailed, match="no file in a folder can have"):
         copy(gcs / "d/", f"{tmp_path}/a/b/")
     assert not os.listdir(tmp_path)
 
@@ -241,7 +242,7 @@ def test_an_object_name_cannot_lead_out_of_the_folder(gcs, tmp_path):
 def test_the_requester_pays_when_told_to(bucket, tmp_path):
     bucket.put("d/a", "text")
     bucket.make_requester_pay()
-    with pytest.raises(Denied, match="set requester_pays"):
+    with pytest.raises(AskForAccess, match="set requester_pays"):
         copy(bucket / "d/a", tmp_path / "a")
     paying = {"requester_pays": True, "project": "payer"}
     copy(bucket / "d/", f"{tmp_path}/d/", **paying)
@@ -256,7 +257,7 @@ def test_a_public_bucket_needs_no_credentials_and_no_listing(s3, tmp_path, monke
         s3.put(f"{n}", "text")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    with pytest.raises(Denied, match="no credentials were found, and it is not public"):
+    with pytest.raises(AskForAccess, match="no credentials were found, and it is not public"):
         copy(s3 / "0", tmp_path / "a")
     s3.make_public()
     copy(s3 / "0", tmp_path / "a")
@@ -271,7 +272,7 @@ def test_without_google_credentials_only_a_public_bucket_is_read(gcs, tmp_path, 
     monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
     copy(gcs / "a", tmp_path / "a", endpoint=gcs.relay.url)
     gcs.relay.on("any", gcs.denial)
-    with pytest.raises(Denied, match=r"no credentials were found.*gcloud auth"):
+    with pytest.raises(AskForAccess, match=r"no credentials were found.*gcloud auth"):
         copy(gcs / "a", tmp_path / "a", endpoint=gcs.relay.url)
 
 
@@ -293,14 +294,12 @@ def test_without_the_sdk_the_token_is_the_machine_s_and_is_kept(gcs, monkeypatch
 def test_wrong_keys_are_told_from_a_missing_permission(s3, tmp_path, monkeypatch):
     s3.put("a", "text")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    with pytest.raises(
-        FileSystemError, match=r"credentials were not accepted \(SignatureDoesNotMatch"
-    ):
+    with pytest.raises(CallFailed, match=r"credentials were not accepted \(SignatureDoesNotMatch"):
         copy(s3 / "a", tmp_path / "a")
     keys = tmp_path / "keys"
     keys.write_text(f"[default]\naws_access_key_id=testing\naws_secret_access_key={SECRET}")
     copy(s3 / "a", tmp_path / "a", credentials_file=str(keys))
-    with pytest.raises(FileSystemError, match=r"profile \(absent\) could not be found"):
+    with pytest.raises(CallFailed, match=r"profile \(absent\) could not be found"):
         copy(s3 / "a", tmp_path / "a", profile="absent")
 
 
@@ -323,10 +322,10 @@ def test_a_web_server_may_refuse_head_and_redirect(web, tmp_path):
 
 def test_https_is_not_given_up_for_a_redirect_or_a_strange_certificate(web, monkeypatch):
     web.relay.on("any", lambda _: Answer(302, {"location": "http://127.0.0.1:9/a"}))
-    with pytest.raises(FileSystemError, match="not HTTPS"):
+    with pytest.raises(CallFailed, match="not HTTPS"):
         mover().stat(web / "a")
     monkeypatch.delenv("SSL_CERT_FILE")
-    with pytest.raises(FileSystemError, match="certificate is not trusted"):
+    with pytest.raises(CallFailed, match="certificate is not trusted"):
         mover().stat(web / "a")
 
 

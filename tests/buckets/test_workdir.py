@@ -10,8 +10,8 @@ import pytest
 
 from batchyard import Batch, InvalidInput, Temp
 from batchyard.runtime import protocol
+from batchyard.runtime.base.errors import CallFailed
 from batchyard.runtime.filesystems import FileSystems
-from batchyard.runtime.filesystems.base import FileSystemError
 from batchyard.runtime.transfer.checkpoints import Checkpoint
 from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.contents import Contents
@@ -147,7 +147,7 @@ def test_a_sync_that_is_cut_short_leaves_the_one_before(s3, tmp_path):
     for name in ("weights", "step"):
         (tmp_path / "a" / name).write_text(f"{name} two")
     s3.relay.on("upload", s3.denial, "index.json", times=1)
-    with pytest.raises(FileSystemError):
+    with pytest.raises(CallFailed):
         checkpoint.sync(transfers)
     assert restored("b")[1] == {"weights": "weights 1", "step": "step 1"}
     checkpoint.sync(transfers)

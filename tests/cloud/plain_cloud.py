@@ -12,7 +12,7 @@ import sys
 from batchyard.backends.abilities import Abilities
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.cloud import CloudProvider, CloudSettings
-from batchyard.backends.remote.provider import Limits, Sighting
+from batchyard.backends.remote.provider import Limits, ProviderStatus
 
 
 class Provider(CloudProvider):
@@ -59,7 +59,7 @@ class Provider(CloudProvider):
 
     def poll(self, arrays):
         def sight(task):
-            return Sighting("running" if task[0].poll() is None else "ended")
+            return ProviderStatus("running" if task[0].poll() is None else "ended")
 
         return {a.name: {i: sight(self.tasks[a.name, i]) for i in a.indexes} for a in arrays}
 

@@ -12,7 +12,7 @@ from botocore.config import Config
 
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.fleet import Fleet
-from batchyard.fleet.ec2 import Ec2, Sighting
+from batchyard.fleet.ec2 import Ec2, InstanceStatus
 from batchyard.fleet.shortfall import explain
 from fleet.elastic import BATCHYARD
 from fleet.fake_ec2 import LAUNCHES, LostAnswer, Refusal
@@ -282,4 +282,7 @@ def test_the_address_is_that_of_the_first_network_card():
         for n in (1, 0, 2)
     ]
     described = {"InstanceId": "i-1", "LaunchTime": 0, "PrivateIpAddress": "10.0.0.1"}
-    assert Sighting.of(described | {"NetworkInterfaces": cards}).instance.private_ip == "10.0.0.0"
+    assert (
+        InstanceStatus.of(described | {"NetworkInterfaces": cards}).instance.private_ip
+        == "10.0.0.0"
+    )

@@ -9,7 +9,7 @@ from testbeds.google_batch.service import DELAY, QUOTA
 FAILED = "Job state is set from SCHEDULED to FAILED for job projects/1/locations/l/jobs/j."
 
 
-def sighting(job_state, *tasks, events=()):
+def reported(job_state, *tasks, events=()):
     """Of the first task. A task is its state, and the exit codes of its failures."""
     status = {"state": job_state, "status_events": [{"description": text} for text in events]}
     job = api.Job(uid="j-1", status=status, logs_policy={"destination": "CLOUD_LOGGING"})
@@ -53,7 +53,7 @@ def sighting(job_state, *tasks, events=()):
 )
 @pytest.mark.filterwarnings("ignore:Unrecognized State enum value")
 def test_every_state_has_its_meaning(job, task, phase, status):
-    seen = sighting(job, *([(task,)] if task else []))
+    seen = reported(job, *([(task,)] if task else []))
     assert (seen.phase, seen.status) == (phase, status)
 
 
@@ -75,7 +75,7 @@ def test_every_state_has_its_meaning(job, task, phase, status):
     ],
 )
 def test_every_exit_code_has_its_meaning(code, status, words):
-    seen = sighting("RUNNING", ("FAILED", 50001, code))
+    seen = reported("RUNNING", ("FAILED", 50001, code))
     assert (seen.phase, seen.status) == ("ended", status)
     assert words in (seen.unclaimed or seen.message)
 
@@ -84,7 +84,7 @@ def test_every_exit_code_has_its_meaning(code, status, words):
     ("state", "phase"), [("PENDING", "ended"), ("RUNNING", "running"), ("SUCCEEDED", "ended")]
 )
 def test_a_task_that_the_service_repeats_keeps_its_cause(state, phase):
-    seen = sighting("RUNNING", (state, 50001))
+    seen = reported("RUNNING", (state, 50001))
     assert (seen.phase, seen.status) == (phase, "preempted" if phase == "ended" else None)
 
 
@@ -144,9 +144,9 @@ def test_a_task_that_could_not_start_names_what_its_events_leave_in_doubt(ends, 
 
 
 def test_a_sibling_is_tried_again_unless_nothing_could_start():
-    assert sighting("FAILED", ("UNEXECUTED",), ("FAILED", 50005)).status == "lost"
-    assert sighting("FAILED", ("UNEXECUTED",), ("FAILED", 1), ("SUCCEEDED",)).status == "lost"
-    assert "could not be pulled" in sighting("FAILED", ("UNEXECUTED",), ("FAILED", 1)).unclaimed
+    assert reported("FAILED", ("UNEXECUTED",), ("FAILED", 50005)).status == "lost"
+    assert reported("FAILED", ("UNEXECUTED",), ("FAILED", 1), ("SUCCEEDED",)).status == "lost"
+    assert "could not be pulled" in reported("FAILED", ("UNEXECUTED",), ("FAILED", 1)).unclaimed
 
 
 @pytest.mark.parametrize(
@@ -164,16 +164,16 @@ def test_a_sibling_is_tried_again_unless_nothing_could_start():
     ],
 )
 def test_a_wait_has_its_reason_until_the_job_moves_on(event, message, is_hopeless):
-    seen = sighting("SCHEDULED", events=[event])
+    seen = reported("SCHEDULED", events=[event])
     assert message in seen.message
     assert (seen.patience is not None) == is_hopeless
-    assert sighting("RUNNING", events=[event, FAILED.replace("FAILED", "RUNNING")]).message == ""
+    assert reported("RUNNING", events=[event, FAILED.replace("FAILED", "RUNNING")]).message == ""
 
 
 def test_a_job_that_never_had_a_vm_says_why_and_what_to_do():
     cause = "No VM has agent reporting correctly within time window 1080 seconds."
     for events in ([cause, FAILED], [FAILED + cause], [f"{FAILED} {cause}"]):
-        assert sighting("FAILED", events=events).message == (
+        assert reported("FAILED", events=events).message == (
             f"its Batch job failed: {cause[:-1]}; the service account needs "
             "roles/batch.agentReporter, and the VMs a route to Google's APIs"
         )

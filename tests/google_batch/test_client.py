@@ -5,8 +5,8 @@ import json
 import pytest
 
 from batchyard.backends.google_batch.client import Client
-from batchyard.backends.remote.provider import Refused, Unanswered, Unavailable
 from batchyard.core.errors import BatchyardError
+from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
 from support import wait_for
 from testbeds.buckets import Answer, Relay
 from testbeds.google_batch.server import Server
@@ -59,7 +59,7 @@ def test_scripts_and_containers_run_and_share_the_disk(google_batch, client):
 
 def test_creating_a_job_again_makes_no_second_one(google_batch, client):
     google_batch.fail("CreateJob", "DEADLINE_EXCEEDED", times=1, late=True)
-    with pytest.raises(Unanswered):
+    with pytest.raises(CheckIfArrived):
         client.create("once", job_of("echo ran"))
     assert client.create("once", job_of("echo ran")).endswith("/jobs/once")
     google_batch.fail("CreateJob", "ALREADY_EXISTS")  # As after the hour that request ids last.
@@ -81,10 +81,10 @@ def test_a_cancelled_job_stays_and_a_deleted_one_goes(google_batch, client):
 @pytest.mark.parametrize(
     ("code", "words", "creating", "asking", "advice"),
     [
-        ("UNAVAILABLE", "Down.", Unanswered, Unavailable, "Down"),
-        ("INTERNAL", "Oops.", Unanswered, Unavailable, "Oops"),
-        ("RESOURCE_EXHAUSTED", "Quota exceeded.", Unavailable, Unavailable, "Quota"),
-        ("INVALID_ARGUMENT", "Bad field.", Refused, Refused, "Bad field"),
+        ("UNAVAILABLE", "Down.", CheckIfArrived, RetryLater, "Down"),
+        ("INTERNAL", "Oops.", CheckIfArrived, RetryLater, "Oops"),
+        ("RESOURCE_EXHAUSTED", "Quota exceeded.", RetryLater, RetryLater, "Quota"),
+        ("INVALID_ARGUMENT", "Bad field.", DoNotRetry, DoNotRetry, "Bad field"),
         ("UNAUTHENTICATED", "Expired.", BatchyardError, BatchyardError, "login"),
         ("PERMISSION_DENIED", "No.", BatchyardError, BatchyardError, "roles/batch.jobsEditor"),
         ("PERMISSION_DENIED", "It is disabled.", BatchyardError, BatchyardError, "services enable"),

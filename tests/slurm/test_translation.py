@@ -4,10 +4,11 @@ import pytest
 
 from batchyard import Batch, InvalidInput
 from batchyard.backends.base import Submission
-from batchyard.backends.remote.provider import Array, Full, Refused, Unanswered, Unavailable
+from batchyard.backends.remote.provider import Array
 from batchyard.backends.slurm import answers, commands, requests
 from batchyard.backends.slurm.backend import SlurmBackend
 from batchyard.core.options import parse_options
+from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater, SubmitFewer
 
 SITE = requests.Site("/home/me/it's", "/opt/env/bin/python", "/opt/env/lib")
 
@@ -107,22 +108,25 @@ def test_a_thousand_like_jobs_and_a_gather_are_two_requests(project):
 @pytest.mark.parametrize(
     ("stderr", "kind"),
     [
-        ("error: QOSMaxSubmitJobPerUserLimit\nerror: Job violates accounting/QOS policy", Full),
-        ("error: Slurm temporarily unable to accept job, sleeping and retrying", Full),
-        ("error: Socket timed out on send/recv operation", Unanswered),
-        ("error: Unable to contact slurm controller (connect failure)", Unavailable),
-        ("error: QOSMaxCpuPerJobLimit\nerror: Job violates accounting/QOS policy", Refused),
-        ("If your login timed out, try again\nerror: Invalid partition name specified", Refused),
+        (
+            "error: QOSMaxSubmitJobPerUserLimit\nerror: Job violates accounting/QOS policy",
+            SubmitFewer,
+        ),
+        ("error: Slurm temporarily unable to accept job, sleeping and retrying", SubmitFewer),
+        ("error: Socket timed out on send/recv operation", CheckIfArrived),
+        ("error: Unable to contact slurm controller (connect failure)", RetryLater),
+        ("error: QOSMaxCpuPerJobLimit\nerror: Job violates accounting/QOS policy", DoNotRetry),
+        ("If your login timed out, try again\nerror: Invalid partition name specified", DoNotRetry),
     ],
 )
 def test_each_way_that_sbatch_fails_is_told_apart(stderr, kind):
-    assert type(answers.trouble_of(stderr)) is kind
+    assert type(answers.error_of(stderr)) is kind
 
 
 def test_an_sbatch_that_would_go_on_retrying_is_stopped():
     script = "echo 'error: queue full, sleeping and retrying' >&2; exec sleep 600"
     code, _, stderr = commands.run("sh", "-c", script, stop_at=b"retrying")
-    assert (code, type(answers.trouble_of(stderr))) == (1, Full)
+    assert (code, type(answers.error_of(stderr))) == (1, SubmitFewer)
 
 
 def printed(*rows):
@@ -147,9 +151,9 @@ def printed(*rows):
 )
 def test_a_state_has_its_meaning(state, exit, phase, status, words):
     [row] = answers.rows("CLUSTER: west\n" + printed(("7_3", state, "None", exit, "", "n1", "/a")))
-    sighting = answers.sighting_of(row, SITE)
-    assert (row.indexes, sighting.phase, sighting.status) == ([3], phase, status)
-    assert words in sighting.message
+    provider_status = answers.status_of(row, SITE)
+    assert (row.indexes, provider_status.phase, provider_status.status) == ([3], phase, status)
+    assert words in provider_status.message
 
 
 def test_a_memory_kill_may_show_only_on_a_step():
@@ -158,7 +162,7 @@ def test_a_memory_kill_may_show_only_on_a_step():
         ("7_1.batch", "OUT_OF_MEMORY", "", "0:125", "", "n1", ""),
         ("7_2", "FAILED", "", "0:9", "", "n1", "/a"),
     )
-    seen = [answers.sighting_of(row, SITE) for row in answers.with_steps([*answers.rows(text)])]
+    seen = [answers.status_of(row, SITE) for row in answers.with_steps([*answers.rows(text)])]
     assert [(each.status, each.memory) for each in seen] == [("memory", 3 << 29), ("lost", 0)]
 
 
@@ -167,4 +171,4 @@ def test_a_sites_advice_to_try_again_is_a_refusal():
         "sbatch: error: You must give a time limit. Add --time and try again.\n"
         "sbatch: error: Batch job submission failed: Time limit specification required\n"
     )
-    assert type(answers.trouble_of(stderr)) is Refused
+    assert type(answers.error_of(stderr)) is DoNotRetry

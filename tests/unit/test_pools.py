@@ -7,7 +7,7 @@ import pytest
 
 from batchyard import Batch, InvalidInput
 from batchyard.backends.base import Submission
-from batchyard.backends.remote.pools.pool import Pool, Shared
+from batchyard.backends.remote.pools.pool import Pool, SharedState
 from batchyard.backends.remote.pools.records import Claim, News
 from batchyard.backends.remote.pools.sizing import worker_for
 from batchyard.backends.remote.provider import RemoteSettings
@@ -29,9 +29,9 @@ class Bench:
     """A pool with one worker, whose reports the test writes."""
 
     def __init__(self, jobs):
-        self.shared = Shared()
+        self.shared = SharedState()
         self.pool = Pool("pool", "", (1000, 0), self.shared, file_wait=60)
-        self.worker = self.pool.crew.hire("run-01")
+        self.worker = self.pool.worker_set.add("run-01")
         for number in range(1, jobs + 1):
             self.pool.hold(job(number))
 
@@ -72,7 +72,7 @@ def test_an_outcome_counts_once_and_not_after_its_worker_was_given_up():
     bench = Bench(jobs=2)
     bench.pack()
     bench.report(bench.pool.queued, ["run-1", "run-1"])
-    bench.pool.crew.end(bench.worker, "lost", "silent", now=0.0)
+    bench.pool.worker_set.end(bench.worker, "lost", "silent", now=0.0)
     bench.report()
     bench.report(ended=["run-1", "run-2"])
     assert bench.statuses() == [("run-1", "ok"), ("run-2", "lost")]
@@ -86,7 +86,7 @@ def test_a_ticket_that_a_dead_worker_claimed_unreported_is_found_by_its_claim():
     bench.report()
     assert bench.pool.to_inspect == {"run-1-2/0", "run-1-2/1"}
     bench.pool.inspected({"run-1-2/0": Claim("run-01"), "run-1-2/1": None}, lease=9, now=0.0)
-    bench.worker = bench.pool.crew.workers["run-01"]
+    bench.worker = bench.pool.worker_set.workers["run-01"]
     bench.report()
     assert bench.statuses() == [("run-1", "preempted")]
     bench.pool.inspected({"run-1-2/1": None}, lease=9, now=10.0)
@@ -188,10 +188,10 @@ def test_a_worker_in_a_cloud_drops_old_downloads_but_none_in_use(tmp_path, monke
 
 
 def test_workers_that_hang_before_their_first_job_are_not_replaced_for_ever():
-    crew = Bench(jobs=1).pool.crew
+    worker_set = Bench(jobs=1).pool.worker_set
     for number in range(1, 4):
-        assert crew.may_grow
-        worker = crew.hire(f"run-0{number}")
-        crew.end(worker, "lost", "it was silent", now=0.0)
-        crew.gone(crew.workers.pop(worker.key), {"status": "cancelled"}, now=1.0)
-    assert crew.failure["message"] == "it was silent"
+        assert worker_set.may_grow
+        worker = worker_set.add(f"run-0{number}")
+        worker_set.end(worker, "lost", "it was silent", now=0.0)
+        worker_set.gone(worker_set.workers.pop(worker.key), {"status": "cancelled"}, now=1.0)
+    assert worker_set.failure["message"] == "it was silent"

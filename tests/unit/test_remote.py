@@ -8,21 +8,14 @@ import pytest
 
 from batchyard.backends.base import Context, Submission
 from batchyard.backends.remote.backend import RemoteBackend
-from batchyard.backends.remote.calls import Lane
-from batchyard.backends.remote.provider import (
-    Full,
-    Limits,
-    Provider,
-    RemoteSettings,
-    Sighting,
-    Unanswered,
-    Unavailable,
-)
+from batchyard.backends.remote.calls import Caller
+from batchyard.backends.remote.provider import Limits, Provider, ProviderStatus, RemoteSettings
 from batchyard.backends.remote.workdir import Folder
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.options import Options
 from batchyard.journal.layout import Layout
 from batchyard.runtime.base import shared_folder
+from batchyard.runtime.base.errors import CheckIfArrived, RetryLater, SubmitFewer
 from batchyard.runtime.base.loop import Loop
 from batchyard.runtime.protocol import arrays
 from support import wait_for
@@ -49,11 +42,11 @@ class Scripted(Provider):
         world = self.world
         world.called("submit")
         if len(world.states) + len(array.submissions) > world.limit:
-            raise Full("too many")
+            raise SubmitFewer("too many")
         world.arrays.append(array)
         for index, submission in enumerate(array.submissions):
             world.places[submission.attempt["key"]] = (array, index)
-            world.states[array.name, index] = Sighting("queued")
+            world.states[array.name, index] = ProviderStatus("queued")
         return array.name
 
     def find(self, names):
@@ -63,8 +56,8 @@ class Scripted(Provider):
     def poll(self, arrays):
         self.world.called("poll")
         seen = {}
-        for (name, index), sighting in self.world.states.items():
-            seen.setdefault(name, {})[index] = sighting
+        for (name, index), provider_status in self.world.states.items():
+            seen.setdefault(name, {})[index] = provider_status
         return seen
 
     def cancel(self, arrays):
@@ -83,7 +76,7 @@ class World:
     def __init__(self, folder):
         self.now, self.limit = 1000.0, 10**9
         self.arrays, self.cancelled, self.told, self._work = [], [], [], []
-        self.states, self.places, self.outcomes, self.troubles, self.calls = {}, {}, {}, {}, {}
+        self.states, self.places, self.outcomes, self.errors, self.calls = {}, {}, {}, {}, {}
         self._context = Context(Layout(str(folder), "b"), self, tell=self.told.append)
         self._keys = 0
 
@@ -93,8 +86,8 @@ class World:
 
     def called(self, verb):
         self.calls.setdefault(verb, []).append(self.now)
-        if trouble := self.troubles.get(verb):
-            raise trouble
+        if error := self.errors.get(verb):
+            raise error
 
     def offload(self, work, done, urgent):
         self._work.append((work, done))
@@ -117,16 +110,16 @@ class World:
         self.backend.submit([Submission(attempt, None, Options()) for attempt in attempts])
         return keys
 
-    def say(self, key, sighting):
+    def say(self, key, provider_status):
         array, index = self.places[key]
-        self.states[array.name, index] = sighting
-        if sighting is None:
+        self.states[array.name, index] = provider_status
+        if provider_status is None:
             del self.states[array.name, index]
 
     def start(self, key):
         array, index = self.places[key]
         assert shared_folder.claim(f"{array.location}/{arrays.claim_name(index)}")
-        self.say(key, Sighting("running"))
+        self.say(key, ProviderStatus("running"))
 
     def record(self, key, status="ok", **more):
         array, index = self.places[key]
@@ -192,13 +185,13 @@ def test_status_calls_cover_all_and_grow_apart(world):
 
 def test_an_outcome_decides_whatever_the_provider_says(world, running):
     world.record(running)
-    world.say(running, Sighting("ended", "its node failed", "lost"))
+    world.say(running, ProviderStatus("ended", "its node failed", "lost"))
     world.run(2)
     assert world.status(running) == "ok"
 
 
 def test_a_late_outcome_and_a_late_output_are_waited_for(world, running, tmp_path):
-    world.say(running, Sighting("ended"))
+    world.say(running, ProviderStatus("ended"))
     world.run(50)
     world.record(running, outputs=[[f"{tmp_path}/late", "digest"]])
     world.run(50)
@@ -208,25 +201,25 @@ def test_a_late_outcome_and_a_late_output_are_waited_for(world, running, tmp_pat
     assert world.status(running) == "ok"
 
 
-@pytest.mark.parametrize("sighting", [None, Sighting("ended", "it has ended")])
-def test_silence_is_never_success(world, running, sighting):
-    world.say(running, sighting)
+@pytest.mark.parametrize("provider_status", [None, ProviderStatus("ended", "it has ended")])
+def test_silence_is_never_success(world, running, provider_status):
+    world.say(running, provider_status)
     world.run(90)
     assert world.status(running) == "lost"
 
 
 def test_neither_an_outage_nor_an_unknown_state_fails_an_attempt(world, running):
-    world.troubles["poll"] = Unavailable("down")
+    world.errors["poll"] = RetryLater("down")
     world.run(600, step=1)
     assert len(world.calls["poll"]) < 40
-    del world.troubles["poll"]
-    world.say(running, Sighting("unclear"))
+    del world.errors["poll"]
+    world.say(running, ProviderStatus("unclear"))
     world.run(600, step=1)
     assert (world.outcomes, len(world.told)) == ({}, 1)
 
 
 def test_an_error_that_will_not_pass_stops_the_driver(world, running):
-    world.troubles["poll"] = BatchyardError("the credentials have expired")
+    world.errors["poll"] = BatchyardError("the credentials have expired")
     with pytest.raises(BatchyardError, match="expired"):
         world.run(5)
     assert not world.cancelled
@@ -246,11 +239,11 @@ def test_a_limit_is_learnt_in_a_few_calls_and_all_get_their_turn(world):
 
 
 def test_a_submission_with_no_answer_is_given_up_only_when_the_provider_denies_it(world):
-    world.troubles = {"submit": Unanswered("timed out"), "find": Unavailable("down")}
+    world.errors = {"submit": CheckIfArrived("timed out"), "find": RetryLater("down")}
     [key] = world.submit(1)
     world.run(100)
     assert not world.outcomes
-    del world.troubles["find"]
+    del world.errors["find"]
     world.run(40)
     assert (world.status(key), len(world.calls["submit"])) == ("unstarted", 1)
 
@@ -264,7 +257,7 @@ def test_cancelling_is_one_call_that_is_repeated_until_it_is_confirmed(world):
     world.run(15)
     assert (len(world.cancelled), world.outcomes) == (2, {})
     for key in keys[:2]:
-        world.say(key, Sighting("ended", "cancelled", "killed"))
+        world.say(key, ProviderStatus("ended", "cancelled", "killed"))
     world.run(5)
     assert list(map(world.status, keys)) == ["cancelled", "cancelled", None]
 
@@ -282,7 +275,7 @@ def test_a_new_driver_cancels_only_what_it_was_asked_to_find(world):
 
 def test_what_was_cancelled_before_this_run_is_run_again(world, running):
     world.new_driver()
-    world.say(running, Sighting("ended", "cancelled", "killed"))
+    world.say(running, ProviderStatus("ended", "cancelled", "killed"))
     world.backend.find([running])
     world.run(3)
     assert world.status(running) == "cancelled"
@@ -291,11 +284,11 @@ def test_what_was_cancelled_before_this_run_is_run_again(world, running):
 def test_the_wait_for_a_hopeless_reason_has_an_end(world):
     [key] = world.submit(1)
     world.run(1)
-    world.say(key, Sighting("queued", "no machine is that large", patience=60))
+    world.say(key, ProviderStatus("queued", "no machine is that large", patience=60))
     world.run(55)
     assert (world.cancelled, world.told[0].endswith("that large")) == ([], True)
     world.run(25)
-    world.say(key, Sighting("ended", "cancelled", "killed"))
+    world.say(key, ProviderStatus("ended", "cancelled", "killed"))
     world.run(10)
     assert world.outcomes[key]["message"] == "it can never start: no machine is that large"
 
@@ -305,7 +298,7 @@ def test_a_call_does_not_wait_behind_other_slow_work():
     others = set(threading.enumerate())
     for _ in range(2):
         loop.offload(released.wait, lambda _: None)
-    Lane(loop, 1, print).call(lambda: "answer", lambda value, began: answers.append(value))
+    Caller(loop, 1, print).call(lambda: "answer", lambda value, began: answers.append(value))
     wait_for(lambda: loop.turn(0.01) or answers, seconds=10)
     released.set()
     wait_for(lambda: loop.turn(0.01) or (not loop.busy and others >= set(threading.enumerate())))

@@ -87,17 +87,17 @@ def _transfers(root: str, buckets: bytes) -> "Transfers":
 def _read_copy(transfers: "Transfers", url: str, start: int) -> bytes:
     from batchyard.runtime.filesystems.base import Changed
 
-    store = transfers.filesystems.of(url)
+    filesystem = transfers.filesystems.of(url)
 
     def read() -> bytes:
         chunks: list[bytes] = []
-        if (entry := store.stat(url)) and entry.size > start:
-            store.read(entry, start, min(entry.size, start + _MOST), chunks.append)
+        if (entry := filesystem.stat(url)) and entry.size > start:
+            filesystem.read(entry, start, min(entry.size, start + _MOST), chunks.append)
         return b"".join(chunks)
 
     for _ in range(_TRIES):
         try:
-            return transfers.flow.tried(store, read)
+            return transfers.flow.tried(filesystem, read)
         except Changed:
             continue  # A longer copy took its place between the two requests.
     return b""

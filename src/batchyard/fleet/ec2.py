@@ -35,7 +35,7 @@ class Instance:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class InstanceStatus:
     """What EC2 said of an instance. `instance` is None while it has no address."""
 
     id: str
@@ -53,7 +53,7 @@ class Sighting:
         return self.state in ("shutting-down", "terminated")
 
     @classmethod
-    def of(cls, described: Mapping[str, Any]) -> "Sighting":
+    def of(cls, described: Mapping[str, Any]) -> "InstanceStatus":
         instance = None
         # The top-level address may be any card's, on an instance with several network cards.
         address = described.get("PrivateIpAddress")
@@ -119,19 +119,19 @@ class Ec2:
             call = client.run_instances if operation == "RunInstances" else client.create_fleet
             return dict(call(**request))
 
-    def instances(self, token: str | None = None) -> list[Sighting]:
+    def instances(self, token: str | None = None) -> list[InstanceStatus]:
         """The instances with the cluster's tag: all of them, or those of one launch."""
         return self._describe(
             {f"tag:{CLUSTER_TAG}": [self._cluster]}
             | ({f"tag:{TOKEN_TAG}": [token]} if token else {})
         )
 
-    def describe(self, ids: Iterable[str]) -> list[Sighting]:
+    def describe(self, ids: Iterable[str]) -> list[InstanceStatus]:
         # By a filter, because one id that EC2 does not show yet would fail a call by ids.
         return [
-            sighting
+            seen
             for some in chunks(list(ids), _MOST_FILTER_VALUES)
-            for sighting in self._describe({"instance-id": some})
+            for seen in self._describe({"instance-id": some})
         ]
 
     def instance_types(self, names: Iterable[str]) -> dict[str, Mapping[str, Any]]:
@@ -162,9 +162,9 @@ class Ec2:
                 log.info("%srequest=%s terminated %s", label, request_id(answer), " ".join(batch))
         return failed
 
-    def _describe(self, filters: Mapping[str, list[str]]) -> list[Sighting]:
+    def _describe(self, filters: Mapping[str, list[str]]) -> list[InstanceStatus]:
         return [
-            Sighting.of(described)
+            InstanceStatus.of(described)
             for page in self._pages("DescribeInstances", filters)
             for reservation in page["Reservations"]
             for described in reservation["Instances"]

@@ -12,7 +12,7 @@ from typing import Any
 
 from batchyard.core.errors import InvalidInput
 from batchyard.fleet.config import Config, Resource, Source, check_name
-from batchyard.fleet.ec2 import Ec2, Ec2Error, Hook, Instance, Sighting, request_id
+from batchyard.fleet.ec2 import Ec2, Ec2Error, Hook, Instance, InstanceStatus, request_id
 from batchyard.fleet.request import OPERATIONS, build_request
 from batchyard.fleet.shortfall import CONFIG_CHANGED, OTHER_REQUEST, Shortfall, explain, kind_of_end
 
@@ -136,7 +136,7 @@ class Order:
 class _Answer:
     """What a launch call gave: for each id, what is known of it so far."""
 
-    seen: dict[str, Sighting | None] = field(default_factory=dict)
+    seen: dict[str, InstanceStatus | None] = field(default_factory=dict)
     errors: list[tuple[str, str]] = field(default_factory=list)
     request_id: str = ""
 
@@ -145,7 +145,7 @@ class _Answer:
         answer = cls(request_id=request_id(response))
         for entry in response.get("Instances", []):
             if "InstanceId" in entry:
-                answer.seen[entry["InstanceId"]] = Sighting.of(entry)
+                answer.seen[entry["InstanceId"]] = InstanceStatus.of(entry)
             answer.seen |= dict.fromkeys(entry.get("InstanceIds", []))
         for error in response.get("Errors", []):
             answer.errors.append((error.get("ErrorCode", ""), error.get("ErrorMessage", "")))

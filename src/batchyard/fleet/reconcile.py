@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from batchyard.fleet import slurm
 from batchyard.fleet.cluster import Cluster
-from batchyard.fleet.ec2 import Sighting
+from batchyard.fleet.ec2 import InstanceStatus
 from batchyard.fleet.resume import carry_out, take_over
 from batchyard.fleet.shortfall import kind_of_end
 from batchyard.fleet.state import Backing, Health, State
@@ -21,18 +21,18 @@ _LISTING_LAG = 300
 def reconcile(cluster: Cluster) -> None:
     # EC2 is asked first: whatever it lists was in the state before it was launched.
     asked = time.time()
-    sightings = {each.id: each for each in cluster.ec2.instances()}
+    instances = {each.id: each for each in cluster.ec2.instances()}
     with cluster.store.owner() as owner:
         with cluster.store.change() as state:
             nodes = {n: v for n, v in slurm.read_nodes().items() if _is_ours(cluster, state, n)}
             intents = take_over(cluster, state, owner, nodes)
-            _adopt(state, nodes, sightings)
-            failures = _review_backings(cluster, state, nodes, sightings, asked)
+            _adopt(state, nodes, instances)
+            failures = _review_backings(cluster, state, nodes, instances, asked)
             _reset_nodes(cluster, state, nodes, failures)
             known = state.accounts_for()
         strays = [
             each.id
-            for each in sightings.values()
+            for each in instances.values()
             if not each.terminated and each.id not in known and each.token not in known
         ]
         for id in strays:
@@ -58,13 +58,15 @@ def _is_ours(cluster: Cluster, state: State, name: str) -> bool:
 
 
 def _adopt(
-    state: State, nodes: Mapping[str, slurm.SlurmNode], sightings: Mapping[str, Sighting]
+    state: State,
+    nodes: Mapping[str, slurm.SlurmNode],
+    instances: Mapping[str, InstanceStatus],
 ) -> None:
     """Match nodes and instances by address, so that a lost state costs no job."""
     known, launching = state.accounts_for(), state.launching()
     at = {
         each.instance.private_ip: each.instance
-        for each in sightings.values()
+        for each in instances.values()
         if each.alive and each.instance and each.id not in known
     }
     for name, node in nodes.items():
@@ -77,13 +79,13 @@ def _review_backings(
     cluster: Cluster,
     state: State,
     nodes: Mapping[str, slurm.SlurmNode],
-    sightings: Mapping[str, Sighting],
+    instances: Mapping[str, InstanceStatus],
     asked: float,
 ) -> dict[str, str]:
     """Drop the backings that are over. Returns why, for each node whose instance is gone."""
     failures, failed_boots = {}, {}
     for name, backing in list(state.backings.items()):
-        node, seen = nodes.get(name), sightings.get(backing.instance.id)
+        node, seen = nodes.get(name), instances.get(backing.instance.id)
         is_gone = not seen.alive if seen else asked - backing.since > _LISTING_LAG
         if node is None or node.off:
             never_booted = node is not None and node.reason.startswith(slurm.BOOT_TIMED_OUT)

@@ -36,7 +36,7 @@ class Status:
 
 
 def read_status(cluster: Cluster) -> Status:
-    sightings = {each.id: each for each in cluster.ec2.instances()}
+    instances = {each.id: each for each in cluster.ec2.instances()}
     state = cluster.store.read()
     launching, known = state.launching(), state.accounts_for()
     rows = []
@@ -44,14 +44,14 @@ def read_status(cluster: Cluster) -> Status:
         flags = "+".join(flag.lower() for flag in node.state if flag != "CLOUD")
         reason = node.reason if node.failed or node.set_aside else ""
         if backing := state.backings.get(name):
-            instance, seen = backing.instance, sightings.pop(backing.instance.id, None)
+            instance, seen = backing.instance, instances.pop(backing.instance.id, None)
             said = seen.state if seen else "not listed"
             rows.append(Row(name, flags, instance.id, said, instance.private_ip, reason))
         elif cluster.resource_of(name):
             rows.append(
                 Row(name, flags, None, "launching" if name in launching else None, None, reason)
             )
-    for seen in sightings.values():
+    for seen in instances.values():
         if not seen.terminated:
             address = seen.instance.private_ip if seen.instance else None
             note = "being launched" if seen.token in known else "backs no node"

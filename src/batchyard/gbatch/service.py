@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from batchyard.backends.google_batch.client import Client
 from batchyard.backends.remote.pools.queues.pubsub import PubSub
-from batchyard.backends.remote.provider import Refused, Trouble, Unanswered
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.readers.text import quoted
+from batchyard.runtime.base.errors import CallFailed, CheckIfArrived, DoNotRetry
 
 from .objections import MOST_TASKS
 
@@ -29,11 +29,11 @@ def _patiently(call: Callable[[], _T], what: str) -> _T:
     for pause in (*_PAUSES, 0):
         try:
             return call()
-        except Refused as refusal:
+        except DoNotRetry as refusal:
             raise BatchyardError(f"Google Batch refuses to {what}: {refusal}") from None
-        except Trouble as trouble:
-            may_have_arrived |= isinstance(trouble, Unanswered)
-            cause = f"Google Batch did not {what} ({trouble})"
+        except CallFailed as error:
+            may_have_arrived |= isinstance(error, CheckIfArrived)
+            cause = f"Google Batch did not {what} ({error})"
         time.sleep(pause)
     if may_have_arrived:
         raise MayExist(f"{cause}, or its answer was lost; look with --list_jobs before you retry")
@@ -53,7 +53,7 @@ class Service:
 
         name = _patiently(lambda: self._client.create(job_id, job), f"create job {quoted(job_id)}")
         # The job exists, so nothing from here on may look like a failure.
-        with contextlib.suppress(Trouble, BatchyardError):
+        with contextlib.suppress(CallFailed, BatchyardError):
             if (found := self._client.get(job_id)) is not None:
                 return dict(MessageToDict(type(found).pb(found)))
         return {"name": name, **job}

@@ -22,7 +22,7 @@ class NoAccount(InvalidInput):
     """There is no region, or there are no credentials."""
 
 
-class Refusal(BatchyardError):
+class AwsError(BatchyardError):
     """AWS refused a call, or did not answer it even after the SDK's retries."""
 
     def __init__(self, operation: str, code: str, message: str) -> None:
@@ -114,10 +114,10 @@ class Account:
         """Whether a stack of this prefix has made its bucket. Another's of that name is refused."""
         try:
             tags = self._about_bucket("GetBucketTagging", prefix)["TagSet"]
-        except Refusal as refusal:
-            if refusal.code == "NoSuchBucket":
+        except AwsError as error:
+            if error.code == "NoSuchBucket":
                 return False
-            if refusal.code not in ("NoSuchTagSet", "AccessDenied"):
+            if error.code not in ("NoSuchTagSet", "AccessDenied"):
                 raise
             tags = []
         if {"Key": TAG, "Value": prefix} not in tags:
@@ -134,10 +134,10 @@ class Account:
         """S3 itself refuses if there is an object or an old version, however new."""
         try:
             self._about_bucket("DeleteBucket", prefix)
-        except Refusal as refusal:
-            if refusal.code not in ("BucketNotEmpty", "NoSuchBucket"):
+        except AwsError as error:
+            if error.code not in ("BucketNotEmpty", "NoSuchBucket"):
                 raise
-            return refusal.code == "NoSuchBucket"
+            return error.code == "NoSuchBucket"
         return True
 
     def _about_bucket(self, operation: str, prefix: str, **more: Any) -> Any:
@@ -181,6 +181,6 @@ def _translated(operation: str) -> Iterator[None]:
         yield
     except exceptions.ClientError as error:
         said = error.response.get("Error", {})
-        raise Refusal(operation, said.get("Code") or "", said.get("Message") or "") from None
+        raise AwsError(operation, said.get("Code") or "", said.get("Message") or "") from None
     except (exceptions.BotoCoreError, parsers.ResponseParserError) as error:
-        raise Refusal(operation, type(error).__name__, " ".join(str(error).split())) from None
+        raise AwsError(operation, type(error).__name__, " ".join(str(error).split())) from None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from batchyard.core.errors import BatchyardError
 
-from .account import Account, Refusal
+from .account import Account, AwsError
 from .names import Json
 
 POLL_SECONDS = 3.0
@@ -58,8 +58,8 @@ class Stack:
         """A deleted stack is found only by its id."""
         try:
             [found] = self._call("DescribeStacks", id or self.name)["Stacks"]
-        except Refusal as refusal:
-            if "does not exist" in refusal.message:
+        except AwsError as error:
+            if "does not exist" in error.message:
                 return None
             raise
         is_gone = found["StackStatus"] == "DELETE_COMPLETE"
@@ -77,8 +77,8 @@ class Stack:
     def update(self, state: State, template: Json) -> None:
         try:
             self._call("UpdateStack", state.id, **_request(template))
-        except Refusal as refusal:
-            if "No updates are to be performed" in refusal.message:
+        except AwsError as error:
+            if "No updates are to be performed" in error.message:
                 return
             raise
         self._finish(state.id, "UPDATE_COMPLETE", "changed", "up")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from batchyard.core.errors import InvalidInput
 from batchyard.readers.buckets import read_buckets
 from batchyard.readers.text import MIB, read_bytes
+from batchyard.runtime.base.errors import CallFailed
 from batchyard.runtime.filesystems import FileSystems
-from batchyard.runtime.filesystems.base import FileSystemError
 from batchyard.runtime.protocol import is_web
 from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage import globs
@@ -26,7 +26,7 @@ def read_url(url: str, label: str, most: int, root: str) -> bytes:
     try:
         url = normal_url(url)
         listing = transfers.survey([url])[url]
-        if isinstance(listing, FileSystemError):
+        if isinstance(listing, CallFailed):
             raise listing
         if listing and listing[""].size <= most:
             transfers.flow.most = 2 * most  # A web server need not say how much it will send.

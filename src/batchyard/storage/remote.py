@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from batchyard.runtime.base import files
-from batchyard.runtime.base.errors import WouldBlock
-from batchyard.runtime.filesystems.base import UNVERSIONED, FileSystemError, Listing, stamp_of
+from batchyard.runtime.base.errors import CallFailed, WouldBlock
+from batchyard.runtime.filesystems.base import UNVERSIONED, Listing, stamp_of
 from batchyard.runtime.transfer.downloads import LISTED
 from batchyard.runtime.transfer.transfers import Transfers
 
@@ -37,7 +37,7 @@ class Remote:
         self.enlarged: dict[str, tuple[str, str]] = {}
         """For a directory output that objects were added to: its digest, and that without them."""
         self._known, self._changes = known, changes
-        self._held: dict[str, Seen | FileSystemError | None] = {}
+        self._held: dict[str, Seen | CallFailed | None] = {}
         self._wanted: deque[str] = deque()
         self._studying = threading.Lock()
 
@@ -45,7 +45,7 @@ class Remote:
         """Raises `WouldBlock` until `want` and `study` have been called."""
         if url not in self._held:
             raise WouldBlock(path)
-        if isinstance(seen := self._held[url], FileSystemError):
+        if isinstance(seen := self._held[url], CallFailed):
             raise seen.with_traceback(None)
         return seen
 
@@ -65,7 +65,7 @@ class Remote:
             found = self.transfers.survey(wanted)
             unread = []
             for location, listing in found.items():
-                if isinstance(listing, FileSystemError):
+                if isinstance(listing, CallFailed):
                     self._held[location.removesuffix("/")] = listing
                 elif listing and stamp_of(location, listing) == UNVERSIONED:
                     unread.append(listing[""])
@@ -74,7 +74,7 @@ class Remote:
             for entry in unread:
                 try:
                     self._held[entry.location] = (UNVERSIONED, self.transfers.digest(entry))
-                except FileSystemError as error:
+                except CallFailed as error:
                     self._held[entry.location] = error
 
     def forget(self, url: str) -> None:

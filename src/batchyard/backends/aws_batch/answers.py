@@ -1,6 +1,6 @@
 """Reads what AWS Batch says of a job, and tells the ways to fail apart. Pure functions."""
 
-from batchyard.backends.remote.provider import Sighting
+from batchyard.backends.remote.provider import ProviderStatus
 from batchyard.runtime.cloud import EXIT_UNFIT
 from batchyard.runtime.protocol import arrays
 from batchyard.runtime.protocol.records import Status
@@ -71,22 +71,22 @@ def asked(container: Json, kind: str) -> float:
     return sum(float(need["value"]) for need in needs if need["type"] == kind)
 
 
-def plain_end(job: Json) -> Sighting | None:
+def plain_end(job: Json) -> ProviderStatus | None:
     """How it ended, if a line of ListJobs is enough to tell."""
     reason = job.get("statusReason", "")
     for start, (status, message) in _BY_REASON.items():
         if reason.startswith(start):
-            return Sighting("ended", message.format(reason), status)
+            return ProviderStatus("ended", message.format(reason), status)
     if job["status"] == "FAILED" and (job.get("isCancelled") or job.get("isTerminated")):
         return _killed(reason)
     return None
 
 
-def _killed(reason: str) -> Sighting:
-    return Sighting("ended", f"somebody cancelled it at AWS Batch: {reason}", "killed")
+def _killed(reason: str) -> ProviderStatus:
+    return ProviderStatus("ended", f"somebody cancelled it at AWS Batch: {reason}", "killed")
 
 
-def end_of(job: Json, parent: Json, last_words: str = "") -> Sighting:
+def end_of(job: Json, parent: Json, last_words: str = "") -> ProviderStatus:
     """Both are from DescribeJobs, and a job in no array is its own parent."""
     if found := plain_end(job):
         return found
@@ -103,9 +103,9 @@ def end_of(job: Json, parent: Json, last_words: str = "") -> Sighting:
         return _killed(reason)
     codes = [each["exitCode"] for each in containers if "exitCode" in each]
     if job["status"] == "FAILED" and not codes and "startedAt" not in job:
-        return Sighting("ended", f"AWS Batch could not start it: {reason}", "setup")
+        return ProviderStatus("ended", f"AWS Batch could not start it: {reason}", "setup")
     if reason not in ("", _EXITED):
-        return Sighting("ended", f"AWS Batch says: {reason}")
+        return ProviderStatus("ended", f"AWS Batch says: {reason}")
     exits = [
         f"{_called(each)} ended with exit code {each['exitCode']}"
         for each in containers
@@ -114,7 +114,7 @@ def end_of(job: Json, parent: Json, last_words: str = "") -> Sighting:
     message = " and ".join(exits) or "its task ended"
     staging = staging_container(job)
     unclaimed, is_absent = _unclaimed(staging, last_words), staging.get("exitCode") == 127
-    return Sighting("ended", message, unclaimed=unclaimed, lacks_program=is_absent)
+    return ProviderStatus("ended", message, unclaimed=unclaimed, lacks_program=is_absent)
 
 
 def _unclaimed(container: Json, last_words: str) -> str:
@@ -136,17 +136,17 @@ def _called(container: Json) -> str:
     return "its stager" if container.get("name") == "stager" else "its container"
 
 
-def _out_of_memory(container: Json) -> Sighting:
+def _out_of_memory(container: Json) -> ProviderStatus:
     mebibytes = int(asked(container, "MEMORY"))
     message = f"{_called(container)} was killed for using over {mebibytes:,} MiB"
     if container.get("name") == "stager":
-        return Sighting("ended", message, "lost")  # More for the job would not help.
-    return Sighting("ended", message, "memory", mebibytes << 20)
+        return ProviderStatus("ended", message, "lost")  # More for the job would not help.
+    return ProviderStatus("ended", message, "memory", mebibytes << 20)
 
 
-def _unable(cause: str, container: Json) -> Sighting | None:
+def _unable(cause: str, container: Json) -> ProviderStatus | None:
     if any(words in cause for words in _PASSING):
-        return Sighting("ended", f"its machine failed to start it: {cause}", "lost")
+        return ProviderStatus("ended", f"its machine failed to start it: {cause}", "lost")
     for start, meaning in _CANNOT_START.items():
         if cause.startswith(start):
             if container.get("name") == "stager":
@@ -154,5 +154,5 @@ def _unable(cause: str, container: Json) -> Sighting | None:
             advice = "".join(f"; {text}" for words, text in _ADVICE.items() if words in cause)
             image = f' ("{container["image"]}")' if "image" in container else ""
             message = f"{meaning}{image}: {cause}{advice}"
-            return Sighting("ended", message, "setup", lacks_program=_NOT_FOUND in cause)
+            return ProviderStatus("ended", message, "setup", lacks_program=_NOT_FOUND in cause)
     return None

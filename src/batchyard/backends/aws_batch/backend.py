@@ -14,22 +14,15 @@ from batchyard.backends.remote.arrays.records import folder_of
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.cloud import CloudProvider
 from batchyard.backends.remote.pools.queues.sqs import SqsQueue
-from batchyard.backends.remote.provider import (
-    Array,
-    Limits,
-    Refused,
-    Sent,
-    Sighting,
-    Unanswered,
-    Unavailable,
-)
+from batchyard.backends.remote.provider import Array, Limits, ProviderStatus, SentArray
 from batchyard.core.arrays import chunks
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.units import parse_duration
+from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
 
 from . import answers, checks, requests
-from .client import Client, Denied, Identity, Json, Sqs
+from .client import Client, Identity, Json, Sqs, StopAndAskForAccess
 from .logs import Stream
 from .polling import Poller, job_id
 from .settings import AwsBatchSettings
@@ -82,7 +75,7 @@ class AwsBatchProvider(CloudProvider):
         try:
             return requests.definition(self.launch(first), first, who)
         except ValueError as error:  # Its memory has grown past what there is.
-            raise Refused(str(error)) from None
+            raise DoNotRetry(str(error)) from None
 
     def _submission(self, array: Array, revision: str) -> Json:
         launch = self.launch(array.submissions[0])
@@ -101,7 +94,7 @@ class AwsBatchProvider(CloudProvider):
     def learn_limits(self) -> Limits:
         # Or else each job would fail, and be retried, for what is one mistake.
         settings = self.settings
-        with contextlib.suppress(Denied, Refused):
+        with contextlib.suppress(StopAndAskForAccess, DoNotRetry):
             is_fit, cause = checks.queue(self._client, settings.queue, settings, must_run=False)
             if not is_fit:
                 raise InvalidInput(cause)
@@ -125,17 +118,17 @@ class AwsBatchProvider(CloudProvider):
             definition = self._definition(array, self._client.identity())
             was_known = definition["jobDefinitionName"] in self._revisions
             body = self._submission(array, self._revision(definition))
-        except Unanswered as trouble:
-            raise Unavailable(str(trouble)) from None  # No job can have come of it.
+        except CheckIfArrived as error:
+            raise RetryLater(str(error)) from None  # No job can have come of it.
         # A job may name its own queue, and only a queue can be searched by name.
         self.workdir.write(f"{folder_of(array.name)}/queue", body["jobQueue"].encode())
         try:
             return str(self._client.call("batch", "SubmitJob", **body)["jobId"])
-        except Refused as refusal:
+        except DoNotRetry as refusal:
             del self._revisions[definition["jobDefinitionName"]]
             if was_known and body["jobDefinition"] in str(refusal):
-                raise Unavailable("the job definition was deregistered meanwhile") from None
-            raise Refused(
+                raise RetryLater("the job definition was deregistered meanwhile") from None
+            raise DoNotRetry(
                 f"{str(refusal).rstrip('.')}; `batchyard doctor` checks the target"
             ) from None
 
@@ -145,15 +138,15 @@ class AwsBatchProvider(CloudProvider):
             if queue := self.workdir.read(f"{folder_of(name)}/queue"):
                 named = {"name": "JOB_NAME", "values": [requests.name_start(name) + "*"]}
                 asked = {"jobQueue": queue.decode(), "filters": [named]}
-                with contextlib.suppress(Refused):  # There is no such queue, so no such job.
+                with contextlib.suppress(DoNotRetry):  # There is no such queue, so no such job.
                     for page in self._client.pages("batch", "ListJobs", "jobSummaryList", **asked):
                         ids |= {name: page[0]["jobId"]} if page else {}
         return ids
 
-    def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
+    def poll(self, arrays: Sequence[SentArray]) -> Mapping[str, Mapping[int, ProviderStatus]]:
         return self._poller.poll(arrays)
 
-    def cancel(self, arrays: Sequence[Sent]) -> None:
+    def cancel(self, arrays: Sequence[SentArray]) -> None:
         # CancelJob would leave alone what has started.
         ids = [array.id for array in arrays if array.is_all]
         ids += [job_id(a, index) for a in arrays if not a.is_all for index in a.indexes]
@@ -161,7 +154,7 @@ class AwsBatchProvider(CloudProvider):
         for some in chunks(ids, _TERMINATED_AT_ONCE):
             if len(some) > 1 and self._client.offers("batch", "TerminateJobs"):
                 # Whatever that leaves is tried singly, which also says why.
-                with contextlib.suppress(Refused):
+                with contextlib.suppress(DoNotRetry):
                     answer = self._client.call("batch", "TerminateJobs", jobs=some, reason=reason)
                     some = [id for id in some if id not in answer.get("successful", ())]
             for id in some:
@@ -170,7 +163,7 @@ class AwsBatchProvider(CloudProvider):
     def queue(self, name: str) -> SqsQueue:
         return SqsQueue(Sqs(self._client), name)
 
-    def read_log(self, key: str, element: Sent, position: Any) -> Printed:
+    def read_log(self, element: SentArray, position: Any) -> Printed:
         """The position is a stream and its token."""
         if position is None:
             ids = [job_id(element, index) for index in element.indexes]

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from batchyard.backends.remote.provider import Refused, Trouble
 from batchyard.backends.remote.workdir import Workdir
 from batchyard.core.errors import BatchyardError, explained, nearest
+from batchyard.runtime.base.errors import CallFailed, DoNotRetry
 
 from . import diagnosis
-from .client import Client, Denied
+from .client import Client, StopAndAskForAccess
 from .diagnosis import Need, Queue
 from .polling import describe_queues
 from .settings import AwsBatchSettings
@@ -34,10 +34,10 @@ def examine(client: Client, settings: AwsBatchSettings, workdir: Workdir) -> Ite
 def _tried(check: Callable[[], Finding]) -> Finding:
     try:
         return check()
+    except (CallFailed, BatchyardError) as error:
+        return False, str(error)
     except OSError as error:
         return False, explained(error)
-    except (Trouble, BatchyardError) as error:
-        return False, str(error)
 
 
 def _identity(client: Client) -> Finding:
@@ -86,9 +86,9 @@ def _role(client: Client, what: str, name: str) -> Finding:
     role = f'the {what} "{name}"'
     try:
         found = client.call("iam", "GetRole", RoleName=name.rpartition("/")[2])["Role"]
-    except Denied:
+    except StopAndAskForAccess:
         return True, f"{role} is left to the probe job, as iam:GetRole is not allowed"
-    except Refused:
+    except DoNotRetry:
         return False, f"{role} does not exist in account {client.identity().account}"
     if found["Arn"] != client.identity().role(name):
         return False, f"{role} is {found['Arn']}; give that"

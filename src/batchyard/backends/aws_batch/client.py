@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from batchyard.backends.remote.provider import Refused, Trouble, Unanswered, Unavailable
 from batchyard.core.errors import BatchyardError, InvalidInput
+from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
 
 Json = dict[str, Any]
 
@@ -25,8 +25,8 @@ _WRAPPING = re.compile(r"^Error executing request, Exception : |,? RequestId: [\
 _GO_ON = "Jobs that were submitted go on, and the same command takes them over"
 
 
-class Denied(BatchyardError):
-    """The credentials are good, and lack a permission."""
+class StopAndAskForAccess(BatchyardError):
+    """The credentials are valid, but lack a permission. That stops the driver, and fails no job."""
 
 
 class Identity(NamedTuple):
@@ -46,7 +46,7 @@ class Identity(NamedTuple):
         return name if name.startswith("arn:") else start + name
 
     def secret(self, name: str) -> str:
-        """ECS would take a bare name for one in Parameter FileSystem."""
+        """ECS would take a bare name for one in Parameter Store."""
         start = f"arn:{self.partition}:secretsmanager:{self.region}:{self.account}:secret:"
         return name if name.startswith("arn:") else start + name
 
@@ -122,7 +122,7 @@ class Client:
         return operation in self._of(service).meta.service_model.operation_names
 
     def call(self, service: str, operation: str, **body: Any) -> Json:
-        """Raises `Trouble`, or a `BatchyardError` for what only the user can mend."""
+        """Raises `CallFailed`, or a `BatchyardError` for what only the user can mend."""
         self.verify()
         from botocore import exceptions as sdk
         from botocore import xform_name
@@ -134,13 +134,13 @@ class Client:
         except sdk.SSLError as error:
             if "CERTIFICATE" in str(error):
                 raise BatchyardError(f"{_one_line(error)}; check AWS_CA_BUNDLE") from None
-            raise Unanswered(_one_line(error)) from None
+            raise CheckIfArrived(_one_line(error)) from None
         except sdk.ConnectionError as error:
-            raise Unavailable(_one_line(error)) from None
+            raise RetryLater(_one_line(error)) from None
         except (sdk.HTTPClientError, sdk.IncompleteReadError) as error:
-            raise Unanswered(_one_line(error)) from None
+            raise CheckIfArrived(_one_line(error)) from None
         except sdk.ParamValidationError as error:
-            raise Refused(f"{_one_line(error)}; boto3 may need an upgrade") from None
+            raise DoNotRetry(f"{_one_line(error)}; boto3 may need an upgrade") from None
         except sdk.NoCredentialsError:
             raise InvalidInput(
                 'no AWS credentials were found; give the setting "profile", set the access key '
@@ -171,16 +171,18 @@ class Client:
         code, words = said.get("Code", ""), _WRAPPING.sub("", _one_line(said.get("Message", "")))
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
         if code in _THROTTLED or status == 429:
-            return Unavailable(f"{action} is being throttled")
+            return RetryLater(f"{action} is being throttled")
         if status >= 500 or status == 408:
-            return Unanswered(f"{action}: {words or code}")
+            return CheckIfArrived(f"{action}: {words or code}")
         if code.startswith(_NOT_ACCEPTED) or error.operation_name.startswith("AssumeRole"):
             return self._not_accepted(words)
         if code in _NO_QUEUE:
             return FileNotFoundError(f"{action}: {words or code}")
         if code.startswith("AccessDenied") or status == 403:
-            return Denied(f"AWS denied {action} ({words}); docs/aws.md has the policy to ask for")
-        return Refused(words or code)
+            return StopAndAskForAccess(
+                f"AWS denied {action} ({words}); docs/aws.md has the policy to ask for"
+            )
+        return DoNotRetry(words or code)
 
 
 class Sqs:
@@ -196,7 +198,5 @@ class Sqs:
     def call(self, operation: str, **body: Any) -> Json:
         try:
             return self._client.call("sqs", operation, **body)
-        except Refused as refusal:
+        except DoNotRetry as refusal:
             raise BatchyardError(f"SQS refused {operation}: {refusal}") from None
-        except Trouble as trouble:
-            raise OSError(str(trouble)) from None

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from batchyard.backends.remote.provider import Refused
+from batchyard.runtime.base.errors import DoNotRetry
 
 from . import answers
 from .client import Client, Json
@@ -33,7 +33,7 @@ class Stream(NamedTuple):
             given = {"nextToken": token} if token else {}
             try:
                 answer = self._events(client, startFromHead=True, **given)
-            except Refused:
+            except DoNotRetry:
                 return [], token  # A stream is named before it exists.
             # A page may be empty with more to come. Only an unchanged token is the end.
             if answer["events"] or answer["nextForwardToken"] == token:

@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 
-from batchyard.backends.remote.provider import Refused, Sent, Sighting, Trouble
+from batchyard.backends.remote.provider import ProviderStatus, SentArray
 from batchyard.core.arrays import chunks
 from batchyard.core.units import format_duration
+from batchyard.runtime.base.errors import CallFailed, DoNotRetry
 
 from . import answers, diagnosis
-from .client import Client, Denied, Json
+from .client import Client, Json, StopAndAskForAccess
 from .diagnosis import Need, Queue
 from .logs import Stream
 
@@ -22,12 +23,16 @@ _WORTH_LISTING = ("RUNNABLE", "RUNNING", "SUCCEEDED", "FAILED")
 """In the order of a job's life, so that one that moves on is met again."""
 _HOPELESS_WAIT = 120.0
 """Time to enable a compute environment, or for one that is being updated to come back."""
-_UNCLEAR, _RUNNING, _IN_LINE = Sighting("unclear"), Sighting("running"), Sighting("queued")
+_UNCLEAR, _RUNNING, _IN_LINE = (
+    ProviderStatus("unclear"),
+    ProviderStatus("running"),
+    ProviderStatus("queued"),
+)
 _PHASES = {"SUBMITTED": _IN_LINE, "PENDING": _IN_LINE, "STARTING": _RUNNING, "RUNNING": _RUNNING}
 """A stager may be at work while its task is STARTING, as that lasts until all images are there."""
 
 
-def job_id(array: Sent, index: int) -> str:
+def job_id(array: SentArray, index: int) -> str:
     return f"{array.id}:{index}" if array.size > 1 else array.id
 
 
@@ -58,7 +63,7 @@ class Poller:
         self._words: dict[tuple[str, int], str] = {}
         self._requests = 0
 
-    def poll(self, arrays: Sequence[Sent]) -> dict[str, dict[int, Sighting]]:
+    def poll(self, arrays: Sequence[SentArray]) -> dict[str, dict[int, ProviderStatus]]:
         self._requests = 0
         parents = self._describe([array.id for array in arrays])
         arrays = [array for array in arrays if array.id in parents]
@@ -66,13 +71,13 @@ class Poller:
         waits = self._waits(arrays, parents, jobs)
         return {
             array.name: {
-                index: self._sighting(jobs.get(job_id(array, index)), parents[array.id], wait)
+                index: self._status(jobs.get(job_id(array, index)), parents[array.id], wait)
                 for index in array.indexes
             }
             for array, wait in zip(arrays, waits, strict=True)
         }
 
-    def _sighting(self, job: Json | None, parent: Json, wait: Sighting) -> Sighting:
+    def _status(self, job: Json | None, parent: Json, wait: ProviderStatus) -> ProviderStatus:
         """A child that is missing, of a parent that is known, is between two states."""
         if job is None or _needs_details(job):
             return _UNCLEAR
@@ -86,7 +91,7 @@ class Poller:
             return ""
         if (key := (parent["jobId"], code)) not in self._words:
             self._words[key] = ""
-            with contextlib.suppress(Trouble, Denied):
+            with contextlib.suppress(CallFailed, StopAndAskForAccess):
                 self._words[key] = stream.last_words(self._client)
         return self._words[key]
 
@@ -98,7 +103,7 @@ class Poller:
             found |= {job["jobId"]: job for job in jobs}
         return found
 
-    def _children(self, arrays: Sequence[Sent], parents: dict[str, Json]) -> dict[str, Json]:
+    def _children(self, arrays: Sequence[SentArray], parents: dict[str, Json]) -> dict[str, Json]:
         """By id: a line of a listing where that is cheaper and says enough, or else the details."""
         jobs, few, ended = dict(parents), [], []
         for array in (array for array in arrays if array.size > 1):
@@ -127,8 +132,8 @@ class Poller:
         return found
 
     def _waits(
-        self, arrays: Sequence[Sent], parents: dict[str, Json], jobs: dict[str, Json]
-    ) -> list[Sighting]:
+        self, arrays: Sequence[SentArray], parents: dict[str, Json], jobs: dict[str, Json]
+    ) -> list[ProviderStatus]:
         """For each array, what holds for those of its jobs that are RUNNABLE."""
         reasons: dict[str, str] = {}
         busy = set()
@@ -155,23 +160,25 @@ class Poller:
             for array in arrays
         ]
 
-    def _wait(self, parent: Json, reason: str, now: float) -> Sighting:
+    def _wait(self, parent: Json, reason: str, now: float) -> ProviderStatus:
         found = diagnosis.diagnose(self._queues[parent["jobQueue"]], Need.of(parent), reason)
         if found.is_hopeless:
-            return Sighting("queued", found.message, patience=min(_HOPELESS_WAIT, self._queue_wait))
+            return ProviderStatus(
+                "queued", found.message, patience=min(_HOPELESS_WAIT, self._queue_wait)
+            )
         if (since := self._stalled.get(parent["jobId"])) is None:
             return _IN_LINE
         if now < since + self._queue_wait:
-            return Sighting("queued", found.message)
+            return ProviderStatus("queued", found.message)
         limit = f"queue_wait ({format_duration(self._queue_wait)}) is over"
-        return Sighting("queued", f"{limit}, and {found.message}", patience=0)
+        return ProviderStatus("queued", f"{limit}, and {found.message}", patience=0)
 
     def _learn_queues(self, arns: set[str]) -> None:
         now = time.monotonic()
         if arns and (now > self._queues_since + self._queues_age or arns - self._queues.keys()):
             try:
                 found = describe_queues(self._client, sorted(arns))
-            except (Denied, Refused):
+            except (StopAndAskForAccess, DoNotRetry):
                 found = []  # A diagnosis is not worth stopping for.
             self._queues = dict.fromkeys(arns) | {q.detail["jobQueueArn"]: q for q in found}
             self._queues_since = now

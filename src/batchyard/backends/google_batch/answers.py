@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from batchyard.backends.remote.provider import Sighting
+from batchyard.backends.remote.provider import ProviderStatus
 from batchyard.runtime.protocol.records import Status
 
 from .starts import why_not_started
@@ -45,7 +45,7 @@ _PATIENCE_WITHOUT_QUOTA = 600.0
 _LONGEST_MESSAGE = 600
 BEFORE_TASKS = ("QUEUED", "SCHEDULED")
 STOPPING = ("CANCELLATION_IN_PROGRESS", "DELETION_IN_PROGRESS")
-DELETED = Sighting("ended", "somebody deleted its Batch job", "killed")
+DELETED = ProviderStatus("ended", "somebody deleted its Batch job", "killed")
 
 
 class Task(NamedTuple):
@@ -92,19 +92,19 @@ def _notes(job: Any) -> list[str]:
     return [re.sub(change, "", text).rstrip(".")[:_LONGEST_MESSAGE] for text in texts]
 
 
-def _waiting(job: Any) -> Sighting:
+def _waiting(job: Any) -> ProviderStatus:
     """The service repeats a reason with new counts and names, so only its gist is kept."""
     note = "".join(_notes(job)[-1:])
     if quota := next(filter(None, (re.search(form, note) for form in _QUOTAS)), None):
         name, limit = quota[1], quota[2].removesuffix(".0")
         if limit == "0" and state_of(job) in BEFORE_TASKS:
             message = f"the project has no quota of {name} there; ask Google for some"
-            return Sighting("queued", message, patience=_PATIENCE_WITHOUT_QUOTA)
-        return Sighting("queued", f"the quota {name} of {limit} is used up")
+            return ProviderStatus("queued", message, patience=_PATIENCE_WITHOUT_QUOTA)
+        return ProviderStatus("queued", f"the quota {name} of {limit} is used up")
     if "RESOURCE_POOL_EXHAUSTED" in note:
-        return Sighting("queued", "the allowed zones have no such machines free")
+        return ProviderStatus("queued", "the allowed zones have no such machines free")
     code = re.search(r"code - (CODE_\w+)", note)
-    return Sighting("queued", f"its VMs cannot be made ({code[1]})" if code else "")
+    return ProviderStatus("queued", f"its VMs cannot be made ({code[1]})" if code else "")
 
 
 class Meaning:
@@ -112,48 +112,48 @@ class Meaning:
 
     def __init__(self, job: Any, tasks: Mapping[int, Task]) -> None:
         self._job, self._state, self._tasks = job, state_of(job), tasks
-        self._known: dict[Task, Sighting] = {}
+        self._known: dict[Task, ProviderStatus] = {}
         self._logs = ""
         if job.logs_policy.destination == job.logs_policy.Destination.CLOUD_LOGGING:
             self._logs = f'; in Cloud Logging, see labels.job_uid="{job.uid}"'
 
-    def of(self, index: int) -> Sighting:
+    def of(self, index: int) -> ProviderStatus:
         task = self._tasks.get(index) or Task("PENDING")
         if task not in self._known:
-            self._known[task] = self._sighting(task)
+            self._known[task] = self._status(task)
         return self._known[task]
 
-    def _exit(self, task: Task) -> Sighting:
+    def _exit(self, task: Task) -> ProviderStatus:
         code = task.code or 50000
         if code < 50000 and code not in _EXITS:
             runnables = [r for group in self._job.task_groups for r in group.task_spec.runnables]
             cause = why_not_started(code, runnables, dict(task.ends))
             unclaimed = f"its task could not start (exit code {code}): {cause}{self._logs}"
             message = f"its task ended with exit code {code}"
-            return Sighting("ended", message, unclaimed=unclaimed, lacks_program=code == 127)
+            return ProviderStatus("ended", message, unclaimed=unclaimed, lacks_program=code == 127)
         status, message = _EXITS.get(code) or ("lost", f"its task ended with the code {code}")
         is_clear = code in MACHINE_FAULTS or status == "memory"
-        return Sighting("ended", message + ("" if is_clear else self._logs), status)
+        return ProviderStatus("ended", message + ("" if is_clear else self._logs), status)
 
-    def _sighting(self, task: Task) -> Sighting:
+    def _status(self, task: Task) -> ProviderStatus:
         state = self._state
         if task.state == "SUCCEEDED" and not task.code:
-            return Sighting("ended", "its task ended")
+            return ProviderStatus("ended", "its task ended")
         if state == "CANCELLED":
-            return Sighting("ended", "somebody cancelled its Batch job", "killed")
+            return ProviderStatus("ended", "somebody cancelled its Batch job", "killed")
         if state in STOPPING:
-            return Sighting("unclear")
+            return ProviderStatus("unclear")
         if task.is_over or task.is_requeued:
             return self._exit(task)
         if state == "FAILED":
             return self._dragged_along(task)
         if state == "SUCCEEDED":
-            return Sighting("ended", "its Batch job ended")
+            return ProviderStatus("ended", "its Batch job ended")
         if task.state == "PENDING" and state != "STATE_UNSPECIFIED":
             return _waiting(self._job)
-        return Sighting("running" if task.state == "RUNNING" else "unclear")
+        return ProviderStatus("running" if task.state == "RUNNING" else "unclear")
 
-    def _dragged_along(self, task: Task) -> Sighting:
+    def _dragged_along(self, task: Task) -> ProviderStatus:
         """The job has failed, and this task was not at fault."""
         tasks = self._tasks.values()
         if culprit := next((other for other in tasks if other.state == "FAILED"), None):
@@ -161,8 +161,8 @@ class Meaning:
             # What kept the first from starting would keep each of the others, a VM at a time.
             if cause.unclaimed and all(other.state != "SUCCEEDED" for other in tasks):
                 return structs.replace(cause, message=_DRAGGED)
-            return Sighting("ended", _DRAGGED, "lost")
+            return ProviderStatus("ended", _DRAGGED, "lost")
         notes = list(filter(None, _notes(self._job)))
         message = f"its Batch job failed: {notes[-1] if notes else 'no cause was given'}"
         message += "".join(f"; {step}" for sign, step in _ADVICE.items() if sign in message)
-        return Sighting("ended", message, "lost" if task.state == "RUNNING" else "setup")
+        return ProviderStatus("ended", message, "lost" if task.state == "RUNNING" else "setup")

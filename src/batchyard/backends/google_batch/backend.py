@@ -15,10 +15,11 @@ from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.cloud import CloudProvider
 from batchyard.backends.remote.pools.queues.pubsub import PubSub, PubSubQueue
-from batchyard.backends.remote.provider import Array, Limits, Refused, Sent, Sighting
+from batchyard.backends.remote.provider import Array, Limits, ProviderStatus, SentArray
 from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.core.spec import group_of
+from batchyard.runtime.base.errors import DoNotRetry
 
 from . import answers, checks, machines, names, raw, requests
 from .client import Client
@@ -126,7 +127,7 @@ class GoogleProvider(CloudProvider):
         try:
             raw.conform("Job", request.body["job"])
         except ValueError as error:
-            raise Refused(f"job_json does not go with the other settings: {error}") from None
+            raise DoNotRetry(f"job_json does not go with the other settings: {error}") from None
         return self.client.create(request.body["jobId"], request.body["job"])
 
     def find(self, names: Collection[str]) -> Mapping[str, str]:
@@ -145,7 +146,7 @@ class GoogleProvider(CloudProvider):
             last = self._looks[id] = _Look(summary, tasks, now)
         return last.tasks
 
-    def _sightings(self, array: Sent) -> Mapping[int, Sighting]:
+    def _statuses(self, array: SentArray) -> Mapping[int, ProviderStatus]:
         if (job := self.client.get(array.id)) is None:
             last = self._looks.get(array.id)
             was_deleted = last and last.summary[0] == "DELETION_IN_PROGRESS"
@@ -160,23 +161,23 @@ class GoogleProvider(CloudProvider):
         meaning = answers.Meaning(job, tasks)
         return {index: meaning.of(index) for index in array.indexes}
 
-    def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
+    def poll(self, arrays: Sequence[SentArray]) -> Mapping[str, Mapping[int, ProviderStatus]]:
         self._looks = {a.id: self._looks[a.id] for a in arrays if a.id in self._looks}
-        return dict(self.workdir.each(lambda array: (array.name, self._sightings(array)), arrays))
+        return dict(self.workdir.each(lambda array: (array.name, self._statuses(array)), arrays))
 
-    def _cancel(self, array: Sent) -> None:
+    def _cancel(self, array: SentArray) -> None:
         """A marked task that has yet to start still takes a VM, to do nothing on it."""
         unwanted = self._unwanted.setdefault(array.id, set())
         unwanted.update(array.indexes)
         look = self._looks.get(array.id)
         over = {index for index, task in look.tasks.items() if task.is_over} if look else set()
         if array.is_all or len(unwanted | over) == array.size:
-            with contextlib.suppress(Refused):  # It has ended meanwhile.
+            with contextlib.suppress(DoNotRetry):  # It has ended meanwhile.
                 self.client.cancel(array.id)
         else:
             self.cancel_by_marker([array])
 
-    def cancel(self, arrays: Sequence[Sent]) -> None:
+    def cancel(self, arrays: Sequence[SentArray]) -> None:
         self.workdir.each(self._cancel, arrays)
 
     @cached_property

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from batchyard.backends.remote.provider import Trouble
 from batchyard.backends.remote.shipping.bucket import Bucket
 from batchyard.core.errors import BatchyardError, explained
+from batchyard.runtime.base.errors import CallFailed
 
 from .client import Client
 from .settings import GoogleSettings
@@ -46,7 +46,7 @@ def _lacking(client: Client, needed: tuple[str, ...]) -> list[str] | None:
 def of_service(client: Client, settings: GoogleSettings) -> Iterator[tuple[bool, str]]:
     try:
         next(client.jobs(page_size=1), None)
-    except (Trouble, BatchyardError) as error:
+    except (CallFailed, BatchyardError) as error:
         is_whole = isinstance(error, BatchyardError)
         yield False, str(error) if is_whole else f"Google Batch cannot be asked: {error}"
         return

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from batchyard.backends.remote.provider import Refused, Unanswered, Unavailable
 from batchyard.core.errors import BatchyardError, InvalidInput
+from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
 
 ENDPOINT_VARIABLE = "CLOUDSDK_API_ENDPOINT_OVERRIDES_BATCH"
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -112,10 +112,7 @@ class Client:
             raise InvalidInput(
                 "an http:// endpoint has no credentials; set PUBSUB_EMULATOR_HOST too"
             )
-        try:
-            self._refresh()
-        except Unavailable as trouble:
-            raise OSError(str(trouble)) from None
+        self._refresh()
         return self.credentials
 
     def _refresh(self) -> None:
@@ -129,7 +126,7 @@ class Client:
                     self.credentials.refresh(Request())
         except GoogleAuthError as error:
             if isinstance(error, TransportError) or error.retryable:
-                raise Unavailable(f"no token was to be had: {error.args[0]}") from None
+                raise RetryLater(f"no token was to be had: {error.args[0]}") from None
             raise BatchyardError(
                 f"the credentials for Google Cloud are of no use ({error.args[0]}); {_LOGIN}"
             ) from None
@@ -168,9 +165,9 @@ class Client:
                 f'Google Batch does not know "{self.parent}" ({words}); check project and region'
             )
         if code in _NEVER_ACCEPTED:
-            return Refused(words)
+            return DoNotRetry(words)
         may_have_arrived = method == "create_job" and code != "RESOURCE_EXHAUSTED"
-        return (Unanswered if may_have_arrived else Unavailable)(words or code)
+        return (CheckIfArrived if may_have_arrived else RetryLater)(words or code)
 
     def create(self, id: str, job: Mapping[str, Any]) -> str:
         """Takes the job in the API's JSON form, and returns its full name.
@@ -200,7 +197,7 @@ class Client:
             if (page := self._call(method, request | {"page_token": token}, expected)) is None:
                 return
             if page.unreachable:
-                raise Unavailable(f"{', '.join(page.unreachable)} cannot be reached")
+                raise RetryLater(f"{', '.join(page.unreachable)} cannot be reached")
             yield page
             if not (token := page.next_page_token):
                 return

@@ -1,7 +1,7 @@
 """A `Backend` that never blocks, made of a `Provider` that does.
 
 All state changes on the loop. Submitting, asking, cancelling and reading the workdir each have a
-lane, so that a provider that hangs does not keep finished work from being collected.
+caller, so that a provider that hangs does not keep finished work from being collected.
 """
 
 import contextlib
@@ -17,16 +17,17 @@ from batchyard.core import units
 from batchyard.core.errors import BatchyardError
 from batchyard.core.options import Options
 from batchyard.core.pool import UNLIMITED, Capacity
+from batchyard.runtime.base.errors import CallFailed
 from batchyard.runtime.protocol import token_of
 from batchyard.runtime.protocol.pools import POOLS
 from batchyard.runtime.protocol.records import Outcome, Start, Wait
 
-from .arrays.records import Found, Records, Stored, Wanted
+from .arrays.records import ArrayRecords, Found, StoredArray, Wanted
 from .arrays.sender import Sender
 from .arrays.tracker import Element, Tracker
-from .calls import Lane, grown
+from .calls import Caller, grown
 from .fallback import Fallback
-from .provider import Provider, Sent, Sighting, Trouble
+from .provider import Provider, ProviderStatus, SentArray
 from .shipping.backend import Loading
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ _PATIENCE_TO_ABANDON = 10.0
 _STRAGGLER = 2.0
 """Seconds that a submission with no answer gets to arrive. A later one does nothing."""
 
-_Answer = tuple[Mapping[str, str], Mapping[str, Mapping[int, Sighting]]]
+_Answer = tuple[Mapping[str, str], Mapping[str, Mapping[int, ProviderStatus]]]
 
 
 class RemoteBackend(Backend):
@@ -51,15 +52,15 @@ class RemoteBackend(Backend):
         super().__init__(settings, context)
         self._provider = provider = self.Provider(settings, context)
         self._longest_gap = units.parse_duration(settings.poll_interval)
-        self._records = Records(provider.workdir, context.layout.blobs)
+        self._records = ArrayRecords(provider.workdir, context.layout.blobs)
         file_wait = 0.0 if context.read_only else units.parse_duration(settings.file_wait)
         self._tracker = Tracker(provider.title, file_wait, provider.limits.start_lag)
-        self._reading = self._lane("the workdir cannot be read")
+        self._reading = self._caller("the workdir cannot be read")
         self._asking, self._cancelling, sending = (
-            self._lane(f"{provider.title} cannot be reached") for _ in range(3)
+            self._caller(f"{provider.title} cannot be reached") for _ in range(3)
         )
         self._sender = Sender(provider, self._records, self._tracker, sending, self._tell)
-        uploading = (self._lane("the workdir cannot be written to") for _ in range(2))
+        uploading = (self._caller("the workdir cannot be written to") for _ in range(2))
         self._loading = Loading(
             provider.workdir,
             (next(uploading), next(uploading)),
@@ -67,13 +68,13 @@ class RemoteBackend(Backend):
             self._sender.give_back,
         )
         self._fallback = Fallback(self._tell)
-        self._sought: dict[str, bool] = {}
+        self._to_find: dict[str, bool] = {}
         """The inherited keys whose arrays are not yet known, and whether to cancel each."""
-        self._elements: dict[str, Sent] = {}
+        self._elements: dict[str, SentArray] = {}
         """Of the attempts whose logs are being read."""
         self._to_withdraw: set[str] = set()
         self._told: dict[str, float] = {}
-        self._curious_since = self._news_since = time.monotonic()
+        self._eager_since = self._news_since = time.monotonic()
         self._must_read = self._is_verified = False
         self._pools = self._make_pools() if settings.workers else None
 
@@ -83,14 +84,14 @@ class RemoteBackend(Backend):
         direct = Direct(
             self._loading.add, self._send, self._cancel, self._find, self._abandon, self._tell
         )
-        return Pools(self._provider, self._records, direct, self._lane, self.abilities.images)
+        return Pools(self._provider, self._records, direct, self._caller, self.abilities.images)
 
-    def _lane(self, cause: str) -> Lane:
+    def _caller(self, cause: str) -> Caller:
         def complain(detail: str) -> None:
             rest = "" if self.context.read_only else "; no job fails for that, and we keep trying"
             self._tell(f"{cause} ({detail}){rest}", cause)
 
-        return Lane(self.context.loop, max(self._longest_gap, 0.1), complain)
+        return Caller(self.context.loop, max(self._longest_gap, 0.1), complain)
 
     def _tell(self, message: str, topic: str = "") -> None:
         now = time.monotonic()
@@ -149,10 +150,10 @@ class RemoteBackend(Backend):
         for key in keys:
             if self._loading.remove(key) or self._sender.gathering.remove(key):
                 self._sender.give_back(key, "unstarted")
-            elif key in self._sought:
-                self._sought[key] = True
+            elif key in self._to_find:
+                self._to_find[key] = True
             elif key in self._tracker.places:
-                self._tracker.doom(key, "cancelled", "it was stopped")
+                self._tracker.mark_for_cancellation(key, "cancelled", "it was stopped")
         self._step()
 
     def withdraw(self, keys: Collection[str]) -> None:
@@ -164,7 +165,7 @@ class RemoteBackend(Backend):
         self._step()
 
     def _claim_withdrawn(self, now: float) -> None:
-        """In the lane for reading, so that no look takes our claim for a start."""
+        """In the caller for reading, so that no look takes our claim for a start."""
         places = self._tracker.places
         self._to_withdraw &= places.keys()
         keys = [key for key in self._to_withdraw if not places[key][0].is_sending]
@@ -179,7 +180,7 @@ class RemoteBackend(Backend):
             # It can never run now, so the driver need not wait for the provider to drop it.
             self._sender.give_back(key, "unstarted")
             if key in self._tracker.places:
-                self._tracker.doom(key, "unstarted", "")
+                self._tracker.mark_for_cancellation(key, "unstarted", "")
 
     def _abandon(self, keys: Collection[str]) -> None:
         """At the end: cancel the whole arrays of these, and do not wait to see them gone."""
@@ -190,25 +191,25 @@ class RemoteBackend(Backend):
         # One that is on its way, or is inherited and not yet looked up, has no id to cancel it by.
         while True:
             arrays = {tracker.places[key][0].name for key in keys if key in tracker.places}
-            is_known = self._sought.keys().isdisjoint(keys) and not tracker.is_sending(arrays)
+            is_known = self._to_find.keys().isdisjoint(keys) and not tracker.is_sending(arrays)
             if is_known or time.monotonic() > deadline:
                 break
             with contextlib.suppress(BatchyardError):
                 self._seek(time.monotonic())
                 self.context.loop.turn(0.05)
         if unanswered := [name for name in arrays if tracker.arrays[name].id is None]:
-            with contextlib.suppress(Trouble, BatchyardError, OSError):
+            with contextlib.suppress(BatchyardError, OSError):
                 for name, id in self._provider.find(unanswered).items():
                     tracker.identify(name, id, time.monotonic())
         if unended := [array for array in tracker.to_poll() if array.name in arrays]:
-            with contextlib.suppress(Trouble):
+            with contextlib.suppress(CallFailed):
                 self._provider.cancel(unended)
 
     def find(self, keys: Collection[str]) -> None:
         (self._pools.find if self._pools else self._find)(keys)
 
     def _find(self, keys: Collection[str]) -> None:
-        self._sought.update(dict.fromkeys(keys, False))
+        self._to_find.update(dict.fromkeys(keys, False))
         self._step()
 
     def poll(self) -> list[Start | Wait | Outcome]:
@@ -220,8 +221,8 @@ class RemoteBackend(Backend):
         return reports
 
     def _seek(self, now: float) -> None:
-        if self._sought and self._reading.is_free(now):
-            keys = list(self._sought)
+        if self._to_find and self._reading.is_free(now):
+            keys = list(self._to_find)
             tokens = {token_of(key) for key in keys}
             self._reading.call(
                 lambda: list(self._records.stored(tokens)), partial(self._inherit, keys)
@@ -231,7 +232,7 @@ class RemoteBackend(Backend):
         now, tracker = time.monotonic(), self._tracker
         self._seek(now)
         if self.context.read_only:
-            self._glance(now)
+            self._poll_once(now)
             return
         self._loading.step(now)
         self._sender.step(now)
@@ -239,13 +240,13 @@ class RemoteBackend(Backend):
             return
         if self._to_withdraw:
             self._claim_withdrawn(now)
-        if tracker.may_have_doomed and self._cancelling.is_free(now):
-            if doomed := tracker.take_doomed(now):
-                self._cancelling.call(partial(self._provider.cancel, doomed), self._cancelled)
-        if tracker.is_curious:
-            tracker.is_curious, self._curious_since = False, now
+        if tracker.may_have_cancellations and self._cancelling.is_free(now):
+            if to_cancel := tracker.take_cancellations(now):
+                self._cancelling.call(partial(self._provider.cancel, to_cancel), self._cancelled)
+        if tracker.should_poll_soon:
+            tracker.should_poll_soon, self._eager_since = False, now
         least = self._provider.limits.poll_gap
-        if self._asking.is_free(now, grown(now - self._curious_since, least, self._longest_gap)):
+        if self._asking.is_free(now, grown(now - self._eager_since, least, self._longest_gap)):
             self._ask(now)
         quiet = now - max(self._news_since, self._sender.sent)
         gap = grown(quiet / 2, self._provider.workdir.look_gap, _LONGEST_LOOK_GAP)
@@ -253,7 +254,7 @@ class RemoteBackend(Backend):
         if self._reading.is_free(now, 0 if self._must_read else max(gap, 3 * self._reading.took)):
             self._read()
 
-    def _glance(self, now: float) -> None:
+    def _poll_once(self, now: float) -> None:
         """Ask once, then read once."""
         if self._tracker.arrays and not (self._reading.is_busy or self._asking.is_busy):
             if not self._asking.calls:
@@ -262,8 +263,8 @@ class RemoteBackend(Backend):
             if self._must_read and not self._asking.is_busy:
                 self._read()
 
-    def _inherit(self, keys: list[str], stored: list[Stored], began: float) -> None:
-        sought = {key: self._sought.pop(key) for key in keys}
+    def _inherit(self, keys: list[str], stored: list[StoredArray], began: float) -> None:
+        sought = {key: self._to_find.pop(key) for key in keys}
         for array in stored:
             elements = {
                 index: Element(key, is_ours=False)
@@ -272,15 +273,15 @@ class RemoteBackend(Backend):
             }
             if elements:
                 self._tracker.inherit(array, elements, began)
-        for key, is_doomed in sought.items():
+        for key, must_cancel in sought.items():
             if key not in self._tracker.places:
                 self._sender.give_back(key, "unstarted")
-            elif is_doomed:
-                self._tracker.doom(key, "cancelled", "it was stopped")
+            elif must_cancel:
+                self._tracker.mark_for_cancellation(key, "cancelled", "it was stopped")
         self._must_read = True
 
     def _cancelled(self, nothing: None, began: float) -> None:
-        self._tracker.is_curious = self._must_read = True
+        self._tracker.should_poll_soon = self._must_read = True
 
     def _ask(self, now: float) -> None:
         tracker = self._tracker
@@ -299,20 +300,20 @@ class RemoteBackend(Backend):
                 self._records.write_id(name, id)
             for name in overdue.keys() - ids.keys():
                 self._records.withdraw(name, overdue[name])
-            sightings = self._provider.poll(known) if known else {}
-            return dict.fromkeys(overdue, "") | dict(ids), sightings
+            statuses = self._provider.poll(known) if known else {}
+            return dict.fromkeys(overdue, "") | dict(ids), statuses
 
         if known or unsure:
             self._asking.call(work, partial(self._answered, known))
 
-    def _answered(self, asked: list[Sent], answer: _Answer, began: float) -> None:
-        (ids, sightings), tracker, now = answer, self._tracker, time.monotonic()
+    def _answered(self, asked: list[SentArray], answer: _Answer, began: float) -> None:
+        (ids, statuses), tracker, now = answer, self._tracker, time.monotonic()
         for name, id in ids.items():
             tracker.identify(name, id, now)
             self._must_read = True
         lag = self._provider.limits.lag
         for sent in asked:
-            self._must_read |= tracker.sighted(sent, sightings.get(sent.name, {}), lag, began, now)
+            self._must_read |= tracker.polled(sent, statuses.get(sent.name, {}), lag, began, now)
         for reason, count in tracker.waiting(now - _TELL_OF_WAIT_AFTER).items():
             if reason:
                 jobs = units.counted(count, "job")
@@ -348,16 +349,17 @@ class RemoteBackend(Backend):
             for array in self._records.stored([token_of(key)]):
                 if array.id and key in array.keys:
                     size, indexes = len(array.keys), [array.keys.index(key)]
-                    self._elements[key] = Sent(array.name, array.id, size, indexes, size == 1)
+                    self._elements[key] = SentArray(array.name, array.id, size, indexes, size == 1)
                     break
         if key not in self._elements:
             # A worker has it, or it is not submitted yet. What first prints decides.
             printed = super().read_log(key, position)
             return printed if printed.pieces else Printed([], position)
         try:
-            return self._provider.read_log(key, self._elements[key], position)
-        except Trouble as error:
+            found = self._provider.read_log(self._elements[key], position)
+        except CallFailed as error:
             raise OSError(f"{self._provider.title} cannot be reached ({error})") from None
+        return found or super().read_log(key, position)
 
     def check(self) -> list[tuple[bool, str]]:
         from .probe import probe

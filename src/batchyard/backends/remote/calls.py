@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from batchyard.core.errors import explained
+from batchyard.runtime.base.errors import CallFailed, SubmitFewer
 from batchyard.runtime.base.loop import Loop
-
-from .provider import Full, Trouble
 
 _FIRST_PAUSE = 0.5
 
@@ -21,7 +20,7 @@ def grown(age: float, least: float, most: float) -> float:
     return min(max(age / 5, least), most)
 
 
-class Lane:
+class Caller:
     def __init__(self, loop: Loop, longest_pause: float, complain: Callable[[str], None]) -> None:
         """`complain` is told of the first failure in a row. A full queue is none."""
         self.is_busy = False
@@ -40,32 +39,28 @@ class Lane:
         self,
         work: Callable[[], Any],
         done: Callable[[Any, float], None],
-        failed: Callable[[Exception], bool | None] = lambda error: None,
+        failed: Callable[[OSError], bool | None] = lambda error: None,
     ) -> None:
         """`done` gets the value and the time at which the call began.
 
-        `failed` gets a `Trouble` or an OSError, and returns True if that calls for no pause.
+        `failed` gets the call's OSError, and returns True if that calls for no pause.
         """
         began = time.monotonic()
-
-        def guarded() -> Any:
-            try:
-                return work()
-            except Trouble as trouble:
-                return trouble
 
         def finish(value: Any) -> None:
             self.is_busy, self.ended = False, time.monotonic()
             self.took = self.ended - began
-            if not isinstance(value, Trouble | OSError):
+            if not isinstance(value, OSError):
                 self._pause = 0.0
                 done(value, began)
             elif not failed(value):
-                if not self._pause and not isinstance(value, Full):
-                    self._complain(explained(value) if isinstance(value, OSError) else str(value))
+                if not self._pause and not isinstance(value, SubmitFewer):
+                    self._complain(
+                        str(value) if isinstance(value, CallFailed) else explained(value)
+                    )
                 self._pause = min(max(2 * self._pause, _FIRST_PAUSE), self._longest_pause)
 
         self.is_busy = True
         self.calls += 1
         # A cancellation must not queue behind the hashing of a thousand inputs.
-        self._loop.offload(guarded, finish, urgent=True)
+        self._loop.offload(work, finish, urgent=True)

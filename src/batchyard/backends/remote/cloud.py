@@ -21,8 +21,8 @@ from batchyard.runtime.containers.sidecar_folder import waiting_command
 from batchyard.runtime.protocol.records import Orders
 from batchyard.runtime.setup.secrets import secret_variable
 
-from .arrays.records import Records
-from .provider import Array, Provider, RemoteSettings, Sent
+from .arrays.records import ArrayRecords
+from .provider import Array, Provider, RemoteSettings, SentArray
 from .shipping import bundle
 from .shipping.bucket import Bucket
 
@@ -168,8 +168,8 @@ class CloudProvider(Provider):
             orders["exit_zero"], orders["cancel_gap"] = True, max(gap, 0.2)
         return {cloud.ARRAY: array.name, cloud.ORDERS: json.encode(orders).decode()}
 
-    def cancel_by_marker(self, arrays: Sequence[Sent]) -> None:
+    def cancel_by_marker(self, arrays: Sequence[SentArray]) -> None:
         """Those that run stop when they next look. The others are over at once."""
-        records = Records(self.workdir, self.context.layout.blobs)
+        records = ArrayRecords(self.workdir, self.context.layout.blobs)
         for array in arrays:
             records.mark_cancelled(array.name, array.indexes)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from batchyard.backends.abilities import ContainerSettings
 from batchyard.backends.base import Context, Request, Submission
-from batchyard.backends.logs import Printed, read_files
+from batchyard.backends.logs import Printed
 from batchyard.backends.remote.pools.queues.base import Queue
 from batchyard.core import units
 from batchyard.core.options import Options
@@ -104,7 +104,7 @@ class Array(Struct, frozen=True):
     submissions: Sequence[Submission]
 
 
-class Sent(Struct, frozen=True):
+class SentArray(Struct, frozen=True):
     """An array that the provider has, and those of its elements that are meant."""
 
     name: str
@@ -115,7 +115,7 @@ class Sent(Struct, frozen=True):
     """Whether all of its other elements are over."""
 
 
-class Sighting(Struct, frozen=True, gc=False):
+class ProviderStatus(Struct, frozen=True, gc=False):
     """What the provider says of one element."""
 
     phase: Literal["queued", "running", "unclear", "ended"]
@@ -135,30 +135,10 @@ class Sighting(Struct, frozen=True, gc=False):
     """Whether the cause of that seems to be that its container's command was not found."""
 
 
-class Trouble(Exception):
-    """A call did not work. The message is the provider's."""
-
-
-class Unavailable(Trouble):
-    """It had no effect, and may work later: the service is down, or throttles us."""
-
-
-class Full(Trouble):
-    """Nothing was submitted, as that would exceed a limit on the number of jobs."""
-
-
-class Unanswered(Trouble):
-    """The submission may or may not have arrived."""
-
-
-class Refused(Trouble):
-    """The submission will never be accepted."""
-
-
 class Provider(ABC):
     """Calls may block, and come from several threads at once. None retries or sleeps.
 
-    Besides `Trouble` they may raise `BatchyardError`, say for expired credentials. That stops the
+    Besides `CallFailed` they may raise `BatchyardError`, say for expired credentials. That stops the
     driver, and leaves the attempts for the next one.
     """
 
@@ -208,11 +188,11 @@ class Provider(ABC):
         """The ids of those arrays that arrived, by name."""
 
     @abstractmethod
-    def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
+    def poll(self, arrays: Sequence[SentArray]) -> Mapping[str, Mapping[int, ProviderStatus]]:
         """By name and index. Leave out only what the provider is sure not to know."""
 
     @abstractmethod
-    def cancel(self, arrays: Sequence[Sent]) -> None:
+    def cancel(self, arrays: Sequence[SentArray]) -> None:
         """Ask for their end. `poll` confirms it."""
 
     def queue(self, name: str) -> Queue:
@@ -221,12 +201,13 @@ class Provider(ABC):
 
         return FolderQueue(f"{self.workdir.location}/{POOLS}/{name}/queue")
 
-    def read_log(self, key: str, element: Sent, position: Any) -> Printed:
+    def read_log(self, element: SentArray, position: Any) -> Printed | None:
         """What an attempt has printed since `position`, which is None at first.
 
-        `element` has its one index. It may not have started yet, or may just have ended.
+        `element` has one index, whose attempt may not have started yet, or may just have ended.
+        A provider without a log service returns None, and the log is read from the workdir.
         """
-        return read_files(self.context.layout, self.settings, key, position, self.bucket_settings())
+        return None
 
     def check(self) -> list[tuple[bool, str]]:
         """For `doctor`. If all is in order, a probe job follows."""

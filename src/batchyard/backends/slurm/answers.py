@@ -6,8 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct, structs
 
-from batchyard.backends.remote import provider
-from batchyard.backends.remote.provider import Sighting
+from batchyard.backends.remote.provider import ProviderStatus
+from batchyard.runtime.base.errors import (
+    CallFailed,
+    CheckIfArrived,
+    DoNotRetry,
+    RetryLater,
+    SubmitFewer,
+)
 from batchyard.runtime.protocol import arrays
 from batchyard.runtime.protocol.records import Status
 
@@ -40,11 +46,11 @@ _GLOSSES = {
     "Resources": "no node has room for it yet",
 }
 _FAILURES = {
-    provider.Full: r"(Max|Grp)Submit|job queue full|temporarily unable to accept|and retrying"
+    SubmitFewer: r"(Max|Grp)Submit|job queue full|temporarily unable to accept|and retrying"
     r"|Resource temporarily unavailable",
-    provider.Unanswered: r"timed out|Zero Bytes|(send|receive|shutdown) failure|Connection reset"
+    CheckIfArrived: r"timed out|Zero Bytes|(send|receive|shutdown) failure|Connection reset"
     r"|Unexpected message|Transport endpoint|Message (send|receive)",
-    provider.Unavailable: r"Unable to contact|Connection refused|standby mode|try again"
+    RetryLater: r"Unable to contact|Connection refused|standby mode|try again"
     r"|RPC rate limit|backoff|authentication",
 }
 
@@ -77,15 +83,15 @@ def gist(printed: str) -> str:
     return "; ".join(dict.fromkeys(line for line in lines if line))[-600:]
 
 
-def trouble_of(stderr: str) -> provider.Trouble:
+def error_of(stderr: str) -> CallFailed:
     """Why sbatch failed. A site's notice may hold any words, so errors are read first."""
     errors = "\n".join(re.findall(r".*\berror: .*", stderr)) or stderr
     # So may a site's plugin, in errors of its own. Slurm's verdict says if the controller answered.
     verdict = "\n".join(re.findall(r"Batch job submission failed:.*", stderr)) or errors
     for kind, pattern in _FAILURES.items():
-        if re.search(pattern, errors if kind is provider.Full else verdict, re.I):
+        if re.search(pattern, errors if kind is SubmitFewer else verdict, re.I):
             return kind(gist(errors))
-    return provider.Refused(gist(stderr))
+    return DoNotRetry(gist(stderr))
 
 
 def array_size(configuration: str) -> int | None:
@@ -151,33 +157,33 @@ def _memory_of(resources: str) -> int:
     return int(float(match[1]) * 1024 ** ("KMGT".index(match[2] or "M") + 1)) if match else 0
 
 
-def sighting_of(row: Row, site: Site) -> Sighting:
+def status_of(row: Row, site: Site) -> ProviderStatus:
     state, _, by = row.state.partition(" ")
     if state in _QUEUED:
         reason = "" if row.reason == "None" else row.reason
         patience = 1.0 if _HOPELESS.fullmatch(reason) else None
         gloss = f" ({_GLOSSES[reason]})" if reason in _GLOSSES else ""
-        return Sighting("queued", reason + gloss, patience=patience)
+        return ProviderStatus("queued", reason + gloss, patience=patience)
     if state == "CONFIGURING":
-        return Sighting("queued", "its node is starting")
+        return ProviderStatus("queued", "its node is starting")
     if state in ("RUNNING", "SUSPENDED", "STOPPED"):
-        return Sighting("running")
+        return ProviderStatus("running")
     nodes = "" if row.nodes.startswith("None") else row.nodes
     where = f"Slurm job {row.id}{nodes and ' on ' + nodes}"
     if state in _CAUSES:
         status, cause = _CAUSES[state]
         who = by.replace("by ", ", by user ")
-        return Sighting("ended", f"{cause}{who} ({where})", status, _memory_of(row.resources))
+        return ProviderStatus("ended", f"{cause}{who} ({where})", status, _memory_of(row.resources))
     if state in ("COMPLETED", "FAILED"):
         return _ended_by_itself(*_exit_of(row.exit), state, where, site)
-    return Sighting("unclear")
+    return ProviderStatus("unclear")
 
 
-def _ended_by_itself(code: int, signal: int, state: str, where: str, site: Site) -> Sighting:
+def _ended_by_itself(code: int, signal: int, state: str, where: str, site: Site) -> ProviderStatus:
     if state == "COMPLETED" or code == arrays.EXIT_RECORDED:
-        return Sighting("ended", f"{where} has ended")
+        return ProviderStatus("ended", f"{where} has ended")
     if code == arrays.EXIT_CLAIMED:
-        return Sighting("ended", f"Slurm stopped it and requeued it ({where})", "lost")
+        return ProviderStatus("ended", f"Slurm stopped it and requeued it ({where})", "lost")
     causes = {
         EXIT_NO_FOLDER: f'its node cannot see the workdir in "{site.root}"; move the project to a '
         "file system that the nodes share",
@@ -186,7 +192,11 @@ def _ended_by_itself(code: int, signal: int, state: str, where: str, site: Site)
         "install them on a file system that the nodes share",
     }
     if code in causes:
-        return Sighting("ended", f"{causes[code]} ({where})", "setup")
+        return ProviderStatus("ended", f"{causes[code]} ({where})", "setup")
     if signal or not code:
-        return Sighting("ended", f"{where} died{f' of signal {signal}' * bool(signal)}", "lost")
-    return Sighting("ended", f"{where} ended with exit code {code}, and left no outcome", "lost")
+        return ProviderStatus(
+            "ended", f"{where} died{f' of signal {signal}' * bool(signal)}", "lost"
+        )
+    return ProviderStatus(
+        "ended", f"{where} ended with exit code {code}, and left no outcome", "lost"
+    )

@@ -12,19 +12,10 @@ from batchyard import runtime
 from batchyard.backends.abilities import Abilities
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.remote.backend import RemoteBackend
-from batchyard.backends.remote.provider import (
-    Array,
-    Limits,
-    Provider,
-    Refused,
-    Sent,
-    Sighting,
-    Trouble,
-    Unanswered,
-    Unavailable,
-)
+from batchyard.backends.remote.provider import Array, Limits, Provider, ProviderStatus, SentArray
 from batchyard.backends.remote.workdir import Folder
 from batchyard.core.errors import BatchyardError, InvalidInput, nearest
+from batchyard.runtime.base.errors import CallFailed, CheckIfArrived, DoNotRetry, RetryLater
 
 from . import answers, commands, requests
 from .answers import SEPARATOR, Row
@@ -49,7 +40,7 @@ class SlurmProvider(Provider):
     def _ask(self, command: str, *arguments: str) -> str:
         code, stdout, stderr = commands.run(command, *self._cluster, *arguments)
         if code:
-            raise Unavailable(answers.gist(stderr) or f"{command} ended with exit code {code}")
+            raise RetryLater(answers.gist(stderr) or f"{command} ended with exit code {code}")
         return stdout
 
     def shape(self, submission: Submission) -> requests.Shape:
@@ -71,8 +62,8 @@ class SlurmProvider(Provider):
 
     def learn_limits(self) -> Limits:
         code, stdout, stderr = commands.run("scontrol", *self._cluster, "show", "config")
-        if code and isinstance(answers.trouble_of(stderr), Unavailable | Unanswered):
-            raise Unavailable(answers.gist(stderr))
+        if code and isinstance(answers.error_of(stderr), RetryLater | CheckIfArrived):
+            raise RetryLater(answers.gist(stderr))
         size = answers.array_size(stdout) or self.limits.array_size
         return structs.replace(self.limits, array_size=size)
 
@@ -82,19 +73,19 @@ class SlurmProvider(Provider):
         # When the whole cluster's queue is full, sbatch would go on trying for minutes.
         code, stdout, stderr = commands.run("sbatch", *arguments, stdin=script, stop_at=_RETRYING)
         if code > 0:
-            raise answers.trouble_of(stderr or stdout)
+            raise answers.error_of(stderr or stdout)
         if id := answers.job_id(stdout):
             return id
         cause = f"sbatch printed no job id: {answers.gist(stdout + stderr) or 'it was silent'}"
         if code:
-            raise Unanswered(cause)
+            raise CheckIfArrived(cause)
         # A site's wrapper may hide the id, or a refusal. It is done, so the queue tells which.
         try:
             found = self.find([array.name])
-        except Trouble:
-            raise Unanswered(cause) from None
+        except CallFailed:
+            raise CheckIfArrived(cause) from None
         if not found:
-            raise Refused(cause)
+            raise DoNotRetry(cause)
         return found[array.name]
 
     def _queue(self) -> list[Row]:
@@ -109,40 +100,40 @@ class SlurmProvider(Provider):
         """Nothing, if the site keeps no accounts or cannot reach them."""
         fields = f"--format={','.join(answers.SACCT_FIELDS)}"
         flags = ("--noheader", "--parsable", f"--delimiter={SEPARATOR}", fields)
-        with contextlib.suppress(Trouble, BatchyardError):
+        with contextlib.suppress(CallFailed, BatchyardError):
             return list(answers.rows(self._ask("sacct", *flags, f"--jobs={','.join(ids)}")))
         return []
 
     def find(self, names: Collection[str]) -> Mapping[str, str]:
         return {row.name: row.id for row in self._queue() if row.name in names}
 
-    def poll(self, arrays: Sequence[Sent]) -> Mapping[str, Mapping[int, Sighting]]:
+    def poll(self, arrays: Sequence[SentArray]) -> Mapping[str, Mapping[int, ProviderStatus]]:
         names = {array.id: array.name for array in arrays}
-        seen: dict[str, dict[int, Sighting]] = {array.name: {} for array in arrays}
+        seen: dict[str, dict[int, ProviderStatus]] = {array.name: {} for array in arrays}
         for row in self._queue():
             if names.get(row.id) == row.name:
-                seen[row.name] |= dict.fromkeys(row.indexes, answers.sighting_of(row, self._site))
+                seen[row.name] |= dict.fromkeys(row.indexes, answers.status_of(row, self._site))
         forgotten = [a.id for a in arrays if any(i not in seen[a.name] for i in a.indexes)]
         for row in answers.with_steps(self._accounts(forgotten)) if forgotten else ():
-            sighting = answers.sighting_of(row, self._site)
+            status = answers.status_of(row, self._site)
             # Accounts may lag. What the controller has forgotten is over, whatever they say.
-            if names.get(row.id) == row.name and sighting.phase == "ended":
+            if names.get(row.id) == row.name and status.phase == "ended":
                 for index in row.indexes:
-                    seen[row.name].setdefault(index, sighting)
+                    seen[row.name].setdefault(index, status)
         return seen
 
-    def cancel(self, arrays: Sequence[Sent]) -> None:
+    def cancel(self, arrays: Sequence[SentArray]) -> None:
         ids = [a.id if a.is_all else f"{a.id}_[{answers.ranges_of(a.indexes)}]" for a in arrays]
         code, _, stderr = commands.run("scancel", *self._cluster, "--quiet", *ids)
-        if code and isinstance(answers.trouble_of(stderr), Unavailable | Unanswered):
-            raise Unavailable(answers.gist(stderr))
+        if code and isinstance(answers.error_of(stderr), RetryLater | CheckIfArrived):
+            raise RetryLater(answers.gist(stderr))
 
     def check(self) -> list[tuple[bool, str]]:
         try:
             self.verify()
             version = self._ask("sbatch", "--version").strip()
             partitions = self._ask("sinfo", "--all", "--noheader", "--format=%P").split()
-        except (Trouble, BatchyardError) as error:
+        except (CallFailed, BatchyardError) as error:
             return [(False, str(error))]
         found = [
             (True, f"{', '.join(_COMMANDS)} are there ({version}), and the controller answers")

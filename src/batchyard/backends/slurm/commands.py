@@ -6,8 +6,8 @@ import tempfile
 import time
 from collections.abc import Mapping
 
-from batchyard.backends.remote.provider import Unanswered
 from batchyard.core.errors import BatchyardError, explained
+from batchyard.runtime.base.errors import CheckIfArrived
 
 _FAMILIES = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
 _KEPT = frozenset({
@@ -64,4 +64,4 @@ def run(*command: str, stdin: str = "", stop_at: bytes = b"") -> tuple[int, str,
                     os.killpg(process.pid, 9)
                 if is_stopped:
                     return 1, "", (running.stderr or b"").decode(errors="replace")
-                raise Unanswered(f"{command[0]} was silent for {_TIMEOUT:g}s") from None
+                raise CheckIfArrived(f"{command[0]} was silent for {_TIMEOUT:g}s") from None

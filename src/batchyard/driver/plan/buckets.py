@@ -16,9 +16,10 @@ from batchyard.journal.layout import Layout
 from batchyard.readers.buckets import read_buckets, with_defaults
 from batchyard.runtime import protocol
 from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import CallFailed
 from batchyard.runtime.base.loop import ThreadPool
 from batchyard.runtime.filesystems import FileSystems
-from batchyard.runtime.filesystems.base import FileSystemError, split
+from batchyard.runtime.filesystems.base import split
 from batchyard.runtime.protocol import is_url, scheme_of
 from batchyard.runtime.transfer.downloads import folder_of
 from batchyard.runtime.transfer.transfers import Transfers
@@ -65,7 +66,7 @@ class Buckets:
         for workdir in workdirs:
             try:
                 remote.transfers.page(workdir.rstrip("/") + "/")
-            except FileSystemError as error:
+            except CallFailed as error:
                 yield f"workdir {error}"
         inputs = [
             (jobs[j], f, path) for path, (j, f) in self._graph.sources.items() if is_url(path)
@@ -84,7 +85,7 @@ class Buckets:
             what = "input" if index < len(inputs) else "output"
             try:
                 seen = remote.look(path, path)
-            except FileSystemError as error:
+            except CallFailed as error:
                 # What is wrong with a whole bucket is said once.
                 kind = (split(path)[0], str(error).partition('": ')[2] or str(error))
                 if kind not in errors:
@@ -110,7 +111,7 @@ class Buckets:
             if not file.directory and self._remote.transfers.page(url + "/")[0]:
                 return "; there is a directory of that name, so end it in /"
             entries = self._remote.transfers.page(folder + "/")[0] if split(url)[1] else []
-        except FileSystemError:
+        except CallFailed:
             return ""
         names = {entry.location[len(folder) + 1 :].partition("/")[0] for entry in entries}
         return "; it is a file, so drop the /" if name in names else nearest(name, names)

@@ -1,4 +1,4 @@
-"""The two exceptions that the runtime and the driver share."""
+"""The exceptions that the runtime and the driver share, each named for what its catcher does."""
 
 from __future__ import annotations
 
@@ -16,3 +16,27 @@ class FailAttempt(Exception):
 
 class WouldBlock(Exception):
     """The work is too much for the event loop. Nothing has been changed."""
+
+
+class CallFailed(OSError):
+    """A call to a provider, a queue or a file system failed. The text is a finished message."""
+
+
+class RetryLater(CallFailed):
+    """The service is down or throttles us. Repeating the call does no harm, and may work."""
+
+
+class CheckIfArrived(CallFailed):
+    """A call got no answer. A submission may have arrived, so it is looked for, not repeated."""
+
+
+class SubmitFewer(CallFailed):
+    """Nothing was submitted, as that would exceed a limit on the number of jobs."""
+
+
+class DoNotRetry(CallFailed):
+    """The provider will never accept this request."""
+
+
+class AskForAccess(CallFailed):
+    """The credentials do not allow the call, or there are none."""

@@ -9,6 +9,7 @@ from hashlib import md5, sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..base import files
+from ..base.errors import AskForAccess, CallFailed, RetryLater
 from ..protocol import STAGING_PREFIX
 
 if TYPE_CHECKING:
@@ -22,23 +23,11 @@ UNVERSIONED = "unversioned"
 """The stamp of what can change without a sign."""
 
 
-class FileSystemError(OSError):
-    """Its text is a finished message that names the location."""
-
-
-class Transient(FileSystemError):
-    """Another try may succeed."""
-
-
-class Changed(FileSystemError):
+class Changed(CallFailed):
     """An object is no longer the one that was seen."""
 
 
-class Denied(FileSystemError):
-    """The credentials do not allow it, or there are none."""
-
-
-class Stopped(FileSystemError):
+class Stopped(CallFailed):
     """The transfer was cancelled."""
 
 
@@ -86,23 +75,23 @@ def staging_variable(name: str) -> str | None:
     return os.environ.get(STAGING_PREFIX + name) or None
 
 
-def missing_extra(url: str, extra: str) -> FileSystemError:
-    return FileSystemError(
+def missing_extra(url: str, extra: str) -> CallFailed:
+    return CallFailed(
         f'"{url}" needs the "{extra}" extra, which is not installed; '
         f"install batchyard again as batchyard[{extra}]"
     )
 
 
-def broken(url: str, endpoint: str, error: BaseException) -> Transient:
+def broken(url: str, endpoint: str, error: BaseException) -> RetryLater:
     """The libraries wrap a cause in layers, of which only the innermost says anything."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     words = getattr(error, "strerror", None) or error
-    return Transient(f'"{url}": the connection to {endpoint} failed ({words})')
+    return RetryLater(f'"{url}": the connection to {endpoint} failed ({words})')
 
 
-def damaged(url: str) -> Transient:
-    return Transient(f'"{url}" does not match its checksum after the transfer')
+def damaged(url: str) -> RetryLater:
+    return RetryLater(f'"{url}" does not match its checksum after the transfer')
 
 
 def chunks_of(path: str, start: int = 0, size: int | None = None) -> Iterator[bytes]:
@@ -145,7 +134,7 @@ class FileSystem(ABC):
 
     def page(self, prefix: str, start: str) -> tuple[list[FileInfo], bool]:
         """The next entries that begin with `prefix`, in order from `start`; whether more follow."""
-        raise Denied(f'"{prefix}" cannot be listed')
+        raise AskForAccess(f'"{prefix}" cannot be listed')
 
     @abstractmethod
     def read(
@@ -161,28 +150,32 @@ class FileSystem(ABC):
 
     def write(self, source: FileInfo, url: str, over: FileInfo | None, flow: Flow) -> FileInfo:
         """Upload a local file. Others see it whole or not at all."""
-        raise FileSystemError(f'"{url}" cannot be written to')
+        raise CallFailed(f'"{url}" cannot be written to')
 
     def copy(self, source: FileInfo, url: str, over: FileInfo | None, flow: Flow) -> FileInfo:
         """Have the service copy one of its objects."""
-        raise FileSystemError(f'"{url}" cannot be written to')
+        raise CallFailed(f'"{url}" cannot be written to')
 
     def delete(self, entry: FileInfo) -> None:
-        raise FileSystemError(f'"{entry.location}" cannot be deleted')
+        raise CallFailed(f'"{entry.location}" cannot be deleted')
 
     def discard(self, entries: list[FileInfo]) -> list[FileInfo]:
         """Delete at most a page of objects in one request, whatever they hold. Returns the rest."""
         return entries
 
-    def _denied(self, url: str, action: str, words: str, anonymous: bool, login: str) -> Denied:
+    def _denied(
+        self, url: str, action: str, words: str, anonymous: bool, login: str
+    ) -> AskForAccess:
         if anonymous:
-            return Denied(f'"{url}": no credentials were found, and it is not public; {login}')
+            return AskForAccess(
+                f'"{url}": no credentials were found, and it is not public; {login}'
+            )
         hint = ""
         if self.settings.get("anonymous"):
             hint = "; its bucket is set to be anonymous"
         elif not self.settings.get("requester_pays"):
             hint = f'; if the requester pays, set requester_pays under [buckets."{self.root}"]'
-        return Denied(f'"{url}": no permission to {action} it ({words}){hint}')
+        return AskForAccess(f'"{url}": no permission to {action} it ({words}){hint}')
 
 
 class LocalFiles(FileSystem):
@@ -199,7 +192,7 @@ class LocalFiles(FileSystem):
         import stat
 
         if not stat.S_ISREG(status.st_mode):
-            raise FileSystemError(f'"{path}" is not a plain file, so a bucket cannot hold it')
+            raise CallFailed(f'"{path}" is not a plain file, so a bucket cannot hold it')
         executable = bool(status.st_mode & stat.S_IXUSR)
         return FileInfo(path, status.st_size, files.stamp_of(status), executable=executable)
 

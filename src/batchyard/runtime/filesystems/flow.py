@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from .base import FileSystem, Stopped, Transient
+from ..base.errors import RetryLater
+from .base import FileSystem, Stopped
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -62,7 +63,7 @@ class Flow:
             try:
                 with self.holding(_room):
                     return request()
-            except Transient as error:
+            except RetryLater as error:
                 if failures >= retries:
                     tries = f", in {failures + 1} tries" if failures else ""
                     raise type(error)(f"{error}{tries}") from None

@@ -11,8 +11,9 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from ..base.errors import CallFailed, RetryLater
 from . import base
-from .base import Changed, FileInfo, FileSystem, FileSystemError, Transient
+from .base import Changed, FileInfo, FileSystem
 from .flow import REQUESTS, Flow
 
 MOST_AT_ONCE = 8 << 20
@@ -73,24 +74,20 @@ class Gcs(FileSystem):
         payer = self.settings.get("project") or os.environ.get("GOOGLE_CLOUD_PROJECT") or otherwise
         if not payer:
             table = f'[buckets."{self.root}"]'
-            raise FileSystemError(f'"{self.root}": set the project that pays, under {table}')
+            raise CallFailed(f'"{self.root}": set the project that pays, under {table}')
         return payer
 
-    def _refusal(self, url: str, action: str, status: int, words: str) -> FileSystemError:
+    def _refusal(self, url: str, action: str, status: int, words: str) -> CallFailed:
         if status == 404 and action == "list":
-            return FileSystemError(f'"{url}": there is no bucket "{self.root}"')
+            return CallFailed(f'"{url}": there is no bucket "{self.root}"')
         if status in (404, 412):
             return Changed(f'"{url}" was changed or deleted meanwhile')
         if status == 401 and not (self._is_lacking or self.settings.get("anonymous")):
-            return FileSystemError(
-                f'"{url}": the credentials were not accepted ({words}); {_LOGIN}'
-            )
+            return CallFailed(f'"{url}": the credentials were not accepted ({words}); {_LOGIN}')
         if status in (401, 403) or "requester pays" in words.lower():
             return self._denied(url, action, words, self._is_lacking, _LOGIN)
         is_passing = status in (408, 429) or status >= 500 or "match calculated" in words
-        return (Transient if is_passing else FileSystemError)(
-            f'"{url}": cannot {action} it ({words})'
-        )
+        return (RetryLater if is_passing else CallFailed)(f'"{url}": cannot {action} it ({words})')
 
     def _entry_of(
         self, name: str, size: int, md5: Any, checksum: Any, generation: object, metadata: Any
@@ -147,11 +144,11 @@ class GcsSdk(Gcs):
         except (RequestException, HTTPError, HTTPException, RetryError, ConnectionError) as error:
             raise base.broken(url, self._client.api_endpoint, error) from None
         except GoogleAuthError as error:
-            raise FileSystemError(
+            raise CallFailed(
                 f'"{url}": the credentials are of no use ({error}); {_LOGIN}'
             ) from None
         except ValueError as error:
-            raise FileSystemError(f'"{url}": {error}') from None
+            raise CallFailed(f'"{url}": {error}') from None
 
     def _entry(self, blob: Any) -> FileInfo:
         md5 = None if blob.kms_key_name else blob.md5_hash

@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlsplit
 
+from ..base.errors import CallFailed, RetryLater
 from . import base
-from .base import Changed, FileInfo, FileSystemError, Transient
+from .base import Changed, FileInfo
 from .flow import Flow
 from .gcs import CHUNK, FIELDS, MOST_AT_ONCE, Gcs, long_uploads
 from .google_api import Api, ApiError
@@ -35,8 +36,8 @@ class GcsRest(Gcs):
             yield
         except ApiError as error:
             raise self._refusal(url, action, error.status, str(error)) from None
-        except Transient as error:
-            raise Transient(f'"{url}": {str(error).partition(": ")[2]}') from None
+        except RetryLater as error:
+            raise RetryLater(f'"{url}": {str(error).partition(": ")[2]}') from None
 
     def _path(self, url: str) -> str:
         return f"{self._objects}/{quote(base.split(url)[1], '')}"
@@ -127,7 +128,7 @@ class GcsRest(Gcs):
             """The service ignores what it has already, and says how much that is."""
             size = min(CHUNK, source.size - start)
             if len(body := b"".join(base.chunks_of(source.location, start, size))) < size:
-                raise FileSystemError(f'"{source.location}" shrank while it was being uploaded')
+                raise CallFailed(f'"{source.location}" shrank while it was being uploaded')
             headers = {"Content-Range": f"bytes {start}-{start + size - 1}/{source.size}"}
             with self._explaining(url, "write"):
                 how = dict(parse_qsl(session.query))
@@ -136,7 +137,7 @@ class GcsRest(Gcs):
                 return self._listed(json.loads(data))
             last = answer.headers.get("Range", "").rpartition("-")[2]
             if not last or int(last) < start:
-                raise Transient(f'"{url}": the service kept nothing of a part')
+                raise RetryLater(f'"{url}": the service kept nothing of a part')
             return int(last) + 1
 
         stored = 0

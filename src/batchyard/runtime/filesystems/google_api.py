@@ -15,7 +15,8 @@ from typing import Any
 from urllib import request
 from urllib.parse import urlencode, urlsplit
 
-from .base import CHUNK, Transient, broken
+from ..base.errors import RetryLater
+from .base import CHUNK, broken
 
 _TIMEOUT = 90
 _TOKEN_MARGIN = 60
@@ -83,7 +84,7 @@ class Api:
         headers: Mapping[str, str] | None = None,
         write: Callable[[bytes], object] | None = None,
     ) -> tuple[client.HTTPResponse, bytes]:
-        """The answer and its body, unless `write` takes that. Raises `ApiError` or `Transient`."""
+        """The answer and its body, unless `write` takes that. Raises `ApiError` or `RetryLater`."""
         target = urlsplit(self._endpoint).path + path + (f"?{urlencode(query)}" if query else "")
         headers = self._authorization() | dict(headers or {})
         connection, data = self._connection(), b""
@@ -94,7 +95,7 @@ class Api:
                 while chunk := answer.read(CHUNK):
                     write(chunk)
                 if answer.length:
-                    raise Transient(f'"{self._endpoint}": the connection ended early')
+                    raise RetryLater(f'"{self._endpoint}": the connection ended early')
             else:
                 data = answer.read()
         except BaseException as error:
@@ -106,7 +107,7 @@ class Api:
         self._idle.append(connection)
         if answer.status == 401 and not self._anonymous:
             self._expires = 0.0  # The machine has a new token for the next try.
-            raise Transient(f'"{self._endpoint}": {ApiError(answer.status, data)}')
+            raise RetryLater(f'"{self._endpoint}": {ApiError(answer.status, data)}')
         if answer.status >= 400:
             raise ApiError(answer.status, data)
         return answer, data

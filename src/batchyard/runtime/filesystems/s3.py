@@ -12,8 +12,9 @@ from functools import partial
 from hashlib import md5
 from typing import Any
 
+from ..base.errors import AskForAccess, CallFailed, RetryLater
 from . import base
-from .base import Changed, Denied, FileInfo, FileSystem, FileSystemError, Transient
+from .base import Changed, FileInfo, FileSystem
 from .flow import REQUESTS, Flow, parts_of
 
 _PART = 32 << 20
@@ -106,7 +107,7 @@ class S3(FileSystem):
         except ImportError:
             raise base.missing_extra(root, "aws") from None
         if root.endswith("--x-s3"):
-            raise FileSystemError(
+            raise CallFailed(
                 f'"{root}" is a directory bucket, which cannot list in order; use another'
             )
         self._is_lacking, self._endpoint = False, "the source of its credentials"
@@ -132,7 +133,7 @@ class S3(FileSystem):
         except sdk.ClientError as error:
             raise self._refusal(url, action, error.response) from None
         except sdk.SSLError as error:
-            kind = FileSystemError if "CERTIFICATE" in str(error) else Transient
+            kind = CallFailed if "CERTIFICATE" in str(error) else RetryLater
             raise kind(f'"{url}": {error}') from None
         except sdk.FlexibleChecksumError:
             raise base.damaged(url) from None
@@ -140,18 +141,16 @@ class S3(FileSystem):
             raise base.broken(url, self._endpoint, e) from None
         # Credentials that are stale even after a refresh are a RuntimeError.
         except (sdk.BotoCoreError, ValueError, RuntimeError) as error:
-            raise FileSystemError(f'"{url}": {" ".join(str(error).split())}') from None
+            raise CallFailed(f'"{url}": {" ".join(str(error).split())}') from None
 
-    def _refusal(self, url: str, action: str, response: Mapping[str, Any]) -> FileSystemError:
+    def _refusal(self, url: str, action: str, response: Mapping[str, Any]) -> CallFailed:
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
         code = response.get("Error", {}).get("Code", "")
         words = f"{code}: {response.get('Error', {}).get('Message')}"
         if code == "NoSuchBucket":
-            return FileSystemError(f'"{url}": there is no bucket "{self.root}"')
+            return CallFailed(f'"{url}": there is no bucket "{self.root}"')
         if code in _BAD_CREDENTIALS:
-            return FileSystemError(
-                f'"{url}": the credentials were not accepted ({words}); {_LOGIN}'
-            )
+            return CallFailed(f'"{url}": the credentials were not accepted ({words}); {_LOGIN}')
         if status in (404, 412):
             return Changed(f'"{url}" was changed or deleted meanwhile')
         if status in (401, 403) and code != "InvalidObjectState":
@@ -159,9 +158,7 @@ class S3(FileSystem):
         if status == 501:
             return _Unsupported(f'"{url}": the service cannot {action} it in this way ({words})')
         is_passing = status in (408, 429) or status >= 500 or code in _PASSING
-        return (Transient if is_passing else FileSystemError)(
-            f'"{url}": cannot {action} it ({words})'
-        )
+        return (RetryLater if is_passing else CallFailed)(f'"{url}": cannot {action} it ({words})')
 
     def _call(self, operation: str, url: str, action: str, **arguments: Any) -> Any:
         with self._explaining(url, action):
@@ -194,9 +191,9 @@ class S3(FileSystem):
             head = self._call("head_object", location, "read")
         except Changed:
             return None
-        except Transient:
+        except RetryLater:
             raise
-        except FileSystemError:
+        except CallFailed:
             # The answer to HEAD has no body. That to GET says what is wrong.
             with contextlib.suppress(Changed):
                 self._call("get_object", location, "read", Range="bytes=0-0")["Body"].close()
@@ -337,7 +334,7 @@ class S3(FileSystem):
             answer = flow.tried(self, partial(finish, MultipartUpload=parts))
         except BaseException:
             # Parts that are left behind are billed, and no listing shows them.
-            with contextlib.suppress(FileSystemError):
+            with contextlib.suppress(CallFailed):
                 self._call("abort_multipart_upload", url, "write", **upload)
             raise
         return self._entry(url, size, answer["ETag"])
@@ -355,12 +352,12 @@ class S3(FileSystem):
         try:
             with self._explaining(self.root, "delete in"):
                 answer = self._client.delete_objects(**self._common, Delete=listed)
-        except Transient:
+        except RetryLater:
             raise
-        except FileSystemError:
+        except CallFailed:
             return entries  # Some servers do not know the checksum that the SDK must send.
         return [keys[error["Key"]] for error in answer.get("Errors", ())]
 
 
-class _Unsupported(Denied):
+class _Unsupported(AskForAccess):
     pass

@@ -11,8 +11,9 @@ from urllib import request
 from urllib.error import HTTPError, URLError
 from urllib.parse import quote
 
+from ..base.errors import AskForAccess, CallFailed, RetryLater
 from . import base
-from .base import Changed, Denied, FileInfo, FileSystem, FileSystemError, Transient
+from .base import Changed, FileInfo, FileSystem
 
 _TIMEOUT = 60
 
@@ -22,7 +23,7 @@ class _Redirects(request.HTTPRedirectHandler):
         new = super().redirect_request(req, *rest)
         if new:
             if new.type not in ("https", req.type):
-                raise FileSystemError(f'"{req.full_url}" redirects to an address that is not HTTPS')
+                raise CallFailed(f'"{req.full_url}" redirects to an address that is not HTTPS')
             new.method = req.get_method()
         return new
 
@@ -46,16 +47,16 @@ class Web(FileSystem):
             if error.code in (404, 410):
                 raise Changed(f'"{url}" was deleted meanwhile') from None
             if error.code in (401, 403):
-                raise Denied(f'"{url}": no permission to read it ({words})') from None
+                raise AskForAccess(f'"{url}": no permission to read it ({words})') from None
             is_passing = error.code in (408, 429, 500, 502, 503, 504)
-            kind = Transient if is_passing else FileSystemError
+            kind = RetryLater if is_passing else CallFailed
             raise kind(f'"{url}": the server answered {words}') from None
         except (InvalidURL, ValueError) as error:
-            raise FileSystemError(f'"{url}": {error}') from None
+            raise CallFailed(f'"{url}": {error}') from None
         except (URLError, HTTPException, ConnectionError, TimeoutError, ssl.SSLError) as error:
             cause = error.reason if isinstance(error, URLError) else error
             if isinstance(cause, ssl.SSLCertVerificationError):
-                raise FileSystemError(
+                raise CallFailed(
                     f'"{url}": its certificate is not trusted ({cause.verify_message}); '
                     "SSL_CERT_FILE names the authorities to trust"
                 ) from None
@@ -77,9 +78,9 @@ class Web(FileSystem):
         try:
             with self._open(location, "HEAD") as answer:
                 return self._entry(location, answer)
-        except Transient:
+        except RetryLater:
             raise
-        except FileSystemError:
+        except CallFailed:
             # A signed URL is signed for GET alone, and some servers know nothing else.
             with contextlib.suppress(Changed), self._open(location, "GET") as answer:
                 return self._entry(location, answer)
@@ -108,5 +109,5 @@ class Web(FileSystem):
                 write(chunk)
                 left = left and left - len(chunk)
             if left or (is_whole and answer.length):
-                raise Transient(f'"{entry.location}": the connection ended early')
+                raise RetryLater(f'"{entry.location}": the connection ended early')
         return entry

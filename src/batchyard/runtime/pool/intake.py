@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _LONGEST_WAIT = 10.0
 _HOLD = 2.0
 """Seconds that a ticket may wait here for room, unclaimed, while another worker may have some."""
-_SHY = 5.0
+_PAUSE = 5.0
 """For so long after giving one back, or until a job ends, the worker leaves the queue to others."""
 _FIRST_PATIENCE = 10.0
 """For a queue that has never answered, which probably means a missing permission."""
@@ -48,7 +48,7 @@ class Intake:
         self._most_at_once = 0
         self._longest = 0.0
         self._is_taking = False
-        self._shy_until = 0.0
+        self._paused_until = 0.0
         self._worked = self._answered = time.monotonic()
         self._lines = lru_cache(4)(self._read_lines)
 
@@ -57,7 +57,7 @@ class Intake:
         self._worked = now
         if seconds is not None:
             self._ends.append(now)
-            self._longest, self._shy_until = max(self._longest, seconds), 0.0
+            self._longest, self._paused_until = max(self._longest, seconds), 0.0
 
     def _hold_room(self, cpu: int, memory: int, count: int) -> None:
         self._cpu -= count * cpu
@@ -85,13 +85,13 @@ class Intake:
             elif now < since + _HOLD:
                 return
             else:
-                self._shy_until = now + _SHY
+                self._paused_until = now + _PAUSE
                 break
         if self._held:
             receipts = [receipt for _, receipt, _ in self._held]
             self._held.clear()
             self._loop.offload(partial(self._queue.release, receipts), lambda _: None, urgent=True)
-        elif not (self._is_taking or worker.is_leaving or now < self._shy_until):
+        elif not (self._is_taking or worker.is_leaving or now < self._paused_until):
             self._take(now)
 
     def _has_time_for(self, ticket: Ticket, now: float) -> bool:
@@ -116,7 +116,7 @@ class Intake:
         now, self._is_taking = time.monotonic(), False
         if isinstance(deliveries, OSError):
             patience = self._pull["lease"] if self.has_answered else _FIRST_PATIENCE
-            self._shy_until = now + 10 * self._access.gap
+            self._paused_until = now + 10 * self._access.gap
             if began > max(self._answered, self._worked) + patience:
                 self._worker.leave(f"it cannot take from its queue: {deliveries}", "setup")
             return
@@ -133,7 +133,7 @@ class Intake:
         self.claiming += ticket.size
         mark = f"{self._worker.key} {self._worker.reporter.number} {os.urandom(4).hex()}"
         work = partial(self._claim, ticket, receipt, mark.encode())
-        self._loop.offload(work, partial(self._tidied, ticket), urgent=True)
+        self._loop.offload(work, partial(self._claim_ended, ticket), urgent=True)
 
     def _read_lines(self, file: str) -> list[bytes]:
         if (data := self._access.read(f"{SENT}/{file}")) is None:
@@ -184,7 +184,7 @@ class Intake:
                 self._worker.reporter.add(arrival)  # type: ignore[arg-type]
         self._worker.line_up(attempts)
 
-    def _tidied(self, ticket: Ticket, error: OSError | None) -> None:
+    def _claim_ended(self, ticket: Ticket, error: OSError | None) -> None:
         if error:
             self._claimed(ticket, [])
             self._worker.leave(f"it cannot claim jobs in the workdir: {error}", "setup")

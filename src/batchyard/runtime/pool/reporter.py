@@ -25,7 +25,7 @@ class Reporter:
         """Of the first report that is not yet written."""
         self.renewed = time.monotonic()
         """When the last report that arrived set out."""
-        self.trouble = ""
+        self.error = ""
         self.next: Report = protocol.versioned(took=[], news=[])
         self._loop, self._access, self._worker = loop, access, worker
         self._beat = lease / _RENEWALS_PER_LEASE
@@ -53,7 +53,7 @@ class Reporter:
     @property
     def due(self) -> float:
         """When the next report can set out."""
-        pause = self._access.gap * (10 if self.trouble else 1)
+        pause = self._access.gap * (10 if self.error else 1)
         pause = pause if self.is_behind else self._beat
         return float("inf") if self._is_busy else self._tried + pause
 
@@ -85,7 +85,7 @@ class Reporter:
 
     def _written(self, result: bool | OSError) -> None:
         error = result if isinstance(result, OSError) else None
-        self._is_busy, self.trouble = False, str(error or "")
+        self._is_busy, self.error = False, str(error or "")
         if not error:
             self._unwritten, self.renewed = None, self._tried
             self.number += bool(result)

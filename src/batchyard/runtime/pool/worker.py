@@ -149,7 +149,7 @@ class PoolWorker:
         runner, reporter = self.runner, self.reporter
         has_lease = now < reporter.renewed + self._pull["lease"]
         if not self._is_stopped and (self._is_terminated() or self._pool_is_gone or not has_lease):
-            cause = f"it could not renew its lease{reporter.trouble and ': ' + reporter.trouble}"
+            cause = f"it could not renew its lease{reporter.error and ': ' + reporter.error}"
             self._stop("its node was told to stop it" if has_lease else cause)
         if runner.queue and now > self._attempts[runner.queue[0]["key"]][1] + _LONGEST_IN_LINE:
             runner.drop()

@@ -13,7 +13,8 @@ import stat
 
 from .. import protocol
 from ..base import files
-from ..filesystems.base import Changed, FileInfo, FileSystemError, Listing
+from ..base.errors import CallFailed
+from ..filesystems.base import Changed, FileInfo, Listing
 from .transfers import Transfers, require_safe_name
 
 _INDEX = "index.json"
@@ -37,11 +38,9 @@ class Checkpoint:
             with open(path, "rb") as file:
                 index = protocol.parsed(file.read(), self._url)["files"]
         except protocol.NewerFormat as error:
-            raise FileSystemError(str(error)) from None
+            raise CallFailed(str(error)) from None
         except (ValueError, KeyError, TypeError):
-            raise FileSystemError(
-                f'"{self._url}{_INDEX}" is damaged; delete it to start anew'
-            ) from None
+            raise CallFailed(f'"{self._url}{_INDEX}" is damaged; delete it to start anew') from None
         if not all(name in self._stored for name in index.values() if name):
             return  # A part of it was deleted, and none is safer than some.
         for relative, name in index.items():
@@ -101,7 +100,7 @@ class Checkpoint:
                     for relative, stamp in stamps.items()
                 ):
                     return index, stamps, changed
-        raise FileSystemError("its files kept vanishing while they were read")
+        raise CallFailed("its files kept vanishing while they were read")
 
     def _copy(self, relative: str, status: os.stat_result) -> tuple[str, FileInfo]:
         copy, executable = f"{self._spare}/copy", bool(status.st_mode & stat.S_IXUSR)

@@ -10,7 +10,8 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..base import files
-from ..filesystems.base import Changed, FileSystemError, Listing, split, stamp_of
+from ..base.errors import CallFailed
+from ..filesystems.base import Changed, Listing, split, stamp_of
 from ..process.script import mapped
 from ..protocol import is_web
 from .transfers import Transfers
@@ -139,8 +140,8 @@ class Downloads:
                     break  # Where there are no locks, a file may be fetched twice.
             yield
 
-    def _fetch(self, wanted: Wanted, listing: Listing | FileSystemError) -> Fetched:
-        if isinstance(listing, FileSystemError):
+    def _fetch(self, wanted: Wanted, listing: Listing | CallFailed) -> Fetched:
+        if isinstance(listing, CallFailed):
             raise listing
         location = wanted.location
         changed = Changed(f'its input "{wanted.url}" was changed or deleted after it was looked at')

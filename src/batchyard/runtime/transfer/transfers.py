@@ -14,18 +14,9 @@ from functools import partial
 from hashlib import sha256
 from itertools import takewhile
 
+from ..base.errors import AskForAccess, CallFailed, RetryLater
 from ..filesystems import FileSystems
-from ..filesystems.base import (
-    PAGE,
-    Changed,
-    Denied,
-    FileInfo,
-    FileSystem,
-    FileSystemError,
-    Listing,
-    Transient,
-    split,
-)
+from ..filesystems.base import PAGE, Changed, FileInfo, FileSystem, Listing, split
 from ..filesystems.flow import Flow, parts_of
 from ..protocol import is_url
 
@@ -74,40 +65,40 @@ class Transfers:
             yield from entries
             start = entries[-1].location + "\x01" if entries else start
 
-    def survey(self, urls: Collection[str]) -> dict[str, Listing | FileSystemError]:
+    def survey(self, urls: Collection[str]) -> dict[str, Listing | CallFailed]:
         """What is at each of many URLs, in as few requests as can be, or why that is not known."""
         by_root: dict[str, list[str]] = {}
         for url in sorted(set(urls)):
             by_root.setdefault(split(url)[0], []).append(url)
-        found: dict[str, Listing | FileSystemError] = {}
+        found: dict[str, Listing | CallFailed] = {}
         for part in self.flow.each(self._survey_bucket, by_root.values()):
             found |= part
         return found
 
-    def _survey_bucket(self, urls: list[str]) -> dict[str, Listing | FileSystemError]:
-        found: dict[str, Listing | FileSystemError] = {}
-        common: list[FileSystemError] = []
+    def _survey_bucket(self, urls: list[str]) -> dict[str, Listing | CallFailed]:
+        found: dict[str, Listing | CallFailed] = {}
+        common: list[CallFailed] = []
         refused: list[str] = []
 
         def ask(url: str) -> None:
             try:
                 found[url] = common[0] if common else self.listing(url)
-            except FileSystemError as error:
+            except CallFailed as error:
                 found[url] = error
                 refused.append(url)
-                if isinstance(error, Transient) or _MOST_REFUSALS < len(refused) >= len(found):
+                if isinstance(error, RetryLater) or _MOST_REFUSALS < len(refused) >= len(found):
                     common.append(error)  # The others are spared the wait for the same answer.
 
         try:
             self.filesystems.of(urls[0])
             # Reading may be allowed where listing is not.
-            with contextlib.suppress(Denied):
+            with contextlib.suppress(AskForAccess):
                 self._scan(urls, found)
             was_listed = bool(found)
             self.flow.each(ask, [url for url in urls if url not in found])
             if not was_listed and not any(found.values()):
                 self._require_bucket(urls[0])
-        except FileSystemError as error:
+        except CallFailed as error:
             return dict.fromkeys(urls, error)
         return found
 
@@ -115,10 +106,10 @@ class Transfers:
         """A missing bucket looks like a missing object, except to a listing."""
         try:
             self.page(url)
-        except Denied:
+        except AskForAccess:
             return
 
-    def _scan(self, urls: list[str], found: dict[str, Listing | FileSystemError]) -> None:
+    def _scan(self, urls: list[str], found: dict[str, Listing | CallFailed]) -> None:
         """Answer from pages of a listing, skipping the gaps, for as long as that pays."""
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(urls[0], urls[-1], strict=False))
         prefix, done, poor_pages = urls[0][: len(list(shared))], 0, 0
@@ -171,7 +162,7 @@ class Transfers:
         if not is_url(target):
             return self._download(source, target)
         if target.encode(errors="replace") != target.encode(errors="surrogateescape"):
-            raise FileSystemError(f"{target!a} is not UTF-8, which an object's name must be")
+            raise CallFailed(f"{target!a} is not UTF-8, which an object's name must be")
         try:
             return self._put(source, target, over)
         except Changed:
@@ -201,7 +192,7 @@ class Transfers:
         if _same_service(origin, filesystem):
             try:
                 return filesystem.copy(source, url, over, self.flow)
-            except Denied:
+            except AskForAccess:
                 # The two buckets may be open to different credentials.
                 if origin.settings == filesystem.settings:
                     raise
@@ -213,7 +204,7 @@ class Transfers:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if path.endswith("/"):
             if source.size:
-                raise FileSystemError(f'"{source.location}" ends in a slash, yet it holds data')
+                raise CallFailed(f'"{source.location}" ends in a slash, yet it holds data')
             return FileInfo(path, 0, "folder")
         filesystem, left = self.filesystems.of(source.location), _DOWNLOADS
         is_split = source.size > _PART and filesystem.has_ranges(source)
@@ -226,7 +217,7 @@ class Transfers:
                 if filesystem.settings.get("checksums", True):
                     filesystem.verify(entry, path, self.flow)
                 break
-            except Transient:
+            except RetryLater:
                 if not (left := left - 1):
                     raise
                 self.flow.expect(source.size)
@@ -257,7 +248,7 @@ class Transfers:
                     os.ftruncate(descriptor, 0)
             entry = filesystem.read(source, at, end, write)
             if at < end:
-                raise Transient(f'"{source.location}": the connection ended early')
+                raise RetryLater(f'"{source.location}": the connection ended early')
             return entry
 
         return self.flow.tried(filesystem, read)
@@ -293,4 +284,4 @@ def _same_service(one: FileSystem, other: FileSystem) -> bool:
 def require_safe_name(name: str, url: str) -> None:
     """Object names are free text, and must not lead out of the folder that they are put in."""
     if name and not {"", ".", ".."}.isdisjoint(name.removesuffix("/").split("/")):
-        raise FileSystemError(f'"{url}" has a name that no file in a folder can have')
+        raise CallFailed(f'"{url}" has a name that no file in a folder can have')

@@ -17,7 +17,7 @@ from ..workdir import Workdir
 _LOG_TAIL = 4096
 
 
-class Stored(Struct):
+class StoredArray(Struct):
     """An array that an earlier driver wrote out."""
 
     name: str
@@ -48,7 +48,7 @@ def folder_of(name: str) -> str:
     return f"{token_of(name)}/{name}"
 
 
-class Records:
+class ArrayRecords:
     def __init__(self, workdir: Workdir, blobs: str) -> None:
         self._workdir = workdir
         self._blobs = blobs
@@ -84,12 +84,12 @@ class Records:
         except ValueError:
             return None  # Absent, or torn by a power loss. Silence is never success.
 
-    def stored(self, tokens: Collection[str]) -> Iterator[Stored]:
+    def stored(self, tokens: Collection[str]) -> Iterator[StoredArray]:
         for token in tokens:
             for name in self._workdir.names(token):
                 if record := self.parse(f"{token}/{name}/keys"):
                     id = self._workdir.read(f"{token}/{name}/id") or b""
-                    yield Stored(name, record["keys"], id.decode())
+                    yield StoredArray(name, record["keys"], id.decode())
 
     def withdraw(self, name: str, keys: dict[int, str]) -> None:
         """Claim the elements that nobody has, so that they do nothing if they turn up after all."""

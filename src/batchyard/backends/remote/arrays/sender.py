@@ -11,30 +11,30 @@ from batchyard.core.arrays import Ceiling, Gathering
 from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.units import parse_duration
 from batchyard.runtime import protocol
-from batchyard.runtime.filesystems.base import Transient
+from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater, SubmitFewer
 from batchyard.runtime.protocol import key_of, token_of
 from batchyard.runtime.protocol.records import Status
 
-from ..calls import Lane
-from ..provider import Array, Full, Limits, Provider, Refused, Unanswered
-from .records import Records, folder_of
-from .tracker import Element, Tracked, Tracker
+from ..calls import Caller
+from ..provider import Array, Limits, Provider
+from .records import ArrayRecords, folder_of
+from .tracker import Element, TrackedArray, Tracker
 
 
 class Sender:
     def __init__(
         self,
         provider: Provider,
-        records: Records,
+        records: ArrayRecords,
         tracker: Tracker,
-        lane: Lane,
+        caller: Caller,
         tell: Callable[[str], None],
     ) -> None:
         self.gathering: Gathering[Submission] = Gathering(parse_duration(provider.settings.gather))
         self.sent = 0.0
         """When the last array went out."""
         self._provider, self._records, self._tracker = provider, records, tracker
-        self._lane, self._tell = lane, tell
+        self._caller, self._tell = caller, tell
         self._ceiling = Ceiling()
         self._has_limits = False
 
@@ -58,19 +58,21 @@ class Sender:
 
     def step(self, now: float) -> None:
         provider, tracker = self._provider, self._tracker
-        if not self.gathering or not self._lane.is_free(now, provider.limits.submit_gap):
+        if not self.gathering or not self._caller.is_free(now, provider.limits.submit_gap):
             return
         if not self._has_limits:
-            self._lane.call(provider.learn_limits, self._learnt)
+            self._caller.call(provider.learn_limits, self._learnt)
             return
         room = self._ceiling.room(len(tracker.places), now)
         if due := self.gathering.take(now, provider.limits.array_size, tracker.queued, room):
             array = self._array(os.urandom(4).hex(), *due)
             keys = [submission.attempt["key"] for submission in array.submissions]
             elements = {index: Element(key, is_ours=True) for index, key in enumerate(keys)}
-            tracked = Tracked(array.name, len(keys), elements, now, array.shape, is_sending=True)
+            tracked = TrackedArray(
+                array.name, len(keys), elements, now, array.shape, is_sending=True
+            )
             tracker.add(tracked)
-            self._lane.call(
+            self._caller.call(
                 partial(self._send, array),
                 partial(self._answered, tracked),
                 partial(self._failed, array, tracked),
@@ -83,8 +85,8 @@ class Sender:
         self._records.write(array.name, [submission.attempt for submission in array.submissions])
         try:
             id = self._provider.submit(array)
-        except Unanswered as trouble:
-            message = f"{self._provider.title} did not answer ({trouble}); looking for the jobs"
+        except CheckIfArrived as error:
+            message = f"{self._provider.title} did not answer ({error}); looking for the jobs"
             self._provider.context.loop.post(partial(self._tell, message))
             return None
         except Exception:
@@ -95,29 +97,29 @@ class Sender:
             self._records.write_id(array.name, id)
         return id
 
-    def _answered(self, tracked: Tracked, id: str | None, began: float) -> None:
+    def _answered(self, tracked: TrackedArray, id: str | None, began: float) -> None:
         tracked.id, tracked.is_sending = id, False
         tracked.since = self.sent = time.monotonic()
-        self._tracker.is_curious |= id is None
-        self._tracker.may_have_doomed = True
+        self._tracker.should_poll_soon |= id is None
+        self._tracker.may_have_cancellations = True
 
-    def _failed(self, array: Array, tracked: Tracked, error: Exception) -> bool:
+    def _failed(self, array: Array, tracked: TrackedArray, error: OSError) -> bool:
         title, tracker = self._provider.title, self._tracker
-        if isinstance(error, OSError) and not isinstance(error, Transient):
+        if not isinstance(error, RetryLater | SubmitFewer | DoNotRetry):
             raise BatchyardError(f"cannot submit to {title}: {explained(error)}")
         tracker.drop(tracked)
         for element, submission in zip(tracked.elements.values(), array.submissions, strict=True):
-            if element.verdict:
+            if element.cancel_cause:
                 self.give_back(element.key, "unstarted")
-            elif isinstance(error, Refused):
+            elif isinstance(error, DoNotRetry):
                 self.give_back(element.key, "setup", f"{title} refused it: {error}")
             else:
                 self.gathering.add(array.shape, element.key, submission, 0.0)
-        if isinstance(error, Full):
+        if isinstance(error, SubmitFewer):
             self._ceiling.refused(len(tracker.places), tracked.size, time.monotonic())
             self._tell(f"{title} takes no more jobs for now ({error}); the others wait their turn")
             return tracked.size > 1
-        return isinstance(error, Refused)
+        return isinstance(error, DoNotRetry)
 
     def give_back(self, key: str, status: Status, message: str = "") -> None:
         """End an attempt that the provider never had."""

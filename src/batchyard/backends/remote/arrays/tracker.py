@@ -12,8 +12,8 @@ from msgspec import Struct
 from batchyard.runtime import protocol
 from batchyard.runtime.protocol.records import Outcome, Start, Status, Wait
 
-from ..provider import Sent, Sighting
-from .records import Found, Stored, Wanted
+from ..provider import ProviderStatus, SentArray
+from .records import Found, StoredArray, Wanted
 
 _CANCEL_AGAIN_AFTER = 10.0
 _NEVER = float("inf")
@@ -32,19 +32,19 @@ class Element(Struct, gc=False):
     """When we learnt that it was claimed. Like all times here, it is on the driver's clock."""
     record: Outcome | None = None
     recorded: float = _NEVER
-    sighting: Sighting | None = None
-    sighted: float = _NEVER
+    last_status: ProviderStatus | None = None
+    status_since: float = _NEVER
     """Since when the provider has been saying that."""
-    verdict: tuple[Status, str] | None = None
+    cancel_cause: tuple[Status, str] | None = None
     """Set when it is to be cancelled: what to report once it is gone."""
     cancelled: float | None = None
 
     @property
     def has_ended(self) -> bool:
-        return self.sighting is not None and self.sighting.phase == "ended"
+        return self.last_status is not None and self.last_status.phase == "ended"
 
 
-class Tracked(Struct):
+class TrackedArray(Struct):
     """An array with elements that are not settled."""
 
     name: str
@@ -61,43 +61,43 @@ class Tracked(Struct):
     is_confirmed: bool = True
     """Whether its id is known to be still its own. A provider may hand out ids again."""
 
-    def sent(self, indexes: list[int]) -> Sent:
+    def sent(self, indexes: list[int]) -> SentArray:
         assert self.id
         # An inherited array may hold attempts of jobs that are not in this run.
         whole = self.size if self.shape is None else len(self.elements)
         whole -= sum(element.has_ended for element in self.elements.values())
-        return Sent(self.name, self.id, self.size, indexes, len(indexes) == whole)
+        return SentArray(self.name, self.id, self.size, indexes, len(indexes) == whole)
 
 
 class Tracker:
     def __init__(self, title: str, file_wait: float, start_lag: float = 0.0) -> None:
-        self.arrays: dict[str, Tracked] = {}
+        self.arrays: dict[str, TrackedArray] = {}
         self.reports: list[Start | Wait | Outcome] = []
-        self.places: dict[str, tuple[Tracked, int]] = {}
+        self.places: dict[str, tuple[TrackedArray, int]] = {}
         self.queued: Counter[Hashable] = Counter()
         """Each shape that is here, with how many of it have not started."""
-        self.is_curious = False
+        self.should_poll_soon = False
         """Set when there is a new reason to ask the provider soon."""
-        self.may_have_doomed = False
+        self.may_have_cancellations = False
         self._title = title
         self._file_wait = file_wait
         self._start_lag = start_lag
 
-    def add(self, array: Tracked) -> None:
+    def add(self, array: TrackedArray) -> None:
         self.arrays[array.name] = array
         self.queued[array.shape] += len(array.elements)
         for index, element in array.elements.items():
             self.places[element.key] = (array, index)
 
-    def inherit(self, stored: Stored, elements: dict[int, Element], now: float) -> None:
+    def inherit(self, stored: StoredArray, elements: dict[int, Element], now: float) -> None:
         # One that was taken over before is here under its name, with other elements.
-        array = self.arrays.get(stored.name) or Tracked(stored.name, len(stored.keys), {}, now)
+        array = self.arrays.get(stored.name) or TrackedArray(stored.name, len(stored.keys), {}, now)
         array.elements |= elements
         array.id = array.id or stored.id or None
-        array.is_inherited, array.is_confirmed, self.is_curious = True, False, True
+        array.is_inherited, array.is_confirmed, self.should_poll_soon = True, False, True
         self.add(array)
 
-    def drop(self, array: Tracked) -> None:
+    def drop(self, array: TrackedArray) -> None:
         for element in array.elements.values():
             del self.places[element.key]
         del self.arrays[array.name]
@@ -108,31 +108,31 @@ class Tracker:
         for array in self.arrays.values():
             self.queued[array.shape] += sum(e.started == _NEVER for e in array.elements.values())
 
-    def doom(self, key: str, status: Status, message: str) -> None:
+    def mark_for_cancellation(self, key: str, status: Status, message: str) -> None:
         array, index = self.places[key]
         element = array.elements[index]
-        element.verdict = element.verdict or (status, message)
-        self.may_have_doomed = True
+        element.cancel_cause = element.cancel_cause or (status, message)
+        self.may_have_cancellations = True
 
-    def take_doomed(self, now: float) -> list[Sent]:
+    def take_cancellations(self, now: float) -> list[SentArray]:
         """What is to be cancelled now."""
-        self.may_have_doomed, doomed = False, []
+        self.may_have_cancellations, to_cancel = False, []
         for array in self.arrays.values():
             if array.id and array.is_confirmed:
                 indexes = [
                     index
                     for index, e in array.elements.items()
-                    if e.verdict and e.cancelled is None and not e.has_ended
+                    if e.cancel_cause and e.cancelled is None and not e.has_ended
                 ]
                 for index in indexes:
                     array.elements[index].cancelled = now
-                doomed += [array.sent(indexes)] if indexes else []
-        return doomed
+                to_cancel += [array.sent(indexes)] if indexes else []
+        return to_cancel
 
     def is_sending(self, names: Iterable[str]) -> bool:
         return any(self.arrays[name].is_sending for name in names if name in self.arrays)
 
-    def to_poll(self) -> list[Sent]:
+    def to_poll(self) -> list[SentArray]:
         unended = (
             (array, [index for index, e in array.elements.items() if not e.has_ended])
             for array in self.arrays.values()
@@ -151,10 +151,12 @@ class Tracker:
     def waiting(self, since: float) -> Counter[str]:
         """The reasons that have been holding attempts up at least since then."""
         return Counter(
-            e.sighting.message
+            e.last_status.message
             for array in self.arrays.values()
             for e in array.elements.values()
-            if e.sighting and e.sighting.phase == "queued" and e.sighted <= since < e.started
+            if e.last_status
+            and e.last_status.phase == "queued"
+            and e.status_since <= since < e.started
         )
 
     def _open(self, name: str, indexes: Iterable[int]) -> Iterator[tuple[int, Element]]:
@@ -164,52 +166,59 @@ class Tracker:
     def identify(self, name: str, id: str, now: float) -> None:
         """Take the id of an array that was looked for by name. It is empty if there is none."""
         if array := self.arrays.get(name):
-            array.id, array.is_confirmed, self.may_have_doomed = id, True, True
+            array.id, array.is_confirmed, self.may_have_cancellations = id, True, True
             for element in () if id else array.elements.values():
-                element.sighting, element.sighted = Sighting("ended"), now
+                element.last_status, element.status_since = ProviderStatus("ended"), now
 
-    def sighted(
-        self, asked: Sent, sightings: Mapping[int, Sighting], lag: float, began: float, now: float
+    def polled(
+        self,
+        asked: SentArray,
+        statuses: Mapping[int, ProviderStatus],
+        lag: float,
+        began: float,
+        now: float,
     ) -> bool:
         """Take the answer to a call that began at `began`. Returns whether any has ended."""
         any_ended = False
         for index, element in self._open(asked.name, asked.indexes):
             array = self.arrays[asked.name]
             array.is_confirmed = True
-            if index not in sightings and began < array.since + lag:
+            if index not in statuses and began < array.since + lag:
                 continue
-            sighting = sightings.get(index) or Sighting("ended")
-            if sighting.phase == "queued":
-                self._sighted_queued(element, sighting, lag, began)
-            if sighting != element.sighting:
-                element.sighting, element.sighted = sighting, now
+            seen = statuses.get(index) or ProviderStatus("ended")
+            if seen.phase == "queued":
+                self._polled_queued(element, seen, lag, began)
+            if seen != element.last_status:
+                element.last_status, element.status_since = seen, now
             any_ended |= element.has_ended
-            if sighting.phase in ("queued", "running"):
+            if seen.phase in ("queued", "running"):
                 element.is_ours = True
                 if (
                     element.cancelled is not None
                     and began > element.cancelled + _CANCEL_AGAIN_AFTER
                 ):
                     element.cancelled = None
-            self.may_have_doomed |= bool(element.verdict and element.cancelled is None)
+            self.may_have_cancellations |= bool(element.cancel_cause and element.cancelled is None)
         return any_ended
 
-    def _sighted_queued(
-        self, element: Element, sighting: Sighting, lag: float, began: float
+    def _polled_queued(
+        self, element: Element, seen: ProviderStatus, lag: float, began: float
     ) -> None:
         if element.started + lag + self._start_lag < began:
             # Its key is spent, so it would wait in the queue only to do nothing.
             status: Status = "preempted" if element.record else "lost"
-            self.doom(element.key, status, f"{self._title} stopped it and requeued it")
+            self.mark_for_cancellation(
+                element.key, status, f"{self._title} stopped it and requeued it"
+            )
         elif element.started != _NEVER:
             return
-        elif sighting != element.sighting:
-            if sighting.message or element.sighting:
-                self.reports.append({"key": element.key, "reason": sighting.message})
-            self.is_curious |= sighting.patience is not None
-        elif sighting.patience is not None and began >= element.sighted + sighting.patience:
-            verdict = "it can never start" if sighting.patience else "it did not start in time"
-            self.doom(element.key, "setup", f"{verdict}: {sighting.message}")
+        elif seen != element.last_status:
+            if seen.message or element.last_status:
+                self.reports.append({"key": element.key, "reason": seen.message})
+            self.should_poll_soon |= seen.patience is not None
+        elif seen.patience is not None and began >= element.status_since + seen.patience:
+            cancel_cause = "it can never start" if seen.patience else "it did not start in time"
+            self.mark_for_cancellation(element.key, "setup", f"{cancel_cause}: {seen.message}")
 
     def found(self, news: Iterable[tuple[Wanted, Found]], began: float, now: float) -> None:
         """Take what a look at the workdir showed that began at `began`."""
@@ -221,7 +230,7 @@ class Tracker:
                 if record := found.outcomes.get(index):
                     if element.record is None and _is_provisional(record):
                         self._note_start(element, now)
-                        self.is_curious = True
+                        self.should_poll_soon = True
                     element.record, element.recorded = record, min(element.recorded, now)
                 is_hidden = index in found.hidden and not array.is_inherited
                 if outcome := self._conclude(element, is_hidden, began):
@@ -245,32 +254,32 @@ class Tracker:
         self.reports.append(outcome)
 
     def _conclude(self, element: Element, is_hidden: bool, began: float) -> Outcome | None:
-        record, sighting = element.record, element.sighting
+        record, seen = element.record, element.last_status
         if record and not _is_provisional(record):
             return None if is_hidden and began < element.recorded + self._file_wait else record
-        if not (sighting and element.has_ended and element.sighted <= began):
+        if not (seen and element.has_ended and element.status_since <= began):
             return None
         status: Status
-        if element.verdict:
-            status, message = element.verdict
-        elif sighting.status:
-            status, message = sighting.status, sighting.message
+        if element.cancel_cause:
+            status, message = element.cancel_cause
+        elif seen.status:
+            status, message = seen.status, seen.message
             if status == "killed" and not element.is_ours:
                 status = "cancelled"  # Before this run began, so running it again is meant.
         elif record:
             return record
-        elif sighting.unclaimed and element.started == _NEVER:
-            status, message = "setup", sighting.unclaimed
-        elif began >= element.sighted + self._file_wait:
-            cause = sighting.message or f"{self._title} no longer knows it"
+        elif seen.unclaimed and element.started == _NEVER:
+            status, message = "setup", seen.unclaimed
+        elif began >= element.status_since + self._file_wait:
+            cause = seen.message or f"{self._title} no longer knows it"
             status, message = "lost", f"{cause}, and it left no outcome"
         else:
             return None
         outcome = protocol.outcome(element.key, status)
         outcome.update(record or outcome)
         outcome["status"], outcome["message"] = status, message
-        if status == "setup" and sighting.lacks_program and element.started == _NEVER:
+        if status == "setup" and seen.lacks_program and element.started == _NEVER:
             outcome["lacks_program"] = True
-        if status == "memory" and sighting.memory:
-            outcome["peak_memory"] = sighting.memory
+        if status == "memory" and seen.memory:
+            outcome["peak_memory"] = seen.memory
         return outcome

@@ -20,16 +20,16 @@ from batchyard.runtime.protocol import key_of, token_of
 from batchyard.runtime.protocol.pools import USABLE
 from batchyard.runtime.protocol.records import Outcome, Start, Wait
 
-from ..arrays.records import Records
-from ..calls import Lane
+from ..arrays.records import ArrayRecords
+from ..calls import Caller
 from ..provider import Provider
-from .io import Courier
-from .pool import MOST_STRIKES, Pool, Shared
+from .io import PoolIO
+from .pool import MOST_LOSSES, Pool, SharedState
 from .records import PoolRecords, StoredPool
 from .sizing import Size, allot, size_of, worker_for, worker_options
-from .workers import NEVER, Worker
+from .workers import NEVER, WorkerState
 
-_STAFFING_GAP = 0.05
+_SCALING_GAP = 0.05
 _PATIENCE_TO_CLOSE = 5.0
 
 
@@ -52,29 +52,29 @@ class Pools:
     def __init__(
         self,
         provider: Provider,
-        records: Records,
+        records: ArrayRecords,
         direct: Direct,
-        lane: Callable[[str], Lane],
+        caller: Callable[[str], Caller],
         runs_images: bool,
     ) -> None:
         self._provider, self._direct, self._context = provider, direct, provider.context
         self._most: int = provider.settings.workers
         self._file_wait = parse_duration(provider.settings.file_wait)
         self._runs_images = runs_images
-        self._shared, self._records = Shared(), PoolRecords(provider.workdir, records)
-        self._courier = Courier(provider, self._records, lane, self._shared.owners)
+        self._shared, self._records = SharedState(), PoolRecords(provider.workdir, records)
+        self._io = PoolIO(provider, self._records, caller, self._shared.owners)
         self._pools: list[Pool] = []
         self._templates: dict[object, tuple[str, Submission] | None] = {}
         self._sizes: set[Size] = set()
         self._unsubmitted: dict[str, Submission] = {}
         """Workers that their pool's orders do not name yet."""
-        self._sought: dict[str, bool] = {}
+        self._to_find: dict[str, bool] = {}
         """The inherited keys whose pools are not yet known, and whether to cancel each."""
         self._early: dict[str, Submission] = {}
         """What came meanwhile, and may belong in an inherited pool."""
         self._token = ""
-        self._staffed = 0.0
-        self._has_glanced = False
+        self._scaled = 0.0
+        self._has_polled = False
         self._removed: set[str] = set()
 
     # Attempts
@@ -100,7 +100,7 @@ class Pools:
         return self._templates[kind]
 
     def _pool_for(self, job: Submission) -> Pool | None:
-        if "pull" in job.attempt or self._shared.strikes[job.attempt["job"]] >= MOST_STRIKES:
+        if "pull" in job.attempt or self._shared.losses[job.attempt["job"]] >= MOST_LOSSES:
             return None
         if not (found := self._template(job)):
             return None
@@ -112,7 +112,7 @@ class Pools:
             pool = self._add_pool(f"batchyard-{os.urandom(8).hex()}", likeness, size_of(template))
         if not pool.template:
             pool.template, self._token = template, token_of(job.attempt["key"])
-        return pool if job.options.time <= USABLE * pool.crew.life else None
+        return pool if job.options.time <= USABLE * pool.worker_set.life else None
 
     def _add_pool(self, name: str, likeness: str, size: Size) -> Pool:
         self._sizes.add(size)
@@ -127,7 +127,7 @@ class Pools:
         others = []
         # The largest come first, as smaller ones can share their pool.
         for submission in sorted(submissions, key=lambda s: -s.attempt.get("memory", 0)):
-            if self._sought and "pull" not in submission.attempt:
+            if self._to_find and "pull" not in submission.attempt:
                 self._early[submission.attempt["key"]] = submission
             elif pool := self._pool_for(submission):
                 pool.hold(submission)
@@ -151,11 +151,11 @@ class Pools:
         others = []
         for key in keys:
             pool = self._shared.owners.get(key)
-            if key in self._sought:
-                self._sought[key] = True
+            if key in self._to_find:
+                self._to_find[key] = True
             elif self._early.pop(key, None):
                 self._shared.reports.append(protocol.outcome(key, "unstarted"))
-            elif pool and key not in pool.crew.workers:
+            elif pool and key not in pool.worker_set.workers:
                 pool.cancel(key, force)
             else:
                 others.append(key)
@@ -169,11 +169,11 @@ class Pools:
         return others
 
     def find(self, keys: Collection[str]) -> None:
-        self._sought.update(dict.fromkeys(keys, False))
+        self._to_find.update(dict.fromkeys(keys, False))
         self._step(time.monotonic())
 
     def _inherit(self, keys: list[str], stored: list[StoredPool], began: float) -> None:
-        sought, owners = {key: self._sought.pop(key) for key in keys}, self._shared.owners
+        sought, owners = {key: self._to_find.pop(key) for key in keys}, self._shared.owners
         workers = [key for found in stored for key in found.latest if key not in owners]
         for found in stored:
             pool = next((pool for pool in self._pools if pool.name == found.name), None)
@@ -181,9 +181,9 @@ class Pools:
             pool = pool or self._add_pool(found.name, found.orders["likeness"], (cpu, memory))
             pool.inherit(found, withdraw=not self._context.read_only)
         self._direct.find(workers + [key for key in keys if key not in owners])
-        if doomed := [key for key, is_doomed in sought.items() if is_doomed]:
-            self._direct.cancel(self.cancel(doomed, force=False))
-        if self._early and not self._sought:
+        if cancelling := [key for key, must_cancel in sought.items() if must_cancel]:
+            self._direct.cancel(self.cancel(cancelling, force=False))
+        if self._early and not self._to_find:
             early, self._early = list(self._early.values()), {}
             self.submit(early)
 
@@ -192,7 +192,7 @@ class Pools:
         now, shared = time.monotonic(), self._shared
         for report in reports:
             if pool := shared.owners.get(report["key"]):
-                self._hear(pool, pool.crew.workers[report["key"]], report, now)
+                self._hear(pool, pool.worker_set.workers[report["key"]], report, now)
             else:
                 shared.reports.append(report)
         self._step(now)
@@ -200,38 +200,38 @@ class Pools:
         return news
 
     def _step(self, now: float) -> None:
-        courier, pools = self._courier, self._pools
-        if self._sought and courier.reading.is_free(now):
-            keys = list(self._sought)
+        io, pools = self._io, self._pools
+        if self._to_find and io.reading.is_free(now):
+            keys = list(self._to_find)
             work = lambda: list(self._records.stored(keys))  # noqa: E731
-            courier.reading.call(work, partial(self._inherit, keys))
+            io.reading.call(work, partial(self._inherit, keys))
         if self._context.read_only:
-            self._glance()
+            self._poll_once()
             return
-        if now >= self._staffed + _STAFFING_GAP:
-            self._staffed = now
-            self._staff(now)
-            courier.order(pools, now)
+        if now >= self._scaled + _SCALING_GAP:
+            self._scaled = now
+            self._scale(now)
+            io.order(pools, now)
         for pool in pools:
-            courier.inspect(pool, now)
-            courier.feed(pool, self._most, now)
-        courier.read(pools, now)
+            io.inspect(pool, now)
+            io.feed(pool, self._most, now)
+        io.read(pools, now)
 
-    def _glance(self) -> None:
+    def _poll_once(self) -> None:
         """Ask about the workers and read the claims, then read the reports, each once."""
-        if self._context.loop.busy or self._has_glanced or self._sought:
+        if self._context.loop.busy or self._has_polled or self._to_find:
             return
         if pool := next((pool for pool in self._pools if pool.to_inspect), None):
-            self._courier.inspect_now(pool, again=False)
+            self._io.inspect_now(pool, again=False)
             return
-        self._has_glanced = True
+        self._has_polled = True
         for pool in self._pools:
             pool.tell_waits(always="it waits for a worker")
-        self._courier.read_now(self._pools)
+        self._io.read_now(self._pools)
 
     # Workers
 
-    def _hear(self, pool: Pool, worker: Worker, report: Any, now: float) -> None:
+    def _hear(self, pool: Pool, worker: WorkerState, report: Any, now: float) -> None:
         if "status" in report:
             if report["status"] not in ("ok", "cancelled", "unstarted") and worker.ended == NEVER:
                 self._tell_of_loss(report.get("message") or report["status"])
@@ -240,27 +240,27 @@ class Pools:
             worker.waits = report["reason"]
         else:
             worker.heard = min(worker.heard, now)
-        self._courier.stir()
+        self._io.expect_news()
 
     def _tell_of_loss(self, cause: str) -> None:
         if not self._context.read_only:
             self._direct.tell(f"a worker was lost: {cause}", "a worker was lost")
 
-    def _staff(self, now: float) -> None:
+    def _scale(self, now: float) -> None:
         # A worker gives up its jobs when its lease is over, and the workdir may show it late.
-        expired = self._courier.looked - self._courier.lease - self._file_wait
+        expired = self._io.looked - self._io.lease - self._file_wait
         for pool in self._pools:
-            for worker in pool.crew.alive:
+            for worker in pool.worker_set.alive:
                 if worker.heard < expired:
                     cause = f"nothing was heard of it for {format_duration(now - worker.heard)}"
-                    pool.crew.end(worker, "lost", cause, now)
+                    pool.worker_set.end(worker, "lost", cause, now)
                     pool.suspect_queue(None)
                     self._tell_of_loss(cause)
                     self._direct.cancel([worker.key])
-            if pool.crew.failure:
+            if pool.worker_set.failure:
                 pool.abandon()
             pool.tell_waits()
-        self._grow([pool for pool in self._pools if pool.template and pool.crew.may_grow])
+        self._grow([pool for pool in self._pools if pool.template and pool.worker_set.may_grow])
         ready = [
             self._addressed(self._unsubmitted.pop(key), pool)
             for pool in self._pools
@@ -281,22 +281,22 @@ class Pools:
         if not (pools := [pool for pool in pools if pool.load]):
             return
         # Where there are too few for all pools, those that have a worker keep it.
-        pools.sort(key=lambda pool: not pool.crew.staying)
+        pools.sort(key=lambda pool: not pool.worker_set.staying)
         due = dict(zip(pools, allot(self._most, [p.load for p in pools]), strict=True))
-        alive = [worker for pool in self._pools for worker in pool.crew.alive]
+        alive = [worker for pool in self._pools for worker in pool.worker_set.alive]
         free, coming_free = self._most - len(alive), sum(worker.is_leaving for worker in alive)
         for pool in reversed(pools):
-            has = len(pool.crew.staying)
+            has = len(pool.worker_set.staying)
             for number in range(min(due[pool] - has, pool.waiting)):
                 if free > 0:
                     free -= 1
-                    self._hire(pool)
+                    self._add_worker(pool)
                 elif coming_free:
                     coming_free -= 1
                 elif not self._make_room(due, is_first=not has + number):
                     break
 
-    def _hire(self, pool: Pool) -> None:
+    def _add_worker(self, pool: Pool) -> None:
         assert pool.template
         # The leading zero keeps it apart from the keys of jobs.
         key = key_of(self._token, f"0{int.from_bytes(os.urandom(5))}")
@@ -304,12 +304,12 @@ class Pools:
         attempt = pool.template.attempt | named
         self._unsubmitted[key] = structs.replace(pool.template, attempt=attempt)
         self._shared.owners[key] = pool
-        pool.crew.hire(key)
+        pool.worker_set.add(key)
 
     def _make_room(self, due: dict[Pool, int], is_first: bool) -> bool:
         """Dismiss a worker that another pool can spare. Only a first one takes another's last."""
         for pool in self._pools:
-            spare = [w for w in pool.crew.staying if w.key not in self._unsubmitted]
+            spare = [w for w in pool.worker_set.staying if w.key not in self._unsubmitted]
             if len(spare) > max(due.get(pool, 0), not is_first):
                 worker = min(spare, key=lambda w: (w.heard != NEVER, pool.holds(w)))
                 worker.is_leaving = True
@@ -323,9 +323,9 @@ class Pools:
     def dismiss(self) -> None:
         """Let the workers go. After a driver's fault, those that have work stay for the next one."""
         if not self._context.read_only:
-            self._let_errands_end()
+            self._await_calls()
             for pool in self._pools:
-                if not self._context.durable or len(pool.doomed) == len(pool.sent):
+                if not self._context.durable or len(pool.cancelling) == len(pool.sent):
                     self._dismiss(pool)
 
     def sweep(self, open_keys: Collection[str]) -> list[str]:
@@ -336,16 +336,16 @@ class Pools:
         kept = [key for name in self._records.names() for key in self._clear(name, open_keys)]
         return [*open_keys, *kept]
 
-    def _let_errands_end(self) -> None:
+    def _await_calls(self) -> None:
         """A write that came after the removal would leave something behind."""
         deadline = time.monotonic() + _PATIENCE_TO_CLOSE
-        while self._courier.is_busy and time.monotonic() < deadline:
+        while self._io.is_busy and time.monotonic() < deadline:
             with contextlib.suppress(BatchyardError):
                 self._context.loop.turn(0.05)
 
     def _dismiss(self, pool: Pool) -> None:
         """Idle workers leave by themselves, which the provider books as a success."""
-        alive, pool.is_closed = pool.crew.workers.values(), True
+        alive, pool.is_closed = pool.worker_set.workers.values(), True
         with contextlib.suppress(OSError):
             if self._records.orders(pool.name):
                 self._records.write_orders(pool.name, pool.orders())
@@ -363,7 +363,7 @@ class Pools:
 
     def _remove_queue(self, name: str) -> bool:
         try:
-            self._courier.queue(name).remove()
+            self._io.queue(name).remove()
         except (OSError, BatchyardError) as error:
             cause = explained(error) if isinstance(error, OSError) else error
             self._direct.tell(f'the queue "{name}" is left, for `batchyard clean`: {cause}', name)

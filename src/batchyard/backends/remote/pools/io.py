@@ -10,36 +10,38 @@ from batchyard.core.units import parse_duration
 from batchyard.runtime.protocol.pools import Orders
 from batchyard.runtime.protocol.records import Attempt
 
-from ..calls import Lane, grown
+from ..calls import Caller, grown
 from ..provider import Provider
 from .pool import Pool
 from .records import Claim, News, PoolRecords
-from .workers import NEVER, Worker
+from .workers import NEVER, WorkerState
 
 _LONGEST_LOOK_GAP = 5.0
 
 
-class Courier:
-    """Each kind of errand has a lane, so that a queue that is down does not hold up a cancellation."""
+class PoolIO:
+    """Each kind of asking has a caller, so that a queue that is down does not hold up a cancellation."""
 
     def __init__(
         self,
         provider: Provider,
         records: PoolRecords,
-        lane: Callable[[str], Lane],
+        caller: Callable[[str], Caller],
         wanted: Container[str],
     ) -> None:
         self.lease = parse_duration(provider.settings.worker_lease)
-        self.reading = lane("the workdir cannot be read")
+        self.reading = caller("the workdir cannot be read")
         self.looked = -NEVER
         """When the last look at the workers' reports that worked began."""
-        self._ordering, self._inspecting = (lane("the workdir cannot be written to") for _ in "12")
-        self._feeding = lane("the workers' queue cannot be reached")
+        self._ordering, self._inspecting = (
+            caller("the workdir cannot be written to") for _ in "12"
+        )
+        self._feeding = caller("the workers' queue cannot be reached")
         self._provider, self._records, self._wanted = provider, records, wanted
         self._gap = provider.workdir.look_gap
         self._queues: dict[str, Queue] = {}
         self._unwritten: dict[Pool, tuple[str, list[list[Attempt]]]] = {}
-        self._stirred = time.monotonic()
+        self._last_activity = time.monotonic()
 
     def queue(self, name: str) -> Queue:
         if name not in self._queues:
@@ -48,7 +50,7 @@ class Courier:
 
     @property
     def is_busy(self) -> bool:
-        return any(lane.is_busy for lane in (self._ordering, self._inspecting, self._feeding))
+        return any(caller.is_busy for caller in (self._ordering, self._inspecting, self._feeding))
 
     def order(self, pools: Collection[Pool], now: float) -> None:
         # GCS takes one write a second for each name.
@@ -62,7 +64,7 @@ class Courier:
             self._records.write_orders(pool.name, orders, is_new=not pool.written)
 
     def _ordered(self, changes: list[tuple[Pool, Orders]], nothing: object, began: float) -> None:
-        self._stirred = began
+        self._last_activity = began
         for pool, orders in changes:
             pool.written = orders
 
@@ -74,8 +76,8 @@ class Courier:
         if not pool.address:
             lease = min(max(int(self.lease / 4), 10), 600)
             self._feeding.call(partial(queue.create, lease), partial(self._created, pool))
-        elif pool.unput:
-            messages = pool.unput[:]
+        elif pool.to_put:
+            messages = pool.to_put[:]
             self._feeding.call(partial(queue.put, messages), partial(self._put, pool, messages))
         elif pool in self._unwritten or (pool.held and self._pack(pool, workers, now)):
             work = partial(self._records.write_sent, pool.name, *self._unwritten[pool])
@@ -94,8 +96,8 @@ class Courier:
         pool.announce(file, len(tickets))
 
     def _put(self, pool: Pool, messages: list[str], nothing: None, began: float) -> None:
-        del pool.unput[: len(messages)]
-        self._stirred = time.monotonic()
+        del pool.to_put[: len(messages)]
+        self._last_activity = time.monotonic()
 
     def inspect(self, pool: Pool, now: float) -> None:
         if (pool.to_inspect or pool.to_withdraw) and self._inspecting.is_free(now, self._gap):
@@ -108,8 +110,8 @@ class Courier:
         pool.to_inspect, pool.to_withdraw = set(), set()
 
         def done(claims: dict[str, Claim | None], began: float) -> None:
-            self._stirred = time.monotonic()
-            pool.inspected(claims, self.lease, self._stirred)
+            self._last_activity = time.monotonic()
+            pool.inspected(claims, self.lease, self._last_activity)
             if not again:
                 pool.to_inspect.clear()
 
@@ -122,12 +124,12 @@ class Courier:
             partial(self._records.claims, pool.name, names, withdraw), done, failed
         )
 
-    def stir(self) -> None:
+    def expect_news(self) -> None:
         """There is reason to expect news."""
-        self._stirred = time.monotonic()
+        self._last_activity = time.monotonic()
 
     def read(self, pools: Collection[Pool], now: float) -> None:
-        gap = grown((now - self._stirred) / 2, self._gap / 2, _LONGEST_LOOK_GAP)
+        gap = grown((now - self._last_activity) / 2, self._gap / 2, _LONGEST_LOOK_GAP)
         # On a slow file system, looking must not become all that it does.
         if self.reading.is_free(now, max(gap, self.reading.took)):
             self.read_now(pools)
@@ -136,13 +138,13 @@ class Courier:
         asked = [
             (pool, worker, worker.next)
             for pool in pools
-            for worker in pool.crew.workers.values()
+            for worker in pool.worker_set.workers.values()
             if min(worker.heard, worker.ended) != NEVER
         ]
         hidden = [(p, [outcome for outcome, _ in p.hidden.values()]) for p in pools if p.hidden]
 
-        def news_of(errand: tuple[Pool, Worker, int]) -> News:
-            return self._records.news(errand[0].name, errand[1].key, errand[2], self._wanted)
+        def news_of(asking: tuple[Pool, WorkerState, int]) -> News:
+            return self._records.news(asking[0].name, asking[1].key, asking[2], self._wanted)
 
         def work() -> tuple[list[News], list[set[str]]]:
             news = self._provider.workdir.each(news_of, asked)
@@ -155,7 +157,7 @@ class Courier:
             for (pool, worker, first), news in zip(asked, found[0], strict=True):
                 pool.heard(worker, first, news, began, now)
                 if any(report["news"] for report in news.reports):
-                    self._stirred = now
+                    self._last_activity = now
 
         if asked or hidden:
             self.reading.call(work, done)

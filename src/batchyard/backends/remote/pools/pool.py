@@ -21,9 +21,9 @@ from batchyard.runtime.protocol.records import Attempt, Outcome, Start, Status, 
 
 from .records import Claim, News, StoredPool, sent_name
 from .sizing import Size, places
-from .workers import NEVER, Crew, Worker
+from .workers import NEVER, WorkerSet, WorkerState
 
-MOST_STRIKES = 2
+MOST_LOSSES = 2
 """A job that was lost with so many workers may be what ends them, and goes out directly."""
 _ROUNDS_QUEUED, _SECONDS_QUEUED = 4, 30.0
 """The queue holds so many jobs for each that can run, or else so much work, whichever is more."""
@@ -31,7 +31,7 @@ _MOST_IN_TICKET, _MOST_IN_FILE = 32, 256
 _MOST_HELD_BY_ONE = 20
 
 
-class Parcel(Struct, gc=False):
+class SentTicket(Struct, gc=False):
     """A ticket that has gone out, with its attempts that are not over."""
 
     name: str
@@ -45,43 +45,43 @@ class Parcel(Struct, gc=False):
     """Since when its claim has been there without a name in it."""
 
 
-class Shared(Struct):
+class SharedState(Struct):
     """What the pools of one back end have in common."""
 
     reports: list[Start | Wait | Outcome] = []
     owners: "dict[str, Pool]" = {}
     """By the keys of attempts, and of workers."""
-    strikes: Counter[str] = field(default_factory=Counter)
+    losses: Counter[str] = field(default_factory=Counter)
 
 
 class Pool:
     def __init__(
-        self, name: str, likeness: str, size: Size, shared: Shared, file_wait: float
+        self, name: str, likeness: str, size: Size, shared: SharedState, file_wait: float
     ) -> None:
         self._size = size
-        self.name, self.likeness, self.crew = name, likeness, Crew()
+        self.name, self.likeness, self.worker_set = name, likeness, WorkerSet()
         self.template: Submission | None = None
         """Of its workers. An inherited pool has none until a new attempt comes."""
         self.address: dict[str, Any] | None = None
         self.written: Orders | None = None
         self.is_closed = False
         self.held: dict[str, tuple[Submission, float]] = {}
-        self.sent: dict[str, Parcel] = {}
+        self.sent: dict[str, SentTicket] = {}
         """By key."""
-        self.queued: dict[str, Parcel] = {}
+        self.queued: dict[str, SentTicket] = {}
         """By name, those that nobody is known to have claimed."""
-        self.unput: list[str] = []
+        self.to_put: list[str] = []
         """The messages that are to go to the queue."""
         self.to_inspect: set[str] = set()
         self.to_withdraw: set[str] = set()
         self.hidden: dict[str, tuple[Outcome, float]] = {}
-        self.doomed: dict[str, bool] = {}
+        self.cancelling: dict[str, bool] = {}
         self._held_load = self._queued_load = self._claimed_load = 0.0
         self._queued_count = 0
         self._shared, self._file_wait = shared, file_wait
         self._heap: list[tuple[float, int, str]] = []
         self._arrivals = count()
-        self._claimed: dict[str, Parcel] = {}
+        self._claimed: dict[str, SentTicket] = {}
         self._seconds: dict[str, float] = {}
         """By group, about the longest of its recent attempts."""
         self._ends: deque[float] = deque()
@@ -99,14 +99,14 @@ class Pool:
         return math.ceil(round(self._held_load + self._queued_load + self._claimed_load, 4))
 
     def orders(self) -> Orders:
-        workers = self.crew.workers
+        workers = self.worker_set.workers
         return {
             "format": protocol.FORMAT,
             "likeness": self.likeness,
             "size": self._size,
             "workers": list(workers),
             "leave": [key for key, w in workers.items() if w.is_leaving or w.ended != NEVER],
-            "cancel": dict(self.doomed),
+            "cancel": dict(self.cancelling),
             "is_closed": self.is_closed,
         }
 
@@ -140,7 +140,7 @@ class Pool:
             self._held_load -= share
             needs = (attempt["cpu"], attempt.get("memory", 0), attempt.get("time", 0))
             seconds = self._seconds.get(group_of(attempt["job"]), NEVER)
-            is_short = seconds < gap and attempt["job"] not in self._shared.strikes
+            is_short = seconds < gap and attempt["job"] not in self._shared.losses
             seconds = seconds * share if is_short else NEVER
             if seconds >= room or tickets[-1][0] != needs or len(tickets[-1][2]) >= most:
                 tickets.append((needs, share, []))
@@ -154,32 +154,32 @@ class Pool:
         for line, (needs, share, attempts) in enumerate(tickets):
             ticket = Ticket(f"{file}/{line}", len(attempts), *needs)
             jobs = {attempt["key"]: attempt["job"] for attempt in attempts}
-            self._add(Parcel(ticket.name, jobs, share, ticket.encode()))
+            self._add(SentTicket(ticket.name, jobs, share, ticket.encode()))
         return file, [attempts for _, _, attempts in tickets]
 
-    def _add(self, parcel: Parcel) -> None:
-        self.queued[parcel.name] = parcel
-        self.sent.update(dict.fromkeys(parcel.jobs, parcel))
-        self._count(parcel, len(parcel.jobs))
+    def _add(self, sent: SentTicket) -> None:
+        self.queued[sent.name] = sent
+        self.sent.update(dict.fromkeys(sent.jobs, sent))
+        self._count(sent, len(sent.jobs))
 
-    def _count(self, parcel: Parcel, more: int) -> None:
-        if parcel.holder:
-            self._claimed_load += more * parcel.share
+    def _count(self, sent: SentTicket, more: int) -> None:
+        if sent.holder:
+            self._claimed_load += more * sent.share
         else:
-            self._queued_load += more * parcel.share
+            self._queued_load += more * sent.share
             self._queued_count += more
 
     def announce(self, file: str, lines: int) -> None:
         """The file is written, so its tickets can go to the queue."""
-        parcels = (self.queued.get(f"{file}/{line}") for line in range(lines))
-        self.unput += [parcel.message for parcel in parcels if parcel]
+        tickets = (self.queued.get(f"{file}/{line}") for line in range(lines))
+        self.to_put += [sent.message for sent in tickets if sent]
 
     def inherit(self, stored: StoredPool, withdraw: bool) -> None:
         """What has not started is taken back: its message may never have reached the queue."""
         self.is_closed |= stored.orders["is_closed"]
         for key, latest in stored.latest.items():
-            if key not in self.crew.workers:
-                worker = self.crew.hire(key)
+            if key not in self.worker_set.workers:
+                worker = self.worker_set.add(key)
                 worker.next, worker.is_leaving = latest, key in stored.orders["leave"]
                 worker.old = latest
                 self._shared.owners[key] = self
@@ -190,63 +190,63 @@ class Pool:
                 self._count(earlier, -len(earlier.jobs))
                 jobs |= earlier.jobs
             share = 1 / places(*self._size, attempts[0].cpu, attempts[0].memory)
-            self._add(Parcel(name, jobs, share))
+            self._add(SentTicket(name, jobs, share))
             self._shared.owners.update(dict.fromkeys(jobs, self))
             self._inherited.update(jobs)
-            self.doomed |= {key: False for key in jobs if key in stored.orders["cancel"]}
+            self.cancelling |= {key: False for key in jobs if key in stored.orders["cancel"]}
             (self.to_withdraw if withdraw else self.to_inspect).add(name)
 
     def cancel(self, key: str, force: bool) -> None:
         if key in self.sent and key not in self.hidden:
-            self.doomed[key] = force
+            self.cancelling[key] = force
         self.withdraw(key)
 
     def withdraw(self, key: str) -> None:
         """Take it back, with the others of its ticket, unless a worker has claimed that."""
         if key in self.held:
             self._end(key, "unstarted")
-        elif not (parcel := self.sent[key]).holder:
-            self.to_withdraw.add(parcel.name)
+        elif not (sent := self.sent[key]).holder:
+            self.to_withdraw.add(sent.name)
 
     # On the way back
 
-    def _claim(self, name: str, worker: Worker) -> None:
-        if parcel := self.queued.pop(name, None):
-            self._count(parcel, -len(parcel.jobs))
-            parcel.holder, self._claimed[name] = worker.key, parcel
-            self._count(parcel, len(parcel.jobs))
+    def _claim(self, name: str, worker: WorkerState) -> None:
+        if sent := self.queued.pop(name, None):
+            self._count(sent, -len(sent.jobs))
+            sent.holder, self._claimed[name] = worker.key, sent
+            self._count(sent, len(sent.jobs))
 
-    def holds(self, worker: Worker) -> int:
-        return sum(parcel.holder == worker.key for parcel in self._claimed.values())
+    def holds(self, worker: WorkerState) -> int:
+        return sum(sent.holder == worker.key for sent in self._claimed.values())
 
     def inspected(self, claims: Mapping[str, Claim | None], lease: float, now: float) -> None:
         for name, claim in claims.items():
-            if not (parcel := self.queued.get(name) or self._claimed.get(name)):
+            if not (sent := self.queued.get(name) or self._claimed.get(name)):
                 continue
             if claim is None:
-                parcel.unclear = min(parcel.unclear, now)
-                if now < parcel.unclear + lease:
+                sent.unclear = min(sent.unclear, now)
+                if now < sent.unclear + lease:
                     self.to_inspect.add(name)
-                elif not parcel.holder:
-                    self._end_all(parcel.jobs, "lost", "its worker ended as it took it")
+                elif not sent.holder:
+                    self._end_all(sent.jobs, "lost", "its worker ended as it took it")
             elif not claim.worker:
-                self._give_up(parcel.jobs)
+                self._give_up(sent.jobs)
             else:
-                if not (worker := self.crew.workers.get(claim.worker)):
-                    worker = Worker(
+                if not (worker := self.worker_set.workers.get(claim.worker)):
+                    worker = WorkerState(
                         claim.worker, next=claim.report, old=NEVER, ended=now, is_gone=True
                     )
-                    self.crew.workers[worker.key] = worker
-                if not self._inherited.isdisjoint(parcel.jobs):
+                    self.worker_set.workers[worker.key] = worker
+                if not self._inherited.isdisjoint(sent.jobs):
                     worker.next, worker.heard = min(worker.next, claim.report), now
-                self.crew.worked(worker)
+                self.worker_set.worked(worker)
                 self._claim(name, worker)
 
-    def heard(self, worker: Worker, first: int, news: News, began: float, now: float) -> None:
+    def heard(self, worker: WorkerState, first: int, news: News, began: float, now: float) -> None:
         """Take what a look that began at `began` found of a worker's reports from `first` on."""
         item: Any
         for number, report in enumerate(news.reports, first):
-            self.crew.reported(worker, report, now)
+            self.worker_set.reported(worker, report, now)
             for name in report["took"]:
                 self._claim(name, worker)
             for item in report["news"]:
@@ -262,7 +262,7 @@ class Pool:
         if worker.next == first:
             worker.next += len(news.reports)
             if worker.ended <= began and news.is_all:
-                self._mourn(worker)
+                self._reap(worker)
 
     def shown(self, keys: Iterable[str], still: set[str], began: float) -> None:
         for key in self.hidden.keys() & keys:
@@ -270,9 +270,9 @@ class Pool:
             if key not in still or began >= since + self._file_wait:
                 self._settle(outcome, began)
 
-    def gone(self, worker: Worker, outcome: Outcome, now: float) -> None:
+    def gone(self, worker: WorkerState, outcome: Outcome, now: float) -> None:
         """Its provider is done with a worker."""
-        self.crew.gone(worker, outcome, now)
+        self.worker_set.gone(worker, outcome, now)
         if outcome["status"] != "ok":
             self.suspect_queue(_MOST_HELD_BY_ONE)
         elif outcome.get("message") == IDLE:
@@ -282,30 +282,30 @@ class Pool:
         """A worker may have claimed tickets unreported, or the oldest `most` may be out of reach."""
         self.to_inspect.update(self.queued)
         if self.address:
-            self.unput += [p.message for p in islice(self.queued.values(), most) if p.message]
+            self.to_put += [p.message for p in islice(self.queued.values(), most) if p.message]
 
-    def _mourn(self, worker: Worker) -> None:
-        cause, message = self.crew.end_of(worker.key)
+    def _reap(self, worker: WorkerState) -> None:
+        cause, message = self.worker_set.end_of(worker.key)
         status: Status = "preempted" if cause in ("preempted", "timeout") else "lost"
-        strikes = {"preempted": 0, "timeout": MOST_STRIKES}.get(cause, 1)
-        for parcel in [p for p in self._claimed.values() if p.holder == worker.key]:
-            for key, job in list(parcel.jobs.items()):
+        losses = {"preempted": 0, "timeout": MOST_LOSSES}.get(cause, 1)
+        for sent in [p for p in self._claimed.values() if p.holder == worker.key]:
+            for key, job in list(sent.jobs.items()):
                 if key in self.hidden:
                     continue
-                if strikes and key not in self.doomed:
-                    self._shared.strikes[job] += strikes
+                if losses and key not in self.cancelling:
+                    self._shared.losses[job] += losses
                 why = f"its worker ended{message and ': ' + message}"
-                self._end(key, "cancelled" if key in self.doomed else status, why)
+                self._end(key, "cancelled" if key in self.cancelling else status, why)
         if worker.is_gone:
-            del self.crew.workers[worker.key]
+            del self.worker_set.workers[worker.key]
             self._shared.owners.pop(worker.key, None)
 
     def tell_waits(self, always: str = "") -> None:
         """Pass on to the attempts in the queue why no worker has come for them."""
-        reason = self.crew.waits and f"its workers wait: {self.crew.waits}"
+        reason = self.worker_set.waits and f"its workers wait: {self.worker_set.waits}"
         if reason != self._waits or always:
             self._waits = reason
-            keys = (key for parcel in self.queued.values() for key in parcel.jobs)
+            keys = (key for sent in self.queued.values() for key in sent.jobs)
             self._shared.reports += [Wait(key=key, reason=reason or always) for key in keys]
 
     def abandon(self) -> None:
@@ -314,7 +314,7 @@ class Pool:
         self.to_withdraw.update(self.queued)
 
     def _give_up(self, keys: Iterable[str]) -> None:
-        if not (failure := self.crew.failure):
+        if not (failure := self.worker_set.failure):
             self._end_all(keys, "unstarted")
             return
         (cpu, memory), cause = self._size, failure.get("message") or failure["status"]
@@ -332,16 +332,16 @@ class Pool:
 
     def _settle(self, outcome: Outcome, now: float) -> None:
         key = outcome["key"]
-        if parcel := self.sent.pop(key, None):
-            job = parcel.jobs.pop(key)
-            self._count(parcel, -1)
-            if not parcel.jobs:
-                del (self._claimed if parcel.holder else self.queued)[parcel.name]
+        if sent := self.sent.pop(key, None):
+            job = sent.jobs.pop(key)
+            self._count(sent, -1)
+            if not sent.jobs:
+                del (self._claimed if sent.holder else self.queued)[sent.name]
             if "seconds" in outcome:
                 group = group_of(job)
                 self._seconds[group] = max(outcome["seconds"], 0.9 * self._seconds.get(group, 0))
                 self._ends.append(now)
-            self.doomed.pop(key, None)
+            self.cancelling.pop(key, None)
             self.hidden.pop(key, None)
             self._inherited.discard(key)
         else:

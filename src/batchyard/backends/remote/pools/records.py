@@ -21,14 +21,14 @@ from batchyard.runtime.protocol.pools import (
 )
 from batchyard.runtime.protocol.records import Attempt, Outcome
 
-from ..arrays.records import Records
+from ..arrays.records import ArrayRecords
 from ..workdir import Workdir
 
 _MOST_REPORTS = 1000
 """In one look at one worker. A driver that has been away for hours catches up in several."""
 
 
-class Named(Struct, gc=False):
+class AttemptSummary(Struct, gc=False):
     """As much of an attempt as a later driver needs."""
 
     key: str
@@ -40,7 +40,7 @@ class Named(Struct, gc=False):
 class StoredPool(Struct):
     name: str
     orders: Orders
-    tickets: dict[str, list[Named]]
+    tickets: dict[str, list[AttemptSummary]]
     """Those that hold attempts which were sought, each with just those."""
     latest: dict[str, int]
     """The number of each worker's last report."""
@@ -80,7 +80,7 @@ def _may_hold(names: Sequence[str], keys: Collection[str]) -> Iterator[str]:
 
 
 class PoolRecords:
-    def __init__(self, workdir: Workdir, records: Records) -> None:
+    def __init__(self, workdir: Workdir, records: ArrayRecords) -> None:
         self._workdir, self._records = workdir, records
 
     def names(self) -> list[str]:
@@ -107,14 +107,14 @@ class PoolRecords:
     def _numbers(self, folder: str) -> list[int]:
         return [int(name) for name in self._workdir.names(folder) if name.isdecimal()]
 
-    def tickets(self, pool: str, keys: Collection[str]) -> dict[str, list[Named]]:
+    def tickets(self, pool: str, keys: Collection[str]) -> dict[str, list[AttemptSummary]]:
         """Those that hold any of `keys`."""
         workdir, folder, sought = self._workdir, f"{POOLS}/{pool}/{SENT}", set(keys)
         names = list(_may_hold(workdir.names(folder), keys)) if keys else []
 
-        def read(name: str) -> list[list[Named]]:
+        def read(name: str) -> list[list[AttemptSummary]]:
             try:
-                return json.Decoder(list[Named]).decode_lines(
+                return json.Decoder(list[AttemptSummary]).decode_lines(
                     workdir.read(f"{folder}/{name}") or b""
                 )
             except ValueError:

@@ -9,7 +9,7 @@ NEVER = float("inf")
 _MOST_FALSE_STARTS = 3
 
 
-class Worker(Struct):
+class WorkerState(Struct):
     key: str
     round: int = 0
     """How many false starts in a row came before it."""
@@ -29,9 +29,9 @@ class Worker(Struct):
     """Whether its provider is done with it."""
 
 
-class Crew:
+class WorkerSet:
     def __init__(self) -> None:
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, WorkerState] = {}
         self.life = NEVER
         """The seconds that a worker has, as the last one said."""
         self._ends: dict[str, tuple[Status, str]] = {}
@@ -40,11 +40,11 @@ class Crew:
         self._last_failure: Outcome | None = None
 
     @property
-    def alive(self) -> list[Worker]:
+    def alive(self) -> list[WorkerState]:
         return [worker for worker in self.workers.values() if worker.ended == NEVER]
 
     @property
-    def staying(self) -> list[Worker]:
+    def staying(self) -> list[WorkerState]:
         return [worker for worker in self.alive if not worker.is_leaving]
 
     @property
@@ -64,27 +64,27 @@ class Crew:
             return ""
         return next((worker.waits for worker in alive if worker.waits), "")
 
-    def hire(self, key: str) -> Worker:
-        return self.workers.setdefault(key, Worker(key, self._false_starts))
+    def add(self, key: str) -> WorkerState:
+        return self.workers.setdefault(key, WorkerState(key, self._false_starts))
 
-    def reported(self, worker: Worker, report: Report, now: float) -> None:
+    def reported(self, worker: WorkerState, report: Report, now: float) -> None:
         worker.heard = now
         worker.is_leaving |= "is_leaving" in report
         self.life = report.get("life", self.life)
         if report["took"]:
             self.worked(worker)
 
-    def worked(self, worker: Worker) -> None:
+    def worked(self, worker: WorkerState) -> None:
         if not worker.has_worked:
             worker.has_worked = self._has_worked = True
             self._false_starts = 0
 
-    def end(self, worker: Worker, status: Status, message: str, now: float) -> None:
+    def end(self, worker: WorkerState, status: Status, message: str, now: float) -> None:
         """The first cause stands."""
         self._ends.setdefault(worker.key, (status, message))
         worker.ended = now
 
-    def gone(self, worker: Worker, outcome: Outcome, now: float) -> None:
+    def gone(self, worker: WorkerState, outcome: Outcome, now: float) -> None:
         status, worker.is_gone = outcome["status"], True
         self.end(worker, status, outcome.get("message", ""), now)
         if status == "cancelled":

@@ -8,11 +8,11 @@ from msgspec import structs
 
 from batchyard.backends.base import Submission
 from batchyard.core.errors import BatchyardError, explained
-from batchyard.runtime.base.errors import FailAttempt
-from batchyard.runtime.filesystems.base import Stopped, Transient
+from batchyard.runtime.base.errors import FailAttempt, RetryLater
+from batchyard.runtime.filesystems.base import Stopped
 from batchyard.runtime.protocol.records import Attempt, Status
 
-from ..calls import Lane
+from ..calls import Caller
 from ..workdir import Workdir
 
 _HEAVY = 64 << 20
@@ -25,7 +25,7 @@ class Loading:
     def __init__(
         self,
         workdir: Workdir,
-        lanes: tuple[Lane, Lane],
+        lanes: tuple[Caller, Caller],
         ready: Callable[[list[Submission]], None],
         refuse: Callable[[str, Status, str], None],
     ) -> None:
@@ -53,18 +53,20 @@ class Loading:
             waiting = list(heavy.values())
             heavy.clear()
             self.add(waiting)
-        for line, lane, most in zip(self._lines, self._lanes, (None, _HEAVY_AT_ONCE), strict=True):
-            if line and lane.is_free(now):
+        for line, caller, most in zip(
+            self._lines, self._lanes, (None, _HEAVY_AT_ONCE), strict=True
+        ):
+            if line and caller.is_free(now):
                 taken = list(islice(line.values(), most))
                 work = partial(self._workdir.each, self._ship, taken)
-                lane.call(work, partial(self._shipped, taken))
+                caller.call(work, partial(self._shipped, taken))
 
     def _ship(self, submission: Submission) -> Attempt | FailAttempt:
         try:
             return self._workdir.ship(submission.attempt)
         except FailAttempt as refusal:
             return refusal
-        except Transient:
+        except RetryLater:
             raise
         except OSError as error:
             self._check_workdir()
@@ -74,7 +76,7 @@ class Loading:
         """What is wrong for all jobs, such as an expired login, stops the driver and fails none."""
         try:
             self._workdir.names("none")
-        except (Transient, Stopped):
+        except (RetryLater, Stopped):
             raise
         except OSError as error:
             raise BatchyardError(
