@@ -63,6 +63,13 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@pytest.fixture(autouse=True)
+def _no_unexpected_event(caplog):
+    """`Project.finish` checks the same of a command."""
+    yield
+    assert not [r.message for r in caplog.get_records("call") if "unexpected event" in r.message]
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """An empty project folder, which is current."""

@@ -111,6 +111,7 @@ class Project:
 
     def finish(self, process, status=0):
         stdout, stderr = process.communicate(timeout=240)
+        assert "unexpected event" not in stderr, stderr
         assert status is None or process.returncode == status, stderr
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 

@@ -3,7 +3,9 @@
 A release keeps every line of the releases before it. Adding one is a promise, so it is done by hand.
 """
 
+import importlib
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import click
 import msgspec
 
 import batchyard
+import batchyard.fleet
 import batchyard.hail
 from batchyard import backends, cli
 from batchyard.core.options import OPTIONS
@@ -46,7 +49,10 @@ def _members(place, kind):
 
 
 def _names():
-    for module in (batchyard, batchyard.hail):
+    hail = pkgutil.iter_modules(batchyard.hail.__path__, "batchyard.hail.")
+    inner = [importlib.import_module(module.name) for module in hail]
+    public = [module for module in inner if hasattr(module, "__all__")]
+    for module in (batchyard, batchyard.fleet, batchyard.hail, *public):
         for name in module.__all__:
             thing = getattr(module, name)
             lines = _members if inspect.isclass(thing) else _parameters

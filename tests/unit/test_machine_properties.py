@@ -112,7 +112,8 @@ class World(RuleBasedStateMachine):
         if edit is not None:
             self.edits[edit % count] += 1
         self.runs += 1
-        self.machine = Machine(self.graph, f"run{self.runs}", self.fail_fast)
+        # Some rules repeat an event, or send one too late. It must then have no effect.
+        self.machine = Machine(self.graph, f"run{self.runs}", self.fail_fast, on_unexpected=len)
         self.machine.set_target("t", CAPACITY)
         self.judging, self.publishing, self.states = [], [], {}
         self.tries, self.wanted, self.succeeded = Counter(), set(), set()

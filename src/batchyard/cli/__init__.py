@@ -41,6 +41,31 @@ def reader_may_leave() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _turn_log_on(context: click.Context, parameter: click.Parameter, is_on: bool) -> None:
+    if is_on:
+        from batchyard.core import log
+
+        log.turn_on()
+
+
+_VERBOSE = click.Option(
+    ["--verbose"],
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_turn_log_on,
+    help="Log each step to standard error.",
+)
+
+
+def _with_verbose(command: click.Command) -> click.Command:
+    if _VERBOSE not in command.params:
+        command.params.append(_VERBOSE)
+    for inner in command.commands.values() if isinstance(command, click.Group) else ():
+        _with_verbose(inner)
+    return command
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -51,7 +76,7 @@ class _Commands(click.Group):
         # A module called `list` would hide the built-in from this one.
         name = "listing" if cmd_name == "list" else cmd_name
         command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
-        return command
+        return _with_verbose(command)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -81,3 +106,6 @@ def main() -> None:
 
     Exit status: 0 done, 1 a job or a service failed, 2 wrong input or settings, 130 interrupted.
     """
+
+
+_with_verbose(main)

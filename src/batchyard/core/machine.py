@@ -3,7 +3,7 @@
 It does no I/O and reads no clock. The driver carries the instructions out, and reports back.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from heapq import heappop, heappush
 
@@ -83,8 +83,25 @@ class JobNode(Struct, gc=False):
     """The state to settle in once the attempt is gone. None: it is to run."""
 
 
+def _raise(event: str) -> None:
+    raise AssertionError(f"unexpected event: {event}")
+
+
 class Machine:
-    def __init__(self, graph: Graph, token: str, fail_fast: bool = False) -> None:
+    """Decides what happens next to each job of one run."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        token: str,
+        fail_fast: bool = False,
+        log: Callable[[str], object] | None = None,
+        on_unexpected: Callable[[str], object] = _raise,
+    ) -> None:
+        """`log` gets each transition. `on_unexpected` gets an event that fits no job's phase."""
+        self._log, self._on_unexpected = log, on_unexpected
+        self._cause = ""
+        """For the log: the event that is being dealt with."""
         self.nodes: dict[int, JobNode] = {}
         self.unsettled = 0
         self.cancelled = False
@@ -118,6 +135,7 @@ class Machine:
 
     def add(self, nodes: Mapping[int, JobNode]) -> None:
         """Take on jobs, parents first. One may bring the attempt that an earlier driver left."""
+        self._cause = "it joined the run"
         for job, node in nodes.items():
             self.nodes[job] = node
             self.unsettled += 1
@@ -142,7 +160,12 @@ class Machine:
     def judged(self, job: int, verdict: Verdict) -> None:
         node = self.nodes[job]
         if node.phase is not Phase.JUDGING:
+            # A cancellation or a revival may have overtaken the check.
+            if node.phase not in (Phase.SETTLED, Phase.CLEARING, Phase.BLOCKED):
+                self._on_unexpected(f"a reuse check ended, and {self._describe(job)}")
             return
+        if self._log:
+            self._cause = f'the check of "{self._graph.jobs[job].name}" said {verdict.name.lower()}'
         attempt = node.attempt
         if verdict is Verdict.REUSE:
             has_run = node.state is State.SUCCEEDED
@@ -151,7 +174,7 @@ class Machine:
             self._conclude(job, node, State.FAILED)
         elif verdict is Verdict.ADOPT and attempt and not attempt.given_up:
             self._undecided.discard(job)
-            node.phase = Phase.SUBMITTED
+            self._enter(job, node, Phase.SUBMITTED)
             if attempt.status:
                 self._take_outcome(job, node, attempt)
         else:
@@ -168,11 +191,14 @@ class Machine:
         peak_memory: int = 0,
         exit_code: int | None = None,
     ) -> None:
-        """An attempt is over, and nothing of it is left running. A repeat is ignored."""
+        """An attempt is over, and nothing of it is left running."""
         node = self.nodes[job]
         attempt = node.attempt
         if attempt is None or attempt.key != key or attempt.status:
+            self._on_unexpected(f"attempt {key} ended, and {self._describe(job)}")
             return
+        if self._log:
+            self._cause = f"attempt {key} ended as {status}"
         attempt.status, attempt.peak_memory, attempt.exit_code = status, peak_memory, exit_code
         self._pools[attempt.target].release(attempt.demand, attempt.devices)
         may_line_up = status == "ok" and not self._fail_fast
@@ -188,7 +214,10 @@ class Machine:
         node = self.nodes[job]
         attempt = node.attempt
         if node.phase is not Phase.PUBLISHING or attempt is None or attempt.key != key:
+            self._on_unexpected(f"attempt {key} was published, and {self._describe(job)}")
             return
+        if self._log:
+            self._cause = f"publishing attempt {key} ended as {status}"
         if status == "lost":
             attempt.status = status
             self._take_outcome(job, node, attempt)
@@ -201,7 +230,7 @@ class Machine:
             self._out.append(Reopened(job))
         if job in self._overtaken and node.phase in (Phase.PUBLISHING, Phase.PAUSED):
             self._overtaken.remove(job)
-            node.phase = Phase.BLOCKED
+            self._enter(job, node, Phase.BLOCKED)
             if not node.unsettled_parents and (state := self._unblock(job, node)):
                 self._conclude(job, node, state)
 
@@ -211,7 +240,7 @@ class Machine:
         They may make other bytes than before. So all below them waits and is judged again, as if
         they had been due from the start. An attempt that runs there goes on, and may be adopted.
         """
-        stack = []
+        stack, self._cause = [], "a removed Temp is needed again"
         for job in jobs:
             if (node := self.nodes[job]).phase is Phase.SETTLED:
                 self._reopen(job, node)
@@ -229,7 +258,7 @@ class Machine:
                     self._block(child, other)
 
     def cancel(self) -> None:
-        self.cancelled = True
+        self.cancelled, self._cause = True, "the run was cancelled"
         self._halt()
 
     def instructions(self, now: float) -> list[Instruction]:
@@ -238,11 +267,12 @@ class Machine:
         if self._recalled:
             self._withdraw_recalled()
         if self._fail_fast and self._failing:
-            self._fail_fast = False
+            self._fail_fast, self._cause = False, "a job failed, and the run has fail_fast"
             self._halt()
         while self._paused and self._paused[0][0] <= now:
             job = heappop(self._paused)[1]
             if (node := self.nodes.get(job)) and node.phase is Phase.PAUSED:
+                self._cause = "its pause is over"
                 self._judge(job, node)
         if not self._out:
             for pool in self._pools.values():
@@ -257,6 +287,16 @@ class Machine:
 
     # Transitions
 
+    def _describe(self, job: int) -> str:
+        return f'job "{self._graph.jobs[job].name}" is {self.nodes[job].phase.name.lower()}'
+
+    def _enter(self, job: int, node: JobNode, phase: Phase) -> None:
+        if self._log:
+            new = node.state if phase is Phase.SETTLED else phase.name.lower()
+            name = self._graph.jobs[job].name
+            self._log(f'job "{name}": {node.phase.name.lower()} -> {new}, as {self._cause}')
+        node.phase = phase
+
     def _rounds_for(self, job: int) -> int:
         return self._rounds.get(self._graph.jobs[job].group, 0)
 
@@ -264,7 +304,7 @@ class Machine:
         return self.cancelled or (self._failing and not self._graph.jobs[job].options.always_run)
 
     def _judge(self, job: int, node: JobNode) -> None:
-        node.phase = Phase.JUDGING
+        self._enter(job, node, Phase.JUDGING)
         self._out.append(Judge(job))
 
     def _reopen(self, job: int, node: JobNode) -> None:
@@ -283,7 +323,7 @@ class Machine:
             return
         if node.phase is Phase.READY:
             self._recalled.add(job)
-        node.phase = Phase.BLOCKED
+        self._enter(job, node, Phase.BLOCKED)
 
     def _withdraw_recalled(self) -> None:
         for pool in self._pools.values():
@@ -308,8 +348,10 @@ class Machine:
         node = self.nodes[job]
         self._submitted += 1
         key = key_of(self._token, self._submitted)
+        if self._log:
+            self._cause = f'target "{node.target}" has room for attempt {key}'
         node.attempt = Attempt(key, node.target, node.demand, devices)
-        node.phase = Phase.SUBMITTED
+        self._enter(job, node, Phase.SUBMITTED)
         self._out.append(
             Submit(job, key, node.demand, devices, node.budget.own if node.budget else 0)
         )
@@ -317,7 +359,7 @@ class Machine:
     def _take_outcome(self, job: int, node: JobNode, attempt: Attempt) -> None:
         status = attempt.status or "lost"
         if status == "ok" and not attempt.given_up:
-            node.phase = Phase.PUBLISHING
+            self._enter(job, node, Phase.PUBLISHING)
             self._out.append(Publish(job, attempt.key))
             return
         node.attempt = None
@@ -340,7 +382,7 @@ class Machine:
             asked = max(node.demand.memory, min(attempt.demand.memory, ceiling))
             memory = doubled(asked, attempt.peak_memory, ceiling)
             node.demand = structs.replace(node.demand, memory=memory)
-        node.phase = Phase.PAUSED
+        self._enter(job, node, Phase.PAUSED)
         heappush(self._paused, (self._now + pause, job))
 
     def _give_up(self, job: int, attempt: Attempt) -> None:
@@ -354,7 +396,8 @@ class Machine:
         if attempt := node.attempt:
             self._give_up(job, attempt)
             if not attempt.status:
-                node.phase, node.then = Phase.CLEARING, then
+                node.then = then
+                self._enter(job, node, Phase.CLEARING)
                 return False
             node.attempt = None
             self._out.append(Close(job, attempt.key))
@@ -364,7 +407,7 @@ class Machine:
         if not self._clear(job, node, then):
             return
         if then is None and not self._is_halted(job):
-            node.phase = Phase.READY
+            self._enter(job, node, Phase.READY)
             self._pools[node.target].offer(job, node.demand, node.priority)
         else:
             self._settle(job, node, then or State.CANCELLED)
@@ -373,7 +416,8 @@ class Machine:
         stack = [(job, node, state)]
         while stack:
             job, node, state = stack.pop()
-            node.phase, node.state = Phase.SETTLED, state
+            node.state = state
+            self._enter(job, node, Phase.SETTLED)
             self.unsettled -= 1
             self._out.append(Settled(job, state))
             if state is State.FAILED:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Context
 from batchyard.core import instructions as orders
+from batchyard.core import log
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.machine import Machine, Phase, Verdict
 from batchyard.core.spec import JobSpec
@@ -48,7 +49,14 @@ class Driver:
         )
         self.planning = planning = Planning(journal, settings, context)
         self.ledger = Ledger(journal, planning)
-        self.machine = Machine(planning.graph, journal.token, settings.fail_fast)
+        logger = log.logger("machine")
+        self.machine = Machine(
+            planning.graph,
+            journal.token,
+            settings.fail_fast,
+            logger.debug if logger else None,
+            log.unexpected,
+        )
         self.expects_more = False
         """Keeps the loop going while there is nothing to do."""
         self.fault: BatchyardError | None = None

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from batchyard.backends.base import Submission
 from batchyard.core import instructions as orders
+from batchyard.core import log
 from batchyard.core.machine import Attempt, JobNode, Phase
 from batchyard.core.spec import COPY
 from batchyard.core.states import State
@@ -23,12 +25,23 @@ from ..state import Live, failure_of
 from .attempts import AttemptWriter
 
 if TYPE_CHECKING:
+    from logging import Logger
+
     from batchyard.runtime.protocol.records import Attempt as Told
     from batchyard.runtime.protocol.records import Outcome, Start, Status, Wait
 
 _FAILURES = ("exit", "timeout", "memory", "missing-output", "setup", "void")
 _SHUTDOWN_CODES = (129, 137, 143)
 """HUP, KILL and TERM. With no driver to see it, that was the machine going down, not the job."""
+
+_LOGGED = ("status", "exit_code", "message", "reason", "started", "pid", "moved", "seconds")
+"""The fields of a report that the log shows. The others hold the job's own data."""
+
+
+def _log_news(logger: "Logger", news: "Mapping[str, Any]") -> None:
+    for step in news.get("steps", ()):
+        logger.debug("%s, on its machine: %s", news["key"], step)
+    logger.debug("%s reports %s", news["key"], {k: news[k] for k in _LOGGED if k in news})
 
 
 class Dispatch(Stage):
@@ -38,6 +51,7 @@ class Dispatch(Stage):
         self._submissions: dict[Destination, list[Submission]] = {}
         self._cancellations: dict[Destination, list[str]] = {}
         self._began = time.time()
+        self._log = log.logger("attempts")
         self._voided: dict[int, str] = {}
         """The jobs that had an attempt voided in this run, with what is still to be told of it."""
 
@@ -101,6 +115,9 @@ class Dispatch(Stage):
     def _write(self, order: orders.Submit, plan: Plan, destination: Destination) -> "Told":
         spec = self._specs[order.job]
         attempt = self._writer.write(order, spec, plan)
+        if self._log:
+            attempt["verbose"] = True
+            self._log.debug('%s is for job "%s": %s', order.key, spec.name, plan.why)
         if order.job in self._voided:
             attempt["after_void"] = True
         if destination.provisioners and spec.options in destination.provisioners:
@@ -139,6 +156,8 @@ class Dispatch(Stage):
             self._cancellations.setdefault(live.destination, []).append(order.key)
 
     def hear(self, news: "Start | Wait | Outcome") -> None:
+        if self._log:
+            _log_news(self._log, news)
         live = self._live.get(news["key"])
         if live is None or live.outcome:
             return

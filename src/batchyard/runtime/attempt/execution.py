@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from .. import protocol
@@ -79,6 +80,8 @@ class Execution:
 
     def start(self, steps: list[Step]) -> None:
         self._steps = steps
+        if "verbose" in self.attempt:
+            self.log(f"on {os.uname().nodename}, in process {os.getpid()}")
         self._start_next()
 
     def proceed(self) -> None:
@@ -90,6 +93,8 @@ class Execution:
         steps = self._steps
         while steps and not (self.is_ok or steps[0].runs_after_failure):
             del steps[0]
+        if "verbose" in self.attempt:
+            self.log(type(steps[0]).__name__ if steps else "done")
         if steps:
             steps[0].start()
             return
@@ -120,12 +125,26 @@ class Execution:
         else:
             self.fail("setup", str(error).encode(errors="replace").decode() or repr(error))
 
+    def log(self, text: str) -> None:
+        """Add to the log of a verbose attempt. Messages stay out, as they may quote a secret."""
+        line = f"{time.monotonic() - self.began:8.3f}s {self.outcome['status']}: {text}"
+        self.outcome.setdefault("steps", []).append(line)
+        folder = self.attempt["folder"]
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with open(f"{folder}/steps", "a", errors="replace") as file:
+                file.write(line + "\n")
+        except OSError:
+            return
+
     def warn(self, message: str) -> None:
         self.outcome.setdefault("warnings", []).append(message)
 
     def stop(self, status: Status, message: str, force: bool = False) -> None:
         """End the attempt. The work of a job that has already ended well is not thrown away."""
         self.deadline = None
+        if "verbose" in self.attempt and self.is_ok:
+            self.log(f"it is to stop, as {status}")
         if force:
             self.grace = 0
         for step in self._steps:

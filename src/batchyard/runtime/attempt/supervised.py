@@ -83,6 +83,8 @@ class SupervisedRun(Run):
             self.logs.hide(map(os.fsencode, news.pop("secrets", ())))
             if "running" in news and self._tree is None:
                 self._start_clock()
+            if news and "verbose" in self.attempt:
+                self.execution.log(f"its supervisor says: {', '.join(news)}")
             self._news |= news
 
     def note_stop(self, status: Status, message: str, force: bool) -> None:

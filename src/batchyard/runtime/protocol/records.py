@@ -143,6 +143,8 @@ class Attempt(TypedDict):
     """How many of the job's own failures came before it."""
     home: NotRequired[str]
     """How the paths of its scratch and output folders begin: the same in each attempt of a job."""
+    verbose: NotRequired[bool]
+    """Whether to log its steps."""
     after_void: NotRequired[bool]
     """Whether the attempt before it was void, as an input had changed."""
     script: NotRequired[str]
@@ -214,6 +216,8 @@ class Outcome(TypedDict):
     """Digests of the user's source files that a function imported from outside its snapshot."""
     packages: NotRequired[dict[str, str]]
     """The version of each installed distribution that a function imported."""
+    steps: NotRequired[list[str]]
+    """The log of a `verbose` attempt, as in the file `steps` of its folder."""
     warnings: NotRequired[list[str]]
     """Sentences about the job, which the driver shows after its name."""
     unloadable: NotRequired[int]

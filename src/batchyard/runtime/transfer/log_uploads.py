@@ -12,7 +12,7 @@ from ..protocol import SPEC
 from .objects import Objects
 from .transfers import Transfers
 
-LOGS = ("stdout", "stderr", "script")
+LOGS = ("stdout", "stderr", "script", "steps")
 KEPT = "kept.zip"
 """The files of a failed attempt whose machine is about to go."""
 _MOST_KEPT = 64 << 20
