@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .api.sheets import read_sheet
     from .core.errors import BatchBusy, BatchyardError, InvalidInput
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "Batch",
     "BatchBusy",

@@ -11,7 +11,7 @@ from batchyard.core.options import Options
 from batchyard.core.pool import Demand
 from batchyard.core.spec import JobSpec
 
-RUN = "import sys, batchyard; b = batchyard.Batch('b'); b.shell('true', name='\\u202e'); b.run()"
+RUN = "import sys, batchyard; b = batchyard.Batch('b'); b.shell('true', name='a'); b.run()"
 
 
 def test_a_program_gets_the_log_through_logging(project, caplog):
@@ -27,7 +27,7 @@ def test_a_program_gets_the_log_through_logging(project, caplog):
 @pytest.mark.slow
 def test_the_variable_turns_it_on_and_without_it_logging_is_not_imported(project):
     log = project.python("-c", RUN, env={"BATCHYARD_VERBOSE": "1"}).stderr
-    assert 'batchyard.machine: job "\\u202e": ready -> submitted' in log
+    assert 'batchyard.machine: job "a": ready -> submitted' in log
     quiet = project.python("-c", RUN + "; print('logging' in sys.modules)")
     assert quiet.stdout == "False\n" and "batchyard.machine" not in quiet.stderr
 

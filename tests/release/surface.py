@@ -5,7 +5,6 @@ A release keeps every line of the releases before it. Adding one is a promise, s
 
 import importlib
 import inspect
-import pkgutil
 import re
 from pathlib import Path
 
@@ -20,7 +19,18 @@ from batchyard.core.options import OPTIONS
 from batchyard.core.states import State
 from batchyard.readers import batch_file, buckets
 
-MADE_BY_US = ("Job", "JobFailed", "Output", "Run")
+MADE_BY_US = ("Job", "JobFailed", "Output", "Run", "BashJob", "PythonJob", "BatchPoolFuture")
+MADE_BY_US += ("InputResourceFile", "JobResourceFile")
+HAIL_SUBMODULES = {
+    "backend": "Backend LocalBackend ServiceBackend",
+    "batch": "Batch",
+    "batch_pool_executor": "BatchPoolExecutor BatchPoolFuture",
+    "exceptions": "BatchException",
+    "job": "BashJob Job PythonJob",
+    "resource": "InputResourceFile JobResourceFile PythonResult Resource ResourceFile ResourceGroup",
+    "utils": "concatenate plink_merge",
+}
+"""The names that Hail's users import from the modules that have them in Hail."""
 
 
 def _parameters(place, function):
@@ -49,11 +59,11 @@ def _members(place, kind):
 
 
 def _names():
-    hail = pkgutil.iter_modules(batchyard.hail.__path__, "batchyard.hail.")
-    inner = [importlib.import_module(module.name) for module in hail]
-    public = [module for module in inner if hasattr(module, "__all__")]
-    for module in (batchyard, batchyard.fleet, batchyard.hail, *public):
-        for name in module.__all__:
+    public = {module: module.__all__ for module in (batchyard, batchyard.fleet, batchyard.hail)}
+    for inner, names in HAIL_SUBMODULES.items():
+        public[importlib.import_module(f"batchyard.hail.{inner}")] = names.split()
+    for module, names in public.items():
+        for name in names:
             thing = getattr(module, name)
             lines = _members if inspect.isclass(thing) else _parameters
             yield from lines(f"{module.__name__}.{name}", thing)

@@ -34,8 +34,17 @@ _FAILURES = ("exit", "timeout", "memory", "missing-output", "setup", "void")
 _SHUTDOWN_CODES = (129, 137, 143)
 """HUP, KILL and TERM. With no driver to see it, that was the machine going down, not the job."""
 
+_UPGRADED = ("No module named 'batchyard.runtime", "' from 'batchyard.runtime")
 _LOGGED = ("status", "exit_code", "message", "reason", "started", "pid", "moved", "seconds")
 """The fields of a report that the log shows. The others hold the job's own data."""
+
+
+def _is_not_its_fault(outcome: "Outcome") -> bool:
+    """Whether an inherited attempt failed by a shutdown, or as batchyard was upgraded under it."""
+    if outcome["status"] == "exit" and outcome.get("exit_code") in _SHUTDOWN_CODES:
+        return True
+    words = outcome.get("stderr", "") + outcome.get("message", "")
+    return outcome["status"] in ("exit", "setup") and any(sign in words for sign in _UPGRADED)
 
 
 def _log_news(logger: "Logger", news: "Mapping[str, Any]") -> None:
@@ -192,9 +201,8 @@ class Dispatch(Stage):
             outcome["outputs"] = [
                 made and (rebased(made[0]), made[1]) for made in outcome["outputs"]
             ]
-        if live.inherited and outcome["status"] == "exit":
-            if outcome.get("exit_code") in _SHUTDOWN_CODES:
-                outcome["status"] = "lost"
+        if live.inherited and _is_not_its_fault(outcome):
+            outcome["status"] = "lost"
         self._machine.ended(
             live.job,
             outcome["key"],

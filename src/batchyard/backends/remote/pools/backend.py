@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from batchyard import __version__
 from batchyard.backends.base import Submission
 from batchyard.core.errors import BatchyardError, explained
 from batchyard.core.options import Options
@@ -93,7 +94,9 @@ class Pools:
             self._templates[kind] = None
             if worker := worker_for(job, self._runs_images, self._sizes):
                 self._sizes.add(size_of(worker))
-                traits: tuple[object, ...] = (self._provider.shape(worker), worker.attempt)
+                # A worker of another version would ignore the parts of an attempt that are new.
+                shape = self._provider.shape(worker)
+                traits: tuple[object, ...] = (shape, worker.attempt, __version__)
                 if group_of(self._context.layout.state) is not None:
                     traits += (os.geteuid(),)  # A colleague's workers would run the job as them.
                 self._templates[kind] = (sha256(repr(traits).encode()).hexdigest()[:16], worker)
