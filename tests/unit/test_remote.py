@@ -100,7 +100,11 @@ class World:
             self.now += step
             due, self._work = self._work, []
             for work, done in due:
-                done(work())
+                try:
+                    value = work()
+                except OSError as error:
+                    value = error
+                done(value)
             self.outcomes |= {r["key"]: r for r in self.backend.poll() if "status" in r}
 
     def submit(self, count, cpu=1000):
