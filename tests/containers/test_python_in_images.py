@@ -141,3 +141,39 @@ def test_requirements_need_no_image_and_count_in_the_fingerprint(project):
     assert [run(1), run(1), run(2)] == [({"job"}, 1), (set(), 1), ({"job"}, 2)]
     with pytest.raises(ImportError):
         version_getter()()
+
+
+def test_a_package_s_data_a_nested_file_and_our_names_reach_an_image(bed, project):
+    project.write("pkg/__init__.py", "")
+    project.write("pkg/data/word.txt", "packaged")
+    project.write("given.txt", "given")
+    project.write(
+        "pkg/reading.py",
+        """
+        import pathlib
+        import batchyard
+        DATA = pathlib.Path(__file__).parent / "data"
+        def read(name):
+            try:
+                return (DATA / name).read_text()
+            except batchyard.InvalidInput:
+                return None
+        """,
+    )
+    project.write(
+        "x.py",
+        f"""
+        from batchyard import Batch, File, JobFailed
+        from pkg import reading
+
+        def job(config):
+            assert not isinstance(config["file"], File | JobFailed)
+            return reading.read("word.txt"), config["file"].read_text()
+
+        batch = Batch("x", settings={bed.settings("docker")!r})
+        made = batch.python(job, {{"file": File("given.txt")}}, image={bed.image("python")!r})
+        batch.run()
+        print(*made.result())
+        """,
+    )
+    assert project.python("x.py").stdout == "packaged given\n"

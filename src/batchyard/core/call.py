@@ -6,6 +6,8 @@ from msgspec import Struct
 
 NO_PARTS: dict[str, int] = {}
 """For arguments that need no telling apart."""
+DOCSTRINGS = "a docstring"
+"""The part of the fingerprint of a call whose code reads docstrings."""
 Roots = frozenset[tuple[str, tuple[str, ...]]]
 """Names in the user's modules: each a module, and a name in it with the attributes taken."""
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
 
-from batchyard.core.call import NO_PARTS
+from batchyard.core.call import DOCSTRINGS, NO_PARTS
 from batchyard.core.machine import JobNode
 from batchyard.core.priorities import priorities
 from batchyard.core.report import Failure, Tally
@@ -140,8 +140,14 @@ class Ledger:
             record.arguments = parts_of(spec.call, self._journal.layout.root)
         record.packages = outcome.get("packages")
         if "strays" in outcome:
-            relative = self._journal.layout.relative
-            record.strays = {relative(path): digest for path, digest in outcome["strays"].items()}
+            from batchyard.snapshot.syntax import with_syntax
+
+            relative, strays = self._journal.layout.relative, outcome["strays"]
+            reads_docs = bool(spec.call and DOCSTRINGS in (spec.call.extra or ()))
+            record.strays = {
+                relative(path): with_syntax(path, digest, reads_docs)
+                for path, digest in strays.items()
+            }
         if live.request.demand.memory > spec.options.memory_bytes and not spec.options.later_memory:
             record.memory = (spec.options.memory_bytes, live.request.demand.memory)
         self.tally.time(spec.group, seconds)

@@ -107,6 +107,12 @@ class JournalReader:
             with explaining(self.layout.journal):
                 raise
 
+    def latest_records(self, group: str, most: int) -> dict[str, Record]:
+        """Those of a group's newest jobs that have succeeded, by name."""
+        query = "SELECT name, record FROM jobs WHERE grp = ? AND record NOT NULL ORDER BY id DESC"
+        rows = self._rows(f"{query} LIMIT ?", group, most)
+        return {name: record for name, stored in rows if (record := self.record(stored))}
+
     def names(self) -> dict[str, int]:
         return dict(self._rows("SELECT name, id FROM jobs"))
 

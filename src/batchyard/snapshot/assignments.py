@@ -10,13 +10,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from types import FrameType
+from types import FrameType, ModuleType
 
 from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.bytecode import MUTATOR, Chain
 from batchyard.snapshot.modules import Module
 from batchyard.snapshot.syntax import parse
 
+_Named = type | ModuleType
 _UNKNOWN = object()
 _COMPUTED = ""
 
@@ -110,7 +111,10 @@ def _script_texts() -> Iterator[str]:
 def _resolved(chain: Chain) -> object:
     value: object = sys.modules["__main__"]
     for name in chain:
-        value = getattr(value, "__dict__", {}).get(name, _UNKNOWN)
+        try:
+            value = object.__getattribute__(value, "__dict__")[name]
+        except (AttributeError, KeyError):  # This goes round any `__getattr__` of the user's.
+            return _UNKNOWN
     return value
 
 
@@ -138,7 +142,7 @@ class Assignments:
         self, module: Module | None, holder: object, name: str, *, surely: bool = False
     ) -> bool:
         """Whether it may give the attribute `name` of `holder` another value, or `surely` does."""
-        holder_name = str(getattr(holder, "__name__", "")).rpartition(".")[2]
+        holder_name = holder.__name__.rpartition(".")[2] if isinstance(holder, _Named) else ""
         for owner, attribute in self._found(module).assigned:
             if attribute not in (name, _COMPUTED):
                 continue

@@ -47,13 +47,14 @@ class DataFiles:
         self._known: dict[str, DataFile] = {}
 
     def of(self, modules: Iterable[Module]) -> list[DataFile]:
-        """Those of the packages among `modules` in which some module looks for files."""
-        by_name = {module.name: module for module in modules}
-        seekers = [m.name for m in by_name.values() if _MENTIONS_FILES.search(m.source or b"")]
-        packages = [by_name[name] for name in by_name if "." not in name and by_name[name].source]
+        """Those of the packages among `modules`, if any of the modules looks for files."""
+        modules = list(modules)
+        if not any(_MENTIONS_FILES.search(module.source or b"") for module in modules):
+            return []
+        packages = [each for each in modules if "." not in each.name and each.source is not None]
         return [
             file
-            for package in (packages if seekers else ())
+            for package in packages
             for folder in package.folders or ()
             # A project that is itself a package holds its inputs and results too.
             if not (self._root + os.sep).startswith(folder + os.sep)

@@ -152,7 +152,7 @@ class Freezer:
             digest = self._digest((args, params)) if self._hashing else ""
             parts = None if needs_parts(args, params) else NO_PARTS
             if code.stands_alone and _name_nothing((*args, *params.values(), *bound.values())):
-                return Call(function, data, digest, (), (), None, parts, None, code.roots)
+                return Call(function, data, digest, parts=parts, roots=code.roots)
             arguments = Arguments(data, digest, parts)
         else:
             arguments = self._writer().write(args, params, bound, self._hashing)

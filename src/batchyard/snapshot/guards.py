@@ -117,8 +117,9 @@ class Guards:
         for namespace, values in self._namespaces:
             if len(namespace) != len(values) or not all(map(is_, namespace.values(), values)):
                 return False
-        if any(question() != answer for question, answer in self._answers):
-            return False
+        for question, answer in self._answers:
+            if question() != answer:
+                return False
         try:
             for probe, value, state in self._probes:
                 if probe(value) != state:

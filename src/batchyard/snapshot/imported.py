@@ -48,7 +48,7 @@ class Imported:
         self.follow_texts(uses.texts)
         for found in uses.imports:
             self._import(found, package)
-            for chain in uses.locals | uses.globals:
+            for chain in sorted(uses.locals | uses.globals):
                 if chain[0] == found.alias:
                     base = _absolute(found.base, found.level, package)
                     self.follow(base, found.chain + chain[1:])
@@ -100,7 +100,7 @@ class Imported:
 
     def _everything(self, module: Module) -> None:
         self._whole.add(module.name)
-        for name in module.binders:
+        for name in sorted(module.binders):
             self.follow(module.name, (name,))
         for found in module.imports:
             if found.alias == "*":
@@ -148,7 +148,8 @@ class Imported:
             self.follow_imports(statement.uses, module.package)
             if statement.uses.any_global:
                 self.follow(module.name, ())
-            for chain in statement.uses.globals:
+            # In order, as the digest of values that refer to each other depends on which is met first.
+            for chain in sorted(statement.uses.globals):
                 self.follow(module.name, chain)
 
 

@@ -5,9 +5,10 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from batchyard.runtime.pickles.pickling import Pickler, is_loading
+from batchyard.runtime.pickles.pickling import Pickler
 from batchyard.runtime.pickles.results import SCALARS
 
 _ONLY_SHOWN = ("display", "print_changed_only", "mode.chained_assignment")
@@ -105,40 +106,50 @@ def is_salted(code: Any) -> bool:
 
 def _logging(logging: Any) -> dict[str, Any]:
     root = logging.root
-    loggers = list(root.manager.loggerDict.items())
-    levels = {name: each.level for name, each in loggers if getattr(each, "level", 0)}
+    # `logging` empties this cache when any level is set, so there is seldom a need to look at all.
+    if (levels := root._cache.get(__name__)) is None:
+        loggers = list(root.manager.loggerDict.items())
+        levels = {name: each.level for name, each in loggers if getattr(each, "level", 0)}
+        levels[""] = root.level
+        root._cache[__name__] = levels
     handler: tuple[int, object] = (logging.WARNING, None)
     if root.handlers:
         style = root.handlers[0].formatter
         is_plain = type(style) is logging.Formatter and type(style._style) is logging.PercentStyle
         level = min(each.level for each in root.handlers)
         handler = (level, (style._fmt, style.datefmt) if is_plain else None)
-    return {
-        "levels": levels | {"": root.level},
-        "disable": root.manager.disable,
-        "handler": handler,
-    }
+    return {"levels": levels, "disable": root.manager.disable, "handler": handler}
 
 
 def _differing(present: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    if present == defaults:
+        return {}
     changed = {name: value for name, value in present.items() if value != defaults.get(name)}
     return {name: value for name, value in changed.items() if type(value) in SCALARS}
 
 
 def _numpy(numpy: Any) -> dict[str, Any]:
-    return {name: mode for name, mode in numpy.geterr().items() if mode == "raise"}
+    modes = numpy.geterr()
+    return (
+        {name: mode for name, mode in modes.items() if mode == "raise"}
+        if "raise" in modes.values()
+        else {}
+    )
+
+
+@cache
+def _pandas_defaults(config: Any, group: str) -> dict[str, Any]:
+    options = config._registered_options.items()
+    return {key.partition(".")[2]: each.defval for key, each in options if key.startswith(group)}
 
 
 def _pandas(pandas: Any) -> dict[str, Any]:
-    config = pandas._config.config
-    groups = [
-        (group, config._global_config.get(group, {})) for group in ("mode", "future", "compute")
-    ]
-    present = {
-        f"{group}.{name}": value for group, options in groups for name, value in options.items()
-    }
-    known = config._registered_options
-    return _differing(present, {name: known[name].defval for name in present if name in known})
+    config, found = pandas._config.config, {}
+    for group in ("mode", "future", "compute"):
+        changed = _differing(config._global_config.get(group, {}), _pandas_defaults(config, group))
+        for name, value in changed.items():
+            found[f"{group}.{name}"] = value
+    return found
 
 
 def _sklearn(sklearn: Any) -> dict[str, Any]:
@@ -164,9 +175,13 @@ def library_settings() -> dict[str, dict[str, Any]]:
     """What the script has set in the libraries that `runtime.pickles.settings` can set in a job."""
     found = {}
     for name, getter in _GETTERS.items():
-        library = sys.modules.get(name)
-        if library and not is_loading(library) and (settings := getter(library)):
-            found[name] = settings
+        if library := sys.modules.get(name):
+            try:
+                settings = getter(library)
+            except AttributeError:
+                continue  # It is still being imported, or is a module of the user's with that name.
+            if settings:
+                found[name] = settings
     return found
 
 

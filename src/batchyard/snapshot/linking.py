@@ -7,7 +7,7 @@ names. What it adds to a fingerprint has parts of its own, so a job's default na
 import pickle
 from collections.abc import Callable, Iterable
 
-from batchyard.core.call import Call, Function, Need, Roots
+from batchyard.core.call import DOCSTRINGS, Call, Function, Need, Roots
 from batchyard.runtime.pickles.loading import LINKED
 from batchyard.snapshot.arguments import Arguments
 from batchyard.snapshot.bytecode import digest_of
@@ -34,6 +34,14 @@ class Linker:
     ) -> Call:
         """`code` is the function's parcel, and `repeats` tells which mutable objects are one."""
         named = self._packer.library.modules.named_by(arguments.texts, whole=True)
+        if code.stands_alone and not (named or repeats or arguments.has_links):
+            data, digest, parts, paths = (
+                arguments.data,
+                arguments.digest,
+                arguments.parts,
+                arguments.paths,
+            )
+            return Call(function, data, digest, parts=parts, roots=code.roots, paths=tuple(paths))
         parcels = [code, *arguments.parcels]
         any_module = any(parcel.traits.any_module for parcel in parcels)
         extra = dict(code.libraries)
@@ -47,7 +55,7 @@ class Linker:
             parcels.append(for_large)
         reads_docs = any(parcel.traits.reads_docs for parcel in parcels)
         if reads_docs:
-            extra["a docstring"] = _digest([parcel.docs for parcel in parcels])
+            extra[DOCSTRINGS] = _digest([parcel.docs for parcel in parcels])
         sharing = [parcel.repeats for parcel in parcels] + [repeats]
         if any(sharing) and any(parcel.traits.mutates for parcel in parcels):
             extra["which values are one object"] = _digest(sharing)

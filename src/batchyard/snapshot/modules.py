@@ -18,7 +18,14 @@ from batchyard.runtime.pickles.sources import stamp_of
 from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.runtime.process.trees import own_start
 from batchyard.snapshot.bytecode import Chain, Import, bytecode_digest, uses_of
-from batchyard.snapshot.syntax import compiled, is_inert, nested_code, parse, syntax_digest
+from batchyard.snapshot.syntax import (
+    compiled,
+    docstrings,
+    is_inert,
+    nested_code,
+    parse,
+    syntax_digest,
+)
 
 _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _CONTAINER = ast.List | ast.Dict | ast.Set | ast.ListComp | ast.DictComp | ast.SetComp
@@ -107,8 +114,7 @@ class Statement:
 
     @cached_property
     def docs(self) -> str:
-        definitions = [node for node in ast.walk(self.node) if isinstance(node, _DEFINITION)]
-        return ascii([(node.name, ast.get_docstring(node, clean=False)) for node in definitions])
+        return docstrings(self.node)
 
     @cached_property
     def literal(self) -> object:

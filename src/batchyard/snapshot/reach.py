@@ -355,7 +355,7 @@ class Reach:
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            chains = [chain[1:] for chain in uses.locals if chain[0] == name]
+            chains = [chain[1:] for chain in sorted(uses.locals) if chain[0] == name]
             outer, self._place = self._place, name
             tokens.append((name, self.bound(contents(cell), hasher, chains or [()])))
             self._place = outer
@@ -369,7 +369,7 @@ class Reach:
         chains = set(uses.globals)
         name = namespace.get("__name__", "")
         if hasher is self._live and self._library.modules.get(name):
-            for chain in [()] if uses.any_global else chains:
+            for chain in [()] if uses.any_global else sorted(chains):
                 self.imported.follow(name, chain)
             return
         self._enqueue(namespace, chains, everything=uses.any_global or uses.own_module)

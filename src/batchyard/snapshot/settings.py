@@ -7,11 +7,12 @@ import ast
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from batchyard.runtime.pickles.pickling import HEAP_TYPE, home_of
 from batchyard.runtime.pickles.references import singleton_name
+from batchyard.runtime.pickles.results import Unpickler
 from batchyard.runtime.pickles.settings import Place, Step, fields_of, place_name
 from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.assignments import Assignments
@@ -33,9 +34,15 @@ def is_method(value: object) -> bool:
     return hasattr(type(value), "__get__")
 
 
+def _unwrapped(method: object) -> object:
+    if isinstance(method, classmethod | staticmethod | MethodType):
+        return method.__func__
+    return method.fget if isinstance(method, property) else method
+
+
 def _is_the_scripts(value: Any) -> bool:
     """Whether this function, class or method was written in the script."""
-    value = getattr(value, "__func__", None) or getattr(value, "fget", None) or value
+    value = _unwrapped(value)
     if isinstance(value, FunctionType):
         return value.__globals__ is vars(sys.modules["__main__"])
     return isinstance(value, type) and value.__module__ == "__main__"
@@ -47,13 +54,19 @@ class _Trial(ValueWriter):
     def __init__(self, handles: tuple[type, ...], large: list[object]) -> None:
         super().__init__()
         self._handles = handles
-        self._large = set(map(id, large))
+        self._large = {id(each): each for each in large}
         self.has_script_code = False
         self.is_best_made = bool(large)
         """Whether the job had better use what its own import made, if nothing changed that."""
 
+    def load(self) -> None:
+        """Load what was pickled, which a class with `__getattr__` often prevents."""
+        reader = Unpickler(self.file.getvalue(), {}, by_name=False)
+        reader.persistent_load = self._large.__getitem__  # type: ignore[method-assign]
+        reader.load()
+
     def persistent_id(self, value: object) -> int | None:
-        return 0 if id(value) in self._large else None
+        return id(value) if id(value) in self._large else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, self._handles):
@@ -65,6 +78,8 @@ class _Trial(ValueWriter):
             self.is_best_made |= isinstance(value, FunctionType) or bool(
                 value.__flags__ & HEAP_TYPE
             )
+        elif hasattr(type(value), "__del__"):
+            self.is_best_made = True  # A copy would clean up what the original still needs.
         elif is_device(value) or (is_generator(value) and not singleton_name(value)):
             self.is_best_made = True
         return super().reducer_override(value)
@@ -105,10 +120,7 @@ class Settings:
         elif statements and all(each.is_import for each in statements):
             if isinstance(value, CODE) and not (is_assigned or _is_the_scripts(value)):
                 return
-        if (
-            home_of(value) is not sys.modules[module.name]
-            or getattr(value, "__qualname__", "") != name
-        ):
+        if not _is_defined_as(value, module, name):
             self._offer(module, place, value, is_assigned)
         if isinstance(value, FunctionType) and is_user_file(value.__code__.co_filename):
             if place not in self.values:
@@ -139,7 +151,7 @@ class Settings:
             place = module.name, (*cls.__qualname__.split("."), name)
             is_assigned = self._script.assigns(module, cls, name)
             if is_special(name) or is_method(value):
-                function = getattr(value, "__func__", value)
+                function = _unwrapped(value)
                 if isinstance(function, FunctionType):
                     self._guards.function(function)
                 if _is_the_scripts(value) or (is_assigned and _is_foreign(function, cls, name)):
@@ -175,10 +187,12 @@ class Settings:
         for name in ("__defaults__", "__kwdefaults__"):
             if is_changed or not is_immutable(getattr(function, name)):
                 held.append(((name,), getattr(function, name)))
+        statements = module.binders.get(str(place[1][-1]), [])
+        is_computed = any(each.calls and not each.is_definition for each in statements)
         for steps, value in held:
             if value is not MISSING and not isinstance(value, CODE):
                 self._offer(module, (place[0], place[1] + steps), value, False, is_changed)
-                if steps[0] in vars(function):
+                if is_computed and steps[0] in vars(function):
                     self._count(place_name((place[0], place[1] + steps)), value)
 
     def _offer(
@@ -200,6 +214,8 @@ class Settings:
         trial, error = _Trial(self._handles, large), None
         try:
             trial.dump(value)
+            if not trial.is_best_made:
+                trial.load()
         except Exception as cause:  # noqa: BLE001 - a value's own __reduce__ may raise anything
             error = cause
         is_changed = (is_changed and not is_generator(value)) or trial.has_script_code
@@ -216,7 +232,8 @@ class Settings:
             for step, part in parts:
                 is_set = isinstance(step, str) and self._script.assigns(module, value, step)
                 inherits = is_changed and not (isinstance(step, str) and error and _fails(part))
-                self._offer(module, (place[0], (*place[1], step)), part, is_set, inherits)
+                if is_set or not hasattr(type(value), "__del__"):
+                    self._offer(module, (place[0], (*place[1], step)), part, is_set, inherits)
         elif error and (is_assigned or is_changed):
             self.warnings.append(
                 f"the script changes {place_name(place)}, a {type(value).__name__} that cannot be "
@@ -249,6 +266,13 @@ def _parts(value: Any) -> Iterator[tuple[Step, object]]:
         yield from (((index,), item) for index, item in enumerate(value))
     else:
         yield from (fields_of(value) or {}).items()
+
+
+def _is_defined_as(value: Any, module: Module, name: str) -> bool:
+    """Whether the job's import gives this very class or function that name."""
+    if not isinstance(value, CODE) or isinstance(value, ModuleType):
+        return False
+    return value.__qualname__ == name and home_of(value) is sys.modules[module.name]
 
 
 def _could_define(node: Any, value: Any, module: Module) -> bool:

@@ -5,13 +5,18 @@ import __future__
 import ast
 import copy
 import linecache
+import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from hashlib import sha256
 from types import CodeType
 
 from batchyard.snapshot.bytecode import bytecode_digest, digest_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_Described = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Module
 _FUTURE = __future__.annotations.compiler_flag
 _AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
@@ -46,6 +51,29 @@ def syntax_digest(node: ast.AST) -> str:
     True
     """
     return digest_of(_dump(node).encode())
+
+
+def docstrings(node: ast.AST) -> str:
+    """All those in `node`, each with the name of what it describes."""
+    described = [part for part in ast.walk(node) if isinstance(part, _Described)]
+    return ascii([(getattr(p, "name", ""), ast.get_docstring(p, clean=False)) for p in described])
+
+
+@lru_cache(maxsize=1024)
+def with_syntax(path: str, digest: str, with_docstrings: bool) -> str:
+    """The SHA-256 `digest` of a module's file, and after a space each, those of what counts in it.
+
+    For any other file, and for one that has changed since, it is `digest` alone.
+    """
+    if path.endswith(".py"):
+        with suppress(OSError, SyntaxError, ValueError), open(path, "rb") as file:
+            source = file.read()
+            if sha256(source).hexdigest() == digest:
+                tree = parse(source, path)
+                digest += f" {syntax_digest(tree)}"
+                if with_docstrings or re.search(b"__doc__|getdoc", source):
+                    digest += f" {digest_of(docstrings(tree).encode())}"
+    return digest
 
 
 def parse(source: str | bytes, path: str) -> ast.Module:

@@ -1,5 +1,6 @@
 """Puts names to what differs between a job's record and its fingerprint now."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec import json
@@ -14,6 +15,7 @@ from batchyard.journal.rows import Cause, Record
 
 _MOST_KEPT = 200
 _MOST_MAKERS = 5
+_MOST_COMPARED = 50
 
 
 def changes(
@@ -39,6 +41,42 @@ def changes(
         if now := parts_of(call, journal.layout.root):
             finer["arguments changed"] = differences(record.arguments, now)
     return [cause for change in found for cause in finer.get(change) or [change]]
+
+
+class Namesakes:
+    """Compares a new job with the earlier calls of its function that are no longer in the batch.
+
+    A job with no name is named by its arguments, so one that differs in every run is always new.
+    """
+
+    def __init__(self, graph: Graph, journal: JournalReader) -> None:
+        self._graph = graph
+        self._journal = journal
+        self._gone: dict[str, list[Record]] = {}
+        self._asked: Counter[str] = Counter()
+
+    def difference(self, spec: JobSpec, parts: Fingerprint) -> str:
+        """The end of a sentence that names the arguments in which the nearest one differs."""
+        self._asked[spec.group] += 1
+        if spec.call is None or self._asked[spec.group] > _MOST_COMPARED:
+            return ""
+        if spec.group not in self._gone:
+            records = self._journal.latest_records(spec.group, _MOST_KEPT)
+            for job in self._graph.jobs if records else ():
+                records.pop(job.name, None)
+            self._gone[spec.group] = [record for record in records.values() if record.arguments]
+        alike = [
+            record.arguments
+            for record in self._gone[spec.group]
+            if json.decode(record.fingerprint).get("function") == parts["function"]
+        ]
+        if not alike:
+            return ""
+        from batchyard.snapshot.arguments import parts_of
+
+        now = parts_of(spec.call, self._journal.layout.root)
+        nearest = min((differences(before or {}, now) for before in alike), key=len)
+        return f" (since an earlier call, {nearest[0]})" if len(nearest) == 1 else ""
 
 
 def _result_changed(graph: Graph, job: int) -> str:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, json
 
+from batchyard.core.call import NO_PARTS
 from batchyard.core.fingerprint import ABSENT, Fingerprint, digest, fingerprint, shown
 from batchyard.core.graph import Graph
 from batchyard.core.machine import Verdict
@@ -20,8 +22,9 @@ from batchyard.runtime.base.files import blob_path
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents, Seen
 
-from ..results import code_in_result
+from ..results import code_in_result, load_result
 from .alterations import Alterations
+from .causes import Namesakes, changes, traced
 
 if TYPE_CHECKING:
     from ..plan.versions import Versions
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 
 NEW = "it has not succeeded before"
 _MOST_CAUSES = 3
+_OF_RESULTS = ("the code behind ", "the text of the result ")
 _encode = json.Encoder(order="sorted").encode
 
 
@@ -71,6 +75,7 @@ class Judge:
         self._is_forced = is_forced
         self._earlier = earlier
         self._versions = versions
+        self._namesakes = Namesakes(graph, journal)
         self._writable: set[str] = set()
         self.alterations = Alterations(graph, contents, reports, self._look)
         self.removed: RemovedTemps | None = None
@@ -131,6 +136,8 @@ class Judge:
                 if record.removed:
                     self.use_removed().note(job, record)
                 return
+        elif spec.call and spec.call.parts is not NO_PARTS:
+            plan.why += self._namesakes.difference(spec, parts)
         if spec.outputs and (obstacle := self._obstacle(spec)):
             plan.verdict, plan.failure = Verdict.FAIL, Failure("setup", obstacle)
 
@@ -153,7 +160,7 @@ class Judge:
         if any(parent in pending for parent, _ in spec.results_needed()):
             unsure.update(name for name in parts if name.startswith(("result ", "param ")))
             # Whether a result refers to code is not known until it is there.
-            parts |= {name: old[name] for name in old if name.startswith("the code behind ")}
+            parts |= {name: old[name] for name in old if name.startswith(_OF_RESULTS)}
         parts |= {name: old[name] for name in unsure if name in parts and name in old}
         if causes := self._changes(spec, record, parts) or self._spoilt(spec, record):
             return Plan(Verdict.RUN, _summary(causes))
@@ -189,10 +196,10 @@ class Judge:
         parts = fingerprint(spec, content, self._result_digest, self._code_in)
         # A script gets a result as text, which the code of the result's class makes.
         for job, _ in spec.results_needed() if spec.params else ():
-            if self._code_in(job) is not None and (call := self._graph.jobs[job].call):
-                name = f'the code behind the result of "{self._graph.jobs[job].name}"'
-                behind = [need.behind for need in call.needs]
-                parts[name] = digest((call.function.digest, call.digest, call.extra, behind))
+            if (result := self._reports[job].result) and self._code_in(job) is not None:
+                name = f'the text of the result of "{self._graph.jobs[job].name}"'
+                with suppress(Exception):  # Writing the attempt fails then, and says why.
+                    parts[name] = digest(str(load_result(self._journal.layout, result)))
         return parts | self._versions.tracked(spec.options) if spec.options.track else parts
 
     def _code_in(self, job: int) -> int | None:
@@ -218,13 +225,9 @@ class Judge:
         return "it was forced" if self._is_forced(spec.name) else ""
 
     def _changes(self, spec: JobSpec, record: Record, parts: Fingerprint) -> list[str]:
-        from .causes import changes
-
         return changes(self._graph, self._journal, spec, record, parts)
 
     def _blame(self, spec: JobSpec, plan: Plan, found: list[str]) -> None:
-        from .causes import traced
-
         plan.why, plan.causes = _summary(found), traced(self._graph, self._reports, spec, found)
 
     def _spoilt(self, spec: JobSpec, record: Record) -> list[str]:
@@ -244,7 +247,9 @@ class Judge:
         for path, seen in self._look(expected).items():
             if not self._contents.holds(path, seen[1] if seen else None, expected[path]):
                 if path in record.strays:
-                    causes.append(f'module "{path}" changed')
+                    causes += _untracked_change(
+                        layout.absolute(path), path, record.strays[path], seen
+                    )
                 else:
                     what = f'output "{shown(path)}"' if path in outputs else "its stored result"
                     causes.append(f"{what} {'was altered' if seen else 'is missing'}")
@@ -265,6 +270,17 @@ class Judge:
                 return f'cannot write its output "{path}": the folder "{existing}" is read-only'
             self._writable.add(folder)
         return ""
+
+
+def _untracked_change(place: str, path: str, noted: str, seen: Seen | None) -> list[str]:
+    """`noted` is the digest of the file's bytes, with those that `with_syntax` added."""
+    from batchyard.snapshot.syntax import with_syntax
+
+    now = with_syntax(place, seen[1], True).split() if seen else []
+    content, *meaning = noted.split() or [""]
+    if now[:1] == [content] or (meaning and now[1 : 1 + len(meaning)] == meaning):
+        return []
+    return [f'{"module" if path.endswith((".py", ".so")) else "file"} "{path}" changed']
 
 
 def _read_by(spec: JobSpec) -> list[str]:

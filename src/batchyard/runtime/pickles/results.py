@@ -4,7 +4,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ CLASSES, ANY_CODE = range(2)
 """How much of the user's modules a result may lead to: only classes, or functions too."""
 _MARKS = [words.ljust(32).encode() for words in ("\nrefers to classes", "\nrefers to code")]
 """What follows such a result's pickle. 0.1.0 put a digest of as many bytes there."""
+_CachedFunction: Any = type(cache(len))
 _found: dict[tuple[str, str], Any] = {}
 
 
@@ -91,7 +92,7 @@ def _leads_to(value: object) -> int | None:
         import dis
 
         return ANY_CODE if dis.opmap["IMPORT_NAME"] in value.co_code[::2] else None
-    if not isinstance(value, type | FunctionType | ModuleType) and not callable(value):
+    if not isinstance(value, (type, FunctionType, ModuleType, _CachedFunction)):
         return None
     is_module = isinstance(value, ModuleType)
     name = getattr(value, "__name__" if is_module else "__module__", None)
@@ -99,9 +100,7 @@ def _leads_to(value: object) -> int | None:
     path = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), "")
     if name == "__main__" or not (path and is_user_file(path)):
         return None
-    if isinstance(value, type):
-        return CLASSES
-    return ANY_CODE if is_module or hasattr(value, "__qualname__") else None
+    return CLASSES if isinstance(value, type) else ANY_CODE
 
 
 class _Plain(pickle.Pickler):

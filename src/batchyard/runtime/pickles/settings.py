@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .results import SCALARS
+from .sources import is_relocated
 from .untracked import is_user_file
 
 Step = str | tuple[Any]
@@ -80,6 +81,8 @@ class Merger:
 
     def _merge(self, present: Any, sent: Any) -> Any:
         kind = type(sent)
+        if is_relocated(present, sent):
+            return present
         if kind in SCALARS:
             is_same = (
                 type(present) is kind and present == sent and (sent or str(present) == str(sent))
@@ -101,12 +104,16 @@ class Merger:
         if kind is list:
             present[:] = self._merge_items(present, sent)
         elif kind is dict:
-            merged = {key: self._merge(present.get(key), item) for key, item in sent.items()}
+            keys = self._merge_keys(list(present), list(sent))
+            merged = {
+                key: self._merge(present.get(key), item)
+                for key, item in zip(keys, sent.values(), strict=True)
+            }
             present.clear()
             present.update(merged)
         elif kind is set and not _is_equal(present, sent):
             present.clear()
-            present.update(sent)
+            present.update(map(self.own, sent))
         elif fields is not None:
             old = fields_of(present) or {}
             # A class that picks what to pickle may have left a field out.
@@ -116,17 +123,33 @@ class Merger:
                 _put(present, name, self._merge(old.get(name), item))
         return result
 
+    def _merge_keys(self, present: list[Any], sent: list[Any]) -> list[object]:
+        """A key that is equal only to itself can be found by its place alone."""
+        return [
+            self._merge(present[index], key)
+            if index < len(present) and _is_only_itself(type(key))
+            else key
+            for index, key in enumerate(sent)
+        ]
+
     def _merge_items(self, present: Any, sent: Any) -> list[object]:
         return [*map(self._merge, present, sent), *map(self.own, sent[len(present) :])]
+
+
+def _is_only_itself(kind: Any) -> bool:
+    return kind.__eq__ is object.__eq__ and kind.__hash__ is object.__hash__
 
 
 def _pickles_all(kind: Any) -> bool:
     return kind.__getstate__ is object.__getstate__
 
 
-def _is_equal(present: object, sent: object) -> bool:
+def _is_equal(present: Any, sent: Any) -> bool:
     """Whether they pickle alike. `sent` has been through a pickle, so `present` goes too."""
     try:
+        if isinstance(sent, set | frozenset):
+            copies = pickle.loads(pickle.dumps(list(present)))
+            return sorted(map(pickle.dumps, copies)) == sorted(map(pickle.dumps, sent))
         return pickle.dumps(pickle.loads(pickle.dumps(present))) == pickle.dumps(sent)
     except Exception:  # noqa: BLE001 - a value's own __reduce__ may raise anything
         return False

@@ -12,6 +12,8 @@ Snapshot = dict[str, tuple[str, bytes | None, list[str] | None]]
 """For each module: its path, its source (none in a namespace package), a package's folders."""
 
 _SNAPSHOTS_KEPT = 8
+_relocations: list[tuple[str, str]] = []
+"""For each package that was placed elsewhere: the prefix of its paths there, and its folder."""
 
 
 def stamp_of(path: str) -> tuple[int, int] | None:
@@ -40,11 +42,21 @@ def relocated(snapshot: Snapshot, data: dict[str, bytes]) -> Snapshot:
         for name, (_, _, folders) in snapshot.items()
         if any(os.path.isdir(top + folder) for folder in folders or ())
     }
+    _relocations.extend((top, f) for name in packages for f in snapshot[name][2] or ())
     return snapshot | {
         name: (path and top + path, source, folders and [*(top + f for f in folders), *folders])
         for name, (path, source, folders) in snapshot.items()
         if name.partition(".")[0] in packages
     }
+
+
+def is_relocated(here: object, original: object) -> bool:
+    """Whether `here` is the job's path for what the script knows as `original`."""
+    return any(
+        str(here) == f"{top}{original}" and f"{original}/".startswith(folder + os.sep)
+        for top, folder in _relocations
+        if isinstance(original, str | os.PathLike)
+    )
 
 
 def show_lines(path: str, lines: list[str]) -> None:

@@ -1,0 +1,1 @@
+"""A small model search, as a package."""

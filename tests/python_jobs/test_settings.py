@@ -1,0 +1,215 @@
+"""What the script sets in modules and libraries reaches its jobs, or is warned of."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+HELPERS = """
+    import argparse, dataclasses, enum, functools, json, math, random, sqlite3, threading
+    import attrs, numpy as np, pydantic
+    from omegaconf import OmegaConf
+
+    class CFG:
+        lr = 1
+        class Inner:
+            depth = 1
+        def method(self): return 1
+    @dataclasses.dataclass(frozen=True)
+    class Frozen:
+        n: int = 1
+    @attrs.define
+    class Slotted:
+        n: int = 1
+    class Model(pydantic.BaseModel):
+        n: int = 1
+    class Guarded:
+        def __init__(self): self.n, self.lock = 1, threading.Lock()
+    class Mode(enum.Enum):
+        A = 1
+        B = 22
+    FROZEN, SLOTTED, MODEL, GUARDED, MODE = Frozen(), Slotted(), Model(), Guarded(), Mode.A
+    ARGS, OMEGA = argparse.Namespace(n=1), OmegaConf.create({"n": 1})
+    ARRAY, LARGE, RNG = np.ones(3), np.ones(20_000), random.Random(1)
+    REGISTRY, CONNECTION, MISSING = {"a": lambda: 1}, None, object()
+    def one(): return 1
+    def other(): return 22
+    def replaced(): return 1
+    def swapped(): return 1
+    @functools.cache
+    def cached(): return 1
+    def remembering(seen=[1]): return seen[-1]
+    def through_default(model=MODEL, marker=MISSING): return model.n if marker is MISSING else None
+    def override(target, **values):
+        for name, value in values.items():
+            setattr(target, name, value)
+"""
+SETTINGS = {
+    "CFG.lr": "h.CFG.lr = 22",
+    "CFG.Inner.depth": "h.CFG.Inner.depth = 22",
+    "getattr(CFG, 'added', 1)": "h.CFG.added = 22",
+    "CFG().method()": "h.CFG.method = lambda self: VALUE",
+    "FROZEN.n": "h.FROZEN = h.Frozen(22)",
+    "SLOTTED.n": "h.SLOTTED.n = 22",
+    "through_default()": "h.MODEL.n = 22",
+    "GUARDED.n": "h.GUARDED.n = 22",
+    "MODE.value": "h.MODE = h.Mode.B",
+    "ARGS.n": "h.override(h.ARGS, n=22)",
+    "OMEGA.n": "h.OMEGA.n = 22",
+    "int(ARRAY[0])": "h.ARRAY[0] = 22",
+    "int(LARGE[0])": "h.LARGE = h.LARGE * 22",
+    "RNG.randrange(100) - 16": "h.RNG = h.random.Random(32)",
+    "REGISTRY['a']()": "h.REGISTRY['a'] = lambda: VALUE",
+    "replaced()": "h.replaced = lambda: VALUE",
+    "swapped()": "h.swapped = h.other",
+    "cached()": "h.cached = h.functools.partial(max, 22, 0)",
+    "remembering()": "h.remembering.__defaults__[0].append(22)",
+    "math.floor(1.5)": "h.math.floor = lambda x: VALUE",
+}
+READERS = "".join(f"    def read_{n}(): return {text}\n" for n, text in enumerate(SETTINGS))
+FILES = {"h.py": HELPERS + READERS}
+JOBS = "\n".join(f"add({text!r}, h.read_{n})" for n, text in enumerate(SETTINGS))
+CHANGES = "\n".join(SETTINGS.values())
+
+
+def test_every_kind_of_setting_reaches_the_job_and_its_fingerprint(script):
+    script.write(f"import h\nVALUE = 22\n{JOBS}", FILES)
+    assert script.run() == dict.fromkeys(SETTINGS, 1)
+    script.write(f"import h\nVALUE = 22\n{CHANGES}\n{JOBS}")
+    expected = dict.fromkeys(SETTINGS, 22) | {"RNG.randrange(100) - 16": -7}
+    assert script.run() == expected
+    assert script.stderr == ""
+    script.run()
+    assert script.ran == set()
+    script.edit("main.py", "VALUE = 22", "VALUE = 33")
+    assert script.run() == expected | {k: 33 for k, text in SETTINGS.items() if "VALUE" in text}
+
+
+def test_a_warm_interpreter_gets_each_call_s_settings_and_no_other_s(script):
+    main = """
+        import h, math, logging
+        def read(): return [h.CFG.lr, getattr(h.CFG, "added", 1), h.replaced(), h.MODEL.n, math.floor(1.5)]
+        original, floor = h.replaced, math.floor
+        with Executor(parallel=1) as executor:
+            seen = [executor.submit(read).result()]
+            h.CFG.lr = h.CFG.added = h.MODEL.n = 2
+            h.replaced, math.floor = lambda: 2, lambda x: 2
+            seen.append(executor.submit(read).result())
+            h.CFG.lr = h.MODEL.n = 1
+            h.replaced, math.floor = original, floor
+            del h.CFG.added
+            seen.append(executor.submit(read).result())
+        add("seen", list, seen)
+    """
+    script.write(main, FILES)
+    assert script.run() == {"seen": [[1] * 5, [2] * 5, [1] * 5]}
+
+
+ODD = """
+    import collections, itertools, os, queue, tempfile
+    class Marker: pass
+    class Dotted(dict):
+        __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+    class Wrapper:
+        def __init__(self): self.values = {"n": 1}
+        def __getattr__(self, name): return self.values[name]
+    class Folder:
+        def __init__(self): self.path = tempfile.mkdtemp()
+        def __del__(self, remove=os.rmdir): remove(self.path)
+    A, B, DOTTED, WRAPPER, FOLDER = Marker(), Marker(), Dotted(n=1), Wrapper(), Folder()
+    BY_MARKER, MARKERS, QUEUE = {A: 1, B: 2}, {A, B}, queue.Queue()
+    Pair = collections.namedtuple("Renamed", "a b")
+    PAIR = Pair(1, 2)
+    def read():
+        facts = [B in MARKERS, isinstance(PAIR, Pair), os.path.isdir(FOLDER.path), QUEUE.empty()]
+        return [BY_MARKER[B], DOTTED.n, WRAPPER.n, all(facts)]
+"""
+
+
+def test_values_that_a_copy_would_spoil_stay_usable(script):
+    main = "import h\nh.DOTTED.n = 5\nh.WRAPPER.values['n'] = 6\nadd('job', h.read)"
+    script.write(main, {"h.py": ODD})
+    assert script.run() == {"job": [2, 5, 6, True]}
+    assert script.stderr == ""
+
+
+def test_a_setting_that_cannot_be_sent_is_warned_of_by_name(script):
+    main = """
+        import h
+        h.CONNECTION = h.sqlite3.connect(":memory:")
+        h.GUARDED.lock = h.threading.RLock()
+        add("job", lambda: [h.CONNECTION, h.GUARDED.n])
+    """
+    script.write(main, FILES)
+    assert script.run() == {"job": [None, 1]}
+    assert "the script changes h.CONNECTION, a Connection that cannot be sent" in script.stderr
+    assert "the script changes h.GUARDED.lock" in script.stderr
+
+
+def test_the_script_s_random_state_is_not_sent(script):
+    main = """
+        import h, random
+        random.seed(0)
+        h.SEEDED.random()
+        for name in "ab":
+            add(name, lambda: [random.random(), h.UNSEEDED.random(), h.BOX.rng.random(), h.SEEDED.random()])
+    """
+    helpers = """
+        import random, types, numpy as np
+        UNSEEDED, SEEDED = np.random.default_rng(), random.Random(0)
+        BOX = types.SimpleNamespace(rng=random.Random())
+    """
+    script.write(main, {"h.py": helpers})
+    a, b = script.run().values()
+    assert all(x != y for x, y in zip(a[:3], b[:3], strict=True))
+    assert a[3] == b[3] == pytest.approx(0.8444218515)
+
+
+def test_the_logging_level_reaches_the_job_and_reruns_nothing(script):
+    script.write("""
+        import logging
+        logging.basicConfig(level=logging.INFO, format="%(levelname)s: %(message)s")
+        logging.getLogger("noisy").setLevel(logging.ERROR)
+        def job():
+            logging.getLogger("model").info("fitting")
+            logging.getLogger("noisy").warning("chatter")
+        job = add("job", job)
+        batch.run(quiet=True)
+        add("log", str, job.log("stderr"))
+    """)
+    assert script.run()["log"] == "INFO: fitting\n"
+    script.edit("main.py", "logging.INFO", "logging.DEBUG")
+    script.run()
+    assert script.ran == set()
+
+
+def test_libraries_options_reach_the_job_and_count(script):
+    script.write("""
+        import decimal, numpy as np, pandas as pd, sklearn
+        from sklearn.preprocessing import StandardScaler
+        if True:
+            sklearn.set_config(transform_output="pandas")
+            np.seterr(divide="raise")
+            pd.set_option("compute.use_numexpr", False)
+            decimal.getcontext().prec = 3
+        add("job", lambda: [
+            type(StandardScaler().fit_transform([[1], [2]])).__name__,
+            np.geterr()["divide"],
+            pd.get_option("compute.use_numexpr"),
+            len(str(decimal.Decimal(1) / 3)),
+        ])
+    """)
+    assert script.run() == {"job": ["DataFrame", "raise", False, 5]}
+    script.edit("main.py", "if True", "if False")
+    assert script.run() == {"job": ["ndarray", "warn", True, 30]}
+
+
+def test_a_module_edited_after_its_import_is_warned_of_and_keeps_the_script_s_values(script):
+    main = """
+        import h
+        h.N = 5
+        Path("h.py").write_text("N = 1\\nM = 20\\ndef f(): return [N, -M]")
+        add("job", h.f)
+    """
+    script.write(main, {"h.py": "N = 1\nM = 2\ndef f(): return [N, M]"})
+    assert script.run() == {"job": [5, -20]}
+    assert 'the module "h" was edited after it was imported' in script.stderr
