@@ -1,9 +1,11 @@
 """Python jobs that a release finished are reused, wherever our own modules have moved since."""
 
+import ast
 import json
 import re
 import shutil
 import subprocess
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -24,29 +26,40 @@ def run(project, **env):
     return json.loads(project.python("main.py", env=env).stdout)
 
 
+def renaming_imports(file, package, moved):
+    """The text of `file`, which is in `package`, with `_moved` after each of those modules."""
+    tree = ast.parse(file.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            if module in moved:
+                node.module += "_moved"
+            for alias in node.names:
+                if f"{module}.{alias.name}" in moved:
+                    alias.name, alias.asname = f"{alias.name}_moved", alias.asname or alias.name
+        elif isinstance(node, ast.Constant) and (file.name, package) == (
+            "__init__.py",
+            "batchyard",
+        ):
+            if f"batchyard.{node.value}" in moved:
+                node.value += "_moved"
+    return ast.unparse(tree)
+
+
 def moved_package(folder):
     """A copy of the package in which the modules that pickles could name have other names."""
-    package = folder / "batchyard"
-    shutil.copytree(batchyard.__path__[0], package, ignore=shutil.ignore_patterns("__pycache__"))
+    leftovers = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(batchyard.__path__[0], folder / "batchyard", ignore=leftovers)
+    files = {".".join(f.relative_to(folder).with_suffix("").parts): f for f in folder.rglob("*.py")}
     public = [batchyard.read_sheet, batchyard.InvalidInput, batchyard.File, batchyard.JobFailed]
-    names = {each.__module__.removeprefix("batchyard.") for each in public}
-    for file in package.glob("runtime/**/*.py"):
-        if re.search(r"(?m)^(import|from) (cloud)?pickle|^def reduce_reference", file.read_text()):
-            names.add(".".join(file.relative_to(package).with_suffix("").parts))
-    assert len(names) > len(public)
-    for name in names:
-        old = package / f"{name.replace('.', '/')}.py"
-        old.rename(old.with_stem(f"{old.stem}_moved"))
-        for file in package.rglob("*.py"):
-            text = file.read_text()
-            if file.name != "references.py" and "_RELEASED" not in text:
-                text = re.sub(rf'(?<=[."]){name}\b', f"{name}_moved", text)
-            if old.parent in file.parents:
-                dots = re.escape("." * len(file.relative_to(old.parent).parts))
-                text = re.sub(rf"(from {dots}{old.stem})\b", r"\1_moved", text)
-                alias = rf"\1{old.stem}_moved as {old.stem}"
-                text = re.sub(rf"(from {dots} import (?:\w+, )*){old.stem}\b(?!_)", alias, text)
-            file.write_text(text)
+    pickling = r"(?m)^(import|from) (cloud)?pickle|^def reduce_reference"
+    moved = {name for name, file in files.items() if re.search(pickling, file.read_text())}
+    assert any(".runtime." in name for name in moved)
+    moved |= {each.__module__ for each in public}
+    for name, file in files.items():
+        file.write_text(renaming_imports(file, name.rpartition(".")[0], moved))
+        if name in moved:
+            file.rename(file.with_stem(f"{file.stem}_moved"))
     return {"PYTHONPATH": str(folder)}
 
 
