@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from batchyard.core.graph import Graph
-from batchyard.core.machine import Attempt, JobNode, Machine, Phase, Verdict
+from batchyard.core.machine import Attempt, Decision, JobNode, Machine, Phase
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity, Demand
 from batchyard.core.spec import FileSpec, JobSpec, Variable
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 CAPACITY = Capacity(cpu=4000, memory=8, jobs=3, gpus=("a", "b"))
 ENDINGS = ["ok"] * 6 + ["exit", "timeout", "memory", "lost", "preempted", "void"]
-REVIVALS = int(os.environ.get("BATCHYARD_TEST_SEEDS", "600"))
+REMAKES = int(os.environ.get("BATCHYARD_TEST_SEEDS", "600"))
 PICK = st.integers(0, 1000)
 
 
@@ -99,7 +99,7 @@ class World(RuleBasedStateMachine):
     @rule()
     def succeed_all(self):
         for _ in self.graph.jobs:
-            self.judge_all()
+            self.check_all()
             for _ in self.running():
                 self.end(0, "ok", is_heard=True)
             while self.publishing:
@@ -115,7 +115,7 @@ class World(RuleBasedStateMachine):
         # Some rules repeat an event, or send one too late. It must then have no effect.
         self.machine = Machine(self.graph, f"run{self.runs}", self.fail_fast, on_unexpected=len)
         self.machine.set_target("t", CAPACITY)
-        self.judging, self.publishing, self.states = [], [], {}
+        self.checking, self.publishing, self.states = [], [], {}
         self.tries, self.wanted, self.succeeded = Counter(), set(), set()
         # Jobs may join while it runs, as long as they bring no attempt.
         first = max([count - split % count, *(real.job + 1 for real in self.open.values())])
@@ -129,7 +129,7 @@ class World(RuleBasedStateMachine):
                 getattr(self, "on_" + type(order).__name__.lower())(order)
 
     def on_judge(self, order):
-        self.judging.append(order.job)
+        self.checking.append(order.job)
 
     def on_submit(self, order):
         job, spec = order.job, self.graph.jobs[order.job]
@@ -140,8 +140,8 @@ class World(RuleBasedStateMachine):
         assert not self.machine.cancelled
         assert order.key not in self.history
         assert all(real.job != job for real in self.open.values()), "two attempts at once"
-        is_revived = job in self.wanted and job in self.removed
-        assert self.published.get(job) != self.version(job) or is_revived, "done work is run again"
+        is_remade = job in self.wanted and job in self.removed
+        assert self.published.get(job) != self.version(job) or is_remade, "done work is run again"
         assert not self.needed(job), "an input is not there"
         self.tries[job] += 1
         assert self.tries[job] <= 1 + spec.options.retries + 5 + 1 + len(self.wanted)
@@ -183,37 +183,37 @@ class World(RuleBasedStateMachine):
         self.late = ()
         self.obey()
 
-    @precondition(lambda self: self.judging)
+    @precondition(lambda self: self.checking)
     @rule(pick=PICK)
-    def judge(self, pick):
-        job = self.judging.pop(pick % len(self.judging))
+    def check(self, pick):
+        job = self.checking.pop(pick % len(self.checking))
         version = self.version(job)
-        if self.machine.nodes[job].phase is not Phase.JUDGING:
-            self.machine.judged(job, Verdict.RUN)  # Too late, so it must have no effect.
+        if self.machine.nodes[job].phase is not Phase.CHECKING:
+            self.machine.decided(job, Decision.RUN)  # Too late, so it must have no effect.
             self.obey()
             return
         assert all(parent in self.states for parent in self.graph.parents[job])
         attempt = self.machine.nodes[job].attempt
         if self.published.get(job) == version and job not in self.wanted & self.removed:
-            verdict = Verdict.REUSE
+            decision = Decision.REUSE
         elif attempt and not attempt.given_up and self.open[attempt.key].version == version:
-            verdict = Verdict.ADOPT
+            decision = Decision.ADOPT
         elif makers := self.needed(job):
             self.wanted.update(makers)
-            self.machine.revive(makers)
+            self.machine.remake(makers)
             self.obey()
             return
         else:
-            verdict = Verdict.RUN
-        self.machine.judged(job, verdict)
+            decision = Decision.RUN
+        self.machine.decided(job, decision)
         self.obey()
 
     @rule()
-    def judge_all(self):
+    def check_all(self):
         if self.late:
             self.add_jobs()
-        while self.judging:
-            self.judge(0)
+        while self.checking:
+            self.check(0)
 
     @precondition(lambda self: self.running())
     @rule(pick=PICK, status=st.sampled_from(ENDINGS), is_heard=st.booleans())
@@ -286,12 +286,12 @@ class World(RuleBasedStateMachine):
         """Every run ends, even if all that is left fails."""
         if not hasattr(self, "machine"):
             return
-        self.judge_all()
+        self.check_all()
         for turn in range(500):
             if not self.machine.unsettled:
                 break
             self.let_time_pass()
-            self.judge_all()
+            self.check_all()
             self.capacity_is_never_exceeded()
             if self.running():
                 self.end(1, ENDINGS[(turn + self.runs) % len(ENDINGS)], is_heard=False)
@@ -341,7 +341,7 @@ def test_a_revival_may_come_whatever_the_jobs_below_it_are_doing(monkeypatch):
         block(machine, job, node)
 
     monkeypatch.setattr(Machine, "_block", noting)
-    for seed in range(REVIVALS):
+    for seed in range(REMAKES):
         chance, world = random.Random(seed), World()
         world.begin(dense_specs(chance), fail_fast=seed % 7 == 0)
         world.succeed_all()
@@ -351,15 +351,15 @@ def test_a_revival_may_come_whatever_the_jobs_below_it_are_doing(monkeypatch):
             # A driver leaves attempts, which edits then put out of date.
             removed, world.removed = world.removed, set()
             world.restart(None, 0)
-            world.judge_all()
+            world.check_all()
             world.removed = removed
             world.edits.update(real.job for real in world.open.values())
         world.restart(None, 0)
         for _ in range(80):
             pick, luck = chance.randrange(1000), chance.random()
-            if luck < 0.35 and world.judging:
+            if luck < 0.35 and world.checking:
                 # The earliest often stays behind, as one that must hash a large file does.
-                world.judge(-1 if pick % 4 else pick)
+                world.check(-1 if pick % 4 else pick)
             elif 0.35 < luck < 0.7 and world.running():
                 world.end(pick, chance.choice(ENDINGS), is_heard=True)
             elif 0.7 < luck < 0.87 and world.publishing:

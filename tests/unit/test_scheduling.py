@@ -2,8 +2,8 @@
 
 from batchyard.backends.local import resources
 from batchyard.core.graph import Graph
-from batchyard.core.instructions import Judge, Publish, Settled, Submit
-from batchyard.core.machine import JobNode, Machine, Verdict
+from batchyard.core.instructions import CheckReuse, Publish, Settled, Submit
+from batchyard.core.machine import Decision, JobNode, Machine
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity, Demand
 from batchyard.core.priorities import priorities
@@ -33,8 +33,8 @@ def simulate(specs, capacity, ending=lambda order: "ok", seconds=None):
         now += 100
         while instructions := machine.instructions(now):
             for order in instructions:
-                if isinstance(order, Judge):
-                    machine.judged(order.job, Verdict.RUN)
+                if isinstance(order, CheckReuse):
+                    machine.decided(order.job, Decision.RUN)
                 elif isinstance(order, Submit):
                     submitted.append((order, len(submitted) - ended))
                 elif isinstance(order, Publish):
@@ -157,13 +157,13 @@ def test_a_revival_goes_up_a_chain_of_10_000_without_recursion():
     machine.add({n: JobNode("t", Demand(), 0) for n in range(depth)})
     while orders := machine.instructions(0):
         for order in orders:
-            if type(order) is Judge and order.job not in wanted:
-                machine.judged(order.job, Verdict.REUSE)
-            elif type(order) is Judge and order.job > len(ran):
+            if type(order) is CheckReuse and order.job not in wanted:
+                machine.decided(order.job, Decision.REUSE)
+            elif type(order) is CheckReuse and order.job > len(ran):
                 wanted.add(order.job - 1)
-                machine.revive([order.job - 1])
-            elif type(order) is Judge:
-                machine.judged(order.job, Verdict.RUN)
+                machine.remake([order.job - 1])
+            elif type(order) is CheckReuse:
+                machine.decided(order.job, Decision.RUN)
             elif type(order) is Submit:
                 ran.append(order.job)
                 machine.ended(order.job, order.key, "ok")

@@ -95,9 +95,9 @@ class Calls(Observer):
             self._loop = stack.enter_context(contextlib.closing(Loop()))
             journal = stack.enter_context(Journal(self._layout, "executor", durable=False))
             self._driver = Driver(journal, self._loop, settings, self)
-            admission = self._driver.planning.admission
-            admission.admit([template])
-            destination, demand = admission.placements[template.options]
+            plan = self._driver.plan
+            plan.admit([template])
+            destination, demand = plan.placements[template.options]
             self.width = min(destination.capacity.jobs, destination.capacity.cpu // demand.cpu)
             """How many calls can be under way at once."""
             self._driver.expects_more = True
@@ -165,7 +165,7 @@ class Calls(Observer):
 
     def _take_arrivals(self) -> None:
         self._is_woken = False
-        first, specs = len(self._driver.planning.graph.jobs), []
+        first, specs = len(self._driver.plan.graph.jobs), []
         for job in range(first, first + len(self._arrivals)):
             self._futures[job] = future = self._arrivals[0][1]
             future._job = job
@@ -244,7 +244,7 @@ class Calls(Observer):
             self._deliveries.put(partial(warnings.warn, message.removeprefix("warning: ")))
 
     def settled(self, job: int, report: Report) -> None:
-        future, spec = self._futures.pop(job), self._driver.planning.graph.jobs[job]
+        future, spec = self._futures.pop(job), self._driver.plan.graph.jobs[job]
         self._driver.forget(job, self._template)
         if report.state is not State.CANCELLED:
             self._start(future)

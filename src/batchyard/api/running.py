@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """Planning makes millions of objects and no cycles, so the collector would only cost time."""
+    """Plan makes millions of objects and no cycles, so the collector would only cost time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -168,12 +168,12 @@ class _Running:
         context = Context(batch._layout, loop, parallel=self.settings.parallel, read_only=True)
         with without_collection():
             with JournalReader(batch._layout) as journal:
-                planning = dry_run(journal, self.settings, context, self._specs, self._faults)
+                plan = dry_run(journal, self.settings, context, self._specs, self._faults)
                 self._accepted()
                 if session.requests is not None:
-                    session.requests += requests_of(planning, journal)
-            self.display.say(summaries.of_dry_run(batch.name, planning.reports.values()))
-            return self._noted(Run(batch, planning.reports, ()))
+                    session.requests += requests_of(plan, journal)
+            self.display.say(summaries.of_dry_run(batch.name, plan.reports.values()))
+            return self._noted(Run(batch, plan.reports, ()))
 
     def drive(self, loop: Loop, check: bool) -> Run:
         from batchyard.driver.driver import Driver
@@ -198,11 +198,11 @@ class _Running:
 
     def _conclude(self, driver: "Driver", seconds: float, check: bool) -> Run:
         batch, was_shown = self._batch, not self._session.quiet
-        reports, jobs = driver.planning.reports, driver.planning.graph.jobs
+        reports, jobs = driver.plan.reports, driver.plan.graph.jobs
         news = [job for job, r in reports.items() if _is_news(r, self.settings.earlier.get(job))]
         run = self._noted(Run(batch, reports, [job for job in news if not reports[job].tolerated]))
         failed = [(jobs[job], reports[job]) for job in news if reports[job].state is State.FAILED]
-        summary = summaries.of_run(batch.name, driver.ledger.tally, seconds)
+        summary = summaries.of_run(batch.name, driver.state.tally, seconds)
         details = []
         if failed:
             from batchyard.ui.failures import describe_failures

@@ -6,8 +6,8 @@ from .pool import Demand
 from .states import State
 
 
-class Judge(Struct, gc=False):
-    """Find out whether the job must run, and answer with `Machine.judged`."""
+class CheckReuse(Struct, gc=False):
+    """Find out whether the job must run, and answer with `Machine.decided`."""
 
     job: int
 
@@ -57,4 +57,4 @@ class Reopened(Struct, gc=False):
     job: int
 
 
-Instruction = Judge | Submit | Cancel | Publish | Close | Settled | Reopened
+Instruction = CheckReuse | Submit | Cancel | Publish | Close | Settled | Reopened

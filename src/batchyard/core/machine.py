@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from batchyard.runtime.protocol import key_of
 
 from .graph import Graph
-from .instructions import Cancel, Close, Instruction, Judge, Publish, Reopened, Settled, Submit
+from .instructions import Cancel, CheckReuse, Close, Instruction, Publish, Reopened, Settled, Submit
 from .pool import Capacity, Demand, Labels, Pool
 from .retries import Budget, doubled
 from .states import DONE, State
@@ -26,7 +26,7 @@ class Phase(Enum):
 
     BLOCKED = auto()
     """A parent has not settled."""
-    JUDGING = auto()
+    CHECKING = auto()
     """The driver is finding out whether it must run."""
     READY = auto()
     """In its pool's line."""
@@ -40,8 +40,8 @@ class Phase(Enum):
     SETTLED = auto()
 
 
-class Verdict(Enum):
-    """The driver's answer to `Judge`."""
+class Decision(Enum):
+    """The driver's answer to `CheckReuse`."""
 
     REUSE = auto()
     ADOPT = auto()
@@ -75,7 +75,7 @@ class JobNode(Struct, gc=False):
     """What it last settled in."""
     attempt: Attempt | None = None
     budget: Budget | None = None
-    troubled: bool = False
+    parent_failed: bool = False
     """A parent did not succeed."""
     tolerated: bool = False
     """It did not succeed, and `allow_failure`, its own or an ancestor's, makes that all right."""
@@ -151,34 +151,36 @@ class Machine:
                     node.unsettled_parents += 1
                     self._children.setdefault(parent, []).append(job)
                 elif other.state not in DONE:
-                    node.troubled = True
+                    node.parent_failed = True
             if self._is_halted(job):
                 self._conclude(job, node, State.CANCELLED)
             elif not node.unsettled_parents and (state := self._unblock(job, node)):
                 self._conclude(job, node, state)
 
-    def judged(self, job: int, verdict: Verdict) -> None:
+    def decided(self, job: int, decision: Decision) -> None:
         node = self.nodes[job]
-        if node.phase is not Phase.JUDGING:
-            # A cancellation or a revival may have overtaken the check.
+        if node.phase is not Phase.CHECKING:
+            # A cancellation or a remake may have overtaken the check.
             if node.phase not in (Phase.SETTLED, Phase.CLEARING, Phase.BLOCKED):
                 self._on_unexpected(f"a reuse check ended, and {self._describe(job)}")
             return
         if self._log:
-            self._cause = f'the check of "{self._graph.jobs[job].name}" said {verdict.name.lower()}'
+            self._cause = (
+                f'the check of "{self._graph.jobs[job].name}" said {decision.name.lower()}'
+            )
         attempt = node.attempt
-        if verdict is Verdict.REUSE:
+        if decision is Decision.REUSE:
             has_run = node.state is State.SUCCEEDED
             self._conclude(job, node, node.state if has_run else State.REUSED)
-        elif verdict is Verdict.FAIL:
+        elif decision is Decision.FAIL:
             self._conclude(job, node, State.FAILED)
-        elif verdict is Verdict.ADOPT and attempt and not attempt.given_up:
+        elif decision is Decision.ADOPT and attempt and not attempt.given_up:
             self._undecided.discard(job)
             self._enter(job, node, Phase.SUBMITTED)
             if attempt.status:
                 self._take_outcome(job, node, attempt)
         else:
-            if verdict is Verdict.RUN and self._undecided:
+            if decision is Decision.RUN and self._undecided:
                 self._outdate_descendants(job)
             self._conclude(job, node, None)
 
@@ -234,17 +236,17 @@ class Machine:
             if not node.unsettled_parents and (state := self._unblock(job, node)):
                 self._conclude(job, node, state)
 
-    def revive(self, jobs: Iterable[int]) -> None:
-        """In place of a verdict: these done parents must make their removed outputs again.
+    def remake(self, jobs: Iterable[int]) -> None:
+        """In place of a decision: these done parents must make their removed outputs again.
 
-        They may make other bytes than before. So all below them waits and is judged again, as if
+        They may make other bytes than before. So all below them waits and is decided again, as if
         they had been due from the start. An attempt that runs there goes on, and may be adopted.
         """
         stack, self._cause = [], "a removed Temp is needed again"
         for job in jobs:
             if (node := self.nodes[job]).phase is Phase.SETTLED:
                 self._reopen(job, node)
-                self._judge(job, node)
+                self._check(job, node)
                 stack.append(job)
         while stack:
             parent = stack.pop()
@@ -273,7 +275,7 @@ class Machine:
             job = heappop(self._paused)[1]
             if (node := self.nodes.get(job)) and node.phase is Phase.PAUSED:
                 self._cause = "its pause is over"
-                self._judge(job, node)
+                self._check(job, node)
         if not self._out:
             for pool in self._pools.values():
                 for job, devices in pool.grants(self._rounds_for):
@@ -303,9 +305,9 @@ class Machine:
     def _is_halted(self, job: int) -> bool:
         return self.cancelled or (self._failing and not self._graph.jobs[job].options.always_run)
 
-    def _judge(self, job: int, node: JobNode) -> None:
-        self._enter(job, node, Phase.JUDGING)
-        self._out.append(Judge(job))
+    def _check(self, job: int, node: JobNode) -> None:
+        self._enter(job, node, Phase.CHECKING)
+        self._out.append(CheckReuse(job))
 
     def _reopen(self, job: int, node: JobNode) -> None:
         self.unsettled += 1
@@ -331,8 +333,8 @@ class Machine:
         self._recalled.clear()
 
     def _unblock(self, job: int, node: JobNode) -> State | None:
-        """Its parents have settled. Returns the state to end in, if it is not to be judged."""
-        if node.troubled and not self._graph.jobs[job].options.always_run:
+        """Its parents have settled. Returns the state to end in, if it is not to be decided."""
+        if node.parent_failed and not self._graph.jobs[job].options.always_run:
             failed = [p for p in self._graph.parents[job] if self.nodes[p].state not in DONE]
             if not all(self.nodes[parent].tolerated for parent in failed):
                 return State.SKIPPED
@@ -341,7 +343,7 @@ class Machine:
                 return State.SKIPPED
         if self._is_halted(job):
             return State.CANCELLED
-        self._judge(job, node)
+        self._check(job, node)
         return None
 
     def _submit(self, job: int, devices: tuple[str, ...]) -> None:
@@ -423,11 +425,11 @@ class Machine:
             if state is State.FAILED:
                 node.tolerated = self._graph.jobs[job].options.allow_failure
                 self._failing |= self._fail_fast and not node.tolerated
-            troubled = state not in DONE
+            parent_failed = state not in DONE
             for child in self._children.pop(job, ()):
                 other = self.nodes[child]
                 other.unsettled_parents -= 1
-                other.troubled |= troubled
+                other.parent_failed |= parent_failed
                 if other.unsettled_parents or other.phase is not Phase.BLOCKED:
                     continue
                 then = self._unblock(child, other)
@@ -461,7 +463,7 @@ class Machine:
             if node.phase is Phase.SUBMITTED and attempt:
                 # It is not given up: if it has just succeeded, its work is kept.
                 self._out.append(Cancel(job, attempt.key))
-            elif node.phase in (Phase.JUDGING, Phase.PAUSED):
+            elif node.phase in (Phase.CHECKING, Phase.PAUSED):
                 self._conclude(job, node, State.CANCELLED)
             elif node.phase is Phase.BLOCKED and attempt:
                 self._give_up(job, attempt)

@@ -8,7 +8,7 @@ from msgspec import structs
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.core.errors import InvalidInput, explained
 from batchyard.core.instructions import Submit
-from batchyard.core.machine import Verdict
+from batchyard.core.machine import Decision
 from batchyard.core.spec import JobSpec
 from batchyard.core.states import State
 from batchyard.journal.reader import JournalReader
@@ -16,9 +16,11 @@ from batchyard.runtime.base.errors import WouldBlock
 
 from .observer import RunSettings
 from .plan.destinations import Destination
-from .plan.plan import Planning
-from .reuse.checker import NEW, Plan
+from .plan.plan import Plan
+from .reuse.checker import NEW, ReuseChecker
+from .state import Check
 from .submit.attempts import AttemptWriter
+from .temps.removed import RemovedTemps
 
 
 def dry_run(
@@ -27,62 +29,60 @@ def dry_run(
     context: Context,
     specs: Sequence[JobSpec],
     faults: Sequence[str],
-) -> Planning:
-    """A job that would run is left `waiting` in the reports, with the reason."""
-    planning = Planning(journal, settings, context)
-    graph, reports = planning.graph, planning.reports
+) -> Plan:
+    """Check every job. One that would run is left `waiting` in the reports, with the reason."""
+    plan = Plan(journal, settings, context)
+    graph, reports = plan.graph, plan.reports
+    removed = RemovedTemps(graph, journal.layout, plan.contents)
+    checker = ReuseChecker(plan, journal, settings, removed)
     pending: set[int] = set()
-    jobs = deque(planning.take(specs, faults))
+    jobs = deque(plan.take(specs, faults))
     while jobs:
         job = jobs.popleft()
         spec, report = graph.jobs[job], reports[job]
         if spec.expand:
-            if removed := planning.judge.removed:
-                for maker, why in removed.makers_for(job, spec.sheets).items():
-                    reports[maker].state, reports[maker].why = State.WAITING, why
-                    pending.add(maker)
+            for maker, why in removed.makers_for(job, spec.sheets).items():
+                reports[maker].state, reports[maker].why = State.WAITING, why
+                pending.add(maker)
             if pending.isdisjoint(spec.after):
                 del reports[job]
-                jobs += planning.take(spec.expand())
+                jobs += plan.take(spec.expand())
                 continue
             first = next(graph.jobs[parent].name for parent in spec.after if parent in pending)
             report.why = f'its jobs are known when "{first}" has run'
         elif spec.refusal:
             report.why = spec.refusal
-        elif spec.name not in planning.stored:
+        elif spec.name not in plan.stored:
             report.why = NEW
         else:
-            plan = _foresee(planning, job, pending)
-            if plan.verdict is Verdict.REUSE and plan.record:
-                report.state, report.result = State.REUSED, plan.record.result
+            check = _predict(plan, checker, job, pending)
+            if check.decision is Decision.REUSE and check.record:
+                report.state, report.result = State.REUSED, check.record.result
                 continue
-            report.why = plan.failure.message if plan.failure else plan.why
-            if spec.name in planning.left:
+            report.why = check.failure.message if check.failure else check.why
+            if spec.name in plan.left:
                 report.why += "; an attempt that an earlier run left may serve"
         pending.add(job)
-    if removed := planning.judge.removed:
-        for job, why in removed.revived_for(pending):
-            reports[job].state, reports[job].why = State.WAITING, why
-    return planning
+    for job, why in removed.remade_for(pending):
+        reports[job].state, reports[job].why = State.WAITING, why
+    return plan
 
 
-def requests_of(planning: Planning, journal: JournalReader) -> list[Request]:
+def requests_of(plan: Plan, journal: JournalReader) -> list[Request]:
     """After `dry_run`: what would be submitted, if the jobs of each depth were ready together."""
-    graph, writer = planning.graph, AttemptWriter(journal.layout, planning.reports)
+    graph, writer = plan.graph, AttemptWriter(journal.layout, plan.reports)
     depths: dict[int, int] = {}
     waves: dict[int, dict[Destination, list[Submission]]] = {}
-    for job, report in planning.reports.items():
+    for job, report in plan.reports.items():
         if report.state is not State.WAITING:
             continue
         depths[job] = 1 + max((depths.get(parent, 0) for parent in graph.parents[job]), default=0)
         if not (spec := graph.jobs[job]).expand:
-            destination, demand = planning.place(
-                spec, journal.record(planning.record_of(spec.name))
-            )
+            destination, demand = plan.place(spec, journal.record(plan.record_of(spec.name)))
             # Inputs and params travel through the workdir, and may not exist yet.
             bare = structs.replace(spec, inputs=(), params=())
             order = Submit(job, f"run-{len(depths)}", demand, ())
-            attempt = writer.write(order, bare, Plan(Verdict.RUN))
+            attempt = writer.write(order, bare, Check(Decision.RUN))
             if provisioner := destination.provisioners.get(spec.options):
                 provisioner.provide(attempt, spec)
             submission = Submission(attempt, destination.settings_for(spec.options), spec.options)
@@ -95,14 +95,14 @@ def requests_of(planning: Planning, journal: JournalReader) -> list[Request]:
     ]
 
 
-def _foresee(planning: Planning, job: int, pending: set[int]) -> Plan:
-    spec = planning.graph.jobs[job]
+def _predict(plan: Plan, checker: ReuseChecker, job: int, pending: set[int]) -> Check:
+    spec = plan.graph.jobs[job]
     try:
         while True:
             try:
-                return planning.judge.foresee(job, planning.record_of(spec.name), pending)
-            except WouldBlock as slow:
-                for study in planning.studies(job, slow.args).values():
+                return checker.predict(job, plan.record_of(spec.name), pending)
+            except WouldBlock as blocked:
+                for study in plan.studies(job, blocked.args).values():
                     study()
     except OSError as error:
         raise InvalidInput(spec.fault(f"cannot read {explained(error)}")) from None

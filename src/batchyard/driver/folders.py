@@ -1,19 +1,29 @@
-"""Frees the folders that attempts write their outputs to. `runtime.attempt.folders` takes them."""
+"""Clears a job's folders in the workdir: its private output folders, and its checkpoints."""
 
 import contextlib
 import os
+from functools import partial
 
 from batchyard.journal.layout import Layout
 from batchyard.runtime.base import files
+from batchyard.runtime.base.loop import Loop
 
 
 def release(private: str) -> None:
-    """Free the path for the job's next attempt. The journal must have closed this one."""
+    """Remove a closed attempt's output folder, so that the job's next attempt can take its path."""
     try:
         os.rmdir(private)
     except OSError:
         with contextlib.suppress(OSError):
             files.remove(private)
+
+
+def drop_checkpoints(layout: Layout, loop: Loop, job: str, keep: str = "") -> None:
+    """Remove a job's checkpoints in the background, except that of the fingerprint `keep`."""
+    folder = layout.checkpoints(job)
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        if name != keep:
+            loop.offload(partial(files.remove, f"{folder}/{name}"), lambda _: None)
 
 
 def empty_retired(layout: Layout) -> None:

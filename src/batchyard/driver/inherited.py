@@ -30,6 +30,7 @@ def _tell(message: str) -> None:
 def found_on_targets(
     journal: JournalReader, attempts: Sequence[OpenAttempt], loop: Loop, read_only: bool
 ) -> Iterator[dict[Backend, list[str]]]:
+    """The back ends of `attempts`, each already looking for its keys."""
     context = Context(journal.layout, loop, read_only=read_only, tell=_tell)
     destinations = Destinations(lambda name: Target(name, name), context)
     found: dict[Backend, list[str]] = {}
@@ -47,6 +48,7 @@ def found_on_targets(
 
 
 def news_of(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> dict[str, Any]:
+    """By key, the latest report that a back end has of each attempt."""
     loop = Loop()
     with found_on_targets(journal, attempts, loop, read_only=True) as found:
         reports = [report for backend in found for report in backend.poll()]
@@ -57,7 +59,7 @@ def news_of(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> dict[str
 
 
 def finished_work(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> "list[Outcome]":
-    """Of those that are known to have succeeded. They stay open until a run publishes them."""
+    """The outcomes of those `attempts` that have succeeded, and wait for a run to publish them."""
     try:
         news = news_of(journal, attempts)
     except (BatchyardError, OSError):
@@ -86,11 +88,11 @@ def bring_up_to_date(
                 report.state, report.waits = State.QUEUED, news[attempt.key]["reason"]
             else:
                 report.key = attempt.key
-                _hear(report, news[attempt.key])
+                _apply(report, news[attempt.key])
     return news
 
 
-def _hear(report: Report, news: "Outcome") -> None:
+def _apply(report: Report, news: "Outcome") -> None:
     status = news.get("status")
     if status is None:
         report.state = State.RUNNING

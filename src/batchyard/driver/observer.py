@@ -1,4 +1,4 @@
-"""How a run is set up, and how it makes itself heard."""
+"""What a caller gives the driver: the run's settings, and an observer of its progress."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 
 
 class RunSettings(Struct, frozen=True):
+    """The choices that hold for a whole run."""
+
     find_target: Callable[[str], Target]
-    """Given "", the run's own target."""
+    """Looks a target up by its name. "" names the run's own."""
     parallel: int | None = None
     fail_fast: bool = False
     force: Sequence[str] = ()
@@ -30,7 +32,7 @@ class RunSettings(Struct, frozen=True):
 
 
 class Observer:
-    """Called on the driver's thread. This one ignores all."""
+    """Receives a run's events, on the driver's thread. This base class ignores them all."""
 
     def began(self, tally: Tally) -> None:
         """The jobs were accepted."""
@@ -39,7 +41,7 @@ class Observer:
         """Called a few times a second."""
 
     def tell(self, message: str, kind: str = "") -> None:
-        """Messages of one `kind` may be many, and need not all be shown."""
+        """Show a message. Those of one `kind` may be many, and need not all be shown."""
 
     def may_submit(self, job: int) -> bool:
         return True

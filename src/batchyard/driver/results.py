@@ -1,4 +1,4 @@
-"""The stored forms of Python values: functions on their way out, results on their way back."""
+"""Stores the blobs of Python calls in the workdir, and loads their results from it."""
 
 import io
 from binascii import a2b_base64
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def store_blob(layout: Layout, blob: Blob) -> None:
     path = files.blob_path(layout.blobs, blob.key)
     try:
-        # One that is there may have been cut short by a power loss.
+        # An existing blob may have been cut short by a power loss.
         with open(path, "rb") as file:
             step = 1 << 20
             starts = range(0, len(blob.data) + 1, step)

@@ -1,41 +1,60 @@
-"""Keeps the reports, the tally and the journal in step with what happens to jobs."""
+"""The state of a run, which all its phases share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
 
 from batchyard.core.call import DOCSTRINGS, NO_PARTS
-from batchyard.core.machine import JobNode
+from batchyard.core.machine import Decision, JobNode, Machine
 from batchyard.core.priorities import priorities
 from batchyard.core.report import Failure, Tally
 from batchyard.core.spec import JobSpec
 from batchyard.core.states import REASONS, State
-from batchyard.journal.rows import GraphPart, Record, Request
+from batchyard.journal.rows import Cause, GraphPart, Record, Request
 from batchyard.journal.writer import Journal
+from batchyard.storage.contents import Seen
 
 from . import folders
 from .plan.destinations import Destination
-from .plan.plan import Planning
-from .reuse.checker import Plan
+from .plan.plan import Plan
 
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Outcome
 
 
-class Live(Struct, gc=False):
+class Check(Struct, gc=False):
+    """The result of a job's reuse check: the decision, and the inputs as the check saw them."""
+
+    decision: Decision
+    why: str = ""
+    fingerprint: bytes = b""
+    seen: Mapping[str, Seen | None] = {}
+    dropped: Collection[str] = ()
+    """Inputs whose makers did not succeed. What an earlier run left there is not to be used."""
+    record: Record | None = None
+    failure: Failure | None = None
+    causes: Sequence[Cause] = ()
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.fingerprint).hexdigest()[:32]
+
+
+class LiveAttempt(Struct, gc=False):
     """An attempt that is open in the journal."""
 
     job: int
     id: int
     destination: Destination
     request: Request
-    plan: Plan | None = None
+    check: Check | None = None
     """An inherited attempt has none unless it is adopted."""
     inherited: bool = False
     is_foreign: bool = False
     """Whether it is another user's, so that it cannot be cancelled."""
-    is_heard_of: bool = False
+    has_reported: bool = False
     outcome: "Outcome | None" = None
     retry: int = 0
 
@@ -53,52 +72,54 @@ def failure_of(outcome: "Outcome", fingerprint: str) -> Failure:
     )
 
 
-class Ledger:
-    def __init__(self, journal: Journal, planning: Planning) -> None:
+class RunState:
+    """A run's jobs and open attempts. Its methods keep the reports, tally and journal in step."""
+
+    def __init__(self, journal: Journal, plan: Plan, machine: Machine) -> None:
+        self.journal, self.layout, self.machine = journal, journal.layout, machine
+        self.specs, self.reports, self._plan = plan.graph.jobs, plan.reports, plan
         self.tally = Tally()
         self.ids: dict[int, int] = {}
         """Each job's id in the journal."""
-        self.plans: dict[int, tuple[Plan, float]] = {}
-        """For each job that waits for room, with the time when it was judged."""
-        self.live: dict[str, Live] = {}
+        self.checks: dict[int, tuple[Check, float]] = {}
+        """The check of each job that waits for room, and when it was made."""
+        self.live: dict[str, LiveAttempt] = {}
+        self.staging: dict[str, tuple[int, int]] = {}
+        """By attempt: how many bytes it has staged, and of how many."""
         self._spent: list[str] = []
         """The output folders of attempts that the next commit closes."""
-        self._journal = journal
-        self._planning = planning
-        self._specs = planning.graph.jobs
-        self._reports = planning.reports
 
     def enter(self, jobs: Sequence[int]) -> dict[int, JobNode]:
-        """Book new jobs, and make their nodes from what earlier runs measured."""
-        planning, journal, tally = self._planning, self._journal, self.tally
+        """Record new jobs, and make their nodes, with priorities from earlier runs' times."""
+        plan, journal, tally = self._plan, self.journal, self.tally
         nodes, seconds = {}, {}
         for job in jobs:
-            spec = self._specs[job]
-            number, stored = planning.stored.get(spec.name) or (journal.new_job(), None)
+            spec = self.specs[job]
+            number, stored = plan.stored.get(spec.name) or (journal.new_job(), None)
             self.ids[job] = number
             tally.move(spec.group, None, State.WAITING)
             if not spec.expand:
-                journal.put_job(number, spec.group, self._reports[job])
+                journal.put_job(number, spec.group, self.reports[job])
             if record := journal.record(stored):
                 seconds[job] = record.seconds
                 tally.time(spec.group, record.seconds)
-            destination, demand = planning.place(spec, record)
+            destination, demand = plan.place(spec, record)
             nodes[job] = JobNode(destination.name, demand, 0.0)
         usual = sum(seconds.values()) / len(seconds) if seconds else 1.0
         for job in jobs:
             if job not in seconds:
-                group = tally.group(self._specs[job].group)
+                group = tally.group(self.specs[job].group)
                 seconds[job] = group.seconds / group.timed if group.timed else usual
-        rooms = (destination.capacity for destination in planning.destinations)
+        rooms = (destination.capacity for destination in plan.destinations)
         slots = sum(min(room.jobs, room.cpu // 1000) for room in rooms)
-        for job, priority in priorities(planning.graph, jobs, seconds, slots).items():
+        for job, priority in priorities(plan.graph, jobs, seconds, slots).items():
             nodes[job].priority = priority
         if journal.durable and jobs:
             journal.put_graph(self._graph_part(jobs))
         return nodes
 
     def _graph_part(self, jobs: Sequence[int]) -> GraphPart:
-        placements, specs = self._planning.admission.placements, self._specs
+        placements, specs = self._plan.placements, self.specs
         placed = []
         if len(placements) > 1:
             numbers = {options: number for number, options in enumerate(placements)}
@@ -106,43 +127,42 @@ class Ledger:
         return GraphPart(
             jobs,
             list(map(self.ids.__getitem__, jobs)),
-            list(map(self._planning.graph.parents.__getitem__, jobs)),
+            list(map(self._plan.graph.parents.__getitem__, jobs)),
             [(destination.name, demand) for destination, demand in placements.values()],
             placed,
         )
 
     def move(self, job: int, state: State, write: bool = True) -> None:
-        report, group = self._reports[job], self._specs[job].group
+        report, group = self.reports[job], self.specs[job].group
         self.tally.move(group, report.state, state)
         report.state = state
         if write:
-            self._journal.put_job(self.ids[job], group, report)
+            self.journal.put_job(self.ids[job], group, report)
 
     def withdraw(self, job: int) -> None:
-        """A placeholder has given way to its jobs."""
-        self.tally.move(self._specs[job].group, self._reports.pop(job).state, None)
+        """Take a placeholder out of the reports, once its jobs have been added."""
+        self.tally.move(self.specs[job].group, self.reports.pop(job).state, None)
 
-    def succeed(self, live: Live, spec: JobSpec) -> None:
-        """The attempt's outputs are in place."""
-        outcome, plan, report = live.outcome, live.plan, self._reports[live.job]
-        assert outcome and plan
+    def succeed(self, live: LiveAttempt, spec: JobSpec) -> Record:
+        """Record the success of an attempt whose outputs are published."""
+        outcome, check, report = live.outcome, live.check, self.reports[live.job]
+        assert outcome and check
         report.result, report.exit_code, report.failure = outcome.get("result"), 0, None
         seconds = outcome.get("seconds", 0.0)
-        record = Record(Raw(plan.fingerprint), outcome["key"], seconds, result=report.result)
+        record = Record(Raw(check.fingerprint), outcome["key"], seconds, result=report.result)
         if "outputs" in outcome:
             record.outputs = [made[1] if made else None for made in outcome["outputs"]]
-            self._planning.judge.alterations.expect(spec, record.outputs)
-            if (layout := self._journal.layout).elsewhere:
+            if (layout := self.layout).elsewhere:
                 record.temps = layout.elsewhere.get(layout.temp(spec.name), "")
-        if spec.call and spec.call.parts is not NO_PARTS and self._journal.durable:
+        if spec.call and spec.call.parts is not NO_PARTS and self.journal.durable:
             from batchyard.snapshot.arguments import parts_of
 
-            record.arguments = parts_of(spec.call, self._journal.layout.root)
+            record.arguments = parts_of(spec.call, self.layout.root)
         record.packages = outcome.get("packages")
         if "strays" in outcome:
             from batchyard.snapshot.syntax import with_syntax
 
-            relative, strays = self._journal.layout.relative, outcome["strays"]
+            relative, strays = self.layout.relative, outcome["strays"]
             reads_docs = bool(spec.call and DOCSTRINGS in (spec.call.extra or ()))
             record.strays = {
                 relative(path): with_syntax(path, digest, reads_docs)
@@ -151,19 +171,20 @@ class Ledger:
         if live.request.demand.memory > spec.options.memory_bytes and not spec.options.later_memory:
             record.memory = (spec.options.memory_bytes, live.request.demand.memory)
         self.tally.time(spec.group, seconds)
-        self._journal.put_record(self.ids[live.job], record)
+        self.journal.put_record(self.ids[live.job], record)
         self.close(live, "ok")
         # At once, so that no commit can close the attempt without the record.
         self.move(live.job, State.SUCCEEDED)
+        return record
 
-    def close(self, live: Live, status: str) -> None:
+    def close(self, live: LiveAttempt, status: str) -> None:
         assert live.outcome
-        self._journal.close_attempt(live.id, status, live.outcome)
+        self.journal.close_attempt(live.id, status, live.outcome)
         if live.outcome["status"] == "ok" and "private" in live.outcome:
-            self._spent.append(self._journal.layout.rebased(live.outcome["private"]))
+            self._spent.append(self.layout.rebased(live.outcome["private"]))
 
     def commit(self) -> None:
-        self._journal.commit(self._planning.contents.take_changes())
-        # Only now: an open attempt's folder must not become another attempt's.
+        self.journal.commit(self._plan.contents.take_changes())
+        # Only after the commit: an open attempt's folder must not become another attempt's.
         while self._spent:
             folders.release(self._spent.pop())

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Destination:
-    """A target in use."""
+    """A target in use: its back end, with its settings, defaults and overrides parsed."""
 
     def __init__(self, name: str, target: Target, context: Context) -> None:
         self.name = name
@@ -33,7 +33,7 @@ class Destination:
             faults.append(str(error))
         if faults:
             raise InvalidInput(*(f'target "{target.name}": {fault}' for fault in faults))
-        self.backend = kind(settings, context)
+        self.backend, self._layout = kind(settings, context), context.layout
         self.needs_gpus = False
         self.provisioners: dict[Options, Provisioner] = {}
         """For the options of those jobs that have an image, requirements, mounts or secrets."""
@@ -42,13 +42,13 @@ class Destination:
 
     @property
     def capacity(self) -> Capacity:
-        """Looking for GPUs is slow, so it waits until `needs_gpus` is set."""
+        """What the target can hold. GPUs are slow to find, and counted only if `needs_gpus`."""
         if self.needs_gpus not in self._capacities:
             self._capacities[self.needs_gpus] = self.backend.capacity(self.needs_gpus)
         return self._capacities[self.needs_gpus]
 
     def overridden(self, job: str, options: Options) -> Options:
-        """A job's options, under those that the target has for jobs of its name."""
+        """A job's options, with the target's overrides for jobs of its name applied."""
         chosen = tuple(at for at, (matches, _) in enumerate(self.overrides) if matches(job))
         if (key := (options, chosen)) not in self._overridden:
             for at in chosen:
@@ -57,7 +57,7 @@ class Destination:
         return self._overridden[key]
 
     def settings_for(self, options: Options) -> Any:
-        """A job's overrides that belong to another back end are for when it runs there."""
+        """The target's settings with a job's overrides, ignoring those of other back ends."""
         if options.settings not in self._settings:
             known = self.backend.Settings.__struct_fields__
             ours = {
@@ -70,14 +70,13 @@ class Destination:
         return self._settings[options.settings]
 
     def grant(self, options: Options, settings: Any) -> Demand:
-        """What a job gets here. Raises ValueError if it cannot have its provisions."""
+        """The room that a job gets here. Raises ValueError if it cannot have its provisions."""
         containers, can = ContainerSettings.within(settings), self.backend.abilities
         asks = options.given & PROVISIONS or is_url(options.cwd)
         if asks or can.images or containers.containers_only:
             from .provisions import Provisioner
 
-            layout = self.backend.context.layout
-            self.provisioners[options] = Provisioner(options, containers, can, layout)
+            self.provisioners[options] = Provisioner(options, containers, can, self._layout)
         cpu = containers.granted_cpu(options.cpu, options.memory_bytes, self.capacity.cpu)
         return Demand(cpu, options.memory_bytes, options.gpus, options.limit)
 
@@ -86,12 +85,19 @@ class Destination:
         workdir = getattr(self.settings_for(options), "workdir", None) or ""
         return workdir if is_url(workdir) else ""
 
+    def bucket_prefix(self, options: Options) -> str:
+        """The batch's own prefix in `bucket_workdir`, or "" if there is none."""
+        workdir = self.bucket_workdir(options)
+        return workdir and self._layout.prefix_in(workdir)
+
 
 def _is_any_setting(name: str) -> bool:
     return any(name in backend_class(kind).Settings.__struct_fields__ for kind in backend_names())
 
 
 class Destinations:
+    """The destinations of a run, each made when it is first asked for."""
+
     def __init__(self, find_target: Callable[[str], Target], context: Context) -> None:
         """`find_target("")` is the run's own target."""
         self._find_target = find_target
@@ -113,7 +119,7 @@ class Destinations:
         return self._asked[on]
 
     def of(self, target: Target) -> Destination:
-        """An earlier run's target is the present one only if its settings are the same."""
+        """The destination for `target`. An earlier run's with other settings gets its own."""
         name = target.name
         while name in self._made and not _same_place(self._made[name].target, target):
             name += "'"

@@ -1,11 +1,14 @@
-"""What a real run and a dry run share: the graph, the jobs chosen from it, and their judge."""
+"""The plan of a run: its graph, and the jobs chosen from it. A dry run has one too."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from batchyard.backends.base import Context
+from batchyard.core.errors import InvalidInput
+from batchyard.core.graph import Graph
 from batchyard.core.pool import Demand
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec, files_of, matcher
@@ -15,34 +18,35 @@ from batchyard.journal.rows import Record
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents
 from batchyard.storage.listings import Listings
+from batchyard.storage.paths import Locator
 
 from ..observer import RunSettings
-from ..reuse.checker import Judge
-from .admission import Admission
 from .destinations import Destination, Destinations
+from .paths import missing_inputs, occupied_outputs
+from .placements import Placements
+from .versions import Versions
+
+if TYPE_CHECKING:
+    from .buckets import Buckets
 
 
-class Planning:
+class Plan:
+    """Accepts or refuses jobs, and holds what is known of them before they run."""
+
     def __init__(self, journal: JournalReader, settings: RunSettings, context: Context) -> None:
         layout = journal.layout
-        self.reports, self.earlier = settings.reports, settings.earlier
-        self.has_other_files = settings.has_other_files
+        self.reports = settings.reports
         self.stored = journal.jobs()
+        """By job name: its id in the journal, and its encoded record."""
         listings = Listings(layout.made_names, context.read_only)
         self.contents = Contents(layout.absolute, journal.files(boot_id()), listings)
         self.destinations = Destinations(settings.find_target, context)
-        self.admission = Admission(layout, self.destinations, self.contents)
-        self.graph = self.admission.graph
-        forced = matcher(settings.force)
-        self.judge = Judge(
-            self.graph,
-            self.contents,
-            journal,
-            self.reports,
-            forced,
-            settings.earlier,
-            self.admission.versions,
-        )
+        self._locator = Locator(layout.absolute, layout.relative)
+        self.graph = Graph(self._locator.locate, self._locator.follow)
+        self.versions = Versions()
+        self.placements = Placements(self.destinations, self.versions)
+        self.buckets: Buckets | None = None
+        """None until a URL comes up, so that a plain run never imports the transfer code."""
         left = {attempt.job: attempt for attempt in journal.open_attempts()}
         self.left = (
             {name: left[number] for name, (number, _) in self.stored.items() if number in left}
@@ -50,14 +54,41 @@ class Planning:
             else {}
         )
         """By job name, the attempts that earlier drivers left and this one has not taken over."""
-        self._absolute, self._listings = layout.absolute, layout.listings
+        self._layout, self._is_dry = layout, context.read_only
         self._only, self._left_out = settings.only, settings.left_out
         self._is_wanted = matcher(settings.only)
+
+    def admit(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> range:
+        """Add jobs to the graph, and return their indexes. Raises `faults` and all others found."""
+        graph, layout, placements = self.graph, self._layout, self.placements
+        first, sources = len(graph.jobs), len(graph.sources)
+        specs = placements.place(specs)
+        found = [*faults, *graph.extend(specs), *missing_inputs(graph, layout, sources)]
+        found += placements.clashes(specs)
+        if self._locator.has_met_url or placements.bucket_workdirs or layout.elsewhere:
+            buckets = self._open_buckets()
+            # Jobs added later are not checked here, as the running loop must not block.
+            if not first:
+                # A dry run needs no credentials for a workdir.
+                workdirs = () if self._is_dry else placements.bucket_workdirs
+                found += buckets.faults(graph, workdirs, self.left)
+        found += placements.refusals(specs)
+        found += occupied_outputs(graph, layout, self.contents, first, self.left)
+        if found:
+            raise InvalidInput(*found)
+        return range(first, len(graph.jobs))
+
+    def _open_buckets(self) -> "Buckets":
+        if self.buckets is None:
+            from .buckets import Buckets
+
+            self.buckets = Buckets(self._layout, self.contents, self.destinations)
+        return self.buckets
 
     def take(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> list[int]:
         """Admit jobs. Returns those that join the run, parents first, each with a report."""
         graph = self.graph
-        new = self.admission.admit(specs, faults, self.left)
+        new = self.admit(specs, faults)
         if self._only:
             wanted = (job for job in new if self._may_be_wanted(graph.jobs[job]))
             jobs = [job for job in graph.with_ancestors(wanted) if job not in self.reports]
@@ -67,11 +98,11 @@ class Planning:
             jobs = [job for job in jobs if job not in self._left_out]
         for job in jobs:
             self.reports[job] = Report(graph.jobs[job].name)
-        # What an earlier `run()` listed of a removed Temp may have been made again since.
-        for job in jobs if self._listings else ():
+        # Forget an earlier `run()`'s listings of removed Temps, which may be remade by now.
+        for job in jobs if self._layout.listings else ():
             for _, file, path in files_of(graph.jobs[job].outputs):
-                if file.directory and not is_url(where := self._absolute(path)):
-                    self._listings.pop(where, None)
+                if file.directory and not is_url(where := self._layout.absolute(path)):
+                    self._layout.listings.pop(where, None)
         return jobs
 
     def _may_be_wanted(self, spec: JobSpec) -> object:
@@ -81,18 +112,18 @@ class Planning:
         return self._is_wanted(spec.name)
 
     def studies(self, job: int, paths: Sequence[str]) -> dict[str, Callable[[], object]]:
-        """The slow work, by name, after which the judge can tell what `paths` hold."""
-        urls = {path for path in paths if is_url(self._absolute(path))}
+        """The hashing and listing tasks, by name, after which `contents` can answer for `paths`."""
+        urls = {path for path in paths if is_url(self._layout.absolute(path))}
         work: dict[str, Callable[[], object]] = {
             path: partial(self.contents.study, path) for path in paths if path not in urls
         }
         if urls:
-            work[f"urls://{job}"] = self.admission.use_buckets().study(self.graph.jobs[job], urls)
+            work[f"urls://{job}"] = self._open_buckets().study(self.graph.jobs[job], urls)
         return work
 
     def place(self, spec: JobSpec, record: Record | None) -> tuple[Destination, Demand]:
         """Where a job runs and what it asks for: more memory, if it needed that last time."""
-        destination, demand = self.admission.placements[spec.options]
+        destination, demand = self.placements[spec.options]
         is_doubled = not spec.options.later_memory
         if is_doubled and record and record.memory and record.memory[0] == demand.memory:
             capacity = destination.capacity

@@ -16,7 +16,7 @@ def has_own_packages(options: Options, abilities: Abilities) -> bool:
 
 
 class Versions:
-    """Make one for each run, as a notebook may install packages between two."""
+    """The installed packages' versions, read once for each run: a notebook may install more."""
 
     @cached_property
     def _installed(self) -> dict[str, str]:

@@ -4,36 +4,37 @@ import contextlib
 import os
 import shutil
 from functools import partial
-from typing import Any
 
 from batchyard.backends.logs import STREAMS
 from batchyard.core.errors import explained
 from batchyard.core.states import State
-from batchyard.journal.sharing import group_of
 from batchyard.runtime.base import files
-from batchyard.storage.moving import Mover, Partials
+from batchyard.runtime.base.loop import Loop
 from batchyard.storage.publishing import Move, Publisher
 
-from ..stage import Stage
+from ..observer import Observer
+from ..state import RunState
 
 
-class LogFiles(Stage):
-    def __init__(self, *shared: Any) -> None:
-        super().__init__(*shared)
+class LogFiles:
+    """Joins a settled job's stdout and stderr into one file, on a thread, and publishes that."""
+
+    def __init__(
+        self, state: RunState, publisher: Publisher, loop: Loop, observer: Observer
+    ) -> None:
+        self._specs, self._reports, self._layout = state.specs, state.reports, state.layout
+        self._publisher, self._loop, self._observer = publisher, loop, observer
         self.writing: set[int] = set()
         """The run waits for these jobs' logs."""
         self._again: set[int] = set()
-        layout, contents = self._layout, self._planning.contents
-        mover = Mover(Partials(layout.partials), group_of(layout.state))
-        self._publisher = Publisher(layout.absolute, contents, mover, self._tell_of_move)
 
     def settled(self, job: int) -> None:
-        """A reused job gets its log too, since `log` may be new or the file deleted."""
+        """Write the job's log. A reused job gets one too, as `log` may be new or the file gone."""
         report = self._reports[job]
         if not report.key or not (report.attempts or report.state is State.REUSED):
             return
         if job in self.writing:
-            self._again.add(job)  # It was revived, and has ended a second time.
+            self._again.add(job)  # It was reopened, and has ended a second time.
             return
         self.writing.add(job)
         work = partial(self._write, self._specs[job].log, report.key, is_new=report.attempts > 0)
@@ -68,7 +69,7 @@ class LogFiles(Stage):
 
 
 def _is_current(log: str, parts: list[str]) -> bool:
-    """Whether a reused job's log can stay. Without `parts` there is nothing to make it of."""
+    """Whether a reused job's log can stay. It does if there are no `parts` to rebuild it from."""
     if not parts or not os.path.exists(log):
         return not parts
     is_newer = os.path.getmtime(log) >= max(map(os.path.getmtime, parts))

@@ -1,9 +1,8 @@
-"""Answers `Publish`: puts an attempt's outputs in place, and books its success."""
+"""Answers `Publish`: puts an attempt's outputs in place, and records its success."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property, partial
-from typing import Any
 
 from batchyard.core import instructions as orders
 from batchyard.core.errors import BatchyardError, explained
@@ -14,10 +13,15 @@ from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.sharing import group_of
 from batchyard.runtime.base.errors import WouldBlock
+from batchyard.runtime.base.loop import Loop, ThreadPool
 from batchyard.storage.moving import Mover, Partials
 from batchyard.storage.publishing import Move, NotWhole, Publisher
 
-from ..stage import Stage
+from ..folders import drop_checkpoints
+from ..observer import Observer
+from ..plan.plan import Plan
+from ..reuse.alterations import Alterations
+from ..state import RunState
 
 _OTHER_FILES = (
     "it ran again after a Temp was removed, and made other files than those that jobs were "
@@ -25,48 +29,69 @@ _OTHER_FILES = (
 )
 
 
-class Publication(Stage):
-    def __init__(self, *shared: Any) -> None:
-        super().__init__(*shared)
-        contents = self._planning.contents
-        layout = self._layout
+class Publishing:
+    """Publishes finished attempts: at once where renames will do, and otherwise on a thread."""
+
+    def __init__(
+        self,
+        state: RunState,
+        plan: Plan,
+        alterations: Alterations,
+        reopened: Container[int],
+        has_other_files: Callable[[int], bool],
+        loop: Loop,
+        observer: Observer,
+    ) -> None:
+        self._state, self._plan, self._alterations = state, plan, alterations
+        self._reopened, self._has_other_files = reopened, has_other_files
+        self._loop, self._observer = loop, observer
+        self._journal, self._machine, self._live = state.journal, state.machine, state.live
+        layout = self._layout = state.layout
         mover = Mover(Partials(layout.partials), group_of(layout.state))
-        self._publisher = Publisher(
-            layout.absolute, contents, mover, self._tell_of_move, self._warn_if_shared
+        self.publisher = Publisher(
+            layout.absolute, plan.contents, mover, self._tell_of_move, self._warn_if_shared
         )
 
     def publish(self, order: orders.Publish) -> None:
-        live = self._live[order.key]
+        live, spec = self._live[order.key], self._state.specs[order.job]
         assert live.outcome
-        spec, buckets = self._specs[order.job], self._admission.buckets
-        if steps := buckets.publication(spec, live, self._publisher, self._tell_of_move):
-            self._journal.lock.check()
-            done = partial(self._delivered, order, steps[1])
-            self._loop.offload(steps[0], done, threads=self._admission.use_buckets().movers)
-            return
+        if buckets := self._plan.buckets:
+            from .urls import publishing_tasks
+
+            layout, contents = self._layout, self._plan.contents
+            if tasks := publishing_tasks(
+                spec, live, layout, contents, buckets, self.publisher, self._tell_of_move
+            ):
+                self._journal.lock.check()
+                done = partial(self._delivered, order, tasks[1], buckets.threads)
+                self._loop.offload(tasks[0], done, threads=buckets.threads)
+                return
         if "outputs" in live.outcome:
             outputs = zip(files_of(spec.outputs), live.outcome["outputs"], strict=True)
             moves = [Move(path, made, file.stem) for (_, file, path), made in outputs]
             self._journal.lock.check()
-            # What a revived job has made the same is left in place: others may be reading it.
-            verify = live.inherited or order.job in self._planning.judge.reopened
+            # A reopened job's unchanged outputs stay in place, as others may be reading them.
+            verify = live.inherited or order.job in self._reopened
             try:
                 if verify:
                     raise WouldBlock
-                self._publisher.publish_quickly(moves)
+                self.publisher.publish_quickly(moves)
             except WouldBlock:
-                work = partial(self._publisher.publish, moves, verify=verify)
+                work = partial(self.publisher.publish, moves, verify=verify)
                 self._loop.offload(work, partial(self._published, order))
                 return
         self._published(order, None)
 
     def _delivered(
-        self, order: orders.Publish, clear: Callable[[], None], error: OSError | None
+        self,
+        order: orders.Publish,
+        clear: Callable[[], object],
+        threads: ThreadPool,
+        error: OSError | None,
     ) -> None:
         if error is None:
-            self._ledger.commit()
-            movers = self._admission.use_buckets().movers
-            self._loop.offload(clear, lambda _: self._published(order, None), threads=movers)
+            self._state.commit()
+            self._loop.offload(clear, lambda _: self._published(order, None), threads=threads)
         elif self._machine.cancelled:
             # Its outcome still says "ok", so the attempt stays open for the next run.
             self._machine.published(order.job, order.key, "lost")
@@ -75,7 +100,7 @@ class Publication(Stage):
 
     def _published(self, order: orders.Publish, error: OSError | None) -> None:
         job, key = order.job, order.key
-        live, spec, report = self._live[key], self._specs[job], self._reports[job]
+        live, spec, report = self._live[key], self._state.specs[job], self._state.reports[job]
         assert live.outcome
         if isinstance(error, NotWhole):
             live.outcome["status"], live.outcome["message"] = "lost", str(error)
@@ -91,13 +116,18 @@ class Publication(Stage):
             )
             report.failure = Failure("setup", message, fingerprint=live.request.fingerprint)
         else:
-            self._ledger.succeed(live, spec)
+            record = self._state.succeed(live, spec)
+            if record.outputs:
+                self._alterations.expect(spec, record.outputs)
             if spec.options.checkpoint:
-                self._drop_checkpoints(spec)
-            if job in self._planning.judge.reopened and self._planning.has_other_files(job):
-                # Its record stands, so the next run plans from what is there now.
+                drop_checkpoints(self._layout, self._loop, spec.name)
+            if job in self._reopened and self._has_other_files(job):
+                # Its record stands, so the next run checks from what is there now.
                 report.failure = Failure("setup", _OTHER_FILES)
         self._machine.published(job, key, "failed" if report.failure else "ok")
+
+    def _tell_of_move(self, message: str) -> None:
+        self._loop.post(partial(self._observer.tell, message, "moved aside"))
 
     @cached_property
     def _other_publishers(self) -> dict[str, str]:
@@ -113,8 +143,12 @@ class Publication(Stage):
 
     def _warn_if_shared(self, path: str) -> None:
         if other := self._other_publishers.get(path):
-            message = (
+            self._loop.post(partial(self._warn_of_sharing, path, other))
+
+    def _warn_of_sharing(self, path: str, other: str) -> None:
+        if self._plan.graph.makers_of(path):  # A shared log makes no job run again.
+            self._observer.tell(
                 f'warning: batch "{other}" has published "{path}" too, so each of the two runs '
-                "again after the other has changed it; give each its own path"
+                "again after the other has changed it; give each its own path",
+                "warning",
             )
-            self._loop.post(partial(self._observer.tell, message, "warning"))

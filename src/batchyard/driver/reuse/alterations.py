@@ -13,7 +13,7 @@ _MOST_NAMED = 5
 
 
 class Alterations:
-    """Holds the inputs of a job against what their makers made in this run, or were reused for."""
+    """Compares a job's inputs with the digests that their makers ended with in this run."""
 
     def __init__(
         self,
@@ -25,13 +25,13 @@ class Alterations:
         self._graph, self._contents, self._reports, self._look = graph, contents, reports, look
         self._digests: dict[str, str | None] = {}
         self._checked: dict[str, int] = {}
-        """By directory output: the time of the latest change in it that has been looked into."""
+        """By directory output: the time up to which changes in it have been checked."""
         self._passed: dict[str, Seen] = {}
-        """The inputs that are no output by themselves, as they were when last found in order."""
+        """Inputs that lie in an output or hold one, as they were when they last passed."""
         self._messages: dict[str, str] = {}
 
     def expect(self, spec: JobSpec, digests: Iterable[str | None]) -> None:
-        """The job is done, and these are its outputs."""
+        """Note the digests of a done job's outputs."""
         for (_, file, path), digest in zip(files_of(spec.outputs), digests, strict=True):
             self._digests[path] = digest
             if file.directory:
@@ -64,7 +64,7 @@ class Alterations:
         return ""
 
     def _look_again_if_newer(self, directory: str, stamp: str) -> None:
-        """What is known of a directory stands for the whole run, until a member is seen to change."""
+        """Drop a directory's cached digest if the `stamp` of a member shows a later change."""
         parts = stamp.split(":")
         if len(parts) == 4 and parts[2].isdigit() and int(parts[2]) > self._checked[directory]:
             self._checked[directory] = max(int(parts[2]), time.time_ns())

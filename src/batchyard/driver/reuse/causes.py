@@ -1,4 +1,4 @@
-"""Puts names to what differs between a job's record and its fingerprint now."""
+"""Names what differs between a job's record and its present fingerprint."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -86,7 +86,7 @@ def _result_changed(graph: Graph, job: int) -> str:
 def traced(
     graph: Graph, reports: Mapping[int, Report], spec: JobSpec, found: list[str]
 ) -> list[Cause]:
-    """What `changes` found, each with the jobs that made the thing."""
+    """The causes that `changes` found, each with the jobs that made the changed input."""
     kept = found[:_MOST_KEPT]
     makers: dict[str, list[int]] = {cause: [] for cause in kept}
     read = [("input", path) for _, _, path in files_of(spec.inputs)]

@@ -1,34 +1,31 @@
-"""Decides whether a job can be reused, and says why not."""
+"""Decides whether a job can be reused, by comparing it with its record, and says why not."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from hashlib import sha256
-from typing import TYPE_CHECKING
 
-from msgspec import Struct, json
+from msgspec import json
 
 from batchyard.core.call import NO_PARTS
 from batchyard.core.fingerprint import ABSENT, Fingerprint, digest, fingerprint, shown
-from batchyard.core.graph import Graph
-from batchyard.core.machine import Verdict
-from batchyard.core.report import Failure, Report
-from batchyard.core.spec import JobSpec, files_of
+from batchyard.core.machine import Decision
+from batchyard.core.report import Failure
+from batchyard.core.spec import JobSpec, files_of, matcher
 from batchyard.core.states import DONE, State
 from batchyard.journal.reader import JournalReader
-from batchyard.journal.rows import Cause, Record
+from batchyard.journal.rows import Record
 from batchyard.runtime.base.errors import WouldBlock
 from batchyard.runtime.base.files import blob_path
 from batchyard.runtime.protocol import is_url
-from batchyard.storage.contents import Contents, Seen
+from batchyard.storage.contents import Seen
 
+from ..observer import RunSettings
+from ..plan.plan import Plan
 from ..results import code_in_result, load_result
+from ..state import Check
+from ..temps.removed import RemovedTemps
 from .alterations import Alterations
 from .causes import Namesakes, changes, traced
-
-if TYPE_CHECKING:
-    from ..plan.versions import Versions
-    from ..temps.removed import RemovedTemps
 
 NEW = "it has not succeeded before"
 _MOST_CAUSES = 3
@@ -36,121 +33,85 @@ _OF_RESULTS = ("the code behind ", "the text of the result ")
 _encode = json.Encoder(order="sorted").encode
 
 
-class Plan(Struct, gc=False):
-    """A verdict, and what was seen on the way to it."""
+class ReuseChecker:
+    """The reuse check, for real runs and dry runs. It neither blocks nor talks to the machine.
 
-    verdict: Verdict
-    why: str = ""
-    fingerprint: bytes = b""
-    seen: Mapping[str, Seen | None] = {}
-    dropped: Collection[str] = ()
-    """Inputs whose makers did not succeed. What an earlier run left there is not to be used."""
-    record: Record | None = None
-    failure: Failure | None = None
-    causes: Sequence[Cause] = ()
-
-    @property
-    def digest(self) -> str:
-        return sha256(self.fingerprint).hexdigest()[:32]
-
-
-class Judge:
-    """Its methods raise `WouldBlock` with the paths that `Contents.study` must see first."""
+    Its methods raise `WouldBlock` with the paths that `Plan.studies` must hash or list first.
+    """
 
     def __init__(
-        self,
-        graph: Graph,
-        contents: Contents,
-        journal: JournalReader,
-        reports: Mapping[int, Report],
-        is_forced: Callable[[str], object],
-        earlier: Mapping[int, Report],
-        versions: "Versions",
+        self, plan: Plan, journal: JournalReader, settings: RunSettings, removed: RemovedTemps
     ) -> None:
-        """`earlier` is what became of jobs in an earlier `run()` of the same `Batch`."""
-        self._graph = graph
-        self._contents = contents
-        self._journal = journal
-        self._reports = reports
-        self._is_forced = is_forced
-        self._earlier = earlier
-        self._versions = versions
-        self._namesakes = Namesakes(graph, journal)
+        self._graph, self._contents, self._reports = plan.graph, plan.contents, plan.reports
+        self._versions, self._journal, self._removed = plan.versions, journal, removed
+        self._is_forced, self._earlier = matcher(settings.force), settings.earlier
+        self._namesakes = Namesakes(plan.graph, journal)
         self._writable: set[str] = set()
-        self.alterations = Alterations(graph, contents, reports, self._look)
-        self.removed: RemovedTemps | None = None
-        """None until a job with a removed `Temp` comes up."""
-        self.wanted: dict[int, str] = {}
-        """The jobs that are revived, each with the reason."""
-        self.reopened: dict[int, bool] = {}
-        """The jobs that are judged again, and whether each has succeeded in this run."""
+        self.alterations = Alterations(plan.graph, plan.contents, plan.reports, self._look)
 
-    def use_removed(self) -> "RemovedTemps":
-        if self.removed is None:
-            from ..temps.removed import RemovedTemps
-
-            self.removed = RemovedTemps(self._graph, self._journal.layout, self._contents)
-        return self.removed
-
-    def judge(self, job: int, stored: bytes | None, troubled: bool, inherited: str = "") -> Plan:
-        """`stored` is its record, and `inherited` the fingerprint of an attempt that was left."""
+    def check(
+        self, job: int, stored: bytes | None, parent_failed: bool, inherited: str = ""
+    ) -> Check:
+        """Check a job against its record, `stored`, and an `inherited` attempt's fingerprint."""
         spec = self._graph.jobs[job]
         seen: dict[str, Seen | None] = {}
         dropped: Collection[str] = ()
         if spec.inputs or spec.options.files:
-            dropped = self._dropped(spec) if troubled else ()
+            dropped = self._dropped(spec) if parent_failed else ()
             seen = self._look(path for path in _read_by(spec) if path not in dropped)
             if None in seen.values() and (path := _first_missing(spec, seen, dropped)):
                 message = f'its input "{shown(path)}" does not exist'
-                return Plan(Verdict.FAIL, failure=Failure("setup", message))
+                return Check(Decision.FAIL, failure=Failure("setup", message))
             if self._graph.parents[job] and (message := self.alterations.fault(seen)):
-                return Plan(Verdict.FAIL, failure=Failure("setup", message))
+                return Check(Decision.FAIL, failure=Failure("setup", message))
         parts = self._describe(spec, seen)
-        if troubled and spec.options.always_run:
+        if parent_failed and spec.options.always_run:
             parts["a parent's failure"] = "yes"
-        plan = Plan(Verdict.RUN, NEW, _encode(parts), seen, dropped, self._journal.record(stored))
+        check = Check(
+            Decision.RUN, NEW, _encode(parts), seen, dropped, self._journal.record(stored)
+        )
         earlier = self._earlier.get(job)
-        if earlier and earlier.failure and earlier.failure.fingerprint == plan.digest:
-            plan.verdict, plan.failure = Verdict.FAIL, earlier.failure
-        elif inherited and inherited == plan.digest and not _unstable(spec):
-            plan.verdict = Verdict.ADOPT
+        if earlier and earlier.failure and earlier.failure.fingerprint == check.digest:
+            check.decision, check.failure = Decision.FAIL, earlier.failure
+        elif inherited and inherited == check.digest and not _unstable(spec):
+            check.decision = Decision.ADOPT
         else:
-            self._weigh(job, spec, plan, parts, troubled)
-        return plan
+            self._compare(job, spec, check, parts, parent_failed)
+        return check
 
-    def _weigh(
-        self, job: int, spec: JobSpec, plan: Plan, parts: Fingerprint, troubled: bool
+    def _compare(
+        self, job: int, spec: JobSpec, check: Check, parts: Fingerprint, parent_failed: bool
     ) -> None:
-        if record := plan.record:
-            if bytes(record.fingerprint) != plan.fingerprint:
-                self._blame(spec, plan, self._changes(spec, record, parts))
-            elif cause := self._never_reused(job, spec, troubled):
-                plan.verdict, plan.why = Verdict.REPEAT, cause
-            elif causes := self._spoilt(spec, record):
-                self._blame(spec, plan, causes)
-            elif record.removed and job in self.wanted:
-                plan.verdict, plan.why = Verdict.REPEAT, self.wanted[job]
+        if record := check.record:
+            if bytes(record.fingerprint) != check.fingerprint:
+                self._explain(spec, check, changes(self._graph, self._journal, spec, record, parts))
+            elif cause := self._never_reused(job, spec, parent_failed):
+                check.decision, check.why = Decision.REPEAT, cause
+            elif causes := self._stale_files(spec, record):
+                self._explain(spec, check, causes)
+            elif record.removed and job in self._removed.to_remake:
+                check.decision, check.why = Decision.REPEAT, self._removed.to_remake[job]
             else:
-                plan.verdict, plan.why = Verdict.REUSE, ""
+                check.decision, check.why = Decision.REUSE, ""
                 self.alterations.expect(spec, record.outputs)
                 if record.removed:
-                    self.use_removed().note(job, record)
+                    self._removed.note(job, record)
                 return
         elif spec.call and spec.call.parts is not NO_PARTS:
-            plan.why += self._namesakes.difference(spec, parts)
+            check.why += self._namesakes.difference(spec, parts)
         if spec.outputs and (obstacle := self._obstacle(spec)):
-            plan.verdict, plan.failure = Verdict.FAIL, Failure("setup", obstacle)
+            check.decision, check.failure = Decision.FAIL, Failure("setup", obstacle)
 
-    def foresee(self, job: int, stored: bytes | None, pending: Collection[int]) -> Plan:
-        """For a dry run, where the jobs in `pending` would run first."""
+    def predict(self, job: int, stored: bytes | None, pending: Collection[int]) -> Check:
+        """The check of a dry run, in which the jobs in `pending` would have run first."""
         if not stored:
-            return Plan(Verdict.RUN, NEW)
+            return Check(Decision.RUN, NEW)
         graph, spec = self._graph, self._graph.jobs[job]
         feeders = []
         if any(parent in pending for parent in graph.parents[job]):
             feeders = sorted(parent for parent in graph.feeders(job) if parent in pending)
         if not feeders:
-            return self.judge(job, stored, troubled=False)
+            return self.check(job, stored, parent_failed=False)
         record = self._journal.record(stored)
         assert record
         unknown = {p for p in _read_by(spec) if any(m in pending for m in graph.makers_of(p))}
@@ -162,23 +123,24 @@ class Judge:
             # Whether a result refers to code is not known until it is there.
             parts |= {name: old[name] for name in old if name.startswith(_OF_RESULTS)}
         parts |= {name: old[name] for name in unsure if name in parts and name in old}
-        if causes := self._changes(spec, record, parts) or self._spoilt(spec, record):
-            return Plan(Verdict.RUN, _summary(causes))
-        if cause := self._never_reused(job, spec, troubled=False):
-            return Plan(Verdict.REPEAT, cause)
+        if causes := changes(self._graph, self._journal, spec, record, parts) or self._stale_files(
+            spec, record
+        ):
+            return Check(Decision.RUN, _summary(causes))
+        if cause := self._never_reused(job, spec, parent_failed=False):
+            return Check(Decision.REPEAT, cause)
         names = _summary([f'"{graph.jobs[parent].name}"' for parent in feeders])
-        return Plan(Verdict.RUN, f"if what it reads from {names} turns out different")
+        return Check(Decision.RUN, f"if what it reads from {names} turns out different")
 
     def _look(self, paths: Iterable[str]) -> dict[str, Seen | None]:
-        seen, slow = {}, []
-        look = self.removed.look if self.removed else self._contents.look
+        seen, unread = {}, []
         for path in paths:
             try:
-                seen[path] = look(path)
+                seen[path] = self._removed.look(path)
             except WouldBlock:
-                slow.append(path)
-        if slow:
-            raise WouldBlock(*slow)
+                unread.append(path)
+        if unread:
+            raise WouldBlock(*unread)
         return seen
 
     def _dropped(self, spec: JobSpec) -> set[str]:
@@ -210,10 +172,10 @@ class Judge:
         result = self._reports[job].result
         return result["digest"] if result else ABSENT
 
-    def _never_reused(self, job: int, spec: JobSpec, troubled: bool) -> str:
-        if self.reopened and self.reopened.get(job):
+    def _never_reused(self, job: int, spec: JobSpec, parent_failed: bool) -> str:
+        if self._removed.reopened.get(job):
             return ""
-        if troubled and spec.options.always_run:
+        if parent_failed and spec.options.always_run:
             return "a parent failed, and it has always_run"
         earlier = self._earlier.get(job)
         if earlier and earlier.state is State.SUCCEEDED:
@@ -224,20 +186,17 @@ class Judge:
             return f"it cannot be reused: {unstable}"
         return "it was forced" if self._is_forced(spec.name) else ""
 
-    def _changes(self, spec: JobSpec, record: Record, parts: Fingerprint) -> list[str]:
-        return changes(self._graph, self._journal, spec, record, parts)
+    def _explain(self, spec: JobSpec, check: Check, found: list[str]) -> None:
+        check.why, check.causes = _summary(found), traced(self._graph, self._reports, spec, found)
 
-    def _blame(self, spec: JobSpec, plan: Plan, found: list[str]) -> None:
-        plan.why, plan.causes = _summary(found), traced(self._graph, self._reports, spec, found)
-
-    def _spoilt(self, spec: JobSpec, record: Record) -> list[str]:
-        """How what the job left, or read unannounced, is no longer as it was."""
+    def _stale_files(self, spec: JobSpec, record: Record) -> list[str]:
+        """A cause for each output, stored result or untracked import that has changed or gone."""
         layout = self._journal.layout
         if record.temps:
             layout.place_temps(spec.name, record.temps)
         outputs = dict(zip([p for _, _, p in files_of(spec.outputs)], record.outputs, strict=True))
         if record.removed:
-            for path in self.use_removed().among(spec, record):
+            for path in self._removed.among(spec, record):
                 del outputs[path]
         expected: dict[str, str | None] = outputs | record.strays if record.strays else outputs
         if record.result and "data" not in record.result:
@@ -256,7 +215,7 @@ class Judge:
         return causes
 
     def _obstacle(self, spec: JobSpec) -> str:
-        """Why its outputs could not be published: better known before the work than after."""
+        """Why the job's outputs could not be published, or "". It is found before the job runs."""
         for _, _, path in files_of(spec.outputs):
             folder = self._journal.layout.absolute(path).rpartition("/")[0] or "/"
             if folder in self._writable or is_url(folder):

@@ -1,104 +1,106 @@
-"""Answers `Judge`: asks the judge, waits for slow work, and keeps the plan for what must run."""
+"""Answers `CheckReuse`: runs the check, waits for the files it needs, and acts on its decision."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
 
 from batchyard.core.call import Blob
 from batchyard.core.errors import explained
-from batchyard.core.machine import Phase, Verdict
-from batchyard.core.report import Failure
+from batchyard.core.machine import Decision, Phase
+from batchyard.core.report import Failure, Report
 from batchyard.core.spec import JobSpec
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import WouldBlock
+from batchyard.runtime.base.loop import Loop
 
+from ..observer import Observer
+from ..plan.plan import Plan
 from ..plan.versions import has_own_packages
 from ..results import store_blob
-from ..stage import Stage
-from ..state import Live
-from .checker import Plan
-from .single_flight import Chores
-
-if TYPE_CHECKING:
-    from ..temps.remaking import Revival
+from ..state import Check, LiveAttempt, RunState
+from ..temps.remaking import Remaking
+from .checker import ReuseChecker
+from .single_flight import SingleFlight
 
 
-class Judging(Stage):
-    def __init__(self, *shared: Any) -> None:
-        super().__init__(*shared)
-        self._chores = Chores(self._loop, self._resume)
-        self.reading = self._chores.waiting
-        """The jobs that wait for slow work."""
+class Checking:
+    """Connects the `ReuseChecker` to a real run: to its threads, its reports and its machine."""
+
+    def __init__(
+        self,
+        state: RunState,
+        plan: Plan,
+        checker: ReuseChecker,
+        remaking: Remaking,
+        earlier: Mapping[int, Report],
+        loop: Loop,
+        observer: Observer,
+    ) -> None:
+        self._plan, self._checker, self._remaking = plan, checker, remaking
+        self._earlier, self._observer = earlier, observer
+        self._journal, self._layout, self._machine = state.journal, state.layout, state.machine
+        self._specs, self._reports = state.specs, state.reports
+        self._live, self._checks = state.live, state.checks
+        self._tasks = SingleFlight(loop, self._resume)
+        self.reading = self._tasks.waiting
+        """The jobs that wait for files to be hashed, listed or stored."""
         self._stored_blobs: set[str] = set()
-        self._told_changes: set[str] = set()
-        self._shared = shared
-        self.revival: Revival | None = None
-        """None until a `Temp` is removed, or found to be."""
+        self._shown_changes: set[str] = set()
 
-    def use_revival(self) -> "Revival":
-        if self.revival is None:
-            from ..temps.remaking import Revival
-
-            self.revival = Revival(*self._shared)
-        return self.revival
-
-    def judge(self, job: int) -> None:
+    def check(self, job: int) -> None:
         spec, node = self._specs[job], self._machine.nodes[job]
-        if node.phase is not Phase.JUDGING:
+        if node.phase is not Phase.CHECKING:
             return
         live = self._live[node.attempt.key] if node.attempt and not node.attempt.given_up else None
-        planning = self._planning
-        if self.revival and self.revival.puts_off(job, self.judge):
+        if self._remaking.postpones(job, self.check):
             return
         try:
             inherited = live.request.fingerprint if live else ""
-            plan = planning.judge.judge(
-                job, planning.record_of(spec.name), node.troubled, inherited
-            )
-            is_removed = planning.judge.removed or (plan.record and plan.record.removed)
-            if is_removed and self.use_revival().intervenes(job, plan):
+            stored = self._plan.record_of(spec.name)
+            check = self._checker.check(job, stored, node.parent_failed, inherited)
+            if self._remaking.holds_back(job, check):
                 return
-            if spec.call and plan.verdict in (Verdict.RUN, Verdict.REPEAT):
+            if spec.call and check.decision in (Decision.RUN, Decision.REPEAT):
                 if self._store_blobs(job, spec):
                     return
-        except WouldBlock as slow:
-            self._chores.wait_for(job, planning.studies(job, slow.args))
+        except WouldBlock as blocked:
+            self._tasks.wait_for(job, self._plan.studies(job, blocked.args))
             return
         except OSError as error:
             self._resume(job, error)
             return
-        self._follow(job, plan, live)
+        self._follow(job, check, live)
 
-    def _follow(self, job: int, plan: Plan, live: Live | None) -> None:
+    def _follow(self, job: int, check: Check, live: LiveAttempt | None) -> None:
         report = self._reports[job]
-        if plan.verdict is Verdict.REUSE and plan.record:
-            report.result, report.key = plan.record.result, plan.record.key
+        if check.decision is Decision.REUSE and check.record:
+            report.result, report.key = check.record.result, check.record.key
             report.exit_code, report.failure = 0 if report.attempts else None, None
-            if plan.record.packages and not report.attempts:
-                self._compare_packages(job, plan.record.packages)
-        elif plan.verdict is Verdict.FAIL:
-            report.failure = plan.failure
-            if (earlier := self._planning.earlier.get(job)) and earlier.failure is plan.failure:
+            if check.record.packages and not report.attempts:
+                self._compare_packages(job, check.record.packages)
+        elif check.decision is Decision.FAIL:
+            report.failure = check.failure
+            if (earlier := self._earlier.get(job)) and earlier.failure is check.failure:
                 report.exit_code, report.key = earlier.exit_code, earlier.key
-        elif plan.verdict is Verdict.ADOPT and live:
-            report.attempts += live.plan is None
-            live.plan, report.why = plan, live.request.why
+        elif check.decision is Decision.ADOPT and live:
+            report.attempts += live.check is None
+            live.check, report.why = check, live.request.why
         else:
-            report.why = report.why or plan.why
-            plan.record = None
-            self._plans[job] = (plan, time.monotonic())
-            self._planning.destinations[self._machine.nodes[job].target].backend.warm_up()
-        self._machine.judged(job, plan.verdict)
+            report.why = report.why or check.why
+            check.record = None
+            self._checks[job] = (check, time.monotonic())
+            self._plan.destinations[self._machine.nodes[job].target].backend.warm_up()
+        self._machine.decided(job, check.decision)
 
     def _compare_packages(self, job: int, imported: dict[str, str]) -> None:
-        """A reused job's report names those that have changed, and the run says so once."""
-        options, admission = self._specs[job].options, self._planning.admission
-        abilities = admission.placements[options][0].backend.abilities
+        """Note in a reused job's report which of its packages have changed, and warn once."""
+        options = self._specs[job].options
+        abilities = self._plan.placements[options][0].backend.abilities
         if options.setup or has_own_packages(options, abilities):
             return
-        changes = admission.versions.changes(imported)
+        changes = self._plan.versions.changes(imported)
         self._reports[job].why = ", ".join(changes)
-        if news := [change for change in changes if change not in self._told_changes]:
-            self._told_changes.update(news)
+        if news := [change for change in changes if change not in self._shown_changes]:
+            self._shown_changes.update(news)
             self._observer.tell(
                 f'warning: jobs such as "{self._specs[job].name}" are reused although '
                 f"{', '.join(news)}; to rerun them, name the package in the option track",
@@ -106,7 +108,7 @@ class Judging(Stage):
             )
 
     def _store_blobs(self, job: int, spec: JobSpec) -> bool:
-        """Put what the call needs in the workdir. Returns whether the job must wait for that."""
+        """Store a call's blobs in the workdir. Returns whether the job must wait for that."""
         assert spec.call
         function, slow = spec.call.function, {}
         self._journal.put_function(function.digest, function.parts)
@@ -123,14 +125,14 @@ class Judging(Stage):
             else:
                 store()
         if slow:
-            self._chores.wait_for(job, slow)
+            self._tasks.wait_for(job, slow)
         return bool(slow)
 
     def _resume(self, job: int, error: OSError | None) -> None:
         if error is None:
-            self.judge(job)
+            self.check(job)
         else:
             self.fail(job, explained(error))
 
     def fail(self, job: int, message: str) -> None:
-        self._follow(job, Plan(Verdict.FAIL, failure=Failure("setup", message)), None)
+        self._follow(job, Check(Decision.FAIL, failure=Failure("setup", message)), None)

@@ -1,4 +1,4 @@
-"""Slow work that jobs wait for, each piece done once however many need it."""
+"""Blocking tasks that jobs wait for."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -6,18 +6,20 @@ from functools import partial
 from batchyard.runtime.base.loop import Loop
 
 
-class Chores:
+class SingleFlight:
+    """Runs each named task on a thread, once for all the jobs that wait for it at the time."""
+
     def __init__(self, loop: Loop, resume: Callable[[int, OSError | None], None]) -> None:
-        """`resume` is called for a job when its chores are done, or with the first error."""
+        """`resume` is called for a job when its tasks are done, or with the first error."""
         self._loop = loop
         self._resume = resume
         self._waiters: dict[str, list[int]] = {}
         self._left: dict[int, int] = {}
         self.waiting = self._left.keys()
 
-    def wait_for(self, job: int, chores: Mapping[str, Callable[[], object]]) -> None:
-        self._left[job] = len(chores)
-        for name, work in chores.items():
+    def wait_for(self, job: int, tasks: Mapping[str, Callable[[], object]]) -> None:
+        self._left[job] = len(tasks)
+        for name, work in tasks.items():
             if name not in self._waiters:
                 self._waiters[name] = []
                 self._loop.offload(work, partial(self._done, name))

@@ -1,4 +1,4 @@
-"""Writes out what an attempt is told, from a job's spec and what was seen of its inputs."""
+"""Builds an attempt's spec from its job's spec and what the reuse check saw of the inputs."""
 
 import os
 import sys
@@ -15,13 +15,13 @@ from batchyard.journal.layout import Layout
 from batchyard.runtime import protocol
 
 from ..results import load_result
-from ..reuse.checker import Plan
+from ..state import Check
 
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Attempt, Value
 
 _NOWHERE = "/dev/null/absent"
-"""For the output of a failed parent. It can never exist, and `rm -r "$x"/*` does no harm with it."""
+"""The path given for a failed parent's output. It cannot exist, so `rm -r "$x"/*` is harmless."""
 _VERSION = "{}.{}".format(*sys.version_info)
 
 
@@ -41,7 +41,10 @@ def _value(
 
 
 def _private_folders(spec: JobSpec) -> Mapping[str, str]:
-    """Outputs share one folder, as tools write an index beside its file, unless names clash."""
+    """A private subfolder for each folder of outputs, if their names clash.
+
+    Otherwise all outputs share one folder, as tools write an index beside its file.
+    """
     paths = [path.rpartition("/") for _, _, path in files_of(spec.outputs)]
     if len({name.casefold() for _, _, name in paths}) == len(paths):
         return {}
@@ -54,11 +57,13 @@ def _placed(path: str, folder: str) -> str:
 
 
 class AttemptWriter:
+    """Builds the `Attempt` record that a back end is given to run."""
+
     def __init__(self, layout: Layout, reports: Mapping[int, Report]) -> None:
         self._layout = layout
         self._reports = reports
 
-    def write(self, order: Submit, spec: JobSpec, plan: Plan) -> "Attempt":
+    def write(self, order: Submit, spec: JobSpec, check: Check) -> "Attempt":
         """Raises ValueError if another job's result cannot be given to a script."""
         layout = self._layout
         attempt = protocol.attempt(
@@ -86,11 +91,11 @@ class AttemptWriter:
             attempt["home"] = layout.home(spec.name)
         if spec.inputs:
             absent = None if spec.call else _NOWHERE
-            attempt["inputs"] = {v.name: self._input(v, plan, absent) for v in spec.inputs}
+            attempt["inputs"] = {v.name: self._input(v, check, absent) for v in spec.inputs}
             attempt["reads"] = [
                 (layout.absolute(path), *seen)
                 for _, _, path in files_of(spec.inputs)
-                if (seen := plan.seen.get(path))
+                if (seen := check.seen.get(path))
             ]
         if spec.params:
             attempt["params"] = {v.name: self._param(v) for v in spec.params}
@@ -103,19 +108,19 @@ class AttemptWriter:
         if order.retry:
             attempt["retry"] = order.retry
         if spec.options.given:
-            self._add_options(attempt, spec.options.for_retry(order.retry), plan)
+            self._add_options(attempt, spec.options.for_retry(order.retry), check)
         return attempt
 
-    def _input(self, variable: Variable, plan: Plan, absent: str | None) -> "Value":
+    def _input(self, variable: Variable, check: Check, absent: str | None) -> "Value":
         items: list[str | None] = []
         left_out = []
         file: FileSpec
         for index, file in enumerate(variable.items):
-            if file.path and all(map(plan.seen.get, file.members)):
+            if file.path and all(map(check.seen.get, file.members)):
                 items.append(self._layout.absolute(file.path))
             else:
                 items.append(None if file.optional else absent)
-                if any(path in plan.dropped for path in file.members):
+                if any(path in check.dropped for path in file.members):
                     left_out.append(index)
         return _value(variable, items, left_out)
 
@@ -152,13 +157,13 @@ class AttemptWriter:
             for _, file, path in files_of(spec.outputs)
         ]
 
-    def _add_options(self, attempt: "Attempt", options: Options, plan: Plan) -> None:
+    def _add_options(self, attempt: "Attempt", options: Options, check: Check) -> None:
         layout = self._layout
         if options.files:
             attempt["files"] = [
                 (layout.absolute(path), _placed(path, options.files_folder), seen[1])
                 for path in options.files
-                if (seen := plan.seen.get(path))
+                if (seen := check.seen.get(path))
             ]
         if options.time:
             attempt["time"] = options.time
@@ -175,4 +180,4 @@ class AttemptWriter:
         if options.cwd:
             attempt["cwd"] = os.path.normpath(layout.absolute(options.cwd))
         if options.checkpoint:
-            attempt["checkpoint"] = f"{layout.checkpoints(attempt['job'])}/{plan.digest}"
+            attempt["checkpoint"] = f"{layout.checkpoints(attempt['job'])}/{check.digest}"

@@ -1,4 +1,4 @@
-"""Sends attempts to their back ends, in bulk and after the journal has them, and hears back."""
+"""Answers `Submit`, `Cancel` and `Close`, and passes the back ends' reports to the machine."""
 
 import contextlib
 import os
@@ -10,29 +10,32 @@ from batchyard.backends.base import Submission
 from batchyard.core import instructions as orders
 from batchyard.core import log
 from batchyard.core.machine import Attempt, JobNode, Phase
-from batchyard.core.spec import COPY
+from batchyard.core.spec import COPY, JobSpec
 from batchyard.core.states import State
 from batchyard.journal.rows import OpenAttempt, Request
 from batchyard.journal.sharing import user_name
 from batchyard.runtime import protocol
 from batchyard.runtime.attempt import folders
+from batchyard.runtime.base.loop import Loop
 
+from ..folders import drop_checkpoints
+from ..observer import Observer
 from ..plan.destinations import Destination
+from ..plan.plan import Plan
 from ..results import unloadable
-from ..reuse.checker import Plan
-from ..stage import Stage
-from ..state import Live, failure_of
+from ..reuse.alterations import Alterations
+from ..state import Check, LiveAttempt, RunState, failure_of
 from .attempts import AttemptWriter
 
 if TYPE_CHECKING:
     from logging import Logger
 
-    from batchyard.runtime.protocol.records import Attempt as Told
+    from batchyard.runtime.protocol.records import Attempt as AttemptSpec
     from batchyard.runtime.protocol.records import Outcome, Start, Status, Wait
 
 _FAILURES = ("exit", "timeout", "memory", "missing-output", "setup", "void")
 _SHUTDOWN_CODES = (129, 137, 143)
-"""HUP, KILL and TERM. With no driver to see it, that was the machine going down, not the job."""
+"""HUP, KILL and TERM. In an inherited attempt they mean a shutdown, not the job's own failure."""
 
 _UPGRADED = ("No module named 'batchyard.runtime", "' from 'batchyard.runtime")
 _LOGGED = ("status", "exit_code", "message", "reason", "started", "pid", "moved", "seconds")
@@ -53,21 +56,28 @@ def _log_news(logger: "Logger", news: "Mapping[str, Any]") -> None:
     logger.debug("%s reports %s", news["key"], {k: news[k] for k in _LOGGED if k in news})
 
 
-class Dispatch(Stage):
-    def __init__(self, *shared: Any) -> None:
-        super().__init__(*shared)
+class Dispatch:
+    """Opens and closes attempts in the journal, and hands them to their back ends in bulk."""
+
+    def __init__(
+        self, state: RunState, plan: Plan, alterations: Alterations, loop: Loop, observer: Observer
+    ) -> None:
+        self._state, self._plan, self._alterations = state, plan, alterations
+        self._loop, self._observer, self._layout = loop, observer, state.layout
+        self._journal, self._machine = state.journal, state.machine
+        self._specs, self._reports, self._live = state.specs, state.reports, state.live
         self._writer = AttemptWriter(self._layout, self._reports)
         self._submissions: dict[Destination, list[Submission]] = {}
         self._cancellations: dict[Destination, list[str]] = {}
         self._began = time.time()
         self._log = log.logger("attempts")
         self._voided: dict[int, str] = {}
-        """The jobs that had an attempt voided in this run, with what is still to be told of it."""
+        """The jobs whose input changed under an attempt, with the message to show on the retry."""
 
     def flush(self, force: bool) -> None:
         """Hand the back ends all that `submit` and `cancel` have gathered."""
         if self._submissions:
-            self._ledger.commit()
+            self._state.commit()
             while self._submissions:
                 destination, submissions = self._submissions.popitem()
                 destination.backend.submit(submissions)
@@ -76,83 +86,94 @@ class Dispatch(Stage):
             destination.backend.cancel(keys, force)
 
     def inherit(self, job: int, node: JobNode, left: OpenAttempt) -> Destination:
-        destination = self._planning.destinations.of(self._journal.target_of(left))
+        """Take over an attempt that an earlier driver left open."""
+        destination = self._plan.destinations.of(self._journal.target_of(left))
         request = left.request
         node.attempt = Attempt(left.key, destination.name, request.demand, request.devices)
-        self._live[left.key] = Live(job, left.id, destination, request, inherited=True)
+        self._live[left.key] = LiveAttempt(job, left.id, destination, request, inherited=True)
         self._live[left.key].is_foreign = not self._layout.may_cancel(left.key)
         return destination
 
     def submit(self, order: orders.Submit) -> None:
         job, key = order.job, order.key
         spec, report = self._specs[job], self._reports[job]
-        plan, judged = self._plans.pop(job)
+        check, checked = self._state.checks.pop(job)
         node = self._machine.nodes[job]
-        destination = self._planning.destinations[node.target]
+        destination = self._plan.destinations[node.target]
         request = Request(
-            plan.digest, destination.name, order.demand, order.devices, report.why, plan.causes
+            check.digest, destination.name, order.demand, order.devices, report.why, check.causes
         )
-        number = self._journal.open_attempt(self._ledger.ids[job], key, request)
-        self._live[key] = Live(job, number, destination, request, plan, retry=order.retry)
+        number = self._journal.open_attempt(self._state.ids[job], key, request)
+        self._live[key] = LiveAttempt(job, number, destination, request, check, retry=order.retry)
         report.attempts += 1
         if self._voided.get(job):
             self._observer.tell(self._voided[job], "retried")
             self._voided[job] = ""
-        # Not written: the open attempt says as much.
-        self._ledger.move(job, State.QUEUED, write=False)
+        # The state needs no write of its own, as the open attempt implies it.
+        self._state.move(job, State.QUEUED, write=False)
         if not self._observer.may_submit(job):
             self._end(key, "withdrawn")
-        elif plan.seen and time.monotonic() > judged + 1 and self._is_out_of_date(plan):
+        elif check.seen and time.monotonic() > checked + 1 and self._is_out_of_date(check):
             self._end(key, "unstarted")
-        elif spec.script is COPY and (copied := self._admission.buckets.copied(spec, plan, key)):
-            self._ledger.commit()
-            self.hear(copied)
+        elif spec.script is COPY and (copied := self._copy_outcome(spec, check, key)):
+            self._state.commit()
+            self.receive(copied)
         else:
             try:
-                attempt = self._write(order, plan, destination)
+                attempt = self._write(order, check, destination)
             except ValueError as error:
                 self._end(key, "setup", str(error))
                 return
             if spec.options.checkpoint:
-                self._drop_checkpoints(spec, keep=request.fingerprint)
+                drop_checkpoints(self._layout, self._loop, spec.name, keep=request.fingerprint)
             settings = destination.settings_for(spec.options)
             submission = Submission(
                 attempt, settings, spec.options.for_retry(order.retry), node.priority
             )
             self._submissions.setdefault(destination, []).append(submission)
 
-    def _write(self, order: orders.Submit, plan: Plan, destination: Destination) -> "Told":
+    def _write(self, order: orders.Submit, check: Check, destination: Destination) -> "AttemptSpec":
         spec = self._specs[order.job]
-        attempt = self._writer.write(order, spec, plan)
+        attempt = self._writer.write(order, spec, check)
         if self._log:
             attempt["verbose"] = True
-            self._log.debug('%s is for job "%s": %s', order.key, spec.name, plan.why)
+            self._log.debug('%s is for job "%s": %s', order.key, spec.name, check.why)
         if order.job in self._voided:
             attempt["after_void"] = True
         if destination.provisioners and spec.options in destination.provisioners:
             destination.provisioners[spec.options].provide(attempt, spec)
-        self._admission.buckets.stage(attempt, spec, destination)
+        if buckets := self._plan.buckets:
+            from .urls import add_staging
+
+            add_staging(attempt, spec, destination, self._layout, buckets)
         return attempt
 
-    def _keep_told(self, key: str, live: Live, plan: Plan) -> None:
-        """For `debug`, unless the runtime could. It is written anew, so a success pays nothing."""
+    def _copy_outcome(self, spec: JobSpec, check: Check, key: str) -> "Outcome | None":
+        if not self._plan.buckets:
+            return None
+        from .urls import copy_outcome
+
+        return copy_outcome(self._layout, spec, check, key)
+
+    def _keep_spec(self, key: str, live: LiveAttempt, check: Check) -> None:
+        """Rebuild and save a failed attempt's spec for `debug`, unless the runtime has saved it."""
         if not os.path.exists(f"{self._layout.attempt(key)}/{protocol.SPEC}"):
             order = orders.Submit(
                 live.job, key, live.request.demand, live.request.devices, live.retry
             )
             with contextlib.suppress(OSError, ValueError):
-                folders.keep_spec(self._write(order, plan, live.destination))
+                folders.keep_spec(self._write(order, check, live.destination))
 
-    def _is_out_of_date(self, plan: Plan) -> bool:
+    def _is_out_of_date(self, check: Check) -> bool:
         """Whether an input has changed while the job waited for room."""
-        contents = self._planning.contents
-        stale = [path for path, seen in plan.seen.items() if contents.has_changed(path, seen)]
+        contents = self._plan.contents
+        stale = [path for path, seen in check.seen.items() if contents.has_changed(path, seen)]
         for path in stale:
             contents.forget(path)
         return bool(stale)
 
     def _end(self, key: str, status: "Status", message: str = "") -> None:
-        self.hear(protocol.outcome(key, status, message))
+        self.receive(protocol.outcome(key, status, message))
 
     def cancel(self, order: orders.Cancel) -> None:
         if (live := self._live.get(order.key)) and live.is_foreign:
@@ -164,7 +185,8 @@ class Dispatch(Stage):
         elif live:
             self._cancellations.setdefault(live.destination, []).append(order.key)
 
-    def hear(self, news: "Start | Wait | Outcome") -> None:
+    def receive(self, news: "Start | Wait | Outcome") -> None:
+        """Take in a back end's report that an attempt waits, has started or has ended."""
         if self._log:
             _log_news(self._log, news)
         live = self._live.get(news["key"])
@@ -175,23 +197,25 @@ class Dispatch(Stage):
         if "reason" not in news:
             self._observer.heard(live.job, news)
         if "status" not in news:
-            live.is_heard_of = True
+            live.has_reported = True
             if "moved" in news:
-                self._admission.buckets.heard(news)  # type: ignore[arg-type]
+                moved, size = news["moved"]  # type: ignore[typeddict-item]
+                self._state.staging[news["key"]] = (moved, size) if moved < size else (0, 0)
             if "reason" in news:
                 report.waits = news["reason"]  # type: ignore[typeddict-item]
-                self._ledger.move(live.job, State.QUEUED)
+                self._state.move(live.job, State.QUEUED)
                 return
             report.key = news["key"]
-            self._ledger.move(live.job, State.RUNNING)
+            self._state.move(live.job, State.RUNNING)
             return
         outcome: Outcome = news  # type: ignore[assignment]
         live.outcome = outcome
+        self._state.staging.pop(outcome["key"], None)
         spec, warnings = self._specs[live.job], outcome.get("warnings", [])
         if spec.options.track:
-            versions = self._admission.versions
+            versions = self._plan.versions
             warnings = [*warnings, *versions.surprises(spec.options, outcome.get("packages", {}))]
-        if "unloadable" in outcome and spec.call and live.plan:
+        if "unloadable" in outcome and spec.call and live.check:
             maker = self._reports[spec.call.needs[outcome["unloadable"]].job]
             outcome["message"] = unloadable(maker, outcome["message"].removeprefix("raised "))
         for warning in warnings:
@@ -206,49 +230,49 @@ class Dispatch(Stage):
         self._machine.ended(
             live.job,
             outcome["key"],
-            # It does not count in this run, which tries the job as it would after any failed run.
+            # A failure from before this run uses none of its retries.
             "unstarted" if live.inherited and self._failed_earlier(live) else outcome["status"],
             outcome.get("seconds", 1.0),
             outcome.get("peak_memory", 0),
             outcome.get("exit_code"),
         )
 
-    def _failed_earlier(self, live: Live) -> bool:
+    def _failed_earlier(self, live: LiveAttempt) -> bool:
         """Whether an inherited attempt had failed before this run began."""
         outcome = live.outcome
         if not outcome or outcome["status"] not in _FAILURES:
             return False
         if "started" in outcome and "seconds" in outcome:
             return outcome["started"] + outcome["seconds"] < self._began
-        return not live.is_heard_of
+        return not live.has_reported
 
     def close(self, order: orders.Close) -> None:
         live = self._live.pop(order.key)
         outcome, report = live.outcome, self._reports[order.job]
         assert outcome
         status: str = outcome["status"]
-        self._ledger.move(order.job, State.WAITING)
+        self._state.move(order.job, State.WAITING)
         if status == "ok" and self._machine.cancelled:
             return  # Finished work stays open, for the next run to collect.
-        self._ledger.close(live, "cancelled" if status == "ok" else status)
-        if live.plan is None:
+        self._state.close(live, "cancelled" if status == "ok" else status)
+        if live.check is None:
             return
         if status in ("unstarted", "withdrawn"):
             report.attempts -= 1
             return
         if status not in ("ok", "cancelled") and self._journal.durable:
-            self._keep_told(order.key, live, live.plan)
+            self._keep_spec(order.key, live, live.check)
         if status == "void":
-            for path in live.plan.seen:
-                for each in (path, *self._planning.judge.alterations.outputs_at(path)):
-                    self._planning.contents.forget(each)
+            for path in live.check.seen:
+                for each in (path, *self._alterations.outputs_at(path)):
+                    self._plan.contents.forget(each)
         report.key, report.exit_code = order.key, outcome.get("exit_code")
         report.logged = "logged" in outcome
         report.failure = failure_of(outcome, live.request.fingerprint)
         if self._machine.nodes[order.job].phase is not Phase.SETTLED:
             message = f'trying "{report.name}" again: {report.failure.message}'
             if status == "void":
-                # Not yet: if another job made the input, there will be no further attempt.
+                # The message waits: if another job made the input, there will be no retry.
                 self._voided[order.job] = message
             else:
                 self._observer.tell(message, "retried")

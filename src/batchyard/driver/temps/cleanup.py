@@ -4,39 +4,44 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any
 
 from batchyard.core.errors import explained
 from batchyard.core.machine import Phase
 from batchyard.core.spec import files_of
 from batchyard.core.states import DONE
+from batchyard.runtime.base.loop import Loop
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.temps import Stock, bucket_stock, link_targets, local_stock
 
 from ..inherited import finished_work
-from ..stage import Stage
-from .remaking import Revival
+from ..observer import Observer
+from ..plan.plan import Plan
+from ..state import RunState
+from .removed import RemovedTemps
 
 Made = tuple[str, str]
 """An output's location, and the key of the attempt that made it."""
 Taken = tuple[Stock, dict[str, str]] | None
 
 
-class Sweeping(Stage):
-    """Each `Temp` is removed at most once in a run, so revivals cannot go round in circles."""
+class TempCleanup:
+    """Tracks the readers of each `Temp`, and removes it at most once, so remaking cannot loop."""
 
-    def __init__(self, revival: Revival, *shared: Any) -> None:
-        super().__init__(*shared)
-        self._revival, self._graph = revival, self._planning.graph
-        self._contents, self._removed = self._planning.contents, self._planning.judge.use_removed()
+    def __init__(
+        self, state: RunState, plan: Plan, removed: RemovedTemps, loop: Loop, observer: Observer
+    ) -> None:
+        self._state, self._removed, self._loop, self._observer = state, removed, loop, observer
+        self._journal, self._layout, self._machine = state.journal, state.layout, state.machine
+        self._specs, self._reports = state.specs, state.reports
+        self._graph, self._contents, self._left = plan.graph, plan.contents, plan.left
         self._makers: dict[str, int] = {}
-        """Of the Temps that are still to be removed."""
+        """The maker of each Temp that is still to be removed."""
         self._readers: dict[str, list[int]] = {}
         self._done_readers: Counter[str] = Counter()
         """By Temp: how many of its first readers were seen done."""
         self._indexed = 0
         self._placeholders: set[int] = set()
-        """While there is one, more readers may come."""
+        """Unexpanded placeholders. Nothing is removed until they expand, as they may add readers."""
         self._due: dict[int, set[str]] = {}
         """By maker, Temps whose readers were all done."""
         self._busy: set[int] = set()
@@ -48,7 +53,7 @@ class Sweeping(Stage):
         return bool(self._busy)
 
     def add(self, jobs: Sequence[int]) -> None:
-        """Readers count even if `only` leaves them out of this run."""
+        """Index the graph's new Temps and readers, also readers that `only` leaves out."""
         self._placeholders.update(job for job in jobs if self._specs[job].expand)
         new = range(self._indexed, len(self._specs))
         self._indexed = new.stop
@@ -95,8 +100,8 @@ class Sweeping(Stage):
 
     @cached_property
     def _has_unknown_readers(self) -> bool:
-        """An earlier driver may have left jobs running that are not in this run."""
-        left = list(self._planning.left.values())
+        """Whether an earlier driver left jobs running that are not in this run."""
+        left = list(self._left.values())
         return len(finished_work(self._journal, left)) < len(left)
 
     def _begin(self, maker: int) -> None:
@@ -112,7 +117,7 @@ class Sweeping(Stage):
         if temps and not self._has_unknown_readers:
             self._busy.add(maker)
             work = partial(self._take_stock, maker, temps, self._outputs_below(temps))
-            self._loop.offload(work, partial(self._mark, maker, temps, self._reports[maker].key))
+            self._loop.offload(work, partial(self._remove, maker, temps, self._reports[maker].key))
 
     def _outputs_below(self, temps: Sequence[str]) -> list[Made]:
         """The local outputs that may be links to `temps`, also by way of a removed one."""
@@ -146,24 +151,24 @@ class Sweeping(Stage):
         stock = stock.only({temp[len(folder) + 1 :] for temp in temps})
         return (stock, stock.manifest(contents)) if stock.sizes else None
 
-    def _mark(self, maker: int, temps: Sequence[str], key: str, taken: Taken | OSError) -> None:
-        """The journal must have what a Temp held before that goes."""
+    def _remove(self, maker: int, temps: Sequence[str], key: str, taken: Taken | OSError) -> None:
+        """Commit to the maker's record what the Temps hold, and only then remove them."""
         is_same = key == self._reports[maker].key and self._are_spent(maker, temps)
         if not isinstance(taken, tuple) or not is_same:
             self._end(maker, taken)
             return
-        number = self._ledger.ids[maker]
-        self._ledger.commit()
+        number = self._state.ids[maker]
+        self._state.commit()
         record = self._journal.record(self._journal.stored_record(number))
         assert record
         record.removed = taken[1] | (record.removed or {})
         self._journal.replace_record(number, record)
-        self._ledger.commit()
+        self._state.commit()
         self._removed.note(maker, record)
-        self._planning.judge.wanted.pop(maker, None)
+        self._removed.to_remake.pop(maker, None)
         for temp in temps:
             del self._makers[temp]
-        self._revival.removing[maker] = []
+        self._removed.removing[maker] = []
         self._loop.offload(partial(taken[0].remove, self._contents), partial(self._end, maker))
 
     def _end(self, maker: int, result: object) -> None:
@@ -171,6 +176,6 @@ class Sweeping(Stage):
             message = f'cannot remove a Temp of "{self._specs[maker].name}": {explained(result)}'
             self._observer.tell(message, "not removed")
         self._busy.remove(maker)
-        for waiter in self._revival.removing.pop(maker, ()):
+        for waiter in self._removed.removing.pop(maker, ()):
             waiter()
         self._begin(maker)

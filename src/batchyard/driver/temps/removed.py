@@ -1,6 +1,6 @@
-"""Stands in for the removed `Temp` outputs of reused jobs, so that their readers can be judged."""
+"""Stands in for removed `Temp` outputs, so that the jobs that read them can still be reused."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from batchyard.core.fingerprint import shown
 from batchyard.core.graph import Graph
@@ -11,10 +11,12 @@ from batchyard.runtime.base import files
 from batchyard.storage.contents import Contents, Seen
 
 REMOVED = "removed"
-"""The stamp of what is removed, and its digest too if no job ever read it."""
+"""The stamp of a removed file. It is also its digest, if no job ever read it."""
 
 
 class RemovedTemps:
+    """The recorded digests of removed Temps, and the jobs that are to make them again."""
+
     def __init__(self, graph: Graph, layout: Layout, contents: Contents) -> None:
         self._graph, self._layout, self._contents = graph, layout, contents
         self._digests: dict[str, tuple[int, str]] = {}
@@ -22,6 +24,12 @@ class RemovedTemps:
         self._paths: dict[int, list[str]] = {}
         self._directories: dict[int, list[str]] = {}
         """By job: where its removed directory outputs were."""
+        self.removing: dict[int, list[Callable[[], None]]] = {}
+        """The jobs whose Temps are being deleted right now, with what to call afterwards."""
+        self.to_remake: dict[int, str] = {}
+        """The jobs that must make their Temps again, each with the reason."""
+        self.reopened: dict[int, bool] = {}
+        """The jobs that are checked again, and whether each has succeeded in this run."""
 
     def among(self, spec: JobSpec, record: Record) -> list[str]:
         """Those of a job's outputs that were removed."""
@@ -30,7 +38,7 @@ class RemovedTemps:
         return [folder + name for name in names if name in removed or name + "/" in removed]
 
     def note(self, job: int, record: Record) -> None:
-        """The job is done, and what its record lists as removed is not there."""
+        """Stand in for the outputs that a done job's record lists as removed."""
         spec, layout = self._graph.jobs[job], self._layout
         folder, removed = layout.temp(spec.name), record.removed or {}
         digests = {f"{folder}/{name}".rstrip("/"): digest for name, digest in removed.items()}
@@ -47,14 +55,14 @@ class RemovedTemps:
         self._digests |= {path: (job, digest or REMOVED) for path, digest in digests.items()}
 
     def withdraw(self, job: int) -> None:
-        """The job waits again, so nothing is known of its outputs."""
+        """Stop standing in for the outputs of a job that was reopened."""
         for path in self._paths.pop(job, ()):
             del self._digests[path]
         for where in self._directories.pop(job, ()):
             self._layout.listings.pop(where, None)
 
     def look(self, path: str) -> Seen | None:
-        """As `Contents.look`."""
+        """`Contents.look`, with recorded digests for removed files."""
         if path not in self._digests:
             return self._contents.look(path)
         spared = self._contents.look(path) if path.endswith("/" + STAMP) else None
@@ -69,8 +77,8 @@ class RemovedTemps:
             if path in self._digests
         }
 
-    def revived_for(self, jobs: Iterable[int]) -> Iterator[tuple[int, str]]:
-        """For a dry run: what would be revived if `jobs` ran, through chains of Temps."""
+    def remade_for(self, jobs: Iterable[int]) -> Iterator[tuple[int, str]]:
+        """For a dry run: the jobs that would remake Temps if `jobs` ran, each with the reason."""
         stack, found = sorted(jobs, reverse=True), set()
         while stack:
             job = stack.pop()

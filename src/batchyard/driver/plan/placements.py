@@ -1,0 +1,111 @@
+"""Gives each job its target and its final options, or the reason why it cannot run there."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from batchyard.core.errors import InvalidInput
+from batchyard.core.options import Options
+from batchyard.core.pool import Demand
+from batchyard.core.spec import COPY, JobSpec
+
+from .destinations import Destination, Destinations
+from .versions import Versions
+
+
+class Placements(dict[Options, tuple[Destination, Demand]]):
+    """For each distinct set of options: where such a job runs, and the room that it takes."""
+
+    def __init__(self, destinations: Destinations, versions: Versions) -> None:
+        self._destinations, self._versions = destinations, versions
+        self._refusals: dict[Options, str] = {}
+        self._defaulted: dict[Options, Options] = {}
+        self.bucket_workdirs: list[str] = []
+
+    def place(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
+        """Place `specs`, and return them with their targets' overrides and defaults applied."""
+        return self._with_defaults(self._with_overrides(specs))
+
+    def clashes(self, specs: Sequence[JobSpec]) -> Iterator[str]:
+        """A fault for each variable whose name a secret or a mount has too."""
+        for destination in self._destinations:
+            for spec in specs if destination.provisioners else ():
+                if provisioner := destination.provisioners.get(spec.options):
+                    yield from provisioner.clashes(spec)
+
+    def refusals(self, specs: Sequence[JobSpec]) -> Iterator[str]:
+        """A fault for each job that its target cannot run."""
+        for spec in specs if self._refusals else ():
+            if spec.options in self._refusals and not spec.expand:
+                yield spec.fault(self._refusals[spec.options])
+
+    def _with_overrides(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
+        tuned: dict[str, Destination] = {}
+        for on in {spec.options.on for spec in specs}:
+            with contextlib.suppress(InvalidInput):  # `_place` reports it.
+                if (destination := self._destinations.named(on)).overrides:
+                    tuned[on] = destination
+        if not tuned:
+            return specs
+        return [
+            structs.replace(
+                spec, options=tuned[spec.options.on].overridden(spec.name, spec.options)
+            )
+            if spec.options.on in tuned and not spec.expand
+            else spec
+            for spec in specs
+        ]
+
+    def _with_defaults(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
+        defaulted, changes = self._defaulted, False
+        for written in {spec.options for spec in specs}:
+            if written not in defaulted:
+                defaulted[written] = self._place(written)
+            changes |= defaulted[written] != written
+        if any(destination.backend.abilities.images for destination in self._destinations):
+            return list(map(self._with_copies_here, specs))
+        if not changes:
+            return specs
+        return [structs.replace(spec, options=defaulted[spec.options]) for spec in specs]
+
+    def _with_copies_here(self, spec: JobSpec) -> JobSpec:
+        """Apply the defaults, but run a `save` locally: a copy is not worth a cloud machine."""
+        options = spec.options
+        if spec.script is COPY:
+            options = structs.replace(options, on="local")
+            if options not in self._defaulted:
+                self._defaulted[options] = self._place(options)
+        return structs.replace(spec, options=self._defaulted[options])
+
+    def _place(self, written: Options) -> Options:
+        try:
+            destination = self._destinations.named(written.on)
+        except InvalidInput as error:
+            if not written.on:
+                raise
+            self._refusals[written] = "; ".join(error.faults)
+            return written
+        options = written.over(destination.defaults)
+        demand = Demand(options.cpu, options.memory_bytes, options.gpus, options.limit)
+        destination.needs_gpus |= bool(options.gpus)
+        self[options] = (destination, demand)
+        try:
+            settings = destination.settings_for(options)
+            workdir = destination.bucket_workdir(options)
+            if workdir and workdir not in self.bucket_workdirs:
+                self.bucket_workdirs.append(workdir)
+        except ValueError as error:
+            self._refusals[options] = f"settings: {error}"
+            return options
+        try:
+            self[options] = (destination, destination.grant(options, settings))
+            tries = map(options.for_retry, range(options.steps + 1))
+            refusals = (destination.backend.refusal(each, settings) for each in tries)
+            refusal = next(filter(None, refusals), None) or destination.capacity.refusal(demand)
+            refusal = refusal or self._versions.refusal(options, destination.backend.abilities)
+        except ValueError as error:
+            refusal = str(error)
+        if refusal:
+            self._refusals[options] = f'on target "{destination.target.name}", {refusal}'
+        return options
