@@ -1,7 +1,5 @@
 import os
-import re
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -38,18 +36,6 @@ for name in list(os.environ):
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="also run those in thorough.txt")
-
-
-def pytest_collection_modifyitems(config, items):
-    lines = Path(__file__).with_name("thorough.txt").read_text().splitlines()
-    repeats = re.compile("|".join(line for line in lines if line and line[0] != "#"))
-    if not config.getoption("--thorough"):
-        config.hook.pytest_deselected(items=[i for i in items if repeats.search(i.nodeid)])
-        items[:] = [item for item in items if not repeats.search(item.nodeid)]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -61,6 +61,7 @@ class Project:
         self._started = []
         self.equipped = {}
         """The options of a job that needs Python or bash, where the target's image has neither."""
+        self.cloud_workers = False
         self.bucket = None
         """For the inputs and outputs of a target that cannot read S3."""
 

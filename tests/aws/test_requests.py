@@ -84,6 +84,10 @@ def test_a_dry_run_shows_the_reviewed_requests_without_credentials(project, case
     assert json.loads(text) == json.loads((REVIEWED / f"{case}.json").read_text())
 
 
+def test_our_fargate_sizes_are_those_of_the_services_model():
+    assert set(sizes._FARGATE_SIZES) == rules.fargate_sizes()
+
+
 @pytest.mark.parametrize("has_stager", [False, True])
 def test_fargate_gets_a_size_that_it_has_and_that_is_enough(has_stager):
     for cpu in (1, 250, 251, 1000, 3000, 8000, 17_000):

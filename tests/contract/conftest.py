@@ -20,7 +20,9 @@ BACKENDS = [
         "slurm_workers_target", id="slurm-workers", marks=pytest.mark.xdist_group("slurm")
     ),
     pytest.param("aws_target", id="aws", marks=pytest.mark.xdist_group("aws")),
+    pytest.param("aws_workers_target", id="aws-workers", marks=pytest.mark.xdist_group("aws")),
     pytest.param("gcp_target", id="gcp", marks=pytest.mark.xdist_group("gcp")),
+    pytest.param("gcp_workers_target", id="gcp-workers", marks=pytest.mark.xdist_group("gcp")),
 ]
 
 
@@ -57,6 +59,19 @@ def gcp_target(gcp, project):
     """Scripts run on the VM, and functions in the stock image."""
     project.bucket = gcp.bucket
     return gcp.target()
+
+
+@pytest.fixture
+def aws_workers_target(aws, sqs, project):
+    """A worker runs in its jobs' image, which therefore has Python."""
+    project.cloud_workers = True
+    return aws.target(image=DEFAULT_IMAGE, workers=2)
+
+
+@pytest.fixture
+def gcp_workers_target(gcp, pubsub, project):
+    project.bucket, project.cloud_workers = gcp.bucket, True
+    return gcp.target(workers=2)
 
 
 def _apart(slurm):

@@ -29,7 +29,8 @@ def test_a_run_is_reported_and_cleaned_and_a_temp_is_made_again_only_when_needed
     html = site.cli("report", "-o", "-").stdout
     attempts = json.loads(re.search('id="data">(.*?)</script>', html)[1])["attempts"]
     assert len(attempts["job"]) == 3 and None not in attempts["queued"] + attempts["ran"]
-    if "google-batch" in "".join(map(Path.read_text, site.folder.glob("*.toml"))):
+    settings = "".join(map(Path.read_text, site.folder.glob("*.toml")))
+    if "google-batch" in settings and not site.cloud_workers:
         # A script on the machine itself is not measured. Its supervisor's figures are not its own.
         assert attempts["peak"].count(None) == attempts["cpu"].count(None) == 2
     assert "The longest chain" in html and "Would have fitted" in html

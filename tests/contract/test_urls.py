@@ -23,4 +23,6 @@ def test_a_shared_object_is_moved_once_and_the_jobs_are_then_reused(site, s3):
     assert bucket.contents("out/") == {"out/0": "text\n", "out/1": "text\n"}
     assert not ran(build().run())
     machines = 2 if site.equipped or site.bucket else 1  # On a cloud, each job has its own.
-    assert bucket.relay.count("download", "shared") == machines
+    # A worker may take both jobs, or leave one to the other worker.
+    expected = (1, 2) if site.cloud_workers else (machines,)
+    assert bucket.relay.count("download", "shared") in expected

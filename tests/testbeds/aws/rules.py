@@ -2,17 +2,10 @@
 
 import json
 import re
+from functools import cache
 
-_FARGATE_GIB = {
-    0.25: [0.5, 1, 2],
-    0.5: range(1, 5),
-    1: range(2, 9),
-    2: range(4, 17),
-    4: range(8, 31),
-    8: range(16, 61, 4),
-    16: range(32, 121, 8),
-    32: [60, 120, 244],
-}
+import botocore.session
+
 _ROLE = r"arn:aws[\w-]*:iam::\d{12}:role/.+"
 
 
@@ -90,8 +83,27 @@ def _check_container(container, task, fargate):
     require(not (fargate and container.get("privileged")), "privileged must be false for Fargate")
 
 
+def _documentation(shape, member):
+    model = botocore.session.get_session().get_service_model("batch")
+    return re.sub(r"<[^>]+>", " ", model.shape_for(shape).members[member].documentation)
+
+
+@cache
+def fargate_sizes():
+    """Each pair of vCPUs and MiB, from the table in the service's own model."""
+    row = r"value = ([\d.]+)\s+MEMORY\s+= ([\d, or]+)"
+    rows = re.findall(row, _documentation("ResourceRequirement", "value"))
+    return {(float(cpus), int(size)) for cpus, sizes in rows for size in re.findall(r"\d+", sizes)}
+
+
+@cache
+def _fargate_disks():
+    least, most = re.findall(r"(\d+)\s+GiB", _documentation("EphemeralStorage", "sizeInGiB"))
+    return range(int(least), int(most) + 1)
+
+
 def is_fargate_size(vcpus, mebibytes):
-    return mebibytes / 1024 in _FARGATE_GIB.get(vcpus, ())
+    return (vcpus, mebibytes) in fargate_sizes()
 
 
 def _check_fargate(task):
@@ -103,7 +115,7 @@ def _check_fargate(task):
     require("executionRoleArn" in task, "executionRoleArn cannot be empty for Fargate")
     require(not total(task, "GPU"), "GPU is not applicable for Fargate")
     disk = task.get("ephemeralStorage", {}).get("sizeInGiB", 21)
-    require(21 <= disk <= 200, "Ephemeral storage must be 21 to 200 GiB")
+    require(disk in _fargate_disks(), "Ephemeral storage must be 21 to 200 GiB")
     for volume in task.get("volumes", ()):
         require(not volume.get("host"), "sourcePath is not applicable for Fargate")
 
