@@ -158,10 +158,10 @@ PAIR_OF_HOGS = f"""mkfifo over
 """Two processes that hold 150 MiB each at the same time."""
 
 
-def peak_mebibytes(script, **options):
+def peak_mebibytes(work, *arguments, **options):
     """Runs a job, and returns the peak that the journal has of it."""
     batch = Batch("peak")
-    batch.shell(script, **options)
+    (batch.python if callable(work) else batch.shell)(work, *arguments, **options)
     batch.run()
     with contextlib.closing(sqlite3.connect(batch._layout.journal)) as journal:
         [(ending,)] = journal.execute("SELECT ending FROM attempts ORDER BY id DESC LIMIT 1")

@@ -178,12 +178,13 @@ CHOOSING_FAULTS = {
     "each: {sheet: samples.csv, join: clash.csv, by: sample}, uses: status": (
         'have other values in column "status"'
     ),
-    "inputs: {i: {from: off.o}}": 'no job of "off", which is switched off; add optional: true',
+    "inputs: {i: {from: off.o}}": 'no job of "off", which has none; add optional: true',
     "inputs: {i: {path: x, optional: perhaps}}": 'must be true or false or "empty"',
     "each: {sheet: {from: on.d}}": "a sheet must be an output that is one file",
     "each: samples.csv, outputs: {o: '{sample}.csv', s: '{use}.tsv'}": 'column "use" is empty',
     "each: other.csv, outputs: {o: other.csv}": 'it writes "other.csv", the sheet of "a"',
     "resources: {mem_mb: 1}": "write cpu, memory, time, disk and gpus as keys",
+    "where: {a: b}": "on a job it is called when",
     "container: x": 'did you mean "image"?',
     "shell: 'sort {input} > {output}'": "write the script under run",
 }
@@ -258,6 +259,22 @@ def test_each_sample_may_make_its_own_sheet_and_an_empty_one_stops_no_other(proj
             run: cat /dev/null "${parts[@]}" > $o"""
     assert [job.name for job in run(text, check=False).failed] == ["gather/n1"]
     assert (project.read("out/t1"), project.read("out/t2")) == ("t11\nt12\n", "t22\n")
+
+
+@pytest.mark.parametrize("maker", ["run: touch $o", "run: echo n > $o", "when: no, run: ls"])
+def test_a_sheet_that_is_empty_or_not_made_gives_no_jobs(project, run, maker):
+    text = f"""
+        jobs:
+          list: {{outputs: {{o: n.csv}}, {maker}}}
+          call:
+            each: {{sheet: {{from: list.o, optional: true}}}}
+            outputs: {{o: {{temp: o}}}}
+            run: echo $n > $o
+          gather:
+            inputs: {{parts: {{all: call.o, optional: true}}}}
+            run: echo ${{#parts[@]}} >> $LEDGER"""
+    run(text)
+    assert project.ledger() == ["0"]
 
 
 EMPTY = """
@@ -362,7 +379,21 @@ def test_a_wrong_param_is_refused_where_it_was_given(project, refusal, given, ca
 
 def test_a_param_must_be_declared_rightly_and_be_among_its_choices(refusal):
     assert 'must be one of "fast", "slow", not "fats"' in refusal(PARAMS, "caller=fats")
+    braced = PARAMS.replace("$line", "{filter.min_qual}")
+    assert 'write params: {min_qual: "{filter.min_qual}"}' in refusal(braced, "caller=fast")
     assert "nested values go under default" in refusal("params: {f: {q: 1}}\njobs: {a: {run: ls}}")
+
+
+def test_a_function_gets_nested_params_as_a_dict_and_knows_its_try(project, run):
+    function = (
+        "import os\ndef f(cut):\n    assert os.environ['BATCHYARD_TRY'] == '2'\n    return cut"
+    )
+    project.write("nested_params.py", function)
+    text = """
+        params: {cut: {default: {low: 1, sides: [l, r]}}}
+        jobs: {a: {python: "nested_params:f", time: [1m, 2m]}}"""
+    (job,) = run(text, "cut.low=2").jobs
+    assert job.result() == {"low": "2", "sides": ["l", "r"]}
 
 
 def test_help_lists_a_files_params(project):
@@ -483,6 +514,12 @@ def test_a_fault_names_the_file_that_has_it(project, run, modules, file, old, ne
     project.edit(file, old, new)
     with pytest.raises(InvalidInput, match=re.escape(cause)):
         run(dry_run=True)
+
+
+def test_a_modules_image_file_starts_at_its_folder(project, write):
+    write("steps/m.yaml", "defaults: {image: envs/a.sif}\njobs: {a: {run: ls}}")
+    write("b.yaml", "include: {m: steps/m.yaml}")
+    assert load_batch("b.yaml")._drafter.specs[0].options.image == "steps/envs/a.sif"
 
 
 def test_the_limits_hold_across_included_files(project, refusal):

@@ -287,6 +287,8 @@ def test_a_file_without_a_header_keeps_every_row(read, contents, capsys):
 def test_the_names_must_fit_a_file_without_a_header(read, capsys):
     assert read("c\t0\t9\n", columns=["x", "y"], header=False) == [{"x": "c", "y": "0"}]
     assert "column 3 has values but no name" in capsys.readouterr().err
+    read("Title,\na,1\nb,2\n", columns=["x", "y"], header=False)
+    assert "row 1: it looks like a title" in capsys.readouterr().err
     for contents, columns, cause in [
         ("a,1\n", None, "without a header it needs columns"),
         ("a,1\n", ["x", "x"], "a name is repeated"),
@@ -319,6 +321,11 @@ def test_quotes_that_enclose_no_cell_of_a_tsv_are_text(read):
     rows = read('s\tnote\na\t"\nb\t"\nc\t"x\nd\ty"\ne\t"q"\n')
     assert [row["note"] for row in rows] == ['"', '"', '"x', 'y"', "q"]
     assert read('s\tnote\na\t"x\ny"\n') == [{"s": "a", "note": "x\ny"}]
+
+
+def test_a_csv_cell_may_start_with_a_quoted_word(read):
+    rows = read('s,note\n"a","big" tube\nb,"x, y"\n')
+    assert rows == [{"s": "a", "note": '"big" tube'}, {"s": "b", "note": "x, y"}]
 
 
 def test_a_small_workbook_cannot_stand_for_too_many_cells(read, monkeypatch):

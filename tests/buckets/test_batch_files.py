@@ -106,3 +106,14 @@ def test_wrong_settings_for_a_bucket_are_refused(project, monkeypatch, text, mes
     with pytest.raises(InvalidInput) as caught:
         batch.run()
     assert message in str(caught.value)
+
+
+@with_servers
+def test_a_mistyped_url_in_an_optional_input_is_warned_of(project, bucket):
+    bucket.put("a.fq", "a")
+    project.write("s.csv", f"s,fq\na,{bucket / 'a.fq'}\nb,{bucket / 'b.fq'}\n")
+    inputs = "{i: {path: '{fq}', optional: true}}"
+    project.write("b.yaml", f"jobs: {{j: {{each: s.csv, inputs: {inputs}, run: ls}}}}")
+    told = project.cli("run", "b.yaml", "-n").stderr
+    assert f'row 3: "{bucket / "b.fq"}" does not exist' in told
+    assert told.count("warning") == 1

@@ -306,3 +306,29 @@ def test_a_log_is_published_whatever_the_outcome_and_reruns_nothing(site):
     assert logs == ["out\nerr\n", "try 2\n", "", "mine"]
     assert run("moved") == {"bad"}
     assert site.read("moved/good") == "out\nerr\n"
+
+
+def test_a_module_brings_its_scripts_to_the_rows_of_a_sheet_that_a_job_makes(site):
+    site.write("steps/scripts/double.sh", "echo $(($1 * 2))")
+    site.write(
+        "steps/m.yaml",
+        """
+        inputs: [numbers]
+        jobs:
+          double:
+            each: {sheet: {input: numbers}}
+            files: [scripts/]
+            outputs: {o: "out/{n}"}
+            run: sh scripts/double.sh "$n" > "$o"
+        """,
+    )
+    site.write(
+        "b.yaml",
+        """
+        include: {m: {file: steps/m.yaml, inputs: {numbers: {from: list.o}}}}
+        jobs: {list: {outputs: {o: {temp: n.csv}}, run: (echo n; echo 21) > "$o"}}
+        """,
+    )
+    site.cli("run", "b.yaml")
+    assert site.read("out/21") == "42\n"
+    assert set(site.states("run", "b.yaml").values()) == {"reused"}

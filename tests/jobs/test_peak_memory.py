@@ -1,5 +1,6 @@
 """A job's peak memory is that of all of its processes together."""
 
+import subprocess
 import sys
 
 import pytest
@@ -26,3 +27,10 @@ def test_the_processes_of_a_pipe_count_together(project):
 
 def test_memory_that_forked_processes_share_counts_once(project):
     assert 150 < peak_mebibytes(FORKS, shell=sys.executable) < 250
+
+
+def test_a_function_counts_with_the_programs_that_it_starts(project):
+    def work(script):
+        subprocess.run(["bash", "-c", script], check=True)
+
+    assert 300 < peak_mebibytes(work, PAIR_OF_HOGS) < 450

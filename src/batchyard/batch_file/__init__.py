@@ -23,7 +23,7 @@ from batchyard.batch_file.params import (
 from batchyard.batch_file.planner import Planner
 from batchyard.readers.batch_file import read_batch_file
 from batchyard.readers.nodes import Faults, Sizes
-from batchyard.readers.text import listed
+from batchyard.readers.text import listed, warn
 
 
 def load_batch(path: str, flags: Sequence[str] = (), params_files: Sequence[str] = ()) -> Batch:
@@ -46,6 +46,8 @@ def plan_file(path: str, flags: Sequence[str], params_files: Sequence[str]) -> P
         tree = read_yaml(params_file, place)
         if not isinstance(tree.value, dict | None):
             raise place.fatal(tree.line, "not a params file, which has lines such as NAME: VALUE")
+        if not tree.value:
+            warn(f"{params_file} is empty, so it sets no param")
         given.update(settings_in(tree.value or {}, place, declared))
     given.update(settings_of_flags(flags, faults, declared))
     params = resolve_params(declared, given, faults, "give -p NAME=VALUE")

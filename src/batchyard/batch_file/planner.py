@@ -10,7 +10,7 @@ from typing import NamedTuple
 from batchyard.api.batch import Batch
 from batchyard.api.job import Output
 from batchyard.batch_file.each.conditions import is_switched_off
-from batchyard.batch_file.each.sheets import Sheets, location
+from batchyard.batch_file.each.sheets import NoColumns, Sheets, location
 from batchyard.batch_file.each.sources import MOST_JOBS, Sources
 from batchyard.batch_file.entry.links import Made, Row
 from batchyard.batch_file.entry.naming import default_names
@@ -58,12 +58,15 @@ class Planner:
         """For each entry, what its placeholders wait for."""
         self._foreseen = self._jobs = self._listed = self._filled = 0
         for name in order.names:
-            member = top.members[name]
+            self.pending[name] = member = top.members[name]
             if is_switched_off(member):
-                self.made[name] = Made(member, Resolver.of(member).scope, is_off=True)
-                self._added.add(name)
-            else:
-                self.pending[name] = member
+                self._leave_out(member)
+
+    def _leave_out(self, member: Member, is_late: bool = False) -> None:
+        made = self.made[member.name] = Made(member, Resolver.of(member).scope, is_off=True)
+        made.is_late = is_late
+        self._added.add(member.name)
+        del self.pending[member.name]
 
     def advance(self, finished: frozenset[_Awaited] = frozenset()) -> None:
         """Add what can be added, and a placeholder for each entry that has to wait."""
@@ -81,7 +84,7 @@ class Planner:
             if entry:
                 producers &= self.order.needs[name]
             if name not in self.pending or not producers <= waiting.keys():
-                self.pending.pop(name, None)  # It or its producer was refused, which is reported.
+                self.pending.pop(name, None)  # It is left out, or a fault has been reported.
             elif awaited := self._awaited(member).union(*(waiting[other] for other in producers)):
                 waiting[name] = awaited
                 if not (entry and entry.reads_its_splits and strict.isdisjoint(producers)):
@@ -180,7 +183,12 @@ class Planner:
             del self.pending[name]
         if not makers <= self._added or name not in self.pending or self._awaited(member):
             return
-        sources = self._sources.of(member)
+        is_late = bool(self._sheet_makers(name))
+        try:
+            sources = self._sources.of(member)
+        except NoColumns:
+            self._leave_out(member, is_late)
+            return
         if sources is None or member.entry.damaged:
             _check_fixed_options(member)
             del self.pending[name]
@@ -194,7 +202,7 @@ class Planner:
             )
         resolver = Resolver.of(member, sources)
         made = Made(member, resolver.scope)
-        made.is_late = any(source.split for source in sources) or bool(self._sheet_makers(name))
+        made.is_late = is_late or any(source.split for source in sources)
         entry = Prepared(made, resolver, self.made)
         self.made[name] = made
         if resolver.failures or name in order.dangling:

@@ -9,13 +9,13 @@ import click
 
 from batchyard.api import session
 from batchyard.api.batch import Batch
-from batchyard.core.errors import InvalidInput, explained
+from batchyard.core.errors import InvalidInput
 from batchyard.core.graph import Graph
 from batchyard.storage.paths import Locator
 from batchyard.ui.graph import FORMATS, Groups
 
 from .launch import carry_out
-from .output import put
+from .output import save
 from .run import kind_of, params_flags, work_of
 
 _ENDINGS = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".mmd": "mermaid", ".mermaid": "mermaid"}
@@ -61,14 +61,7 @@ def graph(
     if not groups.counts:
         raise InvalidInput(f"{file} has no jobs to draw")
     text = FORMATS[form or _ENDINGS.get(ending, "svg")](groups).encode()
-    if output == "-":
-        put(text)
-        return
-    try:
-        with open(output, "wb") as stream:
-            stream.write(text)
-    except OSError as error:
-        raise InvalidInput(f"cannot write the graph to {explained(error)}") from None
+    save(text, output, "the graph")
 
 
 def _parents(batch: Batch) -> list[tuple[int, ...]]:

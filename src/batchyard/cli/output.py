@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import click
 import msgspec
 
-from batchyard.core.errors import BatchyardError, explained
+from batchyard.core.errors import BatchyardError, InvalidInput, explained
 from batchyard.core.text import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
@@ -33,6 +33,18 @@ def put(data: str | bytes) -> None:
         # Or Python would try the rest again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise BatchyardError(f"cannot write to standard output: {explained(error)}") from None
+
+
+def save(data: bytes, path: str, what: str) -> None:
+    """To a file, or with `-` to standard output."""
+    if path == "-":
+        put(data)
+        return
+    try:
+        with open(path, "wb") as file:
+            file.write(data)
+    except OSError as error:
+        raise InvalidInput(f"cannot write {what} to {explained(error)}") from None
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -5,12 +5,11 @@ import sys
 import click
 
 from batchyard.api.running import without_collection
-from batchyard.core.errors import InvalidInput, explained
 from batchyard.core.text import printable
 from batchyard.ui.report import page
 
 from .batches import batch_option, find_batches
-from .output import put
+from .output import save
 
 
 @click.command()
@@ -24,12 +23,6 @@ def report(output: str, batch: str | None) -> None:
     layout, run = find_batches(batch)[-1]
     with without_collection():
         html = page(layout).encode()
-    if output == "-":
-        put(html)
-        return
-    try:
-        with open(output, "wb") as file:
-            file.write(html)
-    except OSError as error:
-        raise InvalidInput(f"cannot write the report to {explained(error)}") from None
-    print(printable(f'{run.batch}: wrote "{output}"'), file=sys.stderr)
+    save(html, output, "the report")
+    if output != "-":
+        print(printable(f'{run.batch}: wrote "{output}"'), file=sys.stderr)

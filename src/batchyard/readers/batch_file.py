@@ -134,6 +134,7 @@ class Entry(WithOptions):
         "resources": "write cpu, memory, time, disk and gpus as keys of the job, as in memory: 8GiB",
         "conda": "activate the environment under setup, or name a container under image",
         "envmodules": "load them under setup, as in setup: module load samtools",
+        "where": "on a job it is called when; where belongs inside {sheet: ...}",
         "publishDir": "an output is published at its path, unless it is written {temp: NAME}",
         "errorStrategy": "use retries, retry_on and allow_failure",
         "benchmark": "every job is measured; `batchyard report` shows the figures",

@@ -52,10 +52,11 @@ def decode(data: bytes, label: str) -> str:
             "save it as UTF-8 text"
         )
     text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-    if encoding == "cp1252" and (odd := re.search(r"\w{0,20}[^\0-\x7f][^\s,;]{0,20}", text)):
+    if encoding == "cp1252" and (odd := re.search(r"[^\0-\x7f][^\s,;]{0,20}", text)):
         line = text.count("\n", 0, odd.start()) + 1
+        word = re.split(r"\W", text[max(odd.start() - 20, 0) : odd.start()])[-1] + odd[0]
         warn(
-            f"{label} is read as Windows-1252, so line {line} has {quoted(odd[0])}; "
+            f"{label} is read as Windows-1252, so line {line} has {quoted(word)}; "
             "if that is wrong, save it as UTF-8"
         )
     if text.startswith("```") and text.rstrip().endswith("\n```"):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from batchyard.core.errors import InvalidInput
 from batchyard.readers import batch_file as written
-from batchyard.readers.sheets.sheet import Sheet, check_size, find_column
+from batchyard.readers.sheets.sheet import Sheet, check_size, loose
 from batchyard.readers.text import listed, quoted, warn
 from batchyard.readers.typed import Text
 
@@ -26,10 +26,12 @@ class Table(NamedTuple):
 def join(table: Table, other: Table, by: written.Names | dict[str, Text] | None) -> Table:
     """The rows stay in their order. Raises InvalidInput for those with no partner, or two."""
     left, right = table.sheet, other.sheet
+    places = {loose(column): at for at, column in enumerate(left.columns)}
+    exact = {column: at for at, column in enumerate(left.columns)}
     common = {
-        at: left.columns.index(found)
+        at: exact.get(column, places[loose(column)])
         for at, column in enumerate(right.columns)
-        if (found := find_column(column, left.columns))
+        if loose(column) in places
     }
     pairs = common
     if by is not None:

@@ -21,6 +21,10 @@ from batchyard.readers.typed import Text
 from batchyard.runtime.protocol import is_url
 
 
+class NoColumns(Exception):
+    """The jobs that were to make a sheet gave neither rows nor a header, which is allowed."""
+
+
 def sheets_in(source: written.Source) -> list[written.SheetFile]:
     """A source's own sheet, and then those that are joined to it."""
     if not isinstance(source, written.EachRow):
@@ -66,6 +70,8 @@ class Sheets:
         if source.by is not None and not others:
             raise InvalidInput("by names the columns of a join, but there is no join")
         whole, owners = _stacked(parts)
+        if not (whole.columns or whole.rows):
+            raise NoColumns
         table = Table.of(whole, identity)
         for other in others:
             table = join(table, other, source.by)
@@ -116,10 +122,13 @@ class Sheets:
         references = list(map(module.reference, as_list(item.source)))
         reference = next(filter(self._made, references), references[0])
         if not (paths := self._made(reference)):
+            if item.optional:
+                raise NoColumns
             raise InvalidInput(
-                f"{quoted(reference.job)} has no job to make the sheet; give this one the same when"
+                f"{quoted(reference.job)} has no job to make the sheet; "
+                "add optional: true, or give this one the same when"
             )
-        request = Request("", self._expected(reference), columns, file.header)
+        request = Request("", self._expected(reference), columns, file.header, may_be_empty=True)
         parts = {
             path: self._load(where, request._replace(label=shown(path)), module.root)
             for path, where in paths.items()
@@ -129,7 +138,9 @@ class Sheets:
         return reference[:2], parts, Split(reference, item.by, item.optional)
 
     def _load(self, path: str, request: Request, root: str) -> Sheet:
-        if (key := (path, request.columns, request.header)) not in self._sheets:
+        if (
+            key := (path, request.columns, request.header, request.may_be_empty)
+        ) not in self._sheets:
             try:
                 self._sheets[key] = load_sheet(path, request, root)
             except InvalidInput as error:
@@ -158,7 +169,9 @@ class Sheets:
 
 def _stacked(parts: dict[str, Sheet]) -> tuple[Sheet, list[str]]:
     """The rows of several sheets as one, and the path that each row comes from."""
-    sheets = [sheet for sheet in parts.values() if sheet.rows] or list(parts.values())
+    sheets = [sheet for sheet in parts.values() if sheet.rows] or [
+        max(parts.values(), key=lambda sheet: len(sheet.columns))
+    ]
     first, size = sheets[0], sum(len(sheet.rows) for sheet in sheets)
     check_size(size, size * len(first.columns), first.label)
     owners = [path for path, sheet in parts.items() for _ in sheet.rows]

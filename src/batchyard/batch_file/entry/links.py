@@ -30,9 +30,9 @@ class Made:
     def __init__(self, member: Member, scope: Scope, is_off: bool = False) -> None:
         self.name, self.member, self.scope = member.name, member, scope
         self.is_off = is_off
-        """Whether params have switched it off, so that not even its variables are known."""
+        """Whether it has no jobs and no known variables, as when params have switched it off."""
         has_where = any(getattr(source, "where", {}) != {} for source in member.each)
-        self.is_filtered = has_where or any(conditions_of(member))
+        self.is_filtered = is_off or has_where or any(conditions_of(member))
         self.is_late = False
         """Whether what other jobs made has decided its rows."""
         self.naming: list[int] = []

@@ -181,7 +181,15 @@ class Prepared:
     def _refuse_braces(self, script: Text, known: set[str]) -> None:
         """Every job would get the same literal text, and might well succeed."""
         for name in scripts.braced_names(script):
-            if name in known:
+            head, dot, _ = name.partition(".")
+            if dot and name in known and isinstance(self.scope.params.get(head), dict):
+                short = name.rpartition(".")[2]
+                self.resolver.fault(
+                    script.line,
+                    f"{{{name}}} is not filled in in a script, where values are variables: "
+                    f'write params: {{{short}: "{{{name}}}"}} in the job, and "${short}" here',
+                )
+            elif not dot and name in known:
                 self.resolver.fault(
                     script.line,
                     f"{{{name}}} is not filled in in a script, where values are variables: "

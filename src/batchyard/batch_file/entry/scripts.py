@@ -13,7 +13,7 @@ _LOOKED_UP = re.compile(rf"(?i:environ(?:\.get)?|getenv|\$ENV)[\[({{]\\?[\"']?({
 
 _PIECE = re.compile(r"""\\.|(?<!\S)\#[^\n]*|'[^']*'|"((?:\\.|[^"\\])*+)"|\$\{?\w+\}?""", re.DOTALL)
 _NEEDED = re.compile(r"\\.|\$([a-z]\w*)|\$\{([a-z]\w*)\}", re.ASCII | re.DOTALL)
-_BRACED = re.compile(rf"(?<![${{%@\\])\{{({_NAME})\}}", re.ASCII)
+_BRACED = re.compile(rf"(?<![${{%@\\])\{{({_NAME}(?:\.\w+)*)\}}", re.ASCII)
 _UNFORESEEABLE = re.compile(r"<<|\b(?:source|eval|module|conda)\b|(?:^|[\s;&|(])\.\s|set \+\w*[uo]")
 
 INHERITED = frozenset(

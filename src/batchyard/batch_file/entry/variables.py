@@ -174,7 +174,7 @@ class Variables:
             if optional:
                 return absent
             asked = [link.described(values) for link in links]
-            asked += [f"of {quoted(m.name)}, which is switched off" for m in producers if m.is_off]
+            asked += [f"of {quoted(m.name)}, which has none" for m in producers if m.is_off]
             cause = f"{word} matches no job {', nor '.join(asked)}; "
             if any(made.is_late for made in producers):
                 # What one sample's jobs made must not stop the other samples.

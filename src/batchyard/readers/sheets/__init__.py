@@ -30,6 +30,8 @@ def load_sheet(path: str, request: Request, root: str = "") -> Sheet:
         data = read_url(path, label, MOST_BYTES, root or os.getcwd())
     else:
         data = read_bytes(path, label, MOST_BYTES)
+    if request.may_be_empty and not data.strip():
+        return Sheet(label, tuple(columns), [], [])
     sheet = _parse(data, path, request._replace(part=part, expected=columns or request.expected))
     return sheet.only(list(dict.fromkeys(columns))) if columns else sheet
 

@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 
 from batchyard.core.errors import InvalidInput
@@ -23,6 +24,7 @@ _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _RULE = re.compile(r"(?=.*--|.*:-|.*-:|\|-)[-:|+ ]+")
 """The line below the header of a Markdown table, and those around a database's."""
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_AFTER_QUOTE = re.compile(r'" |[^\s,;|"]"\w')
 _TRACK_LINES = re.compile(r"(?:(?:browser \w|track \w+=|#).*\n)*+")
 """What a BED file may have above its rows."""
 
@@ -125,8 +127,7 @@ def _row_separator(text: str, request: Request) -> str:
 def _lines(text: str, separator: str, label: str) -> Iterator[Line]:
     source = io.StringIO(text)
     padded_quote = re.compile(rf'(?<=[^"]") +(?={re.escape(separator)}|$)')
-    has_loose_quotes = separator in "\t" + _NONE and '"' in text
-    is_grid = has_loose_quotes and _is_grid(text, separator)
+    is_grid = cache(lambda: _is_grid(text, separator))
     first = ""
     """The first line of the row being read."""
 
@@ -142,10 +143,12 @@ def _lines(text: str, separator: str, label: str) -> Iterator[Line]:
                 elif separator == "|" and _RULE.fullmatch(line.rstrip()):
                     line = "\n"
                 elif '"' in line:
-                    if has_loose_quotes:
-                        line = _with_quotes_as_text(line, separator, is_grid)
-                    if '" ' in line and _breaks_at_quote(line, separator):
+                    if separator in "\t" + _NONE:
+                        line = _with_quotes_as_text(line, separator, is_grid())
+                    if _AFTER_QUOTE.search(line) and _breaks_at_quote(line, separator):
                         line = padded_quote.sub("", line)
+                        if all(cell.count('"') % 2 == 0 for cell in line.split(separator)):
+                            line = _with_quotes_as_text(line, separator, is_grid=True)
             yield line
 
     number = 0
@@ -177,7 +180,7 @@ def _is_grid(text: str, separator: str) -> bool:
 
 
 def _with_quotes_as_text(line: str, separator: str, is_grid: bool) -> str:
-    """Most programs write TSV without quoting, so a quote that encloses no cell is part of one."""
+    """For lines that were written without quoting: a quote that encloses no cell is part of one."""
     cells = line.removesuffix("\n").split(separator)
     for at, cell in enumerate(cells):
         bare = cell.strip(" ")

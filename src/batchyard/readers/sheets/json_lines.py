@@ -32,26 +32,30 @@ def read_json_lines(text: str, request: Request) -> Sheet:
     check_size(text.count("\n{"), 0, label)
     places: dict[str, int] = {}
     unusable: dict[str, str] = {}
-    layouts: dict[tuple[str, ...], list[int]] = {}
+    layouts: dict[tuple[str, ...], list[tuple[str, int]]] = {}
     records: list[dict[int, str]] = []
     numbers: list[int] = []
     for number, pairs in _objects(text, label):
         keys = tuple([key for key, _ in pairs])
         if (layout := layouts.get(keys)) is None:
             names, repeated = column_names(keys, f"{label}, row {number}")
-            unusable = repeated | unusable if repeated else unusable
-            layout = layouts[keys] = [places.setdefault(name, len(places)) for name in names]
+            unusable.update(
+                (name, fault) for name, fault in repeated.items() if name not in unusable
+            )
+            layout = layouts[keys] = [
+                (name, places.setdefault(name, len(places))) for name in names
+            ]
             if "" in names and not request.columns:
                 warn(
                     f"{label}: the key {quoted(keys[names.index('')])} is no name, and is left out"
                 )
         record = {}
-        for at, (key, value) in zip(layout, pairs, strict=True):
+        for (name, at), (key, value) in zip(layout, pairs, strict=True):
             try:
                 record[at] = _cell(value)
             except (RecursionError, UnicodeEncodeError):
                 cause = f"{quoted(key)} is nested too deeply, or is not valid Unicode"
-                unusable.setdefault(list(places)[at], f"{label}, row {number}: {cause}")
+                unusable.setdefault(name, f"{label}, row {number}: {cause}")
         if any(record.values()) or len(record) < len(pairs):
             records.append(record)
             numbers.append(number)

@@ -29,6 +29,8 @@ class Request(NamedTuple):
     """If false, `columns` are the names of the file's columns, in their order."""
     part: str | None = None
     """The tab or section that was chosen with `#`."""
+    may_be_empty: bool = False
+    """Whether a file with no text at all is a sheet without rows."""
 
 
 class Line(NamedTuple):
@@ -60,6 +62,8 @@ class Sheet(NamedTuple):
 
     def fault_of(self, name: str) -> str | None:
         """What is wrong with the column that `name` means, if it is an unusable one."""
+        if not self.unusable:
+            return None
         return self.unusable.get(find_column(name, [*self.columns, *self.unusable]) or "")
 
     def places(self, names: Collection[str]) -> list[int]:

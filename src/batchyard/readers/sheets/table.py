@@ -83,6 +83,12 @@ def _given_names(head: Sequence[Line], request: Request) -> list[str]:
         )
     if list(map(loose, rows[0].cells[: len(given)])) == list(map(loose, given)):
         warn(f"{request.label}, row {rows[0].number}: it looks like a header, but is read as a job")
+    if (
+        rows[0].filled == 1
+        and len(rows) > 2
+        and all(line.filled > 1 for line in rows[len(rows) // 2 :])
+    ):
+        warn(f"{request.label}, row {rows[0].number}: it looks like a title, but is read as a job")
     return given + [""] * (widths.most_common(1)[0][0] - len(given))
 
 
