@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def annotations_of(thing: Any) -> Any:
-    """Those that cannot be worked out are turned into text for good, or it could not be pickled."""
+    """The annotations of `thing`. If one is undefined, all become text, so that it pickles."""
     try:
         return thing.__annotations__
     except NameError:

@@ -8,13 +8,13 @@ from .pool import UNLIMITED
 
 _T = TypeVar("_T")
 _QUIET = 0.05
-"""Seconds without a newcomer that end the wait, when no running job can make more ready."""
+"""When no job is running, an array goes out after this many seconds without a new attempt."""
 _LONGEST_HOLD = 30.0
 _CEILING_HOLDS = 30.0
 
 
 def chunks(items: Sequence[str], size: int) -> list[list[str]]:
-    """For a call that takes only so many ids at once."""
+    """`items` in lists of at most `size`, for a call that takes only so many ids."""
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
@@ -23,7 +23,7 @@ class _Line(Generic[_T]):
         self.items: dict[str, _T] = {}
         self.first = self.last = now
         self.is_rest = False
-        """Whether it is what a full array left over."""
+        """Whether these attempts are left over from a full array."""
 
 
 class Gathering(Generic[_T]):

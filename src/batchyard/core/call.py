@@ -5,7 +5,7 @@ from os import PathLike
 from msgspec import Struct
 
 NO_PARTS: dict[str, int] = {}
-"""For arguments that need no telling apart."""
+"""The `parts` of a call whose arguments need no checksums of their own."""
 DOCSTRINGS = "a docstring"
 """The part of the fingerprint of a call whose code reads docstrings."""
 Roots = frozenset[tuple[str, tuple[str, ...]]]
@@ -25,7 +25,7 @@ class Function(Struct, frozen=True):
     label: str
     """Its short name, for default job names and messages."""
     identity: str
-    """Tells it from other callables, and for a named function survives edits of its code."""
+    """A key that tells it from other callables. A named function keeps it when edited."""
     digest: str
     parts: dict[str, str]
     """The digest of each helper and constant behind `digest`, to say which one changed."""
@@ -40,7 +40,7 @@ class Need(Struct, frozen=True, gc=False):
 
     job: int
     listed: bool
-    """Whether it stands only in lists and dicts, which can do without it."""
+    """Whether it appears only in lists and dicts, from which a failed job is left out."""
     behind: tuple[str, ...] = ()
     """Digests of the user's code that the result may lead to, by what `code_in` says of it."""
 
@@ -60,10 +60,10 @@ class Call(Struct, frozen=True, gc=False):
     extra: dict[str, str] | None = None
     """More parts for its fingerprint."""
     roots: Roots = frozenset()
-    """All that it reaches in the user's modules, which is what its result may refer to."""
+    """The names that it reaches in the user's modules. Its result may refer to these."""
     files: tuple[object, ...] = ()
     """The files among the arguments, which are its inputs under `NESTED_FILES`."""
     paths: tuple[PathLike[str], ...] = ()
-    """The plain paths among the arguments, which are not."""
+    """The plain paths among the arguments, which are not inputs."""
     initializer: "Call | None" = None
-    """To be made once in each process, before this one. `shared` has its blobs too."""
+    """A call to make once in each process, before this one. `shared` has its blobs too."""

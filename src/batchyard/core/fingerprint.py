@@ -14,7 +14,7 @@ Fingerprint = dict[str, str]
 
 ABSENT = "absent"
 FIELD = "\t"
-"""Stands between the name of a value and the way to one of its fields."""
+"""In a part's name, the separator between a value and the path to one of its fields."""
 
 
 def digest(value: object) -> str:

@@ -52,7 +52,7 @@ class Settled(Struct, gc=False):
 
 
 class Reopened(Struct, gc=False):
-    """A job that was done waits again, as it or a job above it was revived."""
+    """A job that was done waits again, because it or an ancestor must remake a `Temp`."""
 
     job: int
 

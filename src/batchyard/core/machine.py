@@ -17,8 +17,8 @@ from .pool import Capacity, Demand, Labels, Pool
 from .retries import Budget, doubled
 from .states import DONE, State
 
-_LINED_UP = 0.025
-"""Seconds of work that may be lined up at a target, where a more urgent job cannot pass it."""
+_BACKLOG_SECONDS = 0.025
+"""How much work may wait in a target's own queue, where a more urgent job cannot pass it."""
 
 
 class Phase(Enum):
@@ -29,13 +29,13 @@ class Phase(Enum):
     CHECKING = auto()
     """The driver is finding out whether it must run."""
     READY = auto()
-    """In its pool's line."""
+    """Waiting for room on its target."""
     PAUSED = auto()
     """Waiting out the pause before a retry."""
     SUBMITTED = auto()
     """It has an attempt whose outcome will count."""
     CLEARING = auto()
-    """It has an attempt that was given up. It goes on when that one is gone."""
+    """Waiting for an attempt that was given up to end."""
     PUBLISHING = auto()
     SETTLED = auto()
 
@@ -54,18 +54,22 @@ class Decision(Enum):
 
 
 class Attempt(Struct, gc=False):
+    """A job's open attempt, and the room that it holds."""
+
     key: str
     target: str
     demand: Demand
     devices: tuple[str, ...]
     given_up: bool = False
     status: str | None = None
-    """How it ended. Until then it holds its room."""
+    """How it ended, or None while it holds its room."""
     peak_memory: int = 0
     exit_code: int | None = None
 
 
 class JobNode(Struct, gc=False):
+    """All that the machine knows of one job."""
+
     target: str
     demand: Demand
     priority: float
@@ -76,7 +80,7 @@ class JobNode(Struct, gc=False):
     attempt: Attempt | None = None
     budget: Budget | None = None
     parent_failed: bool = False
-    """A parent did not succeed."""
+    """A parent failed, or was skipped or cancelled."""
     tolerated: bool = False
     """It did not succeed, and `allow_failure`, its own or an ancestor's, makes that all right."""
     then: State | None = None
@@ -114,13 +118,14 @@ class Machine:
         self._children: dict[int, list[int]] = {}
         self._paused: list[tuple[float, int]] = []
         self._rounds: dict[str, int] = {}
-        """By group: how many of its jobs fit in `_LINED_UP`, one after another."""
+        """By group: how many of its jobs fit in `_BACKLOG_SECONDS`, one after another."""
         self._undecided: set[int] = set()
+        """Jobs with an inherited attempt that is neither adopted nor given up yet."""
         self._outdated: set[int] = set()
         self._recalled: set[int] = set()
-        """Jobs that were ready and wait again, but still stand in their pool's line."""
+        """Jobs that were ready and wait again, but are still in their pool's queue."""
         self._overtaken: set[int] = set()
-        """Jobs above which one was revived while they were being published."""
+        """Jobs that were being published when an ancestor was reopened."""
         self._submitted = 0
         self._now = 0.0
         self._out: list[Instruction] = []
@@ -203,8 +208,8 @@ class Machine:
             self._cause = f"attempt {key} ended as {status}"
         attempt.status, attempt.peak_memory, attempt.exit_code = status, peak_memory, exit_code
         self._pools[attempt.target].release(attempt.demand, attempt.devices)
-        may_line_up = status == "ok" and not self._fail_fast
-        rounds = int(_LINED_UP / max(seconds, 1e-4)) if may_line_up else 0
+        may_backlog = status == "ok" and not self._fail_fast
+        rounds = int(_BACKLOG_SECONDS / max(seconds, 1e-4)) if may_backlog else 0
         self._rounds[self._graph.jobs[job].group] = rounds
         if node.phase is Phase.SUBMITTED:
             self._take_outcome(job, node, attempt)
@@ -237,10 +242,10 @@ class Machine:
                 self._conclude(job, node, state)
 
     def remake(self, jobs: Iterable[int]) -> None:
-        """In place of a decision: these done parents must make their removed outputs again.
+        """Reopen these done jobs, because a job that is being checked needs their removed Temps.
 
-        They may make other bytes than before. So all below them waits and is decided again, as if
-        they had been due from the start. An attempt that runs there goes on, and may be adopted.
+        They may make other bytes than before, so all their descendants wait and are checked again.
+        A descendant's running attempt goes on, and may then be adopted.
         """
         stack, self._cause = [], "a removed Temp is needed again"
         for job in jobs:
@@ -264,7 +269,7 @@ class Machine:
         self._halt()
 
     def instructions(self, now: float) -> list[Instruction]:
-        """What to do now. Jobs get room only when nothing else is to do, so the most urgent win."""
+        """The instructions that are due. Room is granted last, so that the most urgent jobs win."""
         self._now = now
         if self._recalled:
             self._withdraw_recalled()
@@ -314,7 +319,7 @@ class Machine:
         self._out.append(Reopened(job))
 
     def _can_wait(self, job: int, node: JobNode) -> bool:
-        """A failure stands, and so do the jobs that a placeholder has given way to."""
+        """Whether a job can be checked again. A failed job and an expanded placeholder cannot."""
         if node.phase is Phase.SETTLED:
             return node.state in DONE and not self._graph.jobs[job].expand
         return node.phase is not Phase.CLEARING or node.then is None or node.then in DONE
@@ -333,7 +338,7 @@ class Machine:
         self._recalled.clear()
 
     def _unblock(self, job: int, node: JobNode) -> State | None:
-        """Its parents have settled. Returns the state to end in, if it is not to be decided."""
+        """Its parents have settled. Returns the state to end in, if it needs no check."""
         if node.parent_failed and not self._graph.jobs[job].options.always_run:
             failed = [p for p in self._graph.parents[job] if self.nodes[p].state not in DONE]
             if not all(self.nodes[parent].tolerated for parent in failed):
@@ -394,7 +399,7 @@ class Machine:
         attempt.given_up = True
 
     def _clear(self, job: int, node: JobNode, then: State | None) -> bool:
-        """Get rid of the job's attempt. False if that takes time; `ended` then goes on."""
+        """Give up the job's attempt. False if it still runs, in which case `ended` continues."""
         if attempt := node.attempt:
             self._give_up(job, attempt)
             if not attempt.status:
@@ -406,6 +411,7 @@ class Machine:
         return True
 
     def _conclude(self, job: int, node: JobNode, then: State | None) -> None:
+        """Once the job has no attempt, settle it in `then`, or queue it if that is None."""
         if not self._clear(job, node, then):
             return
         if then is None and not self._is_halted(job):

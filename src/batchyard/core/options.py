@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .provisions import Mount
 
 PROVISIONS = frozenset({"image", "requirements", "secrets", "mounts"})
-"""The options that take a supervisor to provide."""
+"""The options that a supervisor must provide."""
 _MOST_STEPS = 100
 _MEMORY_PER_CORE = {"lowmem": units.GIB, "standard": 4 * units.GIB, "highmem": 7 * units.GIB}
 
@@ -62,7 +62,7 @@ class Options(Struct, frozen=True, cache_hash=True):
     on: str = ""
     settings: tuple[tuple[str, Any], ...] = ()
     given: frozenset[str] = frozenset()
-    """Those that somebody set, which a default does not replace."""
+    """The names of the options that were set, which a default does not replace."""
 
     @property
     def memory_bytes(self) -> int:

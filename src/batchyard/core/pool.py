@@ -10,7 +10,7 @@ from .units import counted, format_size
 
 UNLIMITED = 1 << 62
 _MOST_TIMES_PASSED = 8
-"""How often smaller jobs may start ahead of a larger one before room is kept for it."""
+"""How often smaller jobs may start ahead of a larger one before room is reserved for it."""
 
 
 class Demand(Struct, frozen=True, gc=False, cache_hash=True):
@@ -31,7 +31,7 @@ class Capacity(Struct, frozen=True):
     gpus: tuple[str, ...] | None = None
     """The devices to share out, or None where the target does that itself."""
     backlog: int = 0
-    """How many short jobs the target can line up behind the running ones, in its own queue."""
+    """How many short jobs the target may hold in its own queue, behind the running ones."""
     most_memory: int = UNLIMITED
     """The ceiling for doubling a job's memory."""
 
@@ -66,7 +66,7 @@ class Labels:
         return all(self.used[label] < self._most[label] for label, _ in demand.labels)
 
 
-class _Line:
+class _Queue:
     """The ready jobs with one demand, the most urgent first."""
 
     def __init__(self, demand: Demand) -> None:
@@ -87,31 +87,31 @@ class Pool:
         self._labels = labels
         self._cpu, self._memory, self._jobs = capacity.cpu, capacity.memory, capacity.jobs
         self._gpus = dict.fromkeys(capacity.gpus or (), 1000)
-        self._lines: dict[Demand, _Line] = {}
+        self._queues: dict[Demand, _Queue] = {}
 
     def learn_gpus(self, gpus: tuple[str, ...] | None) -> None:
-        """GPUs are looked for only when a job first asks for one."""
+        """Add the target's GPUs, which are looked for only when a job first asks for one."""
         self.capacity = structs.replace(self.capacity, gpus=gpus)
         self._gpus = dict.fromkeys(gpus or (), 1000) | self._gpus
 
     def forgo_backlog(self) -> None:
-        """The target's own queue does not know of the room that inherited attempts take."""
+        """Stop using the target's own queue, which does not count inherited attempts' room."""
         self.capacity = structs.replace(self.capacity, backlog=0)
 
     def offer(self, job: int, demand: Demand, priority: float) -> None:
-        line = self._lines.get(demand) or self._lines.setdefault(demand, _Line(demand))
-        heappush(line.heap, (-priority, job))
+        queue = self._queues.get(demand) or self._queues.setdefault(demand, _Queue(demand))
+        heappush(queue.heap, (-priority, job))
 
     def withdraw(self, jobs: Collection[int]) -> None:
-        for line in list(self._lines.values()):
-            line.heap = [entry for entry in line.heap if entry[1] not in jobs]
-            heapify(line.heap)
-            if not line.heap:
-                del self._lines[line.demand]
+        for queue in list(self._queues.values()):
+            queue.heap = [entry for entry in queue.heap if entry[1] not in jobs]
+            heapify(queue.heap)
+            if not queue.heap:
+                del self._queues[queue.demand]
 
     def withdraw_all(self) -> list[int]:
-        jobs = [job for line in self._lines.values() for _, job in line.heap]
-        self._lines.clear()
+        jobs = [job for queue in self._queues.values() for _, job in queue.heap]
+        self._queues.clear()
         return jobs
 
     def hold(self, demand: Demand, devices: tuple[str, ...], sign: int = 1) -> None:
@@ -130,46 +130,46 @@ class Pool:
     def grants(self, rounds: Callable[[int], int]) -> Iterator[tuple[int, tuple[str, ...]]]:
         """Take out each job that may be submitted now, with its GPUs, and hold room for it.
 
-        A job that does not fit keeps what it lacks from those behind it, so that it is not starved.
-        `rounds` says how many like a job may wait at the target behind each one that runs.
+        What a job is waiting for is reserved from the jobs behind it, so that it is not starved.
+        `rounds` says how many of a job's group may wait at the target behind each running one.
         """
-        while self._lines and (choice := self._choose(rounds)):
-            line, devices = choice
-            _, job = heappop(line.heap)
-            self.hold(line.demand, devices)
-            line.passed = 0
-            if not line.heap:
-                del self._lines[line.demand]
-            for other in self._lines.values():
-                if other is not line and _is_larger(other.demand, line.demand):
+        while self._queues and (choice := self._choose(rounds)):
+            queue, devices = choice
+            _, job = heappop(queue.heap)
+            self.hold(queue.demand, devices)
+            queue.passed = 0
+            if not queue.heap:
+                del self._queues[queue.demand]
+            for other in self._queues.values():
+                if other is not queue and _is_larger(other.demand, queue.demand):
                     other.passed += 1
             yield job, devices
 
-    def _choose(self, rounds: Callable[[int], int]) -> tuple[_Line, tuple[str, ...]] | None:
-        lines = list(self._lines.values())
-        if len(lines) > 1:
-            lines.sort(key=_Line.rank)
+    def _choose(self, rounds: Callable[[int], int]) -> tuple[_Queue, tuple[str, ...]] | None:
+        queues = list(self._queues.values())
+        if len(queues) > 1:
+            queues.sort(key=_Queue.rank)
         capacity = self.capacity
         memory_kept = gpus_kept = False
-        for line in lines:
-            demand = line.demand
+        for queue in queues:
+            demand = queue.demand
             if demand.labels and not self._labels.allow(demand):
                 continue
             if (memory_kept and demand.memory) or (gpus_kept and demand.gpus):
                 continue
             devices = self._devices(demand.gpus) if demand.gpus else ()
-            lined_up = 0
+            backlog = 0
             if capacity.backlog and not demand.gpus:
                 at_once = min(capacity.jobs, capacity.cpu // demand.cpu)
-                lined_up = min(capacity.backlog, at_once * rounds(line.heap[0][1]))
+                backlog = min(capacity.backlog, at_once * rounds(queue.heap[0][1]))
             if devices is None:
                 gpus_kept = True
-            elif demand.memory and demand.memory > self._memory + lined_up * demand.memory:
+            elif demand.memory and demand.memory > self._memory + backlog * demand.memory:
                 memory_kept = True
-            elif demand.cpu > self._cpu + lined_up * demand.cpu or self._jobs + lined_up < 1:
+            elif demand.cpu > self._cpu + backlog * demand.cpu or self._jobs + backlog < 1:
                 return None
             else:
-                return line, devices
+                return queue, devices
         return None
 
     def _devices(self, gpus: int) -> tuple[str, ...] | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from .graph import Graph
 
 _TINY = 0.1
-"""Seconds. Starting such a job takes a noticeable share of its time."""
+"""A job of fewer seconds is tiny: starting it takes a noticeable share of its time."""
 
 
 def priorities(
@@ -13,8 +13,8 @@ def priorities(
 ) -> dict[int, float]:
     """For each of `jobs` (parents first), the length of the longest path that starts with it.
 
-    Tiny jobs that are left to the end come all at once, and wait for cores to start them. So they
-    go ahead of the paths that have time to spare: those shorter than a slot's share of the rest.
+    Tiny jobs are raised above the paths that have time to spare, which are those shorter than one
+    slot's share of the work. Left to the end, they would all wait for cores at once.
     """
     longest = dict.fromkeys(jobs, 0.0)
     for job in reversed(jobs):

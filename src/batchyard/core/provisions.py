@@ -32,7 +32,7 @@ def is_image_path(text: str) -> bool:
 
 
 def parse_image(text: str) -> str:
-    """An empty one takes a job out of the image that its batch or its target gives."""
+    """An image's name or path. An empty one overrides the batch's or the target's image."""
     if not text:
         return text
     is_path = is_image_path(text)
@@ -99,7 +99,7 @@ def is_secret_file(name: str) -> bool:
 
 
 def parse_secrets(value: object) -> tuple[tuple[str, str], ...]:
-    """No message quotes a reference that it refuses, which may be the secret itself."""
+    """Names with their references. No error quotes a reference: it may be the secret itself."""
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         raise ValueError('must be a dict of names and references, such as {"TOKEN": "env:TOKEN"}')
     for name, reference in value.items():

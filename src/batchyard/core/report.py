@@ -16,14 +16,16 @@ UNPUBLISHED = "the next run publishes its outputs"
 
 
 class Failure(Struct, gc=False):
+    """Why a job failed. `reason` is one of `REASONS`."""
+
     reason: str
     message: str
     stderr: str = ""
     exception: str = ""
-    """A Python job's, pickled and in base64."""
+    """A Python job's exception, pickled and in base64."""
     traceback: str = ""
     fingerprint: str = ""
-    """Of the job that failed, so that a later `run()` can tell whether it is still the same."""
+    """The failed job's fingerprint, by which a later `run()` tells whether it has changed."""
 
     def __post_init__(self) -> None:
         # It may name a file whose name is not UTF-8, which neither SQLite nor JSON can hold.
@@ -31,6 +33,8 @@ class Failure(Struct, gc=False):
 
 
 class Report(Struct, gc=False):
+    """What has become of one job in a run, as users see it."""
+
     name: str
     state: State = State.WAITING
     attempts: int = 0
@@ -38,7 +42,7 @@ class Report(Struct, gc=False):
     """Why it ran, would run or was skipped. If it was reused: which packages have changed."""
     exit_code: int | None = None
     key: str = ""
-    """Of its last attempt."""
+    """The key of its last attempt."""
     failure: Failure | None = None
     tolerated: bool = False
     result: "Result | None" = None
@@ -65,6 +69,8 @@ class Report(Struct, gc=False):
 
 
 class Group(Struct):
+    """The totals of one group of jobs."""
+
     counts: dict[State, int] = {}
     seconds: float = 0.0
     timed: int = 0
@@ -86,7 +92,7 @@ class Tally(Struct):
 
     groups: dict[str, Group] = {}
     transfers: str = ""
-    """How far those that are under way have come."""
+    """The progress of the running transfers, as a phrase."""
     reading: list[int] = []
     """The journal's ids of the first jobs that wait for their files to be read."""
 

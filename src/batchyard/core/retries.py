@@ -5,9 +5,9 @@ from msgspec import Struct
 from .options import Options
 
 MACHINE_RETRIES = 5
-"""For preemption and lost machines, which are not the job's fault."""
+"""Retries after preemption and lost machines, which are not the job's fault."""
 _VOID_RETRIES = 1
-"""For an input that changed under the job. Few, as the job itself may be what writes to it."""
+"""Retries after an input changed under the job. Few, as the job itself may be writing to it."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 
 
@@ -28,7 +28,7 @@ class Budget(Struct, gc=False):
         if status == "unstarted":
             return 0.0
         if status == "killed":
-            return None  # Somebody wants it gone.
+            return None  # Somebody ended it on purpose.
         if status == "void":
             self.void += 1
             return 0.0 if self.void <= _VOID_RETRIES else None

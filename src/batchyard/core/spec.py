@@ -15,7 +15,7 @@ from .options import Options
 STATE_FOLDER = ".batchyard"
 STAMP = ".attempt"
 """A file in a `Temp` directory that says which attempt made it. Cleaning leaves it there, so that
-a job that reads only that, as Hail's `depends_on` does, revives nothing."""
+a job that reads only that, as Hail's `depends_on` does, has no `Temp` remade."""
 COPY = """\
 if [ -d "$source" ]; then cp -RLp "$source/." "$copy"
 elif [ -n "$source" ]; then
@@ -34,11 +34,11 @@ class FileSpec(Struct, frozen=True, gc=False):
     optional: bool = False
     suffixes: tuple[str, ...] = ()
     either: bool = False
-    """It may turn out a file or a directory: it lies in a directory output, or is a copy of that."""
+    """Whether it may be a file or a directory, as a member of a directory output or its copy."""
 
     @property
     def stem(self) -> str:
-        """What the members of a group have in common. Empty for anything else."""
+        """The path that a group's members start with. Empty for anything else."""
         return self.path if self.suffixes else ""
 
     @property

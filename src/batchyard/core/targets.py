@@ -7,10 +7,12 @@ from msgspec import Struct
 
 
 class Target(Struct, frozen=True):
+    """A target as it was configured, before its back end has checked it."""
+
     name: str
     backend: str
     settings: Mapping[str, Any] = {}
-    """As written. The back end's `Settings` type checks them."""
+    """The settings as written. The back end's `Settings` type checks them."""
     defaults: Mapping[str, Any] = {}
     """Job options, as written, for jobs that do not set them."""
     jobs: Sequence[tuple[str, Mapping[str, Any]]] = ()

@@ -172,7 +172,7 @@ class Driver:
             open_keys = [attempt.key for attempt in self._journal.open_attempts()]
             self._layout.forget_owners(but=open_keys)
             if not open_keys:
-                folders.empty_retired(self._layout)
+                folders.empty_lost(self._layout)
         finally:
             for destination in self.plan.destinations:
                 destination.backend.close(open_keys)

@@ -26,13 +26,13 @@ def drop_checkpoints(layout: Layout, loop: Loop, job: str, keep: str = "") -> No
             loop.offload(partial(files.remove, f"{folder}/{name}"), lambda _: None)
 
 
-def empty_retired(layout: Layout) -> None:
+def empty_lost(layout: Layout) -> None:
     """Remove what lost attempts have written. No attempt may be open.
 
     Their folders stay, as a process of such an attempt may still be running somewhere.
     """
-    for name in os.listdir(layout.homes) if os.path.isdir(layout.homes) else ():
-        folder = f"{layout.homes}/{name}"
+    for name in os.listdir(layout.job_folders) if os.path.isdir(layout.job_folders) else ():
+        folder = f"{layout.job_folders}/{name}"
         with contextlib.suppress(OSError):
             if not os.path.islink(folder):
                 files.make_writable(folder)

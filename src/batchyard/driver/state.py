@@ -55,6 +55,7 @@ class LiveAttempt(Struct, gc=False):
     is_foreign: bool = False
     """Whether it is another user's, so that it cannot be cancelled."""
     has_reported: bool = False
+    """Whether its back end has said that it waits or runs."""
     outcome: "Outcome | None" = None
     retry: int = 0
 
@@ -162,11 +163,11 @@ class RunState:
         if "strays" in outcome:
             from batchyard.snapshot.syntax import with_syntax
 
-            relative, strays = self.layout.relative, outcome["strays"]
+            relative, untracked = self.layout.relative, outcome["strays"]
             reads_docs = bool(spec.call and DOCSTRINGS in (spec.call.extra or ()))
-            record.strays = {
+            record.untracked_imports = {
                 relative(path): with_syntax(path, digest, reads_docs)
-                for path, digest in strays.items()
+                for path, digest in untracked.items()
             }
         if live.request.demand.memory > spec.options.memory_bytes and not spec.options.later_memory:
             record.memory = (spec.options.memory_bytes, live.request.demand.memory)

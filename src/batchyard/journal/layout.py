@@ -61,7 +61,7 @@ class Layout:
         self.cancel_request = f"{self.folder}/cancel"
         self.workdir = f"{self.folder}/work"
         self.blobs = f"{self.workdir}/blobs"
-        self.homes = f"{self.workdir}/jobs"
+        self.job_folders = f"{self.workdir}/jobs"
         """Holds the scratch and output folders of attempts that run, or that were lost."""
         self.partials = f"{self.workdir}/partials"
         self.made_names = f"{self.folder}/listings"
@@ -166,7 +166,7 @@ class Layout:
         """How the paths of a job's scratch and output folders begin."""
         # The name alone stands on a node's own disk, where other projects' jobs have theirs.
         name = sha256(os.fsencode(self.folder) + b"\0" + job.encode()).hexdigest()[:16]
-        return f"{self.homes}/{name}"
+        return f"{self.job_folders}/{name}"
 
     def owner_of(self, key: str) -> int:
         """The id of the user whose run an attempt, or a token, belongs to."""

@@ -48,7 +48,8 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     outputs: list[str | None] = []
     """A digest for each single output."""
     result: Any = None
-    strays: dict[str, str] = {}
+    untracked_imports: dict[str, str] = {}
+    """By path, digests of the user's code that it loaded and its fingerprint does not cover."""
     memory: tuple[int, int] | None = None
     """What was asked for and what worked, if a memory kill made them differ."""
     arguments: dict[str, int] | None = None

@@ -24,7 +24,10 @@ _KIND_NAMES = {"folder": "a folder of this machine", "nfs": "an NFS export"}
 
 
 class Provisioner:
-    """For the jobs that have the same options at one target. Raises ValueError if it cannot."""
+    """Works out the provisions once for all jobs with the same options at one target.
+
+    Raises ValueError if the target cannot give them.
+    """
 
     def __init__(
         self, options: Options, settings: ContainerSettings, can: Abilities, layout: Layout
@@ -64,7 +67,7 @@ class Provisioner:
             attempt["provisions"] = self._provisions | {"blobs": [blob.key for blob in blobs]}
 
     def clashes(self, spec: JobSpec) -> Iterator[str]:
-        """Its variables that a secret or a mount would replace, or be replaced by."""
+        """A fault for each secret or mount whose name is reserved, or another variable's."""
         taken = [*self._names, *dict(self._options.env)]
         if spec.script:
             taken += [variable.name for variable in spec.inputs + spec.outputs + spec.params]
@@ -159,7 +162,7 @@ class Provisioner:
         return name, f"{kind}:{source}"
 
     def _place_cwd(self, cwd: str) -> None:
-        """It may name a mount by its variable, its path or its source. A cloud mounts any other."""
+        """Resolve `cwd` to a mount, by its variable, path or source. A cloud mounts other URLs."""
         where = cwd if is_url(cwd) or cwd.startswith("$") else self._local(cwd)
         ways = [
             (way, mount)

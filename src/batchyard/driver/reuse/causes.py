@@ -43,7 +43,7 @@ def changes(
     return [cause for change in found for cause in finer.get(change) or [change]]
 
 
-class Namesakes:
+class EarlierCalls:
     """Compares a new job with the earlier calls of its function that are no longer in the batch.
 
     A job with no name is named by its arguments, so one that differs in every run is always new.

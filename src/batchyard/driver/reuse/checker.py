@@ -25,7 +25,7 @@ from ..results import code_in_result, load_result
 from ..state import Check
 from ..temps.removed import RemovedTemps
 from .alterations import Alterations
-from .causes import Namesakes, changes, traced
+from .causes import EarlierCalls, changes, traced
 
 NEW = "it has not succeeded before"
 _MOST_CAUSES = 3
@@ -45,7 +45,7 @@ class ReuseChecker:
         self._graph, self._contents, self._reports = plan.graph, plan.contents, plan.reports
         self._versions, self._journal, self._removed = plan.versions, journal, removed
         self._is_forced, self._earlier = matcher(settings.force), settings.earlier
-        self._namesakes = Namesakes(plan.graph, journal)
+        self._earlier_calls = EarlierCalls(plan.graph, journal)
         self._writable: set[str] = set()
         self.alterations = Alterations(plan.graph, plan.contents, plan.reports, self._look)
 
@@ -98,7 +98,7 @@ class ReuseChecker:
                     self._removed.note(job, record)
                 return
         elif spec.call and spec.call.parts is not NO_PARTS:
-            check.why += self._namesakes.difference(spec, parts)
+            check.why += self._earlier_calls.difference(spec, parts)
         if spec.outputs and (obstacle := self._obstacle(spec)):
             check.decision, check.failure = Decision.FAIL, Failure("setup", obstacle)
 
@@ -198,17 +198,16 @@ class ReuseChecker:
         if record.removed:
             for path in self._removed.among(spec, record):
                 del outputs[path]
-        expected: dict[str, str | None] = outputs | record.strays if record.strays else outputs
+        untracked = record.untracked_imports
+        expected: dict[str, str | None] = outputs | untracked if untracked else outputs
         if record.result and "data" not in record.result:
             blob = layout.relative(blob_path(layout.blobs, record.result["digest"]))
             expected = expected | {blob: record.result["digest"]}
         causes = []
         for path, seen in self._look(expected).items():
             if not self._contents.holds(path, seen[1] if seen else None, expected[path]):
-                if path in record.strays:
-                    causes += _untracked_change(
-                        layout.absolute(path), path, record.strays[path], seen
-                    )
+                if path in untracked:
+                    causes += _untracked_change(layout.absolute(path), path, untracked[path], seen)
                 else:
                     what = f'output "{shown(path)}"' if path in outputs else "its stored result"
                     causes.append(f"{what} {'was altered' if seen else 'is missing'}")
@@ -232,7 +231,7 @@ class ReuseChecker:
 
 
 def _untracked_change(place: str, path: str, noted: str, seen: Seen | None) -> list[str]:
-    """`noted` is the digest of the file's bytes, with those that `with_syntax` added."""
+    """The cause, if an untracked file's meaning has changed. `noted` is from `with_syntax`."""
     from batchyard.snapshot.syntax import with_syntax
 
     now = with_syntax(place, seen[1], True).split() if seen else []

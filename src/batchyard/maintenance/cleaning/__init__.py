@@ -43,7 +43,7 @@ def clean(layout: Layout, batch: str, agreed: Collection[str] | None = None) -> 
             if lock:
                 Partials(layout.partials).remove_left()
                 if not open_keys:
-                    folders.empty_retired(layout)
+                    folders.empty_lost(layout)
             found = Survey(history, has_driver=lock is None)
         found.faults += faults
         if agreed is not None:

@@ -1,4 +1,4 @@
-"""Tells which jobs' `Temp` outputs must stay, because no revival would make up for their loss."""
+"""Tells which `Temp` outputs must stay, because remaking them would not make up for their loss."""
 
 import contextlib
 import json
