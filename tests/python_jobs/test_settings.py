@@ -145,6 +145,32 @@ def test_a_setting_that_cannot_be_sent_is_warned_of_by_name(script):
     assert "the script changes h.GUARDED.lock" in script.stderr
 
 
+def test_a_mock_is_warned_of(script):
+    main = """
+        import h, unittest.mock
+        with unittest.mock.patch("h.f"):
+            add("job", lambda: h.f())
+    """
+    script.write(main, {"h.py": "def f(): return 1"})
+    assert script.run() == {"job": 1}
+    assert "the script changes h.f, a MagicMock that cannot be sent" in script.stderr
+
+
+def test_a_variable_that_the_script_sets_counts_for_the_code_that_reads_it(script):
+    script.write("""
+        import os
+        os.environ["MODE"] = "fast"
+        add("reader", lambda: os.getenv("MODE"))
+        add("other", lambda: len(os.environ["PATH"]) > 0)
+    """)
+    script.run()
+    script.edit("main.py", '"fast"', '"slow"')
+    assert script.run()["reader"] == "slow"
+    assert script.why == {"reader": "variable MODE changed", "other": ""}
+    script.edit("main.py", 'add("other"', 'os.environ.update(MODE="late"); add("other"')
+    assert "changed the variable MODE after" in script.project.python("main.py", status=2).stderr
+
+
 def test_the_script_s_random_state_is_not_sent(script):
     main = """
         import h, random

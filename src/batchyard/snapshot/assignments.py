@@ -32,12 +32,20 @@ def _chain(node: ast.AST) -> Chain:
     return (node.id if isinstance(node, ast.Name) else "()",)
 
 
+def _names_in(node: ast.AST) -> Iterator[object]:
+    for part in ast.walk(node):
+        if isinstance(part, ast.Constant | ast.keyword):
+            yield part.value if isinstance(part, ast.Constant) else part.arg
+
+
 @dataclass
 class _Found:
     assigned: set[tuple[Chain, str]] = field(default_factory=set)
     """Each owner with an attribute. A `global` name has no owner."""
     changed: set[Chain] = field(default_factory=set)
     mentioned: set[str] = field(default_factory=set)
+    variables: set[object] = field(default_factory=set)
+    """The names that it gives to `os.environ` to set."""
 
     def add(self, node: ast.AST) -> None:
         if isinstance(node, ast.Name | ast.Attribute):
@@ -48,10 +56,14 @@ class _Found:
             self._change(_chain(node.value), node.attr)
         elif isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
             self._change(_chain(node.value))
+            if _chain(node.value)[-1] == "environ":
+                self.variables.update(_names_in(node.slice))
         elif isinstance(node, ast.AugAssign):
             self._change(_chain(node.target))
         elif isinstance(node, ast.Call):
             self._call(_chain(node.func), node.args)
+            if _chain(node.func)[-2:] in (("environ", "update"), ("environ", "setdefault")):
+                self.variables.update(_names_in(node))
 
     def _call(self, called: Chain, args: list[ast.expr]) -> None:
         texts = [a.value if isinstance(a, ast.Constant) else _COMPUTED for a in args[:2]]
@@ -91,6 +103,7 @@ def _united(all_found: Iterable[_Found]) -> _Found:
         united.assigned |= found.assigned
         united.changed |= found.changed
         united.mentioned |= found.mentioned
+        united.variables |= found.variables
     return united
 
 
@@ -165,6 +178,10 @@ class Assignments:
         ):
             return True
         return any(name in chain or _resolved(chain[:1]) is value for chain in found.changed)
+
+    def variables(self, texts: set[str]) -> list[str]:
+        """Those of `texts` that name an environment variable which it sets."""
+        return sorted(text for text in texts if text in self._script.variables)
 
     def mentions(self, module: Module | None, name: str) -> bool:
         """Whether it gets hold of something called `name` at all."""

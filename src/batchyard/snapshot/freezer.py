@@ -119,11 +119,17 @@ class Freezer:
                     del self._known[key]
 
     def finish(self) -> list[str]:
-        """A fault for each large value that changed since a job got it. All is then read anew."""
+        """A fault for each large value or variable that changed too late. All is then read anew."""
         faults = [
             f"a large {type(value).__name__} ({place}) was changed after it was given to a job; "
             "large values are stored once, so give each job a copy, or change it after run()"
             for place, value in (self._packer.changed() if self._hashing else [])
+        ]
+        counted = self._packer.library.variables
+        faults += [
+            f"the script changed the variable {name} after it added a job that reads it; jobs get "
+            f'the environment as it is at run(), so give each job env={{"{name}": ...}} instead'
+            for name in sorted({name for name, text in counted if os.environ.get(name) != text})
         ]
         self._start()
         return faults

@@ -39,9 +39,17 @@ def _config_metadata(metadata: Any) -> Any:
     return _with_state(metadata, resolver_cache=defaultdict(dict))
 
 
+def _mock(value: Any) -> Any:
+    """A mock makes a new one for each attribute that is asked for, so there is no end to it."""
+    if any(base.__name__ == "NonCallableMock" for base in type(value).__mro__):
+        raise TypeError("a mock cannot be copied")
+    return NotImplemented
+
+
 _REDUCERS: dict[str, Callable[[Any], Any]] = {
     "omegaconf.nodes": _config_node,
     "omegaconf.base": _config_metadata,
+    "unittest.mock": _mock,
 }
 
 

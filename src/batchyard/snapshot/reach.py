@@ -48,6 +48,8 @@ class Library:
         self.root = root
         self.handles = handles
         self.data_files = DataFiles(root)
+        self.variables: set[tuple[str, str | None]] = set()
+        """The values of the environment variables that have gone into digests."""
         self._warned: set[str] = set()
         self.modules = Modules()
         self._digests = CodeDigests() if hashing else None
@@ -130,7 +132,11 @@ class Reach:
                 self._global(*self._waiting.pop())
         for name in self.imported.run.keys() & sys.modules.keys():
             self.guards.binding(vars(sys.modules[name]), "__spec__")  # A reload replaces it.
+        code = [*self._code, *(statement.uses for statement in self.imported.taken)]
         parts = self.imported.parts | self._data_parts()
+        for name, text in self.settings.environment(code).items():
+            parts[f"variable {name}"] = token(self.sent.value(text))[1:].hex()
+            self._library.variables.add((name, text))
         for label, found in self._parts.items():
             parts[label] = token(parts.get(label), sorted(found))[1:].hex()
         self.parts = dict(sorted(parts.items()))
@@ -138,7 +144,6 @@ class Reach:
         for label, (value, hasher) in self._constants.items():
             fields = field_tokens(hasher, label, value) if label in parts else {}
             self.parts |= {name: token(found)[1:5].hex() for name, found in fields.items()}
-        code = [*self._code, *(statement.uses for statement in self.imported.taken)]
         self.traits = Uses(
             any_module=self.imported.any_module,
             reads_docs=any(uses.reads_docs for uses in code),

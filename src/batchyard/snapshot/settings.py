@@ -5,8 +5,10 @@ A job imports the user's modules itself, and `runtime.pickles.settings` then mer
 
 import ast
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -16,13 +18,14 @@ from batchyard.runtime.pickles.results import Unpickler
 from batchyard.runtime.pickles.settings import Place, Step, fields_of, place_name
 from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.assignments import Assignments
-from batchyard.snapshot.bytecode import Chain
+from batchyard.snapshot.bytecode import Chain, Uses
 from batchyard.snapshot.guards import MISSING, Guards, contents
 from batchyard.snapshot.libraries import ValueWriter, is_device, is_generator
 from batchyard.snapshot.modules import Module
 from batchyard.snapshot.sizes import CODE, Scale, is_immutable, is_plain
 
 _DEEPEST = 6
+_READS_VARIABLES = frozenset({"environ", "getenv"})
 
 
 def is_special(name: str) -> bool:
@@ -174,6 +177,16 @@ class Settings:
                     self._offer(None, (module.__name__, chain[:length]), value, is_assigned=True)
                 return
             holder = value
+
+    def environment(self, code: list[Uses]) -> dict[str, str | None]:
+        """The variables that the script sets and `code` reads. A job inherits them, at `run()`."""
+        readers = (
+            u for u in code if any(not _READS_VARIABLES.isdisjoint(c) for c in u.globals | u.locals)
+        )
+        names = self._script.variables({text for uses in readers for text in uses.texts})
+        for name in names:
+            self._guards.answer(partial(os.environ.get, name), os.environ.get(name))
+        return {name: os.environ.get(name) for name in names}
 
     def _function(self, module: Module, place: Place, function: FunctionType) -> None:
         """The state that a function keeps: mutable defaults, closure variables and attributes."""
