@@ -1,20 +1,21 @@
 """What decides where an attempt goes and in which order, with no provider and no worker."""
 
 import re
-from types import SimpleNamespace
+import sys
 
 import pytest
 
 from batchyard import Batch, InvalidInput
 from batchyard.backends.base import Submission
 from batchyard.backends.remote.pools.pool import Pool, SharedState
-from batchyard.backends.remote.pools.records import Claim, News
+from batchyard.backends.remote.pools.records import News
 from batchyard.backends.remote.pools.sizing import worker_for
 from batchyard.backends.remote.provider import RemoteSettings
 from batchyard.core.options import Options
 from batchyard.runtime.base import shared_folder
 from batchyard.runtime.base.files import write_whole
-from batchyard.runtime.cloud import pool_access
+from batchyard.runtime.cloud import host
+from batchyard.runtime.protocol.pools import Claim, mark_idle
 from batchyard.runtime.transfer.downloads import folder_of
 
 SETTINGS = RemoteSettings(workers=1)
@@ -91,6 +92,18 @@ def test_a_ticket_that_a_dead_worker_claimed_unreported_is_found_by_its_claim():
     assert bench.statuses() == [("run-1", "preempted")]
     bench.pool.inspected({"run-1-2/1": None}, lease=9, now=10.0)
     assert bench.statuses()[1:] == [("run-2", "lost")]
+
+
+def test_tickets_are_queued_again_when_a_worker_found_none_whatever_its_version():
+    marked = {"status": "ok", "message": "any words"}
+    mark_idle(marked)
+    of_the_first_release = {"status": "ok", "message": "it was idle"}
+    for outcome, count in [(marked, 2), (of_the_first_release, 2), ({"status": "ok"}, 0)]:
+        bench = Bench(jobs=2)
+        bench.pack()
+        bench.pool.address = {"kind": "folder"}
+        bench.pool.gone(bench.worker, outcome, now=0.0)
+        assert len(bench.pool.to_put) == count
 
 
 @pytest.mark.parametrize("has_links", [True, False])
@@ -171,19 +184,20 @@ def test_a_batch_that_asks_for_workers_runs_unchanged_on_local_cores(project):
 
 
 def test_a_worker_in_a_cloud_drops_old_downloads_but_none_in_use(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool_access, "_MOST_SPARE_BYTES", 250)
-    site = SimpleNamespace(localise=lambda attempt: attempt, finished=lambda outcome: outcome)
-    access = pool_access.BucketAccess(site, {"pull": {"pool": ""}})
+    monkeypatch.setattr(host, "_MOST_SPARE_BYTES", 250)
+    monkeypatch.setattr("sys.path", sys.path[:])
+    machine = host.CloudHost({"runtime": "s3://b/runtime.zip", "bucket": {}}, str(tmp_path))
+    machine.localise = lambda attempt: attempt
 
     def start(*names):
         staging = {"cache": str(tmp_path), "sources": {f"/{n}": f"s3://b/{n}" for n in names}}
         for name in names:
             write_whole(f"{folder_of(str(tmp_path), f's3://b/{name}')}/{name}", bytes(100))
-        return access.prepare({"staging": staging, "reads": [(f"/{n}", "", "") for n in names]})
+        return machine.prepare({"staging": staging, "reads": [(f"/{n}", "", "") for n in names]})
 
     start("long")
     for name in "abcd":
-        access.conclude(start("shared", name), {})
+        machine.conclude(start("shared", name), {})
     assert {path.name for path in tmp_path.glob("*/*/*")} == {"long", "shared", "d"}
 
 

@@ -10,13 +10,13 @@ from batchyard.backends.base import Context, Submission
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.calls import Caller
 from batchyard.backends.remote.provider import Limits, Provider, ProviderStatus, RemoteSettings
-from batchyard.backends.remote.workdir import Folder
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.options import Options
 from batchyard.journal.layout import Layout
 from batchyard.runtime.base import shared_folder
 from batchyard.runtime.base.errors import CheckIfArrived, RetryLater, SubmitFewer
 from batchyard.runtime.base.loop import Loop
+from batchyard.runtime.base.workdir import FolderWorkdir
 from batchyard.runtime.protocol import arrays
 from support import wait_for
 
@@ -29,8 +29,11 @@ class Scripted(Provider):
 
     def __init__(self, settings, context):
         super().__init__(settings, context)
-        self.workdir = Folder(context.layout.workdir)
         self.world = context.loop
+
+    @property
+    def workdir(self):
+        return FolderWorkdir(self.context.layout.workdir)
 
     def shape(self, submission):
         return submission.attempt["cpu"]
@@ -128,7 +131,9 @@ class World:
     def record(self, key, status="ok", **more):
         array, index = self.places[key]
         outcome = {"format": 1, "key": key, "status": status} | more
-        Folder(array.location).write(arrays.outcome_name(index), json.dumps(outcome).encode())
+        FolderWorkdir(array.location).write(
+            arrays.outcome_name(index), json.dumps(outcome).encode()
+        )
 
     def status(self, key):
         return self.outcomes.get(key, {}).get("status")

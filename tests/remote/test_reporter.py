@@ -6,7 +6,7 @@ import json
 import pytest
 
 from batchyard.runtime.base.loop import Loop
-from batchyard.runtime.pool.access import FolderAccess
+from batchyard.runtime.pool.host import Host
 from batchyard.runtime.pool.reporter import Reporter
 
 
@@ -18,9 +18,9 @@ from batchyard.runtime.pool.reporter import Reporter
 def test_a_bare_goodbye_is_only_for_an_open_pool(tmp_path, is_closed, news, count):
     if is_closed is not None:
         (tmp_path / "orders").write_text(json.dumps({"is_closed": is_closed}))
-    access = FolderAccess(0, {"key": "w", "pull": {"pool": str(tmp_path)}})
+    host = Host()
     with contextlib.closing(Loop()) as loop:
-        reporter = Reporter(loop, access, "w", lease=60)
+        reporter = Reporter(loop, host, host.workdir(str(tmp_path)), "w", lease=60)
         for each in news:
             reporter.add(each)
         reporter.leaving()

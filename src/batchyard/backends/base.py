@@ -45,6 +45,8 @@ class Submission(Struct, gc=False):
     """The job's. Its memory may have grown since, so the attempt's counts."""
     priority: float = 0.0
     """For a back end that holds attempts back: the higher, the sooner."""
+    is_shipped: bool = False
+    """Whether its files have been uploaded for a machine that does not see the driver's."""
 
 
 class Request(Struct):

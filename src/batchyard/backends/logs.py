@@ -17,7 +17,6 @@ Stream = Literal["stdout", "stderr", "both"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 _MOST = 1 << 22
 """Bytes of one stream in one answer."""
-_TRIES = 3
 
 
 class Printed(Struct):
@@ -66,7 +65,12 @@ def read_file(
     if not is_url(workdir):
         return b""
     url = layout.in_workdir(path, layout.prefix_in(workdir, create=False))
-    return _read_copy(transfers_for(layout.root, buckets or {}), url, start)
+    from batchyard.runtime.filesystems.base import Changed
+
+    try:
+        return transfers_for(layout.root, buckets or {}).read(url, start, _MOST) or b""
+    except Changed:
+        return b""  # The job keeps uploading longer copies. The next call reads on.
 
 
 def transfers_for(root: str, buckets: Mapping[str, Mapping[str, Any]]) -> "Transfers":
@@ -82,22 +86,3 @@ def _transfers(root: str, buckets: bytes) -> "Transfers":
     return Transfers(
         FileSystems(with_defaults(read_buckets(root, os.environ), json.decode(buckets)))
     )
-
-
-def _read_copy(transfers: "Transfers", url: str, start: int) -> bytes:
-    from batchyard.runtime.filesystems.base import Changed
-
-    filesystem = transfers.filesystems.of(url)
-
-    def read() -> bytes:
-        chunks: list[bytes] = []
-        if (entry := filesystem.stat(url)) and entry.size > start:
-            filesystem.read(entry, start, min(entry.size, start + _MOST), chunks.append)
-        return b"".join(chunks)
-
-    for _ in range(_TRIES):
-        try:
-            return transfers.flow.tried(filesystem, read)
-        except Changed:
-            continue  # A longer copy took its place between the two requests.
-    return b""

@@ -87,7 +87,7 @@ def _rows(survey: Survey) -> list[tuple[str, Kind, int, int]]:
     """For each workdir and kind: how many pieces, and how many bytes."""
     sizes: dict[tuple[str, Kind], list[int]] = {}
     for piece in survey.pieces:
-        sizes.setdefault((piece.shelf.location, piece.kind), []).append(piece.size)
+        sizes.setdefault((piece.view.location, piece.kind), []).append(piece.size)
     return sorted((*key, len(each), sum(each)) for key, each in sizes.items())
 
 

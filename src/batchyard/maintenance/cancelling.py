@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batchyard.core.errors import BatchBusy, BatchyardError
 from batchyard.core.report import UNPUBLISHED, UNSETTLED
@@ -15,9 +15,6 @@ from batchyard.journal.sharing import user_name
 from batchyard.journal.writer import Journal
 from batchyard.runtime.base.files import write_whole
 from batchyard.runtime.base.loop import Loop
-
-if TYPE_CHECKING:
-    pass
 
 
 def cancel_batch(layout: Layout, batch: str) -> tuple[bool, int]:

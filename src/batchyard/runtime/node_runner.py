@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
+import json
 import os
 import time
 
@@ -13,27 +14,48 @@ from .attempt.on_node import blame_memory, signal_lag, unseen
 from .attempt.runner import Runner
 from .base import files
 from .process.memory import memory_kills
+from .protocol import arrays
+from .protocol.pools import Dismissed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .pool.access import Access
+    from .base.workdir import Workdir
+    from .pool.host import Host
     from .protocol.records import Attempt, Outcome
 
-    _Reach = Callable[[Attempt], Access]
+
+def run_element(array: Workdir, index: int, run: Callable[[Attempt], Outcome]) -> int:
+    """Claim an element of an array, `run` its attempt, and write the outcome.
+
+    Returns the exit code for the provider. Raises `NewerFormat` or OSError.
+    """
+    name = arrays.attempts_name(index)
+    # An array's folder is removed when none of its attempts can matter any more.
+    if (lines := array.read(name)) is None:
+        return arrays.EXIT_CLAIMED
+    attempt = arrays.attempt_in(lines, index, f"{array.location}/{name}")
+    if not array.claim(arrays.claim_name(index)):
+        return arrays.EXIT_CLAIMED
+    try:
+        outcome = run(attempt)
+    except Dismissed:
+        return 0
+    array.write(arrays.outcome_name(index), json.dumps(outcome).encode())
+    return 0 if outcome["status"] == "ok" else arrays.EXIT_RECORDED
 
 
 class NodeRunner:
-    """The process that a provider starts and signals.
+    """Runs one attempt in the process that a provider starts and signals.
 
     It must be made on the main thread of a process that has no other children.
     """
 
-    def __init__(self, work: str, orders: dict[str, Any]) -> None:
+    def __init__(self, work: str, orders: dict[str, Any], host: Host | None = None) -> None:
         """`orders` has `grace` and `file_wait` in seconds, and may have `gpus` and `scratch`."""
-        self._work, self._orders = work, orders
+        self._work, self._orders, self._host = work, orders, host
         self._terminated = False
         _signal.signal(_signal.SIGTERM, self._terminate)
         _signal.signal(_signal.SIGINT, self._terminate)
@@ -41,8 +63,7 @@ class NodeRunner:
     def _terminate(self, signal: int, frame: object) -> None:
         self._terminated = True
 
-    def run(self, attempt: Attempt, reach: _Reach | None = None) -> Outcome:
-        """`reach` is for a worker whose pool is not in a folder that it can see."""
+    def run(self, attempt: Attempt) -> Outcome:
         scratch, base = f"{self._work}/job", ""
         problem = None
         if written := self._orders.get("scratch"):
@@ -63,21 +84,19 @@ class NodeRunner:
             os.makedirs(scratch, mode=0o700 if written else 0o777)
         try:
             if "pull" in attempt:
-                return self._pull(attempt, Folders(scratch, base), reach)
+                return self._pull(attempt, Folders(scratch, base))
             return self._execute(attempt, Folders(scratch, base))
         finally:
             os.chdir("/")
             if os.path.isdir(scratch):
                 files.remove(scratch)
 
-    def _pull(self, attempt: Attempt, folders: Folders, reach: _Reach | None) -> Outcome:
-        from .pool.access import FolderAccess
+    def _pull(self, attempt: Attempt, folders: Folders) -> Outcome:
+        from .pool.host import Host
         from .pool.worker import PoolWorker
 
-        wait = self._orders["file_wait"]
-        access = reach(attempt) if reach else FolderAccess(wait, attempt)
-        grace = self._orders["grace"]
-        return PoolWorker(attempt, access, folders, grace, lambda: self._terminated).run()
+        host, grace = self._host or Host(self._orders["file_wait"]), self._orders["grace"]
+        return PoolWorker(attempt, host, folders, grace, lambda: self._terminated).run()
 
     def _await_signal(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -10,7 +10,6 @@ from msgspec import json
 from batchyard.backends.abilities import Abilities
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.logs import Printed
-from batchyard.backends.remote.arrays.records import folder_of
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.cloud import CloudProvider
 from batchyard.backends.remote.pools.queues.sqs import SqsQueue
@@ -20,6 +19,7 @@ from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.units import parse_duration
 from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
+from batchyard.runtime.protocol.arrays import folder_of
 
 from . import answers, checks, requests
 from .client import Client, Identity, Json, Sqs, StopAndAskForAccess

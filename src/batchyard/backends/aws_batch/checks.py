@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from batchyard.backends.remote.workdir import Workdir
 from batchyard.core.errors import BatchyardError, explained, nearest
 from batchyard.runtime.base.errors import CallFailed, DoNotRetry
+from batchyard.runtime.base.workdir import Workdir
 
 from . import diagnosis
 from .client import Client, StopAndAskForAccess

@@ -4,8 +4,10 @@ import os
 import re
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
+from batchyard.backends.remote.call_log import logged
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
 
@@ -21,6 +23,16 @@ _NOT_ACCEPTED = (
     "SignatureDoesNotMatch",
     "UnrecognizedClient",
 )
+_LOGGED = frozenset({
+    "jobs", "jobSummaryList", "jobId", "arrayJobId", "jobName", "jobStatus", "filters", "values",
+    "jobQueue", "jobQueues", "jobQueueName", "computeEnvironments", "computeEnvironmentName",
+    "jobDefinition", "jobDefinitions", "jobDefinitionName", "jobDefinitionArn", "computeResources",
+    "arrayProperties", "statusSummary", "status", "state", "statusReason", "reason", "successful",
+    "attempts", "ecsProperties", "taskProperties", "containerProperties", "containers", "container",
+    "name", "image", "logGroupName", "logStreamName", "Arn", "RoleName", "QueueName", "QueueUrl",
+    "Failed", "Code", "Message", "ResponseMetadata", "RequestId",
+})  # fmt: skip
+"""The fields of requests and answers that the log shows. None of them can hold a secret."""
 _WRAPPING = re.compile(r"^Error executing request, Exception : |,? RequestId: [\w-]+$")
 _GO_ON = "Jobs that were submitted go on, and the same command takes them over"
 
@@ -128,7 +140,8 @@ class Client:
         from botocore import xform_name
 
         try:
-            answer: Json = getattr(self._of(service), xform_name(operation))(**body)
+            send = partial(getattr(self._of(service), xform_name(operation)), **body)
+            answer: Json = logged(f"{service}:{operation}", body, _LOGGED, send)
         except sdk.ClientError as error:
             raise self._refusal(f"{service}:{operation}", error) from None
         except sdk.SSLError as error:

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from batchyard.backends.remote.shipping.bucket import Bucket
 from batchyard.core.errors import BatchyardError, explained
 from batchyard.runtime.base.errors import CallFailed
+from batchyard.runtime.base.workdir import Workdir
 
 from .client import Client
 from .settings import GoogleSettings
@@ -59,12 +59,12 @@ def of_service(client: Client, settings: GoogleSettings) -> Iterator[tuple[bool,
         yield False, f"for workers you lack {', '.join(lacking)}; ask for roles/pubsub.editor"
 
 
-def of_bucket(bucket: Bucket, settings: GoogleSettings) -> tuple[bool, str]:
+def of_bucket(bucket: Workdir, settings: GoogleSettings) -> tuple[bool, str]:
     folder = f"check-{os.urandom(8).hex()}"
     try:
         bucket.names(folder)
         bucket.write(f"{folder}/check", b"")
-        bucket.remove(folder)
+        bucket.discard(folder)
         if bucket.names(folder):
             return False, f'you cannot delete in "{settings.workdir}"; ask for storage.objectAdmin'
     except OSError as error:

@@ -5,9 +5,11 @@ import os
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from batchyard.backends.remote.call_log import logged
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
 
@@ -16,6 +18,11 @@ _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _LOGIN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 _PATIENCE = 60.0
 _PAGE = 500
+_LOGGED = (
+    *("parent", "job_id", "name", "uid", "jobs", "tasks", "unreachable", "status", "state"),
+    *("task_groups", "group0", "counts", "status_events", "description"),
+)
+"""The fields of requests and answers that the log shows. None of them can hold a secret."""
 _NEVER_ACCEPTED = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE")
 
 
@@ -139,7 +146,8 @@ class Client:
         if self.credentials:
             self._refresh()
         try:
-            return getattr(client, method)(request, retry=None, timeout=_PATIENCE)
+            send = partial(getattr(client, method), request, retry=None, timeout=_PATIENCE)
+            return logged(f"batch.{method}", request, _LOGGED, send)
         except GoogleAPICallError as error:
             code = getattr(error.grpc_status_code, "name", "UNKNOWN")
             if code == expected:

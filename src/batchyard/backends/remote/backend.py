@@ -1,372 +1,63 @@
-"""A `Backend` that never blocks, made of a `Provider` that does.
+"""A `Backend` that never blocks, made of a `Provider` that does."""
 
-All state changes on the loop. Submitting, asking, cancelling and reading the workdir each have a
-caller, so that a provider that hangs does not keep finished work from being collected.
-"""
-
-import contextlib
-import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from functools import partial
-from itertools import compress
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from batchyard.backends.base import Backend, Context, Request, Submission
-from batchyard.backends.logs import Printed
-from batchyard.core import units
-from batchyard.core.errors import BatchyardError
-from batchyard.core.options import Options
-from batchyard.core.pool import UNLIMITED, Capacity
-from batchyard.runtime.base.errors import CallFailed
-from batchyard.runtime.protocol import token_of
-from batchyard.runtime.protocol.pools import POOLS
-from batchyard.runtime.protocol.records import Outcome, Start, Wait
+from batchyard.backends.base import Context
+from batchyard.core.units import parse_duration
 
-from .arrays.records import ArrayRecords, Found, StoredArray, Wanted
-from .arrays.sender import Sender
-from .arrays.tracker import Element, Tracker
-from .calls import Caller, grown
-from .fallback import Fallback
-from .provider import Provider, ProviderStatus, SentArray
-from .shipping.backend import Loading
-
-if TYPE_CHECKING:
-    from .pools.backend import Pools
-
-_LONGEST_LOOK_GAP = 5.0
-_TELL_OF_WAIT_AFTER = 10.0
-_REPEAT_AFTER = 1800.0
-_PATIENCE_TO_ABANDON = 10.0
-_STRAGGLER = 2.0
-"""Seconds that a submission with no answer gets to arrive. A later one does nothing."""
-
-_Answer = tuple[Mapping[str, str], Mapping[str, Mapping[int, ProviderStatus]]]
+from .arrays.backend import ArrayBackend
+from .call_log import log_calls
+from .calls import Callers
+from .fallback import FallbackBackend
+from .layer import Layer, Wrapper
+from .pools.backend import PoolBackend
+from .pools.sweeper import PoolSweeper
+from .provider import Provider
+from .shipping.backend import ShippingBackend
 
 
-class RemoteBackend(Backend):
-    """A back end for a provider is this class with `Settings` and `Provider` set."""
+class RemoteBackend(Wrapper):
+    """A back end for a provider is this class with `Settings` and `Provider` set.
+
+    It is a stack of back ends, each of which wraps the next. An attempt passes them in this order:
+
+        FallbackBackend   changes the machine or the image of a job that its first choice failed
+        ShippingBackend   uploads the attempt's files
+        PoolBackend       with workers: queues the attempt, and submits workers in its place
+        ShippingBackend   with workers: uploads the workers' own files
+        ArrayBackend      gathers like attempts into arrays, and calls the provider
+    """
 
     Provider: ClassVar[type[Provider]]
 
     def __init__(self, settings: Any, context: Context) -> None:
-        super().__init__(settings, context)
-        self._provider = provider = self.Provider(settings, context)
-        self._longest_gap = units.parse_duration(settings.poll_interval)
-        self._records = ArrayRecords(provider.workdir, context.layout.blobs)
-        file_wait = 0.0 if context.read_only else units.parse_duration(settings.file_wait)
-        self._tracker = Tracker(provider.title, file_wait, provider.limits.start_lag)
-        self._reading = self._caller("the workdir cannot be read")
-        self._asking, self._cancelling, sending = (
-            self._caller(f"{provider.title} cannot be reached") for _ in range(3)
-        )
-        self._sender = Sender(provider, self._records, self._tracker, sending, self._tell)
-        uploading = (self._caller("the workdir cannot be written to") for _ in range(2))
-        self._loading = Loading(
-            provider.workdir,
-            (next(uploading), next(uploading)),
-            self._gather,
-            self._sender.give_back,
-        )
-        self._fallback = Fallback(self._tell)
-        self._to_find: dict[str, bool] = {}
-        """The inherited keys whose arrays are not yet known, and whether to cancel each."""
-        self._elements: dict[str, SentArray] = {}
-        """Of the attempts whose logs are being read."""
-        self._to_withdraw: set[str] = set()
-        self._told: dict[str, float] = {}
-        self._eager_since = self._news_since = time.monotonic()
-        self._must_read = self._is_verified = False
-        self._pools = self._make_pools() if settings.workers else None
-
-    def _make_pools(self) -> "Pools":
-        from .pools.backend import Direct, Pools
-
-        direct = Direct(
-            self._loading.add, self._send, self._cancel, self._find, self._abandon, self._tell
-        )
-        return Pools(self._provider, self._records, direct, self._caller, self.abilities.images)
-
-    def _caller(self, cause: str) -> Caller:
-        def complain(detail: str) -> None:
-            rest = "" if self.context.read_only else "; no job fails for that, and we keep trying"
-            self._tell(f"{cause} ({detail}){rest}", cause)
-
-        return Caller(self.context.loop, max(self._longest_gap, 0.1), complain)
-
-    def _tell(self, message: str, topic: str = "") -> None:
-        now = time.monotonic()
-        if now >= self._told.get(topic or message, now):
-            self._told[topic or message] = now + _REPEAT_AFTER
-            self.context.tell(message)
-
-    def _most_at_once(self) -> int:
-        most: int = min(self.settings.max_queued, self.context.parallel or UNLIMITED)
-        return most
-
-    def capacity(self, needs_gpus: bool) -> Capacity:
-        ceiling = self.settings.max_memory
-        most_memory = units.parse_size(ceiling) if ceiling else UNLIMITED
-        return Capacity(jobs=self._most_at_once(), most_memory=most_memory)
-
-    def refusal(self, options: Options, settings: Any) -> str | None:
-        for name in settings.OF_THE_TARGET:
-            if getattr(settings, name) != getattr(self.settings, name):
-                return f'the setting "{name}" holds for all jobs, so one job cannot override it'
-        if settings.workers not in (0, self.settings.workers):
-            return 'the setting "workers" holds for all jobs; one job can only have 0, to use none'
-        refusal = self._provider.refusal(options, settings)
-        return refusal or (self._pools.refusal(options, settings) if self._pools else None)
-
-    def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
-        return self._provider.bucket_settings()
-
-    def requests(self, submissions: Sequence[Submission]) -> list[Request]:
-        if self._pools:
-            submissions = self._pools.foresee(submissions)
-        arrays = self._sender.foresee(submissions, self._most_at_once())
-        return [request for array in arrays for request in self._provider.requests(array)]
+        provider = self.Provider(settings, context)
+        log_calls(provider, provider.title, "learn_limits", "submit", "find", "poll", "cancel")
+        callers = Callers(context, parse_duration(settings.poll_interval))
+        stack: Layer = ArrayBackend(provider, callers)
+        if settings.workers:
+            stack = PoolBackend(ShippingBackend(stack), self.abilities.images)
+        else:
+            stack = PoolSweeper(stack)
+        super().__init__(FallbackBackend(ShippingBackend(stack)))
+        self._is_verified = False
 
     def warm_up(self) -> None:
         if not self._is_verified:
-            self._provider.verify()
+            self.provider.verify()
             self._is_verified = True
 
-    def submit(self, submissions: Sequence[Submission]) -> None:
-        self._loading.add([self._fallback.placed(submission) for submission in submissions])
-        self._loading.step(time.monotonic())
-
-    def _gather(self, submissions: Sequence[Submission]) -> None:
-        (self._pools.submit if self._pools else self._send)(submissions)
-
-    def _send(self, submissions: Sequence[Submission]) -> None:
-        now = time.monotonic()
-        self._sender.add(submissions, now)
-        self._sender.step(now)
-
-    def cancel(self, keys: Collection[str], force: bool = False) -> None:
-        self._cancel(self._pools.cancel(keys, force) if self._pools else keys)
-
-    def _cancel(self, keys: Collection[str]) -> None:
-        for key in keys:
-            if self._loading.remove(key) or self._sender.gathering.remove(key):
-                self._sender.give_back(key, "unstarted")
-            elif key in self._to_find:
-                self._to_find[key] = True
-            elif key in self._tracker.places:
-                self._tracker.mark_for_cancellation(key, "cancelled", "it was stopped")
-        self._step()
-
-    def withdraw(self, keys: Collection[str]) -> None:
-        for key in self._pools.withdraw(keys) if self._pools else keys:
-            if self._loading.remove(key) or self._sender.gathering.remove(key):
-                self._sender.give_back(key, "unstarted")
-            else:
-                self._to_withdraw.add(key)
-        self._step()
-
-    def _claim_withdrawn(self, now: float) -> None:
-        """In the caller for reading, so that no look takes our claim for a start."""
-        places = self._tracker.places
-        self._to_withdraw &= places.keys()
-        keys = [key for key in self._to_withdraw if not places[key][0].is_sending]
-        if keys and self._reading.is_free(now):
-            elements = [(places[key][0].name, places[key][1]) for key in keys]
-            self._reading.call(partial(self._records.claim, elements), partial(self._claimed, keys))
-
-    def _claimed(self, keys: list[str], won: list[bool], began: float) -> None:
-        self._to_withdraw.difference_update(keys)
-        self._must_read |= not all(won)
-        for key in compress(keys, won):
-            # It can never run now, so the driver need not wait for the provider to drop it.
-            self._sender.give_back(key, "unstarted")
-            if key in self._tracker.places:
-                self._tracker.mark_for_cancellation(key, "unstarted", "")
-
-    def _abandon(self, keys: Collection[str]) -> None:
-        """At the end: cancel the whole arrays of these, and do not wait to see them gone."""
-        tracker, deadline = self._tracker, time.monotonic() + _PATIENCE_TO_ABANDON
-        for key in keys:
-            self._loading.remove(key)
-            self._sender.gathering.remove(key)
-        # One that is on its way, or is inherited and not yet looked up, has no id to cancel it by.
-        while True:
-            arrays = {tracker.places[key][0].name for key in keys if key in tracker.places}
-            is_known = self._to_find.keys().isdisjoint(keys) and not tracker.is_sending(arrays)
-            if is_known or time.monotonic() > deadline:
-                break
-            with contextlib.suppress(BatchyardError):
-                self._seek(time.monotonic())
-                self.context.loop.turn(0.05)
-        if unanswered := [name for name in arrays if tracker.arrays[name].id is None]:
-            with contextlib.suppress(BatchyardError, OSError):
-                for name, id in self._provider.find(unanswered).items():
-                    tracker.identify(name, id, time.monotonic())
-        if unended := [array for array in tracker.to_poll() if array.name in arrays]:
-            with contextlib.suppress(CallFailed):
-                self._provider.cancel(unended)
-
-    def find(self, keys: Collection[str]) -> None:
-        (self._pools.find if self._pools else self._find)(keys)
-
-    def _find(self, keys: Collection[str]) -> None:
-        self._to_find.update(dict.fromkeys(keys, False))
-        self._step()
-
-    def poll(self) -> list[Start | Wait | Outcome]:
-        self._step()
-        reports, self._tracker.reports = self._tracker.reports, []
-        if self._pools:
-            reports = self._pools.poll(reports)
-        self._fallback.hear(reports)
-        return reports
-
-    def _seek(self, now: float) -> None:
-        if self._to_find and self._reading.is_free(now):
-            keys = list(self._to_find)
-            tokens = {token_of(key) for key in keys}
-            self._reading.call(
-                lambda: list(self._records.stored(tokens)), partial(self._inherit, keys)
-            )
-
-    def _step(self) -> None:
-        now, tracker = time.monotonic(), self._tracker
-        self._seek(now)
-        if self.context.read_only:
-            self._poll_once(now)
-            return
-        self._loading.step(now)
-        self._sender.step(now)
-        if not tracker.arrays:
-            return
-        if self._to_withdraw:
-            self._claim_withdrawn(now)
-        if tracker.may_have_cancellations and self._cancelling.is_free(now):
-            if to_cancel := tracker.take_cancellations(now):
-                self._cancelling.call(partial(self._provider.cancel, to_cancel), self._cancelled)
-        if tracker.should_poll_soon:
-            tracker.should_poll_soon, self._eager_since = False, now
-        least = self._provider.limits.poll_gap
-        if self._asking.is_free(now, grown(now - self._eager_since, least, self._longest_gap)):
-            self._ask(now)
-        quiet = now - max(self._news_since, self._sender.sent)
-        gap = grown(quiet / 2, self._provider.workdir.look_gap, _LONGEST_LOOK_GAP)
-        # On a slow file system, looking must not become all that it does.
-        if self._reading.is_free(now, 0 if self._must_read else max(gap, 3 * self._reading.took)):
-            self._read()
-
-    def _poll_once(self, now: float) -> None:
-        """Ask once, then read once."""
-        if self._tracker.arrays and not (self._reading.is_busy or self._asking.is_busy):
-            if not self._asking.calls:
-                self._must_read = True
-                self._ask(now)
-            if self._must_read and not self._asking.is_busy:
-                self._read()
-
-    def _inherit(self, keys: list[str], stored: list[StoredArray], began: float) -> None:
-        sought = {key: self._to_find.pop(key) for key in keys}
-        for array in stored:
-            elements = {
-                index: Element(key, is_ours=False)
-                for index, key in enumerate(array.keys)
-                if key in sought
-            }
-            if elements:
-                self._tracker.inherit(array, elements, began)
-        for key, must_cancel in sought.items():
-            if key not in self._tracker.places:
-                self._sender.give_back(key, "unstarted")
-            elif must_cancel:
-                self._tracker.mark_for_cancellation(key, "cancelled", "it was stopped")
-        self._must_read = True
-
-    def _cancelled(self, nothing: None, began: float) -> None:
-        self._tracker.should_poll_soon = self._must_read = True
-
-    def _ask(self, now: float) -> None:
-        tracker = self._tracker
-        known = tracker.to_poll()
-        unsure = [a for a in tracker.arrays.values() if a.id is None and not a.is_sending]
-        deadline = now - _STRAGGLER - self._provider.limits.lag
-        overdue = {
-            array.name: {index: element.key for index, element in array.elements.items()}
-            for array in unsure
-            if array.since <= deadline and not self.context.read_only
-        }
-
-        def work() -> _Answer:
-            ids = self._provider.find([array.name for array in unsure]) if unsure else {}
-            for name, id in {} if self.context.read_only else ids.items():
-                self._records.write_id(name, id)
-            for name in overdue.keys() - ids.keys():
-                self._records.withdraw(name, overdue[name])
-            statuses = self._provider.poll(known) if known else {}
-            return dict.fromkeys(overdue, "") | dict(ids), statuses
-
-        if known or unsure:
-            self._asking.call(work, partial(self._answered, known))
-
-    def _answered(self, asked: list[SentArray], answer: _Answer, began: float) -> None:
-        (ids, statuses), tracker, now = answer, self._tracker, time.monotonic()
-        for name, id in ids.items():
-            tracker.identify(name, id, now)
-            self._must_read = True
-        lag = self._provider.limits.lag
-        for sent in asked:
-            self._must_read |= tracker.polled(sent, statuses.get(sent.name, {}), lag, began, now)
-        for reason, count in tracker.waiting(now - _TELL_OF_WAIT_AFTER).items():
-            if reason:
-                jobs = units.counted(count, "job")
-                self._tell(f"{self._provider.title} has {jobs} waiting: {reason}", reason)
-
-    def _read(self) -> None:
-        self._must_read = False
-        if wanted := self._tracker.to_read():
-            self._reading.call(lambda: [(w, self._records.read(w)) for w in wanted], self._found)
-
-    def _found(self, news: list[tuple[Wanted, Found]], began: float) -> None:
-        now, before = time.monotonic(), len(self._tracker.reports)
-        self._tracker.found(news, began, now)
-        if len(self._tracker.reports) > before:
-            self._news_since = now
-
     def close(self, open_keys: Collection[str] | None) -> None:
-        if self._pools:
-            self._pools.dismiss()
-        if not self.context.durable:
-            self._abandon(list(self._tracker.places))
-        if open_keys is not None:
-            with contextlib.suppress(OSError):  # The next run removes what is left.
-                if self._pools or self._provider.workdir.names(POOLS):
-                    open_keys = (self._pools or self._make_pools()).sweep(open_keys)
-                self._records.sweep(keep={token_of(key) for key in open_keys})
-        self._provider.workdir.stop()
-        if not self.context.durable:
-            self._provider.workdir.erase()
-
-    def read_log(self, key: str, position: Any) -> Printed:
-        if position is None and key not in self._elements:
-            for array in self._records.stored([token_of(key)]):
-                if array.id and key in array.keys:
-                    size, indexes = len(array.keys), [array.keys.index(key)]
-                    self._elements[key] = SentArray(array.name, array.id, size, indexes, size == 1)
-                    break
-        if key not in self._elements:
-            # A worker has it, or it is not submitted yet. What first prints decides.
-            printed = super().read_log(key, position)
-            return printed if printed.pieces else Printed([], position)
-        try:
-            found = self._provider.read_log(self._elements[key], position)
-        except CallFailed as error:
-            raise OSError(f"{self._provider.title} cannot be reached ({error})") from None
-        return found or super().read_log(key, position)
+        self.inner.close(open_keys)
+        self.provider.shipper.close(erase=not self.context.durable)
 
     def check(self) -> list[tuple[bool, str]]:
         from .probe import probe
 
-        found = self._provider.check()
+        found = self.provider.check()
         if all(ok for ok, _ in found):
-            found += probe(
-                partial(type(self), self.settings), self.context, self._provider.probe_patience
-            )
+            make = partial(type(self), self.settings)
+            found += probe(make, self.context, self.provider.probe_patience)
         return found

@@ -1,18 +1,22 @@
-"""Makes one kind of blocking call at a time, off the loop, and backs off while it fails."""
+"""Makes blocking calls off the loop, and backs off while they fail."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
+from batchyard.backends.base import Context
 from batchyard.core.errors import explained
 from batchyard.runtime.base.errors import CallFailed, SubmitFewer
 from batchyard.runtime.base.loop import Loop
 
 _FIRST_PAUSE = 0.5
+_REPEAT_AFTER = 1800.0
+LONGEST_READ_GAP = 5.0
+"""The most seconds between two reads of the workdir for news."""
 
 
 def grown(age: float, least: float, most: float) -> float:
-    """The time to the next look at something that has been going on for `age` seconds.
+    """The time to the next check on something that has been going on for `age` seconds.
 
     >>> [grown(age, 0.5, 30) for age in (0, 10, 3600)]
     [0.5, 2.0, 30]
@@ -21,8 +25,10 @@ def grown(age: float, least: float, most: float) -> float:
 
 
 class Caller:
+    """Makes one blocking call at a time on a thread, and pauses for longer after each failure."""
+
     def __init__(self, loop: Loop, longest_pause: float, complain: Callable[[str], None]) -> None:
-        """`complain` is told of the first failure in a row. A full queue is none."""
+        """`complain` gets the first of consecutive errors, unless that is `SubmitFewer`."""
         self.is_busy = False
         self.calls = 0
         self.ended = float("-inf")
@@ -64,3 +70,26 @@ class Caller:
         self.calls += 1
         # A cancellation must not queue behind the hashing of a thousand inputs.
         self._loop.offload(work, finish, urgent=True)
+
+
+class Callers:
+    """Makes the callers of one back end, and tells the user of problems without repeating itself."""
+
+    def __init__(self, context: Context, longest_pause: float) -> None:
+        self._context, self._longest_pause = context, max(longest_pause, 0.1)
+        self._quiet_until: dict[str, float] = {}
+
+    def new(self, problem: str) -> Caller:
+        """`problem` is what the user is told when a call fails."""
+
+        def complain(detail: str) -> None:
+            rest = "" if self._context.read_only else "; no job fails for that, and we keep trying"
+            self.tell(f"{problem} ({detail}){rest}", problem)
+
+        return Caller(self._context.loop, self._longest_pause, complain)
+
+    def tell(self, message: str, topic: str = "") -> None:
+        now = time.monotonic()
+        if now >= self._quiet_until.get(topic or message, now):
+            self._quiet_until[topic or message] = now + _REPEAT_AFTER
+            self._context.tell(message)

@@ -7,6 +7,7 @@ job's own container starts at the same time, with `sh`; the two meet on a volume
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 from msgspec import Struct, json
@@ -17,19 +18,23 @@ from batchyard.core import units
 from batchyard.core.options import Options
 from batchyard.core.provisions import parse_image
 from batchyard.runtime import cloud
+from batchyard.runtime.base.workdir import Workdir
 from batchyard.runtime.containers.sidecar_folder import waiting_command
 from batchyard.runtime.protocol.records import Orders
 from batchyard.runtime.setup.secrets import secret_variable
+from batchyard.runtime.transfer.bucket_workdir import BucketWorkdir
 
 from .arrays.records import ArrayRecords
 from .provider import Array, Provider, RemoteSettings, SentArray
 from .shipping import bundle
-from .shipping.bucket import Bucket
+from .shipping.bucket import BucketShipper
 
 _CANCEL_GAP = 10.0
 
 
 class CloudSettings(RemoteSettings, frozen=True):
+    """The settings that all clouds have."""
+
     workdir: str = ""
     """A prefix in a bucket."""
     credentials_file: str = ""
@@ -72,6 +77,8 @@ class CloudSettings(RemoteSettings, frozen=True):
 
 
 class Mounted(Struct, frozen=True):
+    """A mount that the provider makes in the job's container."""
+
     source: str
     path: str
     """Where the job sees it."""
@@ -95,13 +102,16 @@ class Launch(Struct, frozen=True):
 
 
 class CloudProvider(Provider):
-    """Its settings derive from `CloudSettings`. The stager gets its `variables`, and the job's
-    container at least `cloud.ARRAY`."""
+    """A provider that runs containers, with its workdir in a bucket.
+
+    Its settings derive from `CloudSettings`. It must give the stager all of `variables`, and the
+    job's container at least `cloud.ARRAY`.
+    """
 
     scheme: ClassVar[str]
-    """Of its workdir: "s3" or "gs"."""
+    """The scheme of its workdir: "s3" or "gs"."""
     index_variable: ClassVar[str]
-    """It may be absent in an array of one."""
+    """The variable that holds an element's index. It may be unset in an array of one."""
     volume: ClassVar[str]
     """Where `stager` and `job` both see one folder on the machine's own disk. A job that stages
     for itself works there too if it can, else in its container's temporary folder."""
@@ -110,18 +120,22 @@ class CloudProvider(Provider):
     Then an element exits 0 once its outcome is stored, and watches for `cancel_by_marker`."""
     foreign_settings: ClassVar[tuple[str, ...]] = ("engine", "engine_args", "ports", "image_cache")
     probe_patience = 900.0
-    workdir: Bucket
+    shipper: BucketShipper
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
         file = os.path.expanduser(settings.credentials_file)
         self.credentials_file = file and os.path.join(context.layout.root, file)
-        self.workdir = Bucket(settings.workdir, self.bucket_settings(), context)
+        self.shipper = BucketShipper(settings.workdir, self.bucket_settings(), context)
+
+    @cached_property
+    def workdir(self) -> Workdir:
+        return BucketWorkdir(f"{self.shipper.prefix}/arrays", self.shipper.transfers)
 
     def refusal(self, options: Options, settings: Any) -> str | None:
         if (file := self.credentials_file) and not os.path.isfile(file):
             return f'the credentials_file "{file}" does not exist'
-        # A job's own are for when it runs where we start its container.
+        # Only the target's settings are refused: a job's own may be meant for other targets.
         for name in self.foreign_settings:
             if getattr(self.settings, name) != getattr(CloudSettings(), name):
                 return f'the setting "{name}" has no meaning, as {self.title} runs the containers'
@@ -150,12 +164,12 @@ class CloudProvider(Provider):
         )
 
     def variables(self, array: Array) -> Mapping[str, str]:
-        """They take about 600 bytes. Elements must agree in `launch`, settings and GPUs."""
+        """The stager's variables, about 600 bytes. Elements share `launch`, settings and GPUs."""
         first = array.submissions[0]
         orders: Orders = {
             "array": array.location,
-            "runtime": self.workdir.runtime,
-            "bucket": self.workdir.settings_for_jobs,
+            "runtime": self.shipper.runtime,
+            "bucket": self.shipper.settings_for_jobs,
             "index": self.index_variable,
             "volume": self.volume,
             "grace": units.parse_duration(first.settings.grace),
@@ -169,7 +183,7 @@ class CloudProvider(Provider):
         return {cloud.ARRAY: array.name, cloud.ORDERS: json.encode(orders).decode()}
 
     def cancel_by_marker(self, arrays: Sequence[SentArray]) -> None:
-        """Those that run stop when they next look. The others are over at once."""
-        records = ArrayRecords(self.workdir, self.context.layout.blobs)
+        """Cancel through the workdir. Running elements stop at their next check, others at once."""
+        records = ArrayRecords(self)
         for array in arrays:
             records.mark_cancelled(array.name, array.indexes)

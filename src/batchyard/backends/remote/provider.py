@@ -1,4 +1,4 @@
-"""What a scheduler or a cloud service must be able to do. It is a translation and little else."""
+"""What a back end for a scheduler or a cloud service supplies: a `Provider`, and its parts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -9,13 +9,13 @@ from msgspec import Struct
 from batchyard.backends.abilities import ContainerSettings
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.logs import Printed
-from batchyard.backends.remote.pools.queues.base import Queue
 from batchyard.core import units
 from batchyard.core.options import Options
-from batchyard.runtime.protocol.pools import POOLS
-from batchyard.runtime.protocol.records import Status
-
-from .workdir import Workdir
+from batchyard.journal.layout import Layout
+from batchyard.runtime.base import files, shared_folder
+from batchyard.runtime.base.workdir import Workdir
+from batchyard.runtime.protocol import is_url
+from batchyard.runtime.protocol.records import Attempt, Outcome, Status
 
 _AMOUNTS: dict[str, tuple[Callable[[object], float], object]] = {
     "max_memory": (units.parse_size, 0),
@@ -26,7 +26,7 @@ _AMOUNTS: dict[str, tuple[Callable[[object], float], object]] = {
     "worker_idle": (units.parse_duration, "1s"),
     "worker_lease": (units.parse_duration, "5s"),
 }
-"""How each is read, and the least that it may be."""
+"""For each setting that is an amount: its parser, and its least value."""
 
 
 class RemoteSettings(ContainerSettings, frozen=True):
@@ -64,7 +64,7 @@ class RemoteSettings(ContainerSettings, frozen=True):
         "worker_idle",
         "worker_lease",
     )
-    """Those that one job cannot override."""
+    """The settings that one job cannot override."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,6 +81,8 @@ class RemoteSettings(ContainerSettings, frozen=True):
 
 
 class Limits(Struct, frozen=True):
+    """How much a provider takes at once, how often it may be called, and how late it answers."""
+
     array_size: int
     submit_gap: float = 0.1
     """The least time between two submissions, in seconds."""
@@ -90,7 +92,7 @@ class Limits(Struct, frozen=True):
     """How long after a submission the provider may still deny all knowledge of it, and
     after a start still call it queued."""
     start_lag: float = 0.0
-    """How much longer the second of those may take."""
+    """How much longer than `lag` the provider may call a started element queued."""
 
 
 class Array(Struct, frozen=True):
@@ -99,20 +101,24 @@ class Array(Struct, frozen=True):
     name: str
     """Unique, of lower-case letters, digits and hyphens, and at most 40 of them."""
     location: str
-    """Of its folder in the workdir, where each element finds its attempt by its index."""
+    """The array's folder in the workdir, where each element finds its attempt by its index."""
     shape: Any
     submissions: Sequence[Submission]
 
+    @property
+    def attempt_keys(self) -> list[str]:
+        return [submission.attempt["key"] for submission in self.submissions]
+
 
 class SentArray(Struct, frozen=True):
-    """An array that the provider has, and those of its elements that are meant."""
+    """An array that the provider has, and the elements that a call is about."""
 
     name: str
     id: str
     size: int
     indexes: Collection[int]
     is_all: bool = True
-    """Whether all of its other elements are over."""
+    """Whether all elements outside `indexes` are over."""
 
 
 class ProviderStatus(Struct, frozen=True, gc=False):
@@ -125,18 +131,83 @@ class ProviderStatus(Struct, frozen=True, gc=False):
     status: Status | None = None
     """The cause of its end. None if nothing should have kept it from writing its outcome."""
     memory: int = 0
-    """What it was granted."""
+    """The memory that it was granted."""
     patience: float | None = None
     """For how many seconds it may wait for this reason, before it counts as unable to start.
     0 says that it might still start, but has used up the time that the user allows."""
     unclaimed: str = ""
     """Why it could not be set up, should it turn out to have ended without claiming its attempt."""
     lacks_program: bool = False
-    """Whether the cause of that seems to be that its container's command was not found."""
+    """Whether its container's command seems to be missing from the image."""
+
+
+class Queue(ABC):
+    """The driver's side of a queue that workers pull from. It delivers each message at least once,
+    in about the order of putting. A claim in the workdir decides who runs what.
+
+    Making one needs no credentials and no network. It is known by a name alone, which is
+    `batchyard-` and at most 40 lower-case letters, digits and hyphens, and is never used again.
+
+    Calls block, and may be repeated. They raise `BatchyardError` for what the user must put right,
+    such as a missing permission, and OSError for what may work later.
+    """
+
+    @abstractmethod
+    def create(self, lease: int) -> dict[str, Any]:
+        """Returns the address for `runtime.pool.queues.connect`: JSON, with no credential in it.
+
+        A message that was taken is hidden for `lease` seconds, which is from 10 to 600.
+        """
+
+    @abstractmethod
+    def put(self, messages: Sequence[str]) -> None:
+        """Any number of them, each of under 1,000 printable ASCII characters.
+
+        After an error, some may have arrived. It may be called without `create`, on a queue that
+        an earlier driver made.
+        """
+
+    @abstractmethod
+    def remove(self) -> None:
+        """With its messages, and all else that `create` made. It need not exist."""
+
+
+class Shipper:
+    """Moves an attempt's files to its machine, and its logs and its result back.
+
+    This base class is for machines that see the driver's files, so it moves nothing. All methods
+    but `weight` may block, and raise OSError.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    def weight(self, attempt: Attempt) -> float | None:
+        """About how many bytes `ship` would move, or None if the attempt needs no shipping."""
+        return None
+
+    def ship(self, attempt: Attempt) -> Attempt:
+        """Upload an attempt's files, and return it with their locations. May raise `FailAttempt`."""
+        return attempt
+
+    def receive(self, outcome: Outcome) -> None:
+        """Bring an attempt's logs and result to where they would be, had it run here."""
+
+    def has_arrived(self, outcome: Outcome) -> bool:
+        """Whether the outputs and the result that another machine wrote can be seen from here."""
+        paths = [output[0] for output in outcome.get("outputs", ()) if output]
+        if (result := outcome.get("result")) and "data" not in result:
+            paths.append(files.blob_path(self.layout.blobs, result["digest"]))
+        return all(is_url(path) or shared_folder.shows(path) for path in paths)
+
+    def close(self, erase: bool) -> None:
+        """Stop all transfers. With `erase`, also remove all that the batch has on the far side."""
 
 
 class Provider(ABC):
-    """Calls may block, and come from several threads at once. None retries or sleeps.
+    """The translation between a back end's verbs and one scheduler or cloud service.
+
+    Calls may block, and come from several threads at once. None retries or sleeps.
 
     Besides `CallFailed` they may raise `BatchyardError`, say for expired credentials. That stops the
     driver, and leaves the attempts for the next one.
@@ -147,14 +218,18 @@ class Provider(ABC):
     probe_patience: ClassVar[float] = 120.0
     """How many seconds `doctor` waits for a job."""
     limits: Limits
-    """As far as they are known without asking."""
-    workdir: Workdir
-    """The folder in the workdir that is this provider's."""
+    """Its limits, as far as they are known without a call."""
 
     def __init__(self, settings: Any, context: Context) -> None:
         """Needs no credentials and no network, nor do `refusal`, `shape` and `requests`."""
         self.settings = settings
         self.context = context
+        self.shipper = Shipper(context.layout)
+
+    @property
+    @abstractmethod
+    def workdir(self) -> Workdir:
+        """The folder for the records of its arrays and pools. It is asked for only when needed."""
 
     def refusal(self, options: Options, settings: Any) -> str | None:
         """Why a job with these options cannot run here, if so."""
@@ -195,11 +270,9 @@ class Provider(ABC):
     def cancel(self, arrays: Sequence[SentArray]) -> None:
         """Ask for their end. `poll` confirms it."""
 
-    def queue(self, name: str) -> Queue:
-        """What workers pull from. This one suits a workdir that is a folder."""
-        from batchyard.backends.remote.pools.queues.folder import FolderQueue
-
-        return FolderQueue(f"{self.workdir.location}/{POOLS}/{name}/queue")
+    def queue(self, name: str) -> Queue | None:
+        """The queue that a pool's workers pull from. With None, it is a folder in the workdir."""
+        return None
 
     def read_log(self, element: SentArray, position: Any) -> Printed | None:
         """What an attempt has printed since `position`, which is None at first.

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 from msgspec import structs
 
@@ -13,9 +14,9 @@ from batchyard.backends.abilities import Abilities
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.provider import Array, Limits, Provider, ProviderStatus, SentArray
-from batchyard.backends.remote.workdir import Folder
 from batchyard.core.errors import BatchyardError, InvalidInput, nearest
 from batchyard.runtime.base.errors import CallFailed, CheckIfArrived, DoNotRetry, RetryLater
+from batchyard.runtime.base.workdir import FolderWorkdir, Workdir
 
 from . import answers, commands, requests
 from .answers import SEPARATOR, Row
@@ -32,10 +33,13 @@ class SlurmProvider(Provider):
 
     def __init__(self, settings: SlurmSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.workdir = Folder(f"{context.layout.workdir}/slurm")
         packages = os.path.dirname(os.path.dirname(runtime.__path__[0]))
         self._site = requests.Site(context.layout.root, sys.executable, packages)
         self._cluster = [f"--clusters={settings.cluster}"] if settings.cluster else []
+
+    @cached_property
+    def workdir(self) -> Workdir:
+        return FolderWorkdir(f"{self.context.layout.workdir}/slurm")
 
     def _ask(self, command: str, *arguments: str) -> str:
         code, stdout, stderr = commands.run(command, *self._cluster, *arguments)

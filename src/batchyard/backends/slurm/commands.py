@@ -1,11 +1,14 @@
 """Runs Slurm's commands, out of reach of the variables that would change what they do."""
 
 import os
+import re
 import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
+from functools import partial
 
+from batchyard.backends.remote.call_log import logged
 from batchyard.core.errors import BatchyardError, explained
 from batchyard.runtime.base.errors import CheckIfArrived
 
@@ -17,6 +20,7 @@ _KEPT = frozenset({
 })  # fmt: skip
 _OF_THIS_MACHINE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _TIMEOUT = 300.0
+_ASSIGNMENT = re.compile(r"^((?:--[\w-]+=)?+[^=]*=).*", re.DOTALL)
 
 
 def environment(inherited: Mapping[str, str]) -> dict[str, str]:
@@ -37,6 +41,19 @@ def environment(inherited: Mapping[str, str]) -> dict[str, str]:
 
 def run(*command: str, stdin: str = "", stop_at: bytes = b"") -> tuple[int, str, str]:
     """The exit code, stdout and stderr. The command is ended when its stderr has `stop_at`."""
+    # An argument such as --export=TOKEN=... may hold a secret, and so may the cluster's config.
+    arguments = " ".join(_ASSIGNMENT.sub(r"\1...", argument) for argument in command[1:])
+    done: tuple[int, str, str] = logged(
+        command[0],
+        arguments,
+        (),
+        partial(_run, command, stdin, stop_at),
+        lambda answer: answer[::2] if "config" in command else answer,
+    )
+    return done
+
+
+def _run(command: tuple[str, ...], stdin: str, stop_at: bytes) -> tuple[int, str, str]:
     with tempfile.TemporaryFile() as script:
         script.write(os.fsencode(stdin))
         script.seek(0)

@@ -15,7 +15,7 @@ from batchyard.storage.moving import Partials
 
 from .survey import Piece, Survey
 from .targets import sweep
-from .views import Shelf
+from .views import WorkdirView
 
 
 def survey(layout: Layout) -> Survey:
@@ -65,7 +65,7 @@ def _records_without_temps(found: Survey) -> dict[int, Record]:
         if piece.stock and (record := found.jobs[piece.job].record):
             # Those of an earlier success may lie in another workdir.
             if record.temps == ("" if not is_url(piece.location) else piece.location):
-                record.removed = piece.stock.manifest(piece.shelf.contents) | (record.removed or {})
+                record.removed = piece.stock.manifest(piece.view.contents) | (record.removed or {})
                 records[piece.job] = record
     return records
 
@@ -79,18 +79,18 @@ def _write(layout: Layout, batch: str, lock: Lock | None, records: Mapping[int, 
 
 
 def _remove(found: Survey) -> None:
-    lots: dict[tuple[Shelf, str], list[Piece]] = {}
+    lots: dict[tuple[WorkdirView, str], list[Piece]] = {}
     for piece in found.pieces:
         # A bucket deletes many objects at once. In a folder, one refusal must not stop the rest.
         lot = piece.location if piece.stock or not is_url(piece.location) else ""
-        lots.setdefault((piece.shelf, lot), []).append(piece)
+        lots.setdefault((piece.view, lot), []).append(piece)
     found.pieces = []
-    for (shelf, _), pieces in lots.items():
+    for (view, _), pieces in lots.items():
         try:
             if stock := pieces[0].stock:
-                stock.remove(shelf.contents)
+                stock.remove(view.contents)
             else:
-                shelf.remove([name for piece in pieces for name in piece.names])
+                view.workdir.remove(*(name for piece in pieces for name in piece.names))
         except OSError as error:
             found.faults.append(f"cannot remove {explained(error)}")
         else:

@@ -9,16 +9,15 @@ from batchyard.core.spec import STATE_FOLDER
 from batchyard.journal.history import PastAttempt
 from batchyard.journal.layout import Layout
 from batchyard.runtime.base import files
+from batchyard.runtime.base.workdir import files_below
 from batchyard.runtime.protocol import is_url
-
-from .views import files_below
 
 _CLOCK_SLACK = 60.0
 """Seconds by which a file server's clock may be behind ours."""
 
 
 class MovedInputs:
-    """It errs on the side of keeping."""
+    """Tells whether an attempt's folder may hold a moved input. In doubt, the answer is yes."""
 
     def __init__(self, layout: Layout, known: Mapping[str, tuple[str, str, str]]) -> None:
         self._layout, self._known = layout, known
@@ -45,7 +44,7 @@ class MovedInputs:
         return changed
 
     def may_be_in(self, attempt: PastAttempt) -> bool:
-        """A moved file is older than the attempt. One worked on since mostly keeps its name."""
+        """A moved input is older than the attempt or, if the job changed it, has a like name."""
         folder = self._layout.attempt(attempt.key)
         held = [
             found for part in ("scratch", "outputs") for found in files_below(f"{folder}/{part}")

@@ -11,6 +11,7 @@ from batchyard.core.units import counted
 from batchyard.driver.inherited import finished_work
 from batchyard.journal.history import History, PastAttempt
 from batchyard.journal.lock import boot_id
+from batchyard.runtime.base.workdir import FolderWorkdir
 from batchyard.runtime.protocol import is_url
 from batchyard.runtime.transfer import log_uploads
 from batchyard.storage.contents import Contents
@@ -19,7 +20,7 @@ from batchyard.storage.temps import Stock
 from .moved import MovedInputs
 from .spared import needed_elsewhere
 from .targets import transfers_for
-from .views import BucketShelf, FolderShelf, Shelf
+from .views import BucketView, WorkdirView
 
 _FILES = ("scratch", "outputs", log_uploads.KEPT)
 """What an attempt's folder holds beside its logs."""
@@ -36,10 +37,10 @@ class Kind(StrEnum):
 
 
 class Piece(Struct, gc=False):
-    """One thing that can go."""
+    """Files or folders that `clean` can remove, and that it counts as one."""
 
     kind: Kind
-    shelf: Shelf
+    view: WorkdirView
     names: list[str]
     size: int
     stock: Stock | None = None
@@ -48,14 +49,16 @@ class Piece(Struct, gc=False):
 
     @property
     def location(self) -> str:
-        return f"{self.shelf.location}/{self.names[0]}"
+        return f"{self.view.location}/{self.names[0]}"
 
 
 class Survey:
+    """What `clean` can remove from a batch's workdirs, and what it keeps."""
+
     def __init__(self, history: History, has_driver: bool) -> None:
         self.pieces: list[Piece] = []
         self.records: list[Piece] = []
-        """What back ends have left, which only they can remove: it may stand for a queue."""
+        """The back ends' records. Only they remove them, as a record may stand for a queue."""
         self.kept: list[str] = []
         """What stays that one might expect to go, and why."""
         self.faults: list[str] = []
@@ -93,33 +96,35 @@ class Survey:
             self.kept.append(
                 f"what a run needs to collect {counted(len(left), 'finished attempt')}"
             )
-        for shelf in self._shelves():
-            self.pieces += self._old_attempts(shelf)
-            if not (has_driver or running):
-                self.pieces += self._temps(shelf)
-            if not (has_driver or left):
-                self.pieces += self._others(shelf)
-                for folder in sorted(shelf.folders() - _NOT_OF_A_BACK_END):
-                    if size := sum(shelf.sizes(folder, 0).values()):
-                        self.records.append(Piece(Kind.OTHER, shelf, [folder], size))
+        self._may_remove_temps = not (has_driver or running)
+        self._may_remove_others = not (has_driver or left)
+        self._look_at(WorkdirView(FolderWorkdir(layout.workdir), self._contents))
+        for prefix in layout.prefixes():
+            try:
+                transfers = transfers_for(layout, prefix, self._targets)
+                self._look_at(BucketView(prefix, transfers, self._contents))
+            except OSError as error:
+                self.faults.append(f"cannot clean the workdir {explained(error)}")
+
+    def _look_at(self, view: WorkdirView) -> None:
+        if not (folders := set(view.workdir.names(""))):
+            return
+        self.pieces += self._old_attempts(view)
+        if self._may_remove_temps:
+            self.pieces += self._temps(view)
+        if self._may_remove_others:
+            self.pieces += self._others(view)
+            for folder in sorted(folders - _NOT_OF_A_BACK_END):
+                if size := sum(view.workdir.sizes(folder, 0).values()):
+                    self.records.append(Piece(Kind.OTHER, view, [folder], size))
 
     def _name(self, location: str) -> str:
         return location[len(self._layout.workdir) + 1 :]
 
-    def _shelves(self) -> Iterator[Shelf]:
-        layout = self._layout
-        yield FolderShelf(layout.workdir, self._contents)
-        for prefix in layout.prefixes():
-            try:
-                transfers = transfers_for(layout, prefix, self._targets)
-                yield BucketShelf(prefix, transfers, self._contents)
-            except OSError as error:
-                self.faults.append(f"cannot clean the workdir {explained(error)}")
-
-    def _old_attempts(self, shelf: Shelf) -> Iterator[Piece]:
+    def _old_attempts(self, view: WorkdirView) -> Iterator[Piece]:
         """An attempt that the journal does not know may be anybody's, and stays."""
-        parts = shelf.sizes("attempts", 4)
-        for name, size in shelf.sizes("attempts", 3).items():
+        parts = view.workdir.sizes("attempts", 4)
+        for name, size in view.workdir.sizes("attempts", 3).items():
             attempt = self._attempts.get(name)
             if attempt is None or attempt.status is None or attempt.run == self._live_run:
                 continue
@@ -127,55 +132,55 @@ class Survey:
             if attempt.key in self._latest:
                 names = [f"{name}/{part}" for part in _FILES if f"{name}/{part}" in parts]
                 size = sum(parts[each] for each in names)
-            if names and not self._holds_an_input(shelf, attempt):
-                yield Piece(Kind.ATTEMPTS, shelf, names, size)
+            if names and not self._holds_an_input(view, attempt):
+                yield Piece(Kind.ATTEMPTS, view, names, size)
 
-    def _holds_an_input(self, shelf: Shelf, attempt: PastAttempt) -> bool:
-        if is_url(shelf.location) or not self._moved.may_be_in(attempt):
+    def _holds_an_input(self, view: WorkdirView, attempt: PastAttempt) -> bool:
+        if is_url(view.location) or not self._moved.may_be_in(attempt):
             return False
         folder = self._layout.relative(self._layout.attempt(attempt.key))
         name = self.jobs[attempt.job].name
         self.kept.append(f'{folder}: job "{name}" may have moved an input there')
         return True
 
-    def _temps(self, shelf: Shelf) -> Iterator[Piece]:
-        if not (sizes := shelf.sizes("temp", 2)):
+    def _temps(self, view: WorkdirView) -> Iterator[Piece]:
+        if not (sizes := view.workdir.sizes("temp", 2)):
             return
         layout = self._layout
-        needed = needed_elsewhere(layout, shelf.location, self._files, self._failed)
+        needed = needed_elsewhere(layout, view.location, self._files, self._failed)
         for job in self.jobs.values():
             folder = layout.temp(job.name)
             if (name := self._name(layout.absolute(folder))) not in sizes:
                 continue
             if job.id in self._unpublished:
-                continue  # They may be partly the new ones.
+                continue  # Some of its Temps may be from the unpublished attempt.
             if name in needed:
                 self.kept.append(f'the Temps of "{job.name}": {needed[name]}')
-            elif (stock := shelf.stock(name, folder)).is_spent:
+            elif (stock := view.stock(name, folder)).is_spent:
                 continue
-            elif stock.is_edited(shelf.contents, (job.record and job.record.removed) or ()):
+            elif stock.is_edited(view.contents, (job.record and job.record.removed) or ()):
                 where = layout.relative(stock.location)
                 self.kept.append(f'the Temps of "{job.name}": they were altered, in {where}')
             else:
-                yield Piece(Kind.TEMPS, shelf, [name], stock.size, stock, job.id)
+                yield Piece(Kind.TEMPS, view, [name], stock.size, stock, job.id)
 
-    def _others(self, shelf: Shelf) -> Iterator[Piece]:
-        sizes = self._spare_blobs(shelf) | self._spent_checkpoints(shelf)
+    def _others(self, view: WorkdirView) -> Iterator[Piece]:
+        sizes = self._spare_blobs(view) | self._spent_checkpoints(view)
         for folder in sorted(_COPIES):
-            sizes |= shelf.sizes(folder, 0)
-        return (Piece(Kind.OTHER, shelf, [name], size) for name, size in sizes.items())
+            sizes |= view.workdir.sizes(folder, 0)
+        return (Piece(Kind.OTHER, view, [name], size) for name, size in sizes.items())
 
-    def _spare_blobs(self, shelf: Shelf) -> dict[str, int]:
-        """A call is stored again when it must run. A result cannot be."""
+    def _spare_blobs(self, view: WorkdirView) -> dict[str, int]:
+        """The blobs that are no job's result. A call's blobs are written again when it must run."""
         jobs = self.jobs.values()
-        if not is_url(shelf.location) and any(job.state == "failed" for job in jobs):
+        if not is_url(view.location) and any(job.state == "failed" for job in jobs):
             return {}  # `debug` needs the call that failed.
         results = {job.record.result["digest"] for job in jobs if job.record and job.record.result}
-        blobs = shelf.sizes("blobs", 2).items()
+        blobs = view.workdir.sizes("blobs", 2).items()
         return {name: size for name, size in blobs if name.rpartition("/")[2] not in results}
 
-    def _spent_checkpoints(self, shelf: Shelf) -> dict[str, int]:
-        sizes, spent = shelf.sizes("checkpoints", 2), {}
+    def _spent_checkpoints(self, view: WorkdirView) -> dict[str, int]:
+        sizes, spent = view.workdir.sizes("checkpoints", 2), {}
         for job in self.jobs.values() if sizes else ():
             name = self._name(self._layout.checkpoints(job.name))
             if name in sizes and job.state in DONE:

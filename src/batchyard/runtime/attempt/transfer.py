@@ -21,7 +21,6 @@ from ..protocol import is_url
 from ..transfer.checkpoints import Checkpoint
 from ..transfer.downloads import Downloads, Links, Wanted
 from ..transfer.log_uploads import LogUploads
-from ..transfer.objects import Objects
 from ..transfer.transfers import Transfers
 from .execution import Execution, Step
 
@@ -276,7 +275,7 @@ class StageOut(_TransferStep):
             blob = transfers.stat(files.blob_path(blobs, result["digest"]))
             assert blob
             url = files.blob_path(self._orders["blobs"], result["digest"])
-            Objects(transfers).replace(blob, url)
+            transfers.replace(blob, url)
 
 
 class UploadLogs(_TransferStep):

@@ -163,9 +163,10 @@ def remove(path: str) -> None:
         raise OSError(0, "Folders are nested too deeply", path) from None
 
 
-def write_whole(path: str, data: bytes) -> None:
+def write_whole(path: str, data: bytes, make_folder: bool = True) -> None:
     """Write a file that others see whole or not at all."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if make_folder:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = f"{path}.{os.urandom(4).hex()}"
     try:
         with open(partial, "wb") as file:

@@ -10,52 +10,45 @@ import sys
 import tempfile
 import threading
 import time
-from functools import partial
 from typing import TYPE_CHECKING
 
 from .. import protocol
 from ..base import files
 from ..containers.sidecar_folder import SidecarFolder
-from ..node_runner import NodeRunner
+from ..node_runner import NodeRunner, run_element
 from ..process import script
 from ..protocol import arrays
-from ..protocol.pools import Dismissed
-from . import CANCELLED, EXIT_UNFIT
-from .pool_access import BucketAccess
-from .site import Site
+from . import EXIT_UNFIT
+from .host import CloudHost
 
 if TYPE_CHECKING:
-    from ..protocol.records import Orders
+    from ..base.workdir import Workdir
+    from ..protocol.records import Attempt, Orders, Outcome
 
 
-def _watch_for_cancel(site: Site, url: str, index: int, gap: float) -> None:
+def _watch_for_cancel(array: Workdir, index: int, gap: float) -> None:
     while True:
         time.sleep(gap)
         with contextlib.suppress(OSError, ValueError):
-            if index in json.loads(site.objects.read(url) or b"[]"):
+            if index in json.loads(array.read(arrays.CANCELLED) or b"[]"):
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 
 
 def _run(orders: Orders, index: int, folder: str, is_stager: bool) -> int:
-    array, site = orders["array"], Site(orders, folder)
-    runner = NodeRunner(folder, {**orders, "file_wait": 0})
-    name = f"{array}/{arrays.attempts_name(index)}"
-    # An array's folder is removed when none of its attempts can matter any more.
-    if (lines := site.objects.read(name)) is None:
-        return arrays.EXIT_CLAIMED
-    attempt = arrays.attempt_in(lines, index, name)
-    if not site.objects.claim(f"{array}/{arrays.claim_name(index)}"):
-        return arrays.EXIT_CLAIMED
-    if gap := orders.get("cancel_gap"):
-        watched = (site, f"{array}/{CANCELLED}", index, gap)
-        threading.Thread(target=_watch_for_cancel, args=watched, daemon=True).start()
-    sidecar = SidecarFolder(f"{folder}/meeting").open(orders["start_wait"]) if is_stager else ""
-    outcome = site.finished(
-        runner.run(site.localise(attempt, sidecar), partial(BucketAccess, site))
-    )
-    site.objects.write(f"{array}/{arrays.outcome_name(index)}", json.dumps(outcome).encode())
-    return 0 if outcome["status"] == "ok" else arrays.EXIT_RECORDED
+    host = CloudHost(orders, folder)
+    array = host.workdir(orders["array"])
+    runner = NodeRunner(folder, {**orders, "file_wait": 0}, host)
+
+    def run(attempt: Attempt) -> Outcome:
+        if gap := orders.get("cancel_gap"):
+            threading.Thread(
+                target=_watch_for_cancel, args=(array, index, gap), daemon=True
+            ).start()
+        sidecar = SidecarFolder(f"{folder}/meeting").open(orders["start_wait"]) if is_stager else ""
+        return host.finished(runner.run(host.localise(attempt, sidecar)))
+
+    return run_element(array, index, run)
 
 
 def main(orders: Orders, role: str) -> None:
@@ -69,8 +62,6 @@ def main(orders: Orders, role: str) -> None:
     try:
         os.makedirs(folder, exist_ok=True)
         code = _run(orders, index, os.path.realpath(folder), role == "stager")
-    except Dismissed:
-        code = 0
     except (OSError, protocol.NewerFormat) as error:
         print(f"batchyard: {error}", file=sys.stderr, flush=True)
         code = EXIT_UNFIT

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import time
 from collections import deque
 from functools import lru_cache, partial
 
 from .. import protocol
 from ..base.errors import FailAttempt
-from ..protocol.pools import IDLE, SENT, USABLE, Ticket, claim_name
+from ..protocol.pools import SENT, USABLE, Claim, Ticket, claim_name
 from .queues import MOST_AT_ONCE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..protocol.records import Attempt, Outcome
-    from .access import Access
+    from .host import Host
     from .queues import Consumer
     from .worker import PoolWorker
 
@@ -25,22 +24,24 @@ _LONGEST_WAIT = 10.0
 _HOLD = 2.0
 """Seconds that a ticket may wait here for room, unclaimed, while another worker may have some."""
 _PAUSE = 5.0
-"""For so long after giving one back, or until a job ends, the worker leaves the queue to others."""
+"""Seconds that a worker takes nothing after releasing a ticket, unless one of its jobs ends."""
 _FIRST_PATIENCE = 10.0
-"""For a queue that has never answered, which probably means a missing permission."""
+"""Seconds to retry a queue that has never answered, which suggests a missing permission."""
 
 
 class Intake:
-    def __init__(self, worker: PoolWorker, access: Access, queue: Consumer, own: Attempt) -> None:
+    """The part of a worker that takes tickets from the queue, and claims their attempts."""
+
+    def __init__(self, worker: PoolWorker, host: Host, queue: Consumer, own: Attempt) -> None:
         """`own` is the worker's attempt."""
         pull = own["pull"]
         self.has_answered = False
         self.claiming = 0
         """How many attempts are on their way in."""
-        self._worker, self._access, self._queue, self._pull = worker, access, queue, pull
-        self._loop = worker.runner.loop
+        self._worker, self._host, self._queue, self._pull = worker, host, queue, pull
+        self._loop, self._pool = worker.runner.loop, worker.pool
         self._cpu, self._memory = own["cpu"], own.get("memory") or float("inf")
-        """What is free. Attempts that are lined up count as if they ran."""
+        """The free cores and memory. Attempts that are lined up count as if they ran."""
         self._count = 0
         self._held: deque[tuple[Ticket, str, float]] = deque()
         self._last = Ticket("", 1, own["cpu"], 0, 0)
@@ -66,7 +67,7 @@ class Intake:
 
     def _places_in_line(self, now: float) -> int:
         """Short jobs are lined up, or they would wait for the queue longer than they run."""
-        while self._ends and self._ends[0] < now - 4 * self._access.gap:
+        while self._ends and self._ends[0] < now - 4 * self._pool.gap:
             self._ends.popleft()
         running = len(self._worker.runner.running)
         self._most_at_once = max(self._most_at_once, running)
@@ -116,27 +117,27 @@ class Intake:
         now, self._is_taking = time.monotonic(), False
         if isinstance(deliveries, OSError):
             patience = self._pull["lease"] if self.has_answered else _FIRST_PATIENCE
-            self._paused_until = now + 10 * self._access.gap
+            self._paused_until = now + 10 * self._pool.gap
             if began > max(self._answered, self._worked) + patience:
                 self._worker.leave(f"it cannot take from its queue: {deliveries}", "setup")
             return
         self.has_answered, self._answered = True, now
         for message, receipt in deliveries:
             with contextlib.suppress(ValueError, TypeError):  # Somebody else's is left alone.
-                self._held.append((Ticket(*json.loads(message)), receipt, now))
+                self._held.append((Ticket.decode(message), receipt, now))
         if not (self._held or self._count) and now >= self._worked + self._pull["idle"]:
-            self._worker.leave(IDLE)
+            self._worker.leave_idle()
 
     def _accept(self, ticket: Ticket, receipt: str) -> None:
         self._last = ticket
         self._hold_room(ticket.cpu, ticket.memory, ticket.size)
         self.claiming += ticket.size
-        mark = f"{self._worker.key} {self._worker.reporter.number} {os.urandom(4).hex()}"
-        work = partial(self._claim, ticket, receipt, mark.encode())
+        mark = Claim(self._worker.key, self._worker.reporter.number).encode()
+        work = partial(self._claim, ticket, receipt, mark)
         self._loop.offload(work, partial(self._claim_ended, ticket), urgent=True)
 
     def _read_lines(self, file: str) -> list[bytes]:
-        if (data := self._access.read(f"{SENT}/{file}")) is None:
+        if (data := self._pool.read(f"{SENT}/{file}")) is None:
             raise FileNotFoundError(f'"{SENT}/{file}" is not in its pool\'s folder')
         return data.split(b"\n")
 
@@ -147,12 +148,12 @@ class Intake:
             try:
                 text = self._lines(file)[int(line)]
                 # Our own claim may have arrived at an earlier try, whose answer was lost.
-                is_ours = self._access.claim(name, mark) or self._access.read(name) == mark
+                is_ours = self._pool.claim(name, mark) or self._pool.read(name) == mark
                 break
             except OSError:
                 if time.monotonic() > deadline:
                     raise
-                time.sleep(10 * self._access.gap)
+                time.sleep(10 * self._pool.gap)
         arrivals = list(map(self._prepare, json.loads(text))) if is_ours else []
         self._loop.post(partial(self._claimed, ticket, arrivals))
         with contextlib.suppress(OSError):
@@ -165,9 +166,9 @@ class Intake:
         if (life and attempt.get("time", 0) > USABLE * life) or protocol.is_newer(attempt):
             return outcome
         try:
-            return self._access.prepare(attempt)
-        except FailAttempt as refusal:
-            outcome["status"], outcome["message"] = refusal.status, refusal.message
+            return self._host.prepare(attempt)
+        except FailAttempt as failure:
+            outcome["status"], outcome["message"] = failure.status, failure.message
         except OSError as error:
             outcome["status"], outcome["message"] = "setup", str(error)
         return outcome

@@ -12,22 +12,25 @@ from ..protocol.pools import ORDERS, reports_folder
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..base.loop import Loop
+    from ..base.workdir import Workdir
     from ..protocol.pools import Report
     from ..protocol.records import Attempt, Outcome, Start
-    from .access import Access
+    from .host import Host
 
 _RENEWALS_PER_LEASE = 6
 
 
 class Reporter:
-    def __init__(self, loop: Loop, access: Access, worker: str, lease: float) -> None:
+    """The part of a worker that collects its news, and writes them as numbered reports."""
+
+    def __init__(self, loop: Loop, host: Host, pool: Workdir, worker: str, lease: float) -> None:
         self.number = 0
-        """Of the first report that is not yet written."""
+        """The number of the first report that is not yet written."""
         self.renewed = time.monotonic()
-        """When the last report that arrived set out."""
+        """When the last successful write of a report began."""
         self.error = ""
         self.next: Report = protocol.versioned(took=[], news=[])
-        self._loop, self._access, self._worker = loop, access, worker
+        self._loop, self._host, self._pool, self._worker = loop, host, pool, worker
         self._beat = lease / _RENEWALS_PER_LEASE
         self._unconcluded: list[tuple[Attempt, Outcome]] = []
         self._unwritten: tuple[Report, list[tuple[Attempt, Outcome]]] | None = None
@@ -52,15 +55,15 @@ class Reporter:
 
     @property
     def due(self) -> float:
-        """When the next report can set out."""
-        pause = self._access.gap * (10 if self.error else 1)
+        """When the next report can be written."""
+        pause = self._pool.gap * (10 if self.error else 1)
         pause = pause if self.is_behind else self._beat
         return float("inf") if self._is_busy else self._tried + pause
 
     def step(self, now: float) -> None:
         if now < self.due:
             return
-        # One that failed may have arrived, so it is written again just as it was.
+        # A report whose write failed may have arrived, so it is written again just as it was.
         if not self._unwritten:
             self._unwritten, self._unconcluded = (self.next, self._unconcluded), []
             self.next, self._is_due = self.next | {"took": [], "news": []}, False
@@ -71,16 +74,16 @@ class Reporter:
         """Returns whether it was worth writing."""
         if report.get("is_leaving") and not (report["news"] or report["took"]):
             # A closed pool is being removed, and a report of leaving would outlast it.
-            orders = self._access.read(ORDERS)
+            orders = self._pool.read(ORDERS)
             if orders is None or json.loads(orders)["is_closed"]:
                 return False
         while unconcluded:
-            self._access.conclude(*unconcluded[-1])
+            self._host.conclude(*unconcluded[-1])
             unconcluded.pop()
         # A file name that is not UTF-8 has no form in JSON.
         text = json.dumps(report, ensure_ascii=False, check_circular=False)
         name = f"{reports_folder(self._worker, self.number)}/{self.number}"
-        self._access.write(name, text.encode(errors="replace"))
+        self._pool.write(name, text.encode(errors="replace"))
         return True
 
     def _written(self, result: bool | OSError) -> None:

@@ -1,4 +1,4 @@
-"""The life of a pulling worker: it runs what its intake claims, obeys its orders, and leaves."""
+"""A worker's main loop: it runs the attempts that it claims, follows its orders, and leaves."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .. import protocol
 from ..attempt import on_node
 from ..attempt.runner import Runner
 from ..process.memory import memory_kills
-from ..protocol.pools import ORDERS, TIME_LEFT, Dismissed
+from ..protocol.pools import IDLE, ORDERS, TIME_LEFT, Dismissed, mark_idle
 from . import queues
 from .intake import Intake
 from .reporter import Reporter
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from ..attempt.folders import Folders
     from ..protocol.pools import Orders
     from ..protocol.records import Attempt, Outcome, Status
-    from .access import Access
+    from .host import Host
 
 _LONGEST_IN_LINE = 5.0
-"""After that, an attempt that has not started goes back to the driver, for another worker."""
+"""Seconds after which an attempt that has not started goes back to the driver, for another worker."""
 _TICK, _LEAST_TICK = 0.25, 0.02
 
 
@@ -44,12 +44,15 @@ def seconds_in(text: str) -> float:
 
 
 class PoolWorker:
-    """It must be made on the main thread of a process that has no other children."""
+    """A worker of a pool, which runs attempts until it is idle, dismissed or out of time.
+
+    It must be made on the main thread of a process that has no other children.
+    """
 
     def __init__(
         self,
         attempt: Attempt,
-        access: Access,
+        host: Host,
         folders: Folders,
         grace: float,
         is_terminated: Callable[[], bool],
@@ -61,34 +64,40 @@ class PoolWorker:
         self.life = min(filter(None, limits), default=0)
         cpu, memory = attempt["cpu"], attempt.get("memory") or sys.maxsize
         self.runner = Runner(folders, cpu, memory, max(cpu // 10, 1), grace, {})
-        self.reporter = Reporter(self.runner.loop, access, self.key, pull["lease"])
+        self.pool = host.workdir(pull["pool"])
+        self.reporter = Reporter(self.runner.loop, host, self.pool, self.key, pull["lease"])
         if self.life:
             self.reporter.next["life"] = self.life
         self.is_leaving = False
-        self._access, self._is_terminated = access, is_terminated
+        self._is_terminated = is_terminated
         self._devices = attempt.get("devices")
-        self._intake = Intake(self, access, queues.connect(pull["queue"]), attempt)
+        self._intake = Intake(self, host, queues.connect(pull["queue"]), attempt)
         self._outcome = protocol.outcome(self.key)
         self._attempts: dict[str, tuple[Attempt, float, int]] = {}
-        """Those that the runner has, since when, and how many memory kills came before."""
+        """The runner's attempts, each with its arrival time and the memory kills before that."""
         self._kills_explained = 0
-        self._doubted: list[tuple[float, str, Outcome, Attempt]] = []
-        """A heap of outcomes that a signal to this worker would still overturn."""
+        self._held_back: list[tuple[float, str, Outcome, Attempt]] = []
+        """A heap of outcomes that are held back, in case a signal to this worker caused them."""
         self._cancelled: dict[str, bool] = {}
         self._orders_due: float | None = 0.0
         self._is_stopped = self._pool_is_gone = False
 
     def leave(self, why: str, status: Status = "ok") -> None:
-        """Take nothing more. What it has is finished first."""
+        """Take no more tickets, and end once the claimed attempts are finished."""
         if self._outcome["status"] == "ok" and not (self.is_leaving and status == "ok"):
             self._outcome["status"], self._outcome["message"] = status, why
         if not self.is_leaving:
             self.is_leaving = True
             self.reporter.leaving()
 
+    def leave_idle(self) -> None:
+        if not self.is_leaving:
+            mark_idle(self._outcome)
+            self.leave(IDLE)
+
     def _stop(self, why: str) -> None:
         self._is_stopped = True
-        self._doubted.clear()
+        self._held_back.clear()
         self.leave(why, "lost")
         self.runner.drop()
         self.runner.cancel(list(self.runner.running), force=False, status="lost")
@@ -106,7 +115,7 @@ class PoolWorker:
             self.runner.drop(self._cancelled)
 
     def _obey(self, data: bytes | OSError | None) -> None:
-        self._orders_due = time.monotonic() + 4 * self._access.gap
+        self._orders_due = time.monotonic() + 4 * self.pool.gap
         if data is None:
             self._pool_is_gone = True
         elif isinstance(data, bytes):
@@ -140,10 +149,10 @@ class PoolWorker:
             lag = on_node.signal_lag(attempt, outcome)
             # The driver explains the others, once the provider has said why the worker ended.
             if not (self._is_stopped and (lag or outcome["status"] == "lost")):
-                heappush(self._doubted, (now + lag, outcome["key"], outcome, attempt))
+                heappush(self._held_back, (now + lag, outcome["key"], outcome, attempt))
         self.runner.reports.clear()
-        while self._doubted and self._doubted[0][0] <= now:
-            self.reporter.add(*heappop(self._doubted)[2:])
+        while self._held_back and self._held_back[0][0] <= now:
+            self.reporter.add(*heappop(self._held_back)[2:])
 
     def _step(self, now: float) -> None:
         runner, reporter = self.runner, self.reporter
@@ -163,10 +172,10 @@ class PoolWorker:
             reporter.renewed = now
         if self._orders_due is not None and now >= self._orders_due:
             self._orders_due = None
-            runner.loop.offload(lambda: self._access.read(ORDERS), self._obey, urgent=True)
+            runner.loop.offload(lambda: self.pool.read(ORDERS), self._obey, urgent=True)
 
     def _is_over(self, now: float) -> bool:
-        if not self.is_leaving or self._attempts or self._doubted:
+        if not self.is_leaving or self._attempts or self._held_back:
             return False
         if self._pool_is_gone or now > self.reporter.renewed + self._pull["lease"]:
             return True
@@ -181,12 +190,12 @@ class PoolWorker:
             self._step(now)
             if self._is_over(now):
                 break
-            due = min(self.reporter.due, self._doubted[0][0] if self._doubted else now + _TICK)
+            due = min(self.reporter.due, self._held_back[0][0] if self._held_back else now + _TICK)
             runner.turn(0 if runner.reports else min(max(due - now, _LEAST_TICK), _TICK))
             now = time.monotonic()
         runner.launcher.close()
         with contextlib.suppress(OSError):
-            data = None if self._pool_is_gone else self._access.read(ORDERS)
+            data = None if self._pool_is_gone else self.pool.read(ORDERS)
             if data is None or (self._is_stopped and json.loads(data)["is_closed"]):
                 raise Dismissed
         return self._outcome

@@ -11,7 +11,7 @@ For the element with index N, its folder holds:
 
 from __future__ import annotations
 
-from . import parsed
+from . import parsed, token_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,10 +19,25 @@ if TYPE_CHECKING:
 
 PER_FILE = 50
 NEWS = "news"
+KEYS = "keys"
+"""The record that lists the key of each element. It is written after the attempts."""
+ID = "id"
+"""The provider's id for the array, once the driver has heard it."""
+CANCELLED = "cancelled"
+"""The indexes that are to stop, for a provider that cannot cancel single elements."""
 EXIT_RECORDED = 80
 """The job failed, and its outcome says how."""
 EXIT_CLAIMED = 81
 """An earlier execution has claimed the attempt, so this one did nothing."""
+
+
+def folder_of(array: str) -> str:
+    """The folder of an array, within that of its run.
+
+    >>> folder_of("4f2a-9c01")
+    '4f2a/4f2a-9c01'
+    """
+    return f"{token_of(array)}/{array}"
 
 
 def attempts_name(index: int) -> str:

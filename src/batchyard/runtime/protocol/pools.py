@@ -11,6 +11,7 @@ A message in the queue is a `Ticket`. It only points here, so delivering it twic
 from __future__ import annotations
 
 import json
+import os
 from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 
 if TYPE_CHECKING:
@@ -20,10 +21,9 @@ POOLS = "pools"
 ORDERS = "orders"
 SENT = "sent"
 CLAIMS = "claims"
-WITHDRAWN = b"withdrawn"
-"""The claim of a driver. A worker's is its key, the number of its next report, and a nonce."""
+_WITHDRAWN = b"withdrawn"
 IDLE = "it was idle"
-"""The message in the outcome of a worker that found nothing in the queue."""
+"""The message of a worker that found no work. In 0.1.0 it stood for the field `was_idle`."""
 REPORTS_PER_FOLDER = 100
 TIME_LEFT = "BATCHYARD_TIME_LEFT"
 """A provider that knows the worker's time limit better than its driver sets it: [D-][H:]M:S."""
@@ -36,7 +36,7 @@ class Dismissed(Exception):
 
 
 class Ticket(NamedTuple):
-    """One attempt, or several short ones that are alike in all this."""
+    """A message in the queue. It stands for one attempt, or several short ones with equal needs."""
 
     name: str
     """FILE/LINE."""
@@ -48,8 +48,41 @@ class Ticket(NamedTuple):
     def encode(self) -> str:
         return json.dumps(self)
 
+    @classmethod
+    def decode(cls, message: str) -> Ticket:
+        """Raises ValueError or TypeError for any other message."""
+        return cls(*json.loads(message))
+
+
+class Claim(NamedTuple):
+    """Who has claimed a ticket."""
+
+    worker: str
+    """The worker's key. Empty if a driver has withdrawn the ticket."""
+    report: int = 0
+    """The number of the worker's first report that can mention the ticket."""
+
+    def encode(self) -> bytes:
+        """A worker's claim ends in a nonce, so that it can tell this claim from any other."""
+        mark = f"{self.worker} {self.report} {os.urandom(4).hex()}"
+        return mark.encode() if self.worker else _WITHDRAWN
+
+    @classmethod
+    def decode(cls, data: bytes) -> Claim | None:
+        """None for a file that is not completely written.
+
+        >>> Claim.decode(Claim("a1-07", 3).encode()), Claim.decode(b"a1-07")
+        (Claim(worker='a1-07', report=3), None)
+        """
+        words = data.decode(errors="replace").split()
+        if len(words) == 3 and words[1].isdecimal():
+            return cls(words[0], int(words[1]))
+        return cls("") if data == _WITHDRAWN else None
+
 
 class Orders(TypedDict):
+    """What a driver tells the workers of a pool."""
+
     format: int
     likeness: str
     """Equal for pools whose workers are alike."""
@@ -66,6 +99,8 @@ class Orders(TypedDict):
 
 
 class Report(TypedDict):
+    """What a worker has claimed, started and finished since its last report."""
+
     format: int
     took: list[str]
     """The names of tickets that it has claimed since the last one."""
@@ -74,6 +109,19 @@ class Report(TypedDict):
     """How many seconds it had when it began."""
     is_leaving: NotRequired[bool]
     """Like `life`, it is repeated, as a later driver may read only the last report."""
+
+
+def mark_idle(outcome: Outcome) -> None:
+    """Record in a worker's outcome that it left because the queue had nothing for it."""
+    outcome["was_idle"] = True
+
+
+def was_idle(outcome: Outcome) -> bool:
+    """
+    >>> was_idle({"was_idle": True}), was_idle({"message": "it was idle"}), was_idle({})
+    (True, True, False)
+    """
+    return outcome.get("was_idle", outcome.get("message") == IDLE)
 
 
 def claim_name(ticket: str) -> str:

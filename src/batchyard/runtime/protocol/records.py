@@ -124,7 +124,7 @@ class Pull(TypedDict):
     """Makes an attempt a worker, which runs others within its `cpu`, `memory` and `time`."""
 
     pool: str
-    """The location of the folder that `pulling.records` describes."""
+    """The location of the folder that `protocol.pools` describes."""
     queue: dict[str, Any]
     """An address for `queues.connect`."""
     idle: float
@@ -235,6 +235,8 @@ class Outcome(TypedDict):
     traceback: NotRequired[str]
     provisional: NotRequired[bool]
     """Whether the provider may know better why it failed."""
+    was_idle: NotRequired[bool]
+    """Whether a worker left because its queue had nothing for it."""
     lacks_program: NotRequired[bool]
     """Only within the driver: its container did not find the command that starts our runtime."""
     traces: NotRequired[list[str]]

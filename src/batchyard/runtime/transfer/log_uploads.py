@@ -9,7 +9,6 @@ import zipfile
 
 from ..filesystems.base import FileInfo
 from ..protocol import SPEC
-from .objects import Objects
 from .transfers import Transfers
 
 LOGS = ("stdout", "stderr", "script", "steps")
@@ -39,7 +38,7 @@ class LogUploads:
                 file, before = transfers.stat(f"{self._folder}/{name}"), self.copies.get(name)
                 if file and not (before and before.size == file.size):
                     url = f"{self._url}/{name}"
-                    self.copies[name] = Objects(transfers).replace(file, url, before)
+                    self.copies[name] = transfers.replace(file, url, before)
 
     def keep(self, transfers: Transfers) -> None:
         """The smallest of its files, as many as fit."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import tempfile
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
@@ -25,6 +26,8 @@ _PARTS_AT_ONCE = 8
 _FEW = 8
 """So many locations are asked about one by one: a page of a listing costs as much."""
 _MOST_REFUSALS = 40
+_MOST_RACES = 5
+"""How often a call is repeated when another writer replaces its object."""
 _DOWNLOADS = 3
 """How often a file that arrives damaged is fetched."""
 
@@ -124,6 +127,25 @@ class Transfers:
                     found[url] = {e.location[len(url) :]: e for e in entries[first:end]}
             poor_pages = poor_pages + 1 if done - before < _FEW else 0
 
+    def read(
+        self, url: str, start: int = 0, most: int = sys.maxsize, listed: FileInfo | None = None
+    ) -> bytes | None:
+        """An object's bytes from `start`, or None if it is absent. `listed` saves a request."""
+        filesystem = self.filesystems.of(url)
+
+        def read(entry: FileInfo) -> bytes:
+            chunks: list[bytes] = []
+            filesystem.read(entry, start, min(entry.size, start + most), chunks.append)
+            return b"".join(chunks)
+
+        for _ in range(_MOST_RACES):
+            entry, listed = listed or self.stat(url), None
+            if not entry or entry.size <= start:
+                return b"" if entry else None
+            with contextlib.suppress(Changed):
+                return self.flow.tried(filesystem, partial(read, entry))
+        raise Changed(f'"{url}" keeps changing')
+
     def digest(self, entry: FileInfo) -> str:
         """The SHA-256 of a file, which is read for it."""
         filesystem = self.filesystems.of(entry.location)
@@ -171,6 +193,14 @@ class Transfers:
             if there and there != over and self.are_alike(source, there):
                 return there
             raise
+
+    def replace(self, file: FileInfo, url: str, over: FileInfo | None = None) -> FileInfo:
+        """Upload a file in place of whatever is there. `over` is a guess at what that is."""
+        for _ in range(_MOST_RACES):
+            with contextlib.suppress(Changed):
+                return self.copy(file, url, over)
+            over = self.stat(url)
+        raise Changed(f'"{url}" keeps changing')
 
     def download_whole(self, url: str, path: str) -> None:
         """Others see the file whole or not at all."""
@@ -260,10 +290,6 @@ class Transfers:
     def remove(self, location: str) -> None:
         """Delete a file, or all in a directory. It need not exist."""
         self.flow.each(self.delete, self.listing(location).values())
-
-    def discard(self, prefix: str) -> None:
-        """Like `remove`, in fewer requests, for a directory that holds nothing of the user's."""
-        self.discard_listed(list(self.entries(prefix)))
 
     def discard_listed(self, entries: list[FileInfo]) -> None:
         """They are all in one bucket."""

@@ -1,18 +1,16 @@
 """The driver's side of an array's folder, whose layout `runtime.protocol.arrays` describes. Calls block."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from msgspec import Struct, json
 
-from batchyard.core.errors import InvalidInput
-from batchyard.runtime import cloud, protocol
-from batchyard.runtime.base.files import blob_path
-from batchyard.runtime.protocol import arrays, token_of
+from batchyard.runtime import protocol
+from batchyard.runtime.protocol import arrays
+from batchyard.runtime.protocol.arrays import folder_of
 from batchyard.runtime.protocol.pools import POOLS
 from batchyard.runtime.protocol.records import Attempt, Outcome
 
-from ..workdir import Workdir
+from ..records import Records
 
 _LOG_TAIL = 4096
 
@@ -32,26 +30,21 @@ class Wanted(Struct):
     name: str
     indexes: list[int]
     silent: dict[int, str]
-    """The keys of those that have ended, so that their log is of interest if there is no outcome."""
+    """The keys of the elements that have ended. Their logs are read if they have no outcome."""
 
 
 class Found(Struct):
+    """What one read of an array's folder showed, by index."""
+
     started: list[int] = []
     outcomes: dict[int, Outcome] = {}
     hidden: set[int] = set()
-    """Those with an outcome whose files do not show yet."""
+    """The elements with an outcome whose files cannot be seen yet."""
     logs: dict[int, str] = {}
 
 
-def folder_of(name: str) -> str:
-    """An array's name is its run's token, a hyphen, and something of its own."""
-    return f"{token_of(name)}/{name}"
-
-
-class ArrayRecords:
-    def __init__(self, workdir: Workdir, blobs: str) -> None:
-        self._workdir = workdir
-        self._blobs = blobs
+class ArrayRecords(Records):
+    """Writes the attempts of arrays, and reads the claims and outcomes of their elements."""
 
     def write(self, name: str, attempts: Sequence[Attempt]) -> None:
         folder, encode = folder_of(name), json.Encoder().encode_lines
@@ -62,33 +55,24 @@ class ArrayRecords:
 
         self._workdir.each(write, range(0, len(attempts), arrays.PER_FILE))
         keys = [attempt["key"] for attempt in attempts]
-        self._workdir.write(f"{folder}/keys", json.encode(protocol.versioned(keys=keys)))
+        self._workdir.write(f"{folder}/{arrays.KEYS}", json.encode(protocol.versioned(keys=keys)))
 
     def write_id(self, name: str, id: str) -> None:
-        self._workdir.write(f"{folder_of(name)}/id", id.encode())
+        self._workdir.write(f"{folder_of(name)}/{arrays.ID}", id.encode())
 
     def discard(self, name: str) -> None:
-        self._workdir.remove(folder_of(name))
+        self._workdir.discard(folder_of(name))
 
     def sweep(self, keep: Collection[str]) -> None:
         """Remove the arrays of all runs but those with these tokens."""
         for token in set(self._workdir.names("")).difference(keep, [POOLS]):
-            self._workdir.remove(token)
-
-    def parse(self, name: str) -> Any:
-        try:
-            data = self._workdir.read(name) or b""
-            return protocol.parsed(data, f"{self._workdir.location}/{name}", json.decode)
-        except protocol.NewerFormat as error:
-            raise InvalidInput(str(error)) from None
-        except ValueError:
-            return None  # Absent, or torn by a power loss. Silence is never success.
+            self._workdir.discard(token)
 
     def stored(self, tokens: Collection[str]) -> Iterator[StoredArray]:
         for token in tokens:
             for name in self._workdir.names(token):
-                if record := self.parse(f"{token}/{name}/keys"):
-                    id = self._workdir.read(f"{token}/{name}/id") or b""
+                if record := self._parse(f"{token}/{name}/{arrays.KEYS}"):
+                    id = self._workdir.read(f"{token}/{name}/{arrays.ID}") or b""
                     yield StoredArray(name, record["keys"], id.decode())
 
     def withdraw(self, name: str, keys: dict[int, str]) -> None:
@@ -108,10 +92,10 @@ class ArrayRecords:
         return self._workdir.each(self._workdir.claim, names)
 
     def mark_cancelled(self, name: str, indexes: Collection[int]) -> None:
-        marker = f"{folder_of(name)}/{cloud.CANCELLED}"
+        marker = f"{folder_of(name)}/{arrays.CANCELLED}"
         before = json.decode(self._workdir.read(marker) or b"[]", type=set[int])
         self._workdir.write(marker, json.encode(sorted(before.union(indexes))))
-        if record := self.parse(f"{folder_of(name)}/keys"):
+        if record := self._parse(f"{folder_of(name)}/{arrays.KEYS}"):
             self.withdraw(name, {index: record["keys"][index] for index in indexes})
 
     def read(self, wanted: Wanted) -> Found:
@@ -120,10 +104,10 @@ class ArrayRecords:
         indexes = wanted.indexes if there else []
 
         def collect(index: int) -> None:
-            if outcome := self.parse(f"{folder}/{arrays.outcome_name(index)}"):
-                workdir.receive(outcome)
+            if outcome := self._parse(f"{folder}/{arrays.outcome_name(index)}"):
+                self._shipper.receive(outcome)
                 found.outcomes[index] = outcome
-                if not self.shows(outcome):
+                if not self._shipper.has_arrived(outcome):
                     found.hidden.add(index)
 
         def salvage(index: int) -> None:
@@ -131,7 +115,7 @@ class ArrayRecords:
                 log = workdir.read(f"{folder}/{arrays.log_name(index)}") or b""
                 found.logs[index] = log[-_LOG_TAIL:].decode(errors="replace")
             if arrays.claim_name(index) in there:
-                workdir.receive(protocol.outcome(wanted.silent[index], "lost"))
+                self._shipper.receive(protocol.outcome(wanted.silent[index], "lost"))
 
         workdir.each(collect, [index for index in indexes if arrays.outcome_name(index) in there])
         found.started += [
@@ -144,12 +128,3 @@ class ArrayRecords:
             logs = set(workdir.names(folder))
             workdir.each(salvage, silent)
         return found
-
-    def shows(self, outcome: Outcome) -> bool:
-        """Whether its files can be seen from here yet."""
-        return all(map(self._workdir.shows, self._files_of(outcome)))
-
-    def _files_of(self, outcome: Outcome) -> Iterator[str]:
-        yield from (output[0] for output in outcome.get("outputs", ()) if output)
-        if (result := outcome.get("result")) and "data" not in result:
-            yield blob_path(self._blobs, result["digest"])

@@ -13,15 +13,18 @@ from batchyard.core.units import parse_duration
 from batchyard.runtime import protocol
 from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater, SubmitFewer
 from batchyard.runtime.protocol import key_of, token_of
+from batchyard.runtime.protocol.arrays import folder_of
 from batchyard.runtime.protocol.records import Status
 
 from ..calls import Caller
 from ..provider import Array, Limits, Provider
-from .records import ArrayRecords, folder_of
+from .records import ArrayRecords
 from .tracker import Element, TrackedArray, Tracker
 
 
 class Sender:
+    """Gathers attempts into arrays, and submits one array at a time."""
+
     def __init__(
         self,
         provider: Provider,
@@ -43,18 +46,17 @@ class Sender:
             shape = self._provider.shape(submission)
             self.gathering.add(shape, submission.attempt["key"], submission, now)
 
-    def _array(self, suffix: str, shape: object, submissions: Sequence[Submission]) -> Array:
-        name = key_of(token_of(submissions[0].attempt["key"]), suffix)
+    def _array(self, name: str, shape: object, submissions: Sequence[Submission]) -> Array:
         return Array(
             name, f"{self._provider.workdir.location}/{folder_of(name)}", shape, submissions
         )
 
-    def foresee(self, submissions: Sequence[Submission], most: int) -> Iterator[Array]:
+    def plan(self, submissions: Sequence[Submission], most: int) -> Iterator[Array]:
         """The arrays that these would make, if they were ready at once."""
         self.add(submissions, 0.0)
         most = min(most, self._provider.limits.array_size)
         while due := self.gathering.take(float("inf"), most, {}):
-            yield self._array(due[1][0].attempt["key"].rpartition("-")[2], *due)
+            yield self._array(due[1][0].attempt["key"], *due)
 
     def step(self, now: float) -> None:
         provider, tracker = self._provider, self._tracker
@@ -65,8 +67,9 @@ class Sender:
             return
         room = self._ceiling.room(len(tracker.places), now)
         if due := self.gathering.take(now, provider.limits.array_size, tracker.queued, room):
-            array = self._array(os.urandom(4).hex(), *due)
-            keys = [submission.attempt["key"] for submission in array.submissions]
+            token = token_of(due[1][0].attempt["key"])
+            array = self._array(key_of(token, os.urandom(4).hex()), *due)
+            keys = array.attempt_keys
             elements = {index: Element(key, is_ours=True) for index, key in enumerate(keys)}
             tracked = TrackedArray(
                 array.name, len(keys), elements, now, array.shape, is_sending=True
@@ -92,7 +95,7 @@ class Sender:
         except Exception:
             self._records.discard(array.name)
             raise
-        # Without this, the next driver finds the array by its name.
+        # If the id cannot be written, the next driver finds the array by its name.
         with contextlib.suppress(OSError):
             self._records.write_id(array.name, id)
         return id

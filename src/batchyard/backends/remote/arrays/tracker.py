@@ -25,6 +25,8 @@ def _is_provisional(record: Outcome) -> bool:
 
 
 class Element(Struct, gc=False):
+    """What the driver knows of one submitted attempt."""
+
     key: str
     is_ours: bool
     """Whether this driver submitted it, or has seen it alive."""
@@ -34,7 +36,7 @@ class Element(Struct, gc=False):
     recorded: float = _NEVER
     last_status: ProviderStatus | None = None
     status_since: float = _NEVER
-    """Since when the provider has been saying that."""
+    """When the provider first gave `last_status`."""
     cancel_cause: tuple[Status, str] | None = None
     """Set when it is to be cancelled: what to report once it is gone."""
     cancelled: float | None = None
@@ -57,7 +59,7 @@ class TrackedArray(Struct):
     """None while it is not known whether it arrived. Empty if the provider does not know it."""
     is_sending: bool = False
     is_inherited: bool = False
-    """Until its first look, an earlier driver may have moved its outputs away."""
+    """True until an inherited array is first read: its outputs may be published already."""
     is_confirmed: bool = True
     """Whether its id is known to be still its own. A provider may hand out ids again."""
 
@@ -70,12 +72,14 @@ class TrackedArray(Struct):
 
 
 class Tracker:
+    """The unsettled arrays of one back end, and the reports that the driver has yet to get."""
+
     def __init__(self, title: str, file_wait: float, start_lag: float = 0.0) -> None:
         self.arrays: dict[str, TrackedArray] = {}
         self.reports: list[Start | Wait | Outcome] = []
         self.places: dict[str, tuple[TrackedArray, int]] = {}
         self.queued: Counter[Hashable] = Counter()
-        """Each shape that is here, with how many of it have not started."""
+        """For each shape, how many of its elements have not started."""
         self.should_poll_soon = False
         """Set when there is a new reason to ask the provider soon."""
         self.may_have_cancellations = False
@@ -90,7 +94,7 @@ class Tracker:
             self.places[element.key] = (array, index)
 
     def inherit(self, stored: StoredArray, elements: dict[int, Element], now: float) -> None:
-        # One that was taken over before is here under its name, with other elements.
+        # An earlier `find` may have taken over other elements of the same array.
         array = self.arrays.get(stored.name) or TrackedArray(stored.name, len(stored.keys), {}, now)
         array.elements |= elements
         array.id = array.id or stored.id or None
@@ -164,7 +168,7 @@ class Tracker:
         return ((index, elements[index]) for index in indexes if index in elements)
 
     def identify(self, name: str, id: str, now: float) -> None:
-        """Take the id of an array that was looked for by name. It is empty if there is none."""
+        """Record the id of an array that was looked up by name: empty if it never arrived."""
         if array := self.arrays.get(name):
             array.id, array.is_confirmed, self.may_have_cancellations = id, True, True
             for element in () if id else array.elements.values():
@@ -178,7 +182,7 @@ class Tracker:
         began: float,
         now: float,
     ) -> bool:
-        """Take the answer to a call that began at `began`. Returns whether any has ended."""
+        """Record the answer to a poll that began at `began`. Returns whether an element ended."""
         any_ended = False
         for index, element in self._open(asked.name, asked.indexes):
             array = self.arrays[asked.name]
@@ -205,7 +209,7 @@ class Tracker:
         self, element: Element, seen: ProviderStatus, lag: float, began: float
     ) -> None:
         if element.started + lag + self._start_lag < began:
-            # Its key is spent, so it would wait in the queue only to do nothing.
+            # It has been claimed already, so it would wait in the queue only to do nothing.
             status: Status = "preempted" if element.record else "lost"
             self.mark_for_cancellation(
                 element.key, status, f"{self._title} stopped it and requeued it"
@@ -214,14 +218,14 @@ class Tracker:
             return
         elif seen != element.last_status:
             if seen.message or element.last_status:
-                self.reports.append({"key": element.key, "reason": seen.message})
+                self.reports.append(Wait(key=element.key, reason=seen.message))
             self.should_poll_soon |= seen.patience is not None
         elif seen.patience is not None and began >= element.status_since + seen.patience:
             cancel_cause = "it can never start" if seen.patience else "it did not start in time"
             self.mark_for_cancellation(element.key, "setup", f"{cancel_cause}: {seen.message}")
 
     def found(self, news: Iterable[tuple[Wanted, Found]], began: float, now: float) -> None:
-        """Take what a look at the workdir showed that began at `began`."""
+        """Record what a read of the workdir found. The read began at `began`."""
         for wanted, found in news:
             for _, element in self._open(wanted.name, found.started):
                 self._note_start(element, now)
@@ -244,7 +248,7 @@ class Tracker:
     def _note_start(self, element: Element, now: float) -> None:
         if element.started == _NEVER:
             element.started = now
-            self.reports.append({"key": element.key, "started": time.time()})
+            self.reports.append(Start(key=element.key, started=time.time()))
 
     def settle(self, key: str, outcome: Outcome) -> None:
         array, index = self.places.pop(key)
@@ -265,7 +269,7 @@ class Tracker:
         elif seen.status:
             status, message = seen.status, seen.message
             if status == "killed" and not element.is_ours:
-                status = "cancelled"  # Before this run began, so running it again is meant.
+                status = "cancelled"  # It was cancelled before this run began, so it runs again.
         elif record:
             return record
         elif seen.unclaimed and element.started == _NEVER:

@@ -3,16 +3,16 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import structs
 
 from batchyard import __version__
-from batchyard.backends.base import Submission
-from batchyard.core.errors import BatchyardError, explained
+from batchyard.backends.base import Request, Submission
+from batchyard.core.errors import BatchyardError
 from batchyard.core.options import Options
 from batchyard.core.units import format_duration, parse_duration
 from batchyard.journal.sharing import group_of
@@ -21,49 +21,31 @@ from batchyard.runtime.protocol import key_of, token_of
 from batchyard.runtime.protocol.pools import USABLE
 from batchyard.runtime.protocol.records import Outcome, Start, Wait
 
-from ..arrays.records import ArrayRecords
-from ..calls import Caller
-from ..provider import Provider
+from ..layer import Layer
 from .io import PoolIO
 from .pool import MOST_LOSSES, Pool, SharedState
-from .records import PoolRecords, StoredPool
+from .records import StoredPool
 from .sizing import Size, allot, size_of, worker_for, worker_options
+from .sweeper import PoolSweeper
 from .workers import NEVER, WorkerState
 
 _SCALING_GAP = 0.05
 _PATIENCE_TO_CLOSE = 5.0
 
 
-class Direct(NamedTuple):
-    """What the back end does with attempts that are the provider's own, as workers are."""
+class PoolBackend(PoolSweeper):
+    """Runs attempts in pools of workers, and submits the workers to the back end that it wraps.
 
-    submit: Callable[[Sequence[Submission]], None]
-    send: Callable[[Sequence[Submission]], None]
-    """Like `submit`, for those that the workdir has shipped."""
-    cancel: Callable[[Collection[str]], None]
-    find: Callable[[Collection[str]], None]
-    abandon: Callable[[Collection[str]], None]
-    tell: Callable[[str, str], None]
-    """Takes a message and its topic."""
+    An attempt that fits in no worker goes to that back end as it is.
+    """
 
-
-class Pools:
-    """It has a back end's verbs, and passes on what is not for workers."""
-
-    def __init__(
-        self,
-        provider: Provider,
-        records: ArrayRecords,
-        direct: Direct,
-        caller: Callable[[str], Caller],
-        runs_images: bool,
-    ) -> None:
-        self._provider, self._direct, self._context = provider, direct, provider.context
-        self._most: int = provider.settings.workers
-        self._file_wait = parse_duration(provider.settings.file_wait)
+    def __init__(self, inner: Layer, runs_images: bool) -> None:
+        super().__init__(inner)
+        self._most: int = self.settings.workers
+        self._file_wait = parse_duration(self.settings.file_wait)
         self._runs_images = runs_images
-        self._shared, self._records = SharedState(), PoolRecords(provider.workdir, records)
-        self._io = PoolIO(provider, self._records, caller, self._shared.owners)
+        self._shared = SharedState()
+        self._io = PoolIO(self.provider, self.callers, self._queue, self._shared.owners)
         self._pools: list[Pool] = []
         self._templates: dict[object, tuple[str, Submission] | None] = {}
         self._sizes: set[Size] = set()
@@ -72,21 +54,22 @@ class Pools:
         self._to_find: dict[str, bool] = {}
         """The inherited keys whose pools are not yet known, and whether to cancel each."""
         self._early: dict[str, Submission] = {}
-        """What came meanwhile, and may belong in an inherited pool."""
+        """Attempts that wait until the inherited pools are known, as they may belong in one."""
         self._token = ""
         self._scaled = 0.0
         self._has_polled = False
-        self._removed: set[str] = set()
 
     # Attempts
 
     def refusal(self, options: Options, settings: Any) -> str | None:
+        if cause := self.inner.refusal(options, settings):
+            return cause
         worker = worker_options(options, settings, options.cpu, options.memory_bytes)
-        cause = self._provider.refusal(worker, settings) if worker else None
+        cause = self.provider.refusal(worker, settings) if worker else None
         return cause and f"its worker cannot run (see worker_cpu and worker_memory): {cause}"
 
     def _template(self, job: Submission) -> tuple[str, Submission] | None:
-        """The likeness of the workers for an attempt, and one of them."""
+        """The worker that suits an attempt, after a digest that is equal for like workers."""
         attempt = job.attempt
         image = attempt.get("provisions", {}).get("image")
         kind = (job.options, id(job.settings), attempt["cpu"], attempt.get("memory"), image)
@@ -95,15 +78,15 @@ class Pools:
             if worker := worker_for(job, self._runs_images, self._sizes):
                 self._sizes.add(size_of(worker))
                 # A worker of another version would ignore the parts of an attempt that are new.
-                shape = self._provider.shape(worker)
+                shape = self.provider.shape(worker)
                 traits: tuple[object, ...] = (shape, worker.attempt, __version__)
-                if group_of(self._context.layout.state) is not None:
+                if group_of(self.context.layout.state) is not None:
                     traits += (os.geteuid(),)  # A colleague's workers would run the job as them.
                 self._templates[kind] = (sha256(repr(traits).encode()).hexdigest()[:16], worker)
         return self._templates[kind]
 
     def _pool_for(self, job: Submission) -> Pool | None:
-        if "pull" in job.attempt or self._shared.losses[job.attempt["job"]] >= MOST_LOSSES:
+        if self._shared.losses[job.attempt["job"]] >= MOST_LOSSES:
             return None
         if not (found := self._template(job)):
             return None
@@ -123,14 +106,14 @@ class Pools:
         return self._pools[-1]
 
     def submit(self, submissions: Sequence[Submission]) -> None:
-        self._direct.send(self._sort(submissions))
+        self.inner.submit(self._assign(submissions))
 
-    def _sort(self, submissions: Sequence[Submission]) -> list[Submission]:
-        """Returns those that go out directly."""
+    def _assign(self, submissions: Sequence[Submission]) -> list[Submission]:
+        """Hand attempts to their pools. Returns those that go out directly."""
         others = []
         # The largest come first, as smaller ones can share their pool.
         for submission in sorted(submissions, key=lambda s: -s.attempt.get("memory", 0)):
-            if self._to_find and "pull" not in submission.attempt:
+            if self._to_find:
                 self._early[submission.attempt["key"]] = submission
             elif pool := self._pool_for(submission):
                 pool.hold(submission)
@@ -138,19 +121,18 @@ class Pools:
                 others.append(submission)
         return others
 
-    def foresee(self, submissions: Sequence[Submission]) -> list[Submission]:
-        """For a dry run: the workers that these would start, and those that go out directly."""
-        others = self._sort(submissions)
+    def requests(self, submissions: Sequence[Submission]) -> list[Request]:
+        """The requests for the workers that these would start, and for those that fit in none."""
+        others = self._assign(submissions)
         self._grow(self._pools)
         others += self._unsubmitted.values()
         self._unsubmitted.clear()
         for pool in self._pools:
             for key in list(pool.held):
                 pool.cancel(key, force=False)
-        return others
+        return self.inner.requests(others)
 
-    def cancel(self, keys: Collection[str], force: bool) -> list[str]:
-        """Returns those that are not a worker's to run."""
+    def cancel(self, keys: Collection[str], force: bool = False) -> None:
         others = []
         for key in keys:
             pool = self._shared.owners.get(key)
@@ -162,14 +144,13 @@ class Pools:
                 pool.cancel(key, force)
             else:
                 others.append(key)
-        return others
+        self.inner.cancel(others, force)
 
-    def withdraw(self, keys: Collection[str]) -> list[str]:
-        """Returns those that are not a worker's to run."""
+    def withdraw(self, keys: Collection[str]) -> None:
         others = [key for key in keys if key not in self._shared.owners]
         for key in self._shared.owners.keys() & keys:
             self._shared.owners[key].withdraw(key)
-        return others
+        self.inner.withdraw(others)
 
     def find(self, keys: Collection[str]) -> None:
         self._to_find.update(dict.fromkeys(keys, False))
@@ -182,20 +163,20 @@ class Pools:
             pool = next((pool for pool in self._pools if pool.name == found.name), None)
             cpu, memory = found.orders["size"]
             pool = pool or self._add_pool(found.name, found.orders["likeness"], (cpu, memory))
-            pool.inherit(found, withdraw=not self._context.read_only)
-        self._direct.find(workers + [key for key in keys if key not in owners])
+            pool.inherit(found, withdraw=not self.context.read_only)
+        self.inner.find(workers + [key for key in keys if key not in owners])
         if cancelling := [key for key, must_cancel in sought.items() if must_cancel]:
-            self._direct.cancel(self.cancel(cancelling, force=False))
+            self.cancel(cancelling)
         if self._early and not self._to_find:
             early, self._early = list(self._early.values()), {}
             self.submit(early)
 
-    def poll(self, reports: Iterable[Any]) -> list[Start | Wait | Outcome]:
-        """`reports` are the provider's, of workers too."""
+    def poll(self) -> list[Start | Wait | Outcome]:
+        reports = self.inner.poll()
         now, shared = time.monotonic(), self._shared
         for report in reports:
             if pool := shared.owners.get(report["key"]):
-                self._hear(pool, pool.worker_set.workers[report["key"]], report, now)
+                self._on_worker_report(pool, pool.worker_set.workers[report["key"]], report, now)
             else:
                 shared.reports.append(report)
         self._step(now)
@@ -208,21 +189,23 @@ class Pools:
             keys = list(self._to_find)
             work = lambda: list(self._records.stored(keys))  # noqa: E731
             io.reading.call(work, partial(self._inherit, keys))
-        if self._context.read_only:
+        if self.context.read_only:
             self._poll_once()
+            return
+        if not pools:
             return
         if now >= self._scaled + _SCALING_GAP:
             self._scaled = now
             self._scale(now)
-            io.order(pools, now)
+            io.write_orders(pools, now)
         for pool in pools:
             io.inspect(pool, now)
             io.feed(pool, self._most, now)
         io.read(pools, now)
 
     def _poll_once(self) -> None:
-        """Ask about the workers and read the claims, then read the reports, each once."""
-        if self._context.loop.busy or self._has_polled or self._to_find:
+        """For `status`: ask about the workers and read the claims, then read the reports, each once."""
+        if self.context.loop.busy or self._has_polled or self._to_find:
             return
         if pool := next((pool for pool in self._pools if pool.to_inspect), None):
             self._io.inspect_now(pool, again=False)
@@ -234,7 +217,7 @@ class Pools:
 
     # Workers
 
-    def _hear(self, pool: Pool, worker: WorkerState, report: Any, now: float) -> None:
+    def _on_worker_report(self, pool: Pool, worker: WorkerState, report: Any, now: float) -> None:
         if "status" in report:
             if report["status"] not in ("ok", "cancelled", "unstarted") and worker.ended == NEVER:
                 self._tell_of_loss(report.get("message") or report["status"])
@@ -246,8 +229,8 @@ class Pools:
         self._io.expect_news()
 
     def _tell_of_loss(self, cause: str) -> None:
-        if not self._context.read_only:
-            self._direct.tell(f"a worker was lost: {cause}", "a worker was lost")
+        if not self.context.read_only:
+            self.callers.tell(f"a worker was lost: {cause}", "a worker was lost")
 
     def _scale(self, now: float) -> None:
         # A worker gives up its jobs when its lease is over, and the workdir may show it late.
@@ -257,11 +240,11 @@ class Pools:
                 if worker.heard < expired:
                     cause = f"nothing was heard of it for {format_duration(now - worker.heard)}"
                     pool.worker_set.end(worker, "lost", cause, now)
-                    pool.suspect_queue(None)
+                    pool.recheck_queue(None)
                     self._tell_of_loss(cause)
-                    self._direct.cancel([worker.key])
+                    self.inner.cancel([worker.key])
             if pool.worker_set.failure:
-                pool.abandon()
+                pool.fail_attempts()
             pool.tell_waits()
         self._grow([pool for pool in self._pools if pool.template and pool.worker_set.may_grow])
         ready = [
@@ -272,7 +255,7 @@ class Pools:
             if key in self._unsubmitted
         ]
         if ready:
-            self._direct.submit(ready)
+            self.inner.submit(ready)
 
     def _addressed(self, worker: Submission, pool: Pool) -> Submission:
         assert pool.address
@@ -303,73 +286,48 @@ class Pools:
         assert pool.template
         # The leading zero keeps it apart from the keys of jobs.
         key = key_of(self._token, f"0{int.from_bytes(os.urandom(5))}")
-        named: Any = {"key": key, "folder": self._context.layout.attempt(key)}
+        named: Any = {"key": key, "folder": self.context.layout.attempt(key)}
         attempt = pool.template.attempt | named
         self._unsubmitted[key] = structs.replace(pool.template, attempt=attempt)
         self._shared.owners[key] = pool
         pool.worker_set.add(key)
 
     def _make_room(self, due: dict[Pool, int], is_first: bool) -> bool:
-        """Dismiss a worker that another pool can spare. Only a first one takes another's last."""
+        """Dismiss a spare worker. A pool loses its last one only to a pool that has none."""
         for pool in self._pools:
             spare = [w for w in pool.worker_set.staying if w.key not in self._unsubmitted]
             if len(spare) > max(due.get(pool, 0), not is_first):
                 worker = min(spare, key=lambda w: (w.heard != NEVER, pool.holds(w)))
                 worker.is_leaving = True
                 if worker.heard == NEVER:
-                    self._direct.cancel([worker.key])
+                    self.inner.cancel([worker.key])
                 return True
         return False
 
     # The end
 
-    def dismiss(self) -> None:
-        """Let the workers go. After a driver's fault, those that have work stay for the next one."""
-        if not self._context.read_only:
+    def close(self, open_keys: Collection[str] | None) -> None:
+        """Dismiss the workers. After a driver's fault, those that have work stay for the next one."""
+        if not self.context.read_only:
             self._await_calls()
             for pool in self._pools:
-                if not self._context.durable or len(pool.cancelling) == len(pool.sent):
+                if not self.context.durable or len(pool.cancelling) == len(pool.sent):
                     self._dismiss(pool)
-
-    def sweep(self, open_keys: Collection[str]) -> list[str]:
-        """Remove the pools and queues of all runs, but those with records of `open_keys`.
-
-        Returns these keys, with those of the workers of the pools that stay.
-        """
-        kept = [key for name in self._records.names() for key in self._clear(name, open_keys)]
-        return [*open_keys, *kept]
+        super().close(open_keys)
 
     def _await_calls(self) -> None:
-        """A write that came after the removal would leave something behind."""
+        """Wait for pending writes, as one that came after a pool's removal would be left behind."""
         deadline = time.monotonic() + _PATIENCE_TO_CLOSE
         while self._io.is_busy and time.monotonic() < deadline:
             with contextlib.suppress(BatchyardError):
-                self._context.loop.turn(0.05)
+                self.context.loop.turn(0.05)
 
     def _dismiss(self, pool: Pool) -> None:
-        """Idle workers leave by themselves, which the provider books as a success."""
+        """Close a pool. Idle workers then leave by themselves, so the provider books a success."""
         alive, pool.is_closed = pool.worker_set.workers.values(), True
         with contextlib.suppress(OSError):
             if self._records.orders(pool.name):
                 self._records.write_orders(pool.name, pool.orders())
-        # Only now, so that a worker that is stopped finds its pool closed.
-        self._direct.abandon([w.key for w in alive if pool.sent or w.heard == NEVER])
+        # This comes after the orders, so that a worker that is stopped finds its pool closed.
+        self.inner.abandon([w.key for w in alive if pool.sent or w.heard == NEVER])
         self._remove_queue(pool.name)
-
-    def _clear(self, name: str, open_keys: Collection[str]) -> list[str]:
-        orders = self._records.orders(name)
-        if orders and self._records.tickets(name, open_keys):
-            return orders["workers"]
-        if name in self._removed or self._remove_queue(name):
-            self._records.remove(name)
-        return []
-
-    def _remove_queue(self, name: str) -> bool:
-        try:
-            self._io.queue(name).remove()
-        except (OSError, BatchyardError) as error:
-            cause = explained(error) if isinstance(error, OSError) else error
-            self._direct.tell(f'the queue "{name}" is left, for `batchyard clean`: {cause}', name)
-            return False
-        self._removed.add(name)
-        return True

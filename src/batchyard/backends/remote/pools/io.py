@@ -1,58 +1,56 @@
-"""Carries what pools have to say to the workdir and the queue, and brings their workers' news."""
+"""Does the I/O of pools, off the loop: with the workdir, and with their queues."""
 
 import time
 from collections.abc import Callable, Collection, Container
 from functools import partial
 from typing import Any
 
-from batchyard.backends.remote.pools.queues.base import Queue
 from batchyard.core.units import parse_duration
-from batchyard.runtime.protocol.pools import Orders
+from batchyard.runtime.protocol.pools import Claim, Orders
 from batchyard.runtime.protocol.records import Attempt
 
-from ..calls import Caller, grown
-from ..provider import Provider
+from ..calls import LONGEST_READ_GAP, Callers, grown
+from ..provider import Provider, Queue
 from .pool import Pool
-from .records import Claim, News, PoolRecords
+from .records import News, PoolRecords
 from .workers import NEVER, WorkerState
-
-_LONGEST_LOOK_GAP = 5.0
 
 
 class PoolIO:
-    """Each kind of asking has a caller, so that a queue that is down does not hold up a cancellation."""
+    """Writes the pools' orders, fills their queues, and reads their claims and reports.
+
+    Each of these has its own caller, so that a queue that is down does not hold up a cancellation.
+    """
 
     def __init__(
         self,
         provider: Provider,
-        records: PoolRecords,
-        caller: Callable[[str], Caller],
+        callers: Callers,
+        queue: Callable[[str], Queue],
         wanted: Container[str],
     ) -> None:
+        """`queue` gives a pool's queue by its name. `wanted` are the keys of the open attempts."""
         self.lease = parse_duration(provider.settings.worker_lease)
-        self.reading = caller("the workdir cannot be read")
+        self.reading = callers.new("the workdir cannot be read")
         self.looked = -NEVER
-        """When the last look at the workers' reports that worked began."""
-        self._ordering, self._inspecting = (
-            caller("the workdir cannot be written to") for _ in "12"
-        )
-        self._feeding = caller("the workers' queue cannot be reached")
-        self._provider, self._records, self._wanted = provider, records, wanted
-        self._gap = provider.workdir.look_gap
-        self._queues: dict[str, Queue] = {}
+        """When the last successful read of the workers' reports began."""
+        self._ordering = callers.new("the workdir cannot be written to")
+        self._inspecting = callers.new("the workdir cannot be written to")
+        self._feeding = callers.new("the workers' queue cannot be reached")
+        self._provider, self._queue, self._wanted = provider, queue, wanted
+        self._records = PoolRecords(provider)
         self._unwritten: dict[Pool, tuple[str, list[list[Attempt]]]] = {}
         self._last_activity = time.monotonic()
 
-    def queue(self, name: str) -> Queue:
-        if name not in self._queues:
-            self._queues[name] = self._provider.queue(name)
-        return self._queues[name]
+    @property
+    def _gap(self) -> float:
+        return self._provider.workdir.gap
 
     @property
     def is_busy(self) -> bool:
         return any(caller.is_busy for caller in (self._ordering, self._inspecting, self._feeding))
 
-    def order(self, pools: Collection[Pool], now: float) -> None:
+    def write_orders(self, pools: Collection[Pool], now: float) -> None:
         # GCS takes one write a second for each name.
         if self._ordering.is_free(now, 2 * self._gap):
             changes = [(p, orders) for p in pools if (orders := p.orders()) != p.written]
@@ -69,10 +67,10 @@ class PoolIO:
             pool.written = orders
 
     def feed(self, pool: Pool, workers: int, now: float) -> None:
-        """A pool's orders come first: by them a later driver knows that there may be a queue."""
+        """Make or fill a pool's queue. Its orders go first, so that a later driver finds it."""
         if not (pool.written and pool.template and self._feeding.is_free(now)):
             return
-        queue = self.queue(pool.name)
+        queue = self._queue(pool.name)
         if not pool.address:
             lease = min(max(int(self.lease / 4), 10), 600)
             self._feeding.call(partial(queue.create, lease), partial(self._created, pool))
@@ -104,7 +102,7 @@ class PoolIO:
             self.inspect_now(pool)
 
     def inspect_now(self, pool: Pool, again: bool = True) -> None:
-        """With `again`, what stays unclear is looked at once more."""
+        """Read the claims of tickets. With `again`, those that stay unclear are read again later."""
         withdraw = pool.to_withdraw & pool.queued.keys()
         names = withdraw | (pool.to_inspect & pool.queued.keys())
         pool.to_inspect, pool.to_withdraw = set(), set()
@@ -125,12 +123,11 @@ class PoolIO:
         )
 
     def expect_news(self) -> None:
-        """There is reason to expect news."""
         self._last_activity = time.monotonic()
 
     def read(self, pools: Collection[Pool], now: float) -> None:
-        gap = grown((now - self._last_activity) / 2, self._gap / 2, _LONGEST_LOOK_GAP)
-        # On a slow file system, looking must not become all that it does.
+        gap = grown((now - self._last_activity) / 2, self._gap / 2, LONGEST_READ_GAP)
+        # On a slow file system, reads take at most half of the time.
         if self.reading.is_free(now, max(gap, self.reading.took)):
             self.read_now(pools)
 
@@ -143,8 +140,9 @@ class PoolIO:
         ]
         hidden = [(p, [outcome for outcome, _ in p.hidden.values()]) for p in pools if p.hidden]
 
-        def news_of(asking: tuple[Pool, WorkerState, int]) -> News:
-            return self._records.news(asking[0].name, asking[1].key, asking[2], self._wanted)
+        def news_of(question: tuple[Pool, WorkerState, int]) -> News:
+            pool, worker, first = question
+            return self._records.news(pool.name, worker.key, first, self._wanted)
 
         def work() -> tuple[list[News], list[set[str]]]:
             news = self._provider.workdir.each(news_of, asked)

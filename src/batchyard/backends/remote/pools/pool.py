@@ -16,10 +16,10 @@ from batchyard.backends.base import Submission
 from batchyard.core.spec import group_of
 from batchyard.core.units import counted, format_size
 from batchyard.runtime import protocol
-from batchyard.runtime.protocol.pools import IDLE, Orders, Ticket
+from batchyard.runtime.protocol.pools import Claim, Orders, Ticket, was_idle
 from batchyard.runtime.protocol.records import Attempt, Outcome, Start, Status, Wait
 
-from .records import Claim, News, StoredPool, sent_name
+from .records import News, StoredPool, sent_name
 from .sizing import Size, places
 from .workers import NEVER, WorkerSet, WorkerState
 
@@ -38,11 +38,11 @@ class SentTicket(Struct, gc=False):
     jobs: dict[str, str]
     """The jobs' names by their attempts' keys."""
     share: float
-    """The part of a worker that each takes."""
+    """The part of a worker that each attempt takes."""
     message: str = ""
     holder: str = ""
     unclear: float = NEVER
-    """Since when its claim has been there without a name in it."""
+    """When its claim was first found to name no worker."""
 
 
 class SharedState(Struct):
@@ -50,32 +50,37 @@ class SharedState(Struct):
 
     reports: list[Start | Wait | Outcome] = []
     owners: "dict[str, Pool]" = {}
-    """By the keys of attempts, and of workers."""
+    """The pool of each attempt and of each worker, by key."""
     losses: Counter[str] = field(default_factory=Counter)
+    """For each job, how often it was lost with its worker."""
 
 
 class Pool:
+    """The workers of one kind, and the attempts that wait for them or run in them."""
+
     def __init__(
         self, name: str, likeness: str, size: Size, shared: SharedState, file_wait: float
     ) -> None:
         self._size = size
         self.name, self.likeness, self.worker_set = name, likeness, WorkerSet()
         self.template: Submission | None = None
-        """Of its workers. An inherited pool has none until a new attempt comes."""
+        """The model of its workers. An inherited pool has none until a new attempt comes."""
         self.address: dict[str, Any] | None = None
         self.written: Orders | None = None
         self.is_closed = False
         self.held: dict[str, tuple[Submission, float]] = {}
         self.sent: dict[str, SentTicket] = {}
-        """By key."""
+        """The ticket of each attempt that has left `held`, by key."""
         self.queued: dict[str, SentTicket] = {}
-        """By name, those that nobody is known to have claimed."""
+        """The tickets that nobody is known to have claimed, by name."""
         self.to_put: list[str] = []
         """The messages that are to go to the queue."""
         self.to_inspect: set[str] = set()
         self.to_withdraw: set[str] = set()
         self.hidden: dict[str, tuple[Outcome, float]] = {}
+        """The outcomes whose files cannot be seen yet, each with the time it was read."""
         self.cancelling: dict[str, bool] = {}
+        """The attempts that workers are to end, and whether at once."""
         self._held_load = self._queued_load = self._claimed_load = 0.0
         self._queued_count = 0
         self._shared, self._file_wait = shared, file_wait
@@ -83,7 +88,7 @@ class Pool:
         self._arrivals = count()
         self._claimed: dict[str, SentTicket] = {}
         self._seconds: dict[str, float] = {}
-        """By group, about the longest of its recent attempts."""
+        """For each group of jobs, about the duration of its longest recent attempt."""
         self._ends: deque[float] = deque()
         self._inherited: set[str] = set()
         self._waits = ""
@@ -95,20 +100,20 @@ class Pool:
 
     @property
     def load(self) -> int:
-        """How many all would."""
+        """How many workers all of its attempts would fill."""
         return math.ceil(round(self._held_load + self._queued_load + self._claimed_load, 4))
 
     def orders(self) -> Orders:
         workers = self.worker_set.workers
-        return {
-            "format": protocol.FORMAT,
-            "likeness": self.likeness,
-            "size": self._size,
-            "workers": list(workers),
-            "leave": [key for key, w in workers.items() if w.is_leaving or w.ended != NEVER],
-            "cancel": dict(self.cancelling),
-            "is_closed": self.is_closed,
-        }
+        return Orders(
+            format=protocol.FORMAT,
+            likeness=self.likeness,
+            size=self._size,
+            workers=list(workers),
+            leave=[key for key, w in workers.items() if w.is_leaving or w.ended != NEVER],
+            cancel=dict(self.cancelling),
+            is_closed=self.is_closed,
+        )
 
     # On the way to the queue
 
@@ -125,7 +130,7 @@ class Pool:
         while self._ends and self._ends[0] < now - _SECONDS_QUEUED:
             self._ends.popleft()
         queued, load = self._queued_count, self._queued_load
-        # It is filled up only when half empty, or each job would get a file of its own.
+        # The queue is filled up only when half empty, or each job would get a file of its own.
         if 2 * load > _ROUNDS_QUEUED * workers and 2 * queued > len(self._ends):
             return None
         most = min((queued + len(self.held)) // (4 * workers), _MOST_IN_TICKET)
@@ -175,7 +180,7 @@ class Pool:
         self.to_put += [sent.message for sent in tickets if sent]
 
     def inherit(self, stored: StoredPool, withdraw: bool) -> None:
-        """What has not started is taken back: its message may never have reached the queue."""
+        """Take over a stored pool. Unclaimed tickets are withdrawn, as they may not be queued."""
         self.is_closed |= stored.orders["is_closed"]
         for key, latest in stored.latest.items():
             if key not in self.worker_set.workers:
@@ -202,9 +207,9 @@ class Pool:
         self.withdraw(key)
 
     def withdraw(self, key: str) -> None:
-        """Take it back, with the others of its ticket, unless a worker has claimed that."""
+        """Take back an attempt and the others of its ticket, unless a worker has claimed them."""
         if key in self.held:
-            self._end(key, "unstarted")
+            self._end_all([key], "unstarted")
         elif not (sent := self.sent[key]).holder:
             self.to_withdraw.add(sent.name)
 
@@ -243,7 +248,7 @@ class Pool:
                 self._claim(name, worker)
 
     def heard(self, worker: WorkerState, first: int, news: News, began: float, now: float) -> None:
-        """Take what a look that began at `began` found of a worker's reports from `first` on."""
+        """Record a worker's reports from number `first` on. Their read began at `began`."""
         item: Any
         for number, report in enumerate(news.reports, first):
             self.worker_set.reported(worker, report, now)
@@ -271,20 +276,24 @@ class Pool:
                 self._settle(outcome, began)
 
     def gone(self, worker: WorkerState, outcome: Outcome, now: float) -> None:
-        """Its provider is done with a worker."""
+        """Record the outcome of a worker."""
         self.worker_set.gone(worker, outcome, now)
         if outcome["status"] != "ok":
-            self.suspect_queue(_MOST_HELD_BY_ONE)
-        elif outcome.get("message") == IDLE:
-            self.suspect_queue(None)
+            self.recheck_queue(_MOST_HELD_BY_ONE)
+        elif was_idle(outcome):
+            self.recheck_queue(None)
 
-    def suspect_queue(self, most: int | None) -> None:
-        """A worker may have claimed tickets unreported, or the oldest `most` may be out of reach."""
+    def recheck_queue(self, most: int | None) -> None:
+        """Check the claims of all queued tickets, and put the oldest `most` in the queue again.
+
+        A worker that ended may have claimed some without a report, or may still hide them.
+        """
         self.to_inspect.update(self.queued)
         if self.address:
             self.to_put += [p.message for p in islice(self.queued.values(), most) if p.message]
 
     def _reap(self, worker: WorkerState) -> None:
+        """End the attempts of a worker that has ended, once all its reports are read."""
         cause, message = self.worker_set.end_of(worker.key)
         status: Status = "preempted" if cause in ("preempted", "timeout") else "lost"
         losses = {"preempted": 0, "timeout": MOST_LOSSES}.get(cause, 1)
@@ -295,7 +304,7 @@ class Pool:
                 if losses and key not in self.cancelling:
                     self._shared.losses[job] += losses
                 why = f"its worker ended{message and ': ' + message}"
-                self._end(key, "cancelled" if key in self.cancelling else status, why)
+                self._end_all([key], "cancelled" if key in self.cancelling else status, why)
         if worker.is_gone:
             del self.worker_set.workers[worker.key]
             self._shared.owners.pop(worker.key, None)
@@ -308,8 +317,8 @@ class Pool:
             keys = (key for sent in self.queued.values() for key in sent.jobs)
             self._shared.reports += [Wait(key=key, reason=reason or always) for key in keys]
 
-    def abandon(self) -> None:
-        """No worker can start, so its attempts fail."""
+    def fail_attempts(self) -> None:
+        """Fail the pool's attempts, because no worker can start."""
         self._give_up(self.held)
         self.to_withdraw.update(self.queued)
 
@@ -322,13 +331,14 @@ class Pool:
         message = f"no worker of {size} could start for it: {cause}"
         self._end_all(keys, "setup", message, stderr=failure.get("stderr", ""))
 
-    def _end_all(self, keys: Iterable[str], status: Status, message: str = "", **more: Any) -> None:
+    def _end_all(
+        self, keys: Iterable[str], status: Status, message: str = "", stderr: str | None = None
+    ) -> None:
         for key in list(keys):
-            self._end(key, status, message, **more)
-
-    def _end(self, key: str, status: Status, message: str = "", **more: Any) -> None:
-        outcome: Any = protocol.versioned(key=key, status=status, message=message, **more)
-        self._settle(outcome, 0.0)
+            outcome = protocol.outcome(key, status, message)
+            if stderr is not None:
+                outcome["stderr"] = stderr
+            self._settle(outcome, 0.0)
 
     def _settle(self, outcome: Outcome, now: float) -> None:
         key = outcome["key"]

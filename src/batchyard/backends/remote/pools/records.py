@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct, json
 
@@ -13,7 +13,7 @@ from batchyard.runtime.protocol.pools import (
     POOLS,
     REPORTS_PER_FOLDER,
     SENT,
-    WITHDRAWN,
+    Claim,
     Orders,
     Report,
     claim_name,
@@ -21,11 +21,10 @@ from batchyard.runtime.protocol.pools import (
 )
 from batchyard.runtime.protocol.records import Attempt, Outcome
 
-from ..arrays.records import ArrayRecords
-from ..workdir import Workdir
+from ..records import Records
 
 _MOST_REPORTS = 1000
-"""In one look at one worker. A driver that has been away for hours catches up in several."""
+"""Reports in one read of one worker's. A driver that has been away for hours catches up in several."""
 
 
 class AttemptSummary(Struct, gc=False):
@@ -38,22 +37,19 @@ class AttemptSummary(Struct, gc=False):
 
 
 class StoredPool(Struct):
+    """A pool that an earlier driver left, with attempts that this driver looks for."""
+
     name: str
     orders: Orders
     tickets: dict[str, list[AttemptSummary]]
-    """Those that hold attempts which were sought, each with just those."""
+    """The attempts that were looked for, by the name of their ticket."""
     latest: dict[str, int]
     """The number of each worker's last report."""
 
 
-class Claim(NamedTuple):
-    worker: str
-    """Empty if a driver has withdrawn the ticket."""
-    report: int = 0
-    """None of the worker's earlier ones is about it."""
-
-
 class News(Struct):
+    """What one read of a worker's reports found."""
+
     reports: list[Report]
     is_all: bool
     hidden: set[str]
@@ -66,7 +62,7 @@ def sent_name(keys: Collection[str]) -> str:
     'run-9-12'
     """
     numbers = [number_of(key) for key in keys]
-    return f"{next(iter(keys)).rpartition('-')[0]}-{min(numbers)}-{max(numbers)}"
+    return f"{token_of(next(iter(keys)))}-{min(numbers)}-{max(numbers)}"
 
 
 def _may_hold(names: Sequence[str], keys: Collection[str]) -> Iterator[str]:
@@ -79,9 +75,8 @@ def _may_hold(names: Sequence[str], keys: Collection[str]) -> Iterator[str]:
                 yield name
 
 
-class PoolRecords:
-    def __init__(self, workdir: Workdir, records: ArrayRecords) -> None:
-        self._workdir, self._records = workdir, records
+class PoolRecords(Records):
+    """Writes the orders and attempts of pools, and reads their workers' claims and reports."""
 
     def names(self) -> list[str]:
         return self._workdir.names(POOLS)
@@ -95,20 +90,20 @@ class PoolRecords:
         self._workdir.write(f"{POOLS}/{pool}/{ORDERS}", json.encode(orders))
 
     def orders(self, pool: str) -> Orders | None:
-        orders: Orders | None = self._records.parse(f"{POOLS}/{pool}/{ORDERS}")
+        orders: Orders | None = self._parse(f"{POOLS}/{pool}/{ORDERS}")
         return orders
 
     def write_sent(self, pool: str, name: str, tickets: Sequence[Sequence[Attempt]]) -> None:
         self._workdir.write(f"{POOLS}/{pool}/{SENT}/{name}", json.Encoder().encode_lines(tickets))
 
     def remove(self, pool: str) -> None:
-        self._workdir.remove(f"{POOLS}/{pool}")
+        self._workdir.discard(f"{POOLS}/{pool}")
 
     def _numbers(self, folder: str) -> list[int]:
         return [int(name) for name in self._workdir.names(folder) if name.isdecimal()]
 
     def tickets(self, pool: str, keys: Collection[str]) -> dict[str, list[AttemptSummary]]:
-        """Those that hold any of `keys`."""
+        """The tickets that hold any of `keys`, each with just those attempts."""
         workdir, folder, sought = self._workdir, f"{POOLS}/{pool}/{SENT}", set(keys)
         names = list(_may_hold(workdir.names(folder), keys)) if keys else []
 
@@ -143,7 +138,7 @@ class PoolRecords:
     def claims(
         self, pool: str, tickets: Collection[str], withdraw: Container[str]
     ) -> dict[str, Claim | None]:
-        """Of those that are claimed, once those in `withdraw` are. None if it does not say who."""
+        """Claim the tickets in `withdraw`, and return the claims that `tickets` have."""
         workdir, top = self._workdir, f"{POOLS}/{pool}"
         files = list({ticket.partition("/")[0] for ticket in tickets})
         listings = workdir.each(lambda file: workdir.names(f"{top}/{claim_name(file)}"), files)
@@ -151,31 +146,28 @@ class PoolRecords:
 
         def claim_of(ticket: str) -> Claim | None:
             name = f"{top}/{claim_name(ticket)}"
-            if ticket not in there and workdir.claim(name, WITHDRAWN):
+            if ticket not in there and workdir.claim(name, Claim("").encode()):
                 return Claim("")
-            words = (data := workdir.read(name) or b"").decode(errors="replace").split()
-            if len(words) == 3 and words[1].isdecimal():
-                return Claim(words[0], int(words[1]))
-            return Claim("") if data == WITHDRAWN else None
+            return Claim.decode(workdir.read(name) or b"")
 
         asked = [ticket for ticket in tickets if ticket in there or ticket in withdraw]
         return dict(zip(asked, workdir.each(claim_of, asked), strict=True))
 
     def news(self, pool: str, worker: str, first: int, wanted: Container[str]) -> News:
-        """A worker's reports from number `first` on. What they say of `wanted` is fetched too."""
+        """A worker's reports from number `first` on. The logs of `wanted` are fetched too."""
         reports: list[Report] = []
         while len(reports) < _MOST_REPORTS:
             number = first + len(reports)
             folder = f"{POOLS}/{pool}/{reports_folder(worker, number)}"
             names = [f"{folder}/{n}" for n in range(number, max([-1, *self._numbers(folder)]) + 1)]
-            read = self._workdir.each(self._records.parse, names)
+            read = self._workdir.each(self._parse, names)
             reports += read[: read.index(None)] if None in read else read
             if first + len(reports) == number or (first + len(reports)) % REPORTS_PER_FOLDER:
                 break
         items: Iterator[Any] = (item for report in reports for item in report["news"])
         outcomes = [item for item in items if "status" in item and item["key"] in wanted]
-        self._workdir.each(self._workdir.receive, outcomes)
+        self._workdir.each(self._shipper.receive, outcomes)
         return News(reports, len(reports) < _MOST_REPORTS, self.hidden(outcomes))
 
     def hidden(self, outcomes: Collection[Outcome]) -> set[str]:
-        return {outcome["key"] for outcome in outcomes if not self._records.shows(outcome)}
+        return {outcome["key"] for outcome in outcomes if not self._shipper.has_arrived(outcome)}

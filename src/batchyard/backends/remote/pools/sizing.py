@@ -19,7 +19,7 @@ _OF_THE_CONTAINER = ("image", "mounts", "secrets")
 def worker_options(
     options: Options, settings: Any, cpu: int, memory: int, sizes: Collection[Size] = ()
 ) -> Options | None:
-    """Those of a worker for a job that is granted `cpu` and `memory`. None if it fits in none.
+    """The options of a worker for a job that is granted `cpu` and `memory`. None if it fits in none.
 
     One of `sizes` is taken if it is near enough, or each amount of memory would make a pool.
     """
@@ -56,7 +56,7 @@ def places(worker_cpu: int, worker_memory: int, cpu: int, memory: int) -> int:
 def worker_for(
     job: Submission, runs_images: bool, sizes: Collection[Size] = ()
 ) -> Submission | None:
-    """It has yet to get its key, its folder, and its pool's addresses."""
+    """The worker for a job, without its key, its folder and its pool's addresses."""
     settings, cpu, memory = job.settings, job.attempt["cpu"], job.attempt.get("memory", 0)
     if not (options := worker_options(job.options, settings, cpu, memory, sizes)):
         return None

@@ -10,6 +10,8 @@ _MOST_FALSE_STARTS = 3
 
 
 class WorkerState(Struct):
+    """What the driver knows of one worker."""
+
     key: str
     round: int = 0
     """How many false starts in a row came before it."""
@@ -30,10 +32,12 @@ class WorkerState(Struct):
 
 
 class WorkerSet:
+    """The workers of one pool. It counts false starts: workers that failed before any work."""
+
     def __init__(self) -> None:
         self.workers: dict[str, WorkerState] = {}
         self.life = NEVER
-        """The seconds that a worker has, as the last one said."""
+        """A worker's time limit in seconds, as the latest report gave it."""
         self._ends: dict[str, tuple[Status, str]] = {}
         self._false_starts = 0
         self._has_worked = False
@@ -58,7 +62,7 @@ class WorkerSet:
 
     @property
     def waits(self) -> str:
-        """Why none has started."""
+        """Why no worker has started, in the provider's words."""
         alive = self.alive
         if any(worker.heard != NEVER for worker in alive):
             return ""
@@ -80,7 +84,7 @@ class WorkerSet:
             self._false_starts = 0
 
     def end(self, worker: WorkerState, status: Status, message: str, now: float) -> None:
-        """The first cause stands."""
+        """Mark a worker as ended. Only its first cause is kept."""
         self._ends.setdefault(worker.key, (status, message))
         worker.ended = now
 
@@ -88,7 +92,7 @@ class WorkerSet:
         status, worker.is_gone = outcome["status"], True
         self.end(worker, status, outcome.get("message", ""), now)
         if status == "cancelled":
-            # One that we cancelled for its silence counts as lost, or hung ones would never end.
+            # A worker that we cancelled for silence counts as lost, so that it is a false start.
             status, message = self._ends[worker.key]
             outcome = outcome | {"status": status, "message": message}
         if status == "ok" and worker.has_worked:

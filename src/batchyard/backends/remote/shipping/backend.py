@@ -1,6 +1,7 @@
-"""Has the workdir ship attempts, off the loop, so that a large input holds up no small one."""
+"""The layer of a remote back end that uploads attempts' files before they are submitted."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import islice
 
@@ -8,64 +9,98 @@ from msgspec import structs
 
 from batchyard.backends.base import Submission
 from batchyard.core.errors import BatchyardError, explained
+from batchyard.runtime import protocol
 from batchyard.runtime.base.errors import FailAttempt, RetryLater
 from batchyard.runtime.filesystems.base import Stopped
-from batchyard.runtime.protocol.records import Attempt, Status
+from batchyard.runtime.protocol.records import Attempt, Outcome, Start, Wait
 
-from ..calls import Caller
-from ..workdir import Workdir
+from ..layer import Layer, Wrapper
 
 _HEAVY = 64 << 20
 _HEAVY_AT_ONCE = 4
 
 
-class Loading:
-    """`ready` gets submissions whose attempts are shipped, and `refuse` the others."""
+class ShippingBackend(Wrapper):
+    """Passes an attempt on once the provider's `Shipper` has uploaded its files.
 
-    def __init__(
-        self,
-        workdir: Workdir,
-        lanes: tuple[Caller, Caller],
-        ready: Callable[[list[Submission]], None],
-        refuse: Callable[[str, Status, str], None],
-    ) -> None:
-        self._workdir, self._lanes, self._ready, self._refuse = workdir, lanes, ready, refuse
+    Attempts with large inputs wait in a line of their own, so that they hold up no small ones.
+    """
+
+    def __init__(self, inner: Layer) -> None:
+        super().__init__(inner)
+        self._shipper = self.provider.shipper
         self._lines: tuple[dict[str, Submission], dict[str, Submission]] = ({}, {})
-        """The light ones and the heavy ones, also while they are being shipped."""
+        """The light attempts and the heavy ones, by key, until they are shipped."""
+        self._uploading = [
+            self.callers.new("the workdir cannot be written to") for _ in self._lines
+        ]
+        self._outcomes: list[Outcome] = []
 
-    def add(self, submissions: Sequence[Submission]) -> None:
-        as_they_are = []
-        for submission in submissions:
-            if (weight := self._workdir.weight(submission.attempt)) is None:
-                as_they_are.append(submission)
+    def submit(self, submissions: Sequence[Submission]) -> None:
+        self._line_up(submissions)
+        self._step()
+
+    def poll(self) -> Sequence[Start | Wait | Outcome]:
+        self._step()
+        outcomes, self._outcomes = self._outcomes, []
+        return [*outcomes, *self.inner.poll()]
+
+    def cancel(self, keys: Collection[str], force: bool = False) -> None:
+        self.inner.cancel(self._take_back(keys), force)
+
+    def withdraw(self, keys: Collection[str]) -> None:
+        self.inner.withdraw(self._take_back(keys))
+
+    def abandon(self, keys: Collection[str]) -> None:
+        self.inner.abandon(self._take_back(keys))
+
+    def _take_back(self, keys: Collection[str]) -> list[str]:
+        """End as "unstarted" the attempts that are not shipped yet. Returns the other keys."""
+        others = []
+        for key in keys:
+            if self._remove(key):
+                self._outcomes.append(protocol.outcome(key, "unstarted"))
             else:
-                self._lines[weight > _HEAVY][submission.attempt["key"]] = submission
-        if as_they_are:
-            self._ready(as_they_are)
+                others.append(key)
+        return others
 
-    def remove(self, key: str) -> bool:
+    def _remove(self, key: str) -> bool:
         return any(line.pop(key, None) for line in self._lines)
 
-    def step(self, now: float) -> None:
-        heavy = self._lines[True]
-        # Those that waited for the same large input are light once it is there.
-        if heavy and self._lanes[True].is_free(now):
+    def _line_up(self, submissions: Sequence[Submission]) -> None:
+        ready = []
+        for submission in submissions:
+            if (
+                submission.is_shipped
+                or (weight := self._shipper.weight(submission.attempt)) is None
+            ):
+                ready.append(submission)
+            else:
+                self._lines[weight > _HEAVY][submission.attempt["key"]] = submission
+        if ready:
+            self.inner.submit(ready)
+
+    def _step(self) -> None:
+        now, heavy = time.monotonic(), self._lines[True]
+        # Attempts that waited for the same large input are light once it is uploaded.
+        if heavy and self._uploading[True].is_free(now):
             waiting = list(heavy.values())
             heavy.clear()
-            self.add(waiting)
-        for line, caller, most in zip(
-            self._lines, self._lanes, (None, _HEAVY_AT_ONCE), strict=True
-        ):
+            self._line_up(waiting)
+        limits = (None, _HEAVY_AT_ONCE)
+        for line, caller, most in zip(self._lines, self._uploading, limits, strict=True):
             if line and caller.is_free(now):
                 taken = list(islice(line.values(), most))
-                work = partial(self._workdir.each, self._ship, taken)
-                caller.call(work, partial(self._shipped, taken))
+                caller.call(partial(self._ship_all, taken), partial(self._shipped, taken))
+
+    def _ship_all(self, submissions: list[Submission]) -> list[Attempt | FailAttempt]:
+        return self.provider.workdir.each(self._ship, submissions)
 
     def _ship(self, submission: Submission) -> Attempt | FailAttempt:
         try:
-            return self._workdir.ship(submission.attempt)
-        except FailAttempt as refusal:
-            return refusal
+            return self._shipper.ship(submission.attempt)
+        except FailAttempt as failure:
+            return failure
         except RetryLater:
             raise
         except OSError as error:
@@ -73,9 +108,9 @@ class Loading:
             return FailAttempt("setup", f"its files could not be uploaded: {explained(error)}")
 
     def _check_workdir(self) -> None:
-        """What is wrong for all jobs, such as an expired login, stops the driver and fails none."""
+        """A fault that all jobs share, such as an expired login, stops the driver and fails none."""
         try:
-            self._workdir.names("none")
+            self.provider.workdir.names("none")
         except (RetryLater, Stopped):
             raise
         except OSError as error:
@@ -89,10 +124,10 @@ class Loading:
     ) -> None:
         ready = []
         for submission, shipped in zip(taken, all, strict=True):
-            if not self.remove(key := submission.attempt["key"]):
+            if not self._remove(key := submission.attempt["key"]):
                 continue
             if isinstance(shipped, FailAttempt):
-                self._refuse(key, shipped.status, shipped.message)
+                self._outcomes.append(protocol.outcome(key, shipped.status, shipped.message))
             else:
-                ready.append(structs.replace(submission, attempt=shipped))
-        self._ready(ready)
+                ready.append(structs.replace(submission, attempt=shipped, is_shipped=True))
+        self.inner.submit(ready)

@@ -1,124 +1,143 @@
-"""A workdir in a bucket, for machines that see none of the driver's files."""
+"""Uploads what attempts need from this machine or another cloud, once, and fetches their logs.
+
+Under the batch's prefix in the workdir:
+
+    inputs/KEY/data      a file or a directory
+    inputs/KEY/whole     written last, and only if the original did not change meanwhile
+    blobs/               as in the local workdir
+    runtime/             the archives from `bundle`
+"""
 
 import contextlib
 import io
 import os
+import threading
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import Any
 
 from batchyard.backends.base import Context
 from batchyard.readers.buckets import read_buckets, with_defaults
 from batchyard.runtime.base import files
+from batchyard.runtime.base.errors import FailAttempt
 from batchyard.runtime.filesystems import FileSystems
-from batchyard.runtime.filesystems.base import Changed, FileInfo, split
-from batchyard.runtime.protocol.records import Attempt, Outcome
+from batchyard.runtime.filesystems.base import Changed, split, stamp_of
+from batchyard.runtime.protocol import is_url, scheme_of
+from batchyard.runtime.protocol.records import Attempt, Outcome, Staging
 from batchyard.runtime.transfer import log_uploads
-from batchyard.runtime.transfer.objects import Objects
+from batchyard.runtime.transfer.bucket_workdir import WHOLE, BucketWorkdir
+from batchyard.runtime.transfer.downloads import local_stamp
 from batchyard.runtime.transfer.transfers import Transfers
 
-from .uploads import Shipper, for_jobs
+from ..provider import Shipper
+from . import bundle
 
-_T = TypeVar("_T")
-_R = TypeVar("_R")
+_OF_THIS_MACHINE = ("profile", "credentials_file")
 
 
-class Bucket:
-    """See `Workdir`. Making one reaches nothing and writes nothing."""
+def _for_jobs(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A bucket's settings, for a machine that has an identity of its own."""
+    return {name: value for name, value in settings.items() if name not in _OF_THIS_MACHINE}
 
-    look_gap = 0.5
+
+class BucketShipper(Shipper):
+    """Ships attempts through a workdir in a bucket. Making one reaches nothing and writes nothing."""
 
     def __init__(
         self, workdir: str, defaults: Mapping[str, Mapping[str, Any]], context: Context
     ) -> None:
-        self._workdir, self._defaults, self._context = workdir, defaults, context
-        self._listed: dict[str, FileInfo] = {}
+        """`defaults` are the provider's `bucket_settings`."""
+        super().__init__(context.layout)
+        self._url, self._defaults, self._read_only = workdir, defaults, context.read_only
+        self._scheme = scheme_of(workdir)
+        self._far = {"", "s3", "gs"} - {self._scheme}
+        """The schemes that a job's machine cannot read. A path's is empty."""
+        self._relays: dict[str, Transfers] = {}
+        self._done: dict[object, str] = {}
+        self._locks: defaultdict[object, threading.Lock] = defaultdict(threading.Lock)
+        self._looking_up = threading.Lock()
 
     @cached_property
-    def _filesystems(self) -> FileSystems:
-        written = read_buckets(self._context.layout.root, os.environ)
-        return FileSystems(with_defaults(written, self._defaults))
-
-    @cached_property
-    def objects(self) -> Objects:
-        return Objects(Transfers(self._filesystems))
+    def transfers(self) -> Transfers:
+        written = read_buckets(self.layout.root, os.environ)
+        return Transfers(FileSystems(with_defaults(written, self._defaults)))
 
     @cached_property
     def prefix(self) -> str:
-        """The batch's own."""
-        return self._context.layout.prefix_in(self._workdir, create=not self._context.read_only)
-
-    @cached_property
-    def _shipper(self) -> Shipper:
-        return Shipper(self.objects, self._context.layout, self.prefix)
-
-    @property
-    def location(self) -> str:
-        return f"{self.prefix}/arrays"
+        """The URL of this batch's own part of the workdir."""
+        return self.layout.prefix_in(self._url, create=not self._read_only)
 
     @property
     def runtime(self) -> str:
-        """The URL of the archive, which is there once anything has been shipped."""
-        return self._shipper.runtime
+        """The URL of the runtime's archive, which is there once anything has been shipped."""
+        return f"{self.prefix}/runtime/{bundle.name_of(self._scheme)}"
 
     @property
     def settings_for_jobs(self) -> dict[str, Any]:
-        return for_jobs(self._filesystems.settings_of(split(self._workdir)[0]))
+        return _for_jobs(self.transfers.filesystems.settings_of(split(self._url)[0]))
 
-    def _url(self, name: str) -> str:
-        return f"{self.location}/{name}".rstrip("/")
+    def _once(self, key: object, work: Callable[[], str]) -> str:
+        with self._looking_up:
+            lock = self._locks[key]
+        with lock:
+            if key not in self._done:
+                self._done[key] = work()
+            return self._done[key]
 
-    def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
-        return self.objects.transfers.flow.each(work, items)
+    def _far_files(self, attempt: Attempt) -> list[tuple[str, str, str]]:
+        copied = [(path, "", digest) for path, _, digest in attempt.get("files", ())]
+        return [f for f in (*attempt.get("reads", ()), *copied) if scheme_of(f[0]) in self._far]
 
-    def read(self, name: str) -> bytes | None:
-        url = self._url(name)
-        return self.objects.read(url, self._listed.pop(url, None))
-
-    def write(self, name: str, data: bytes) -> None:
-        self.objects.write(self._url(name), data)
-
-    def claim(self, name: str, data: bytes = b"") -> bool:
-        return self.objects.claim(self._url(name), data)
-
-    def names(self, folder: str) -> list[str]:
-        transfers, prefix = self.objects.transfers, self._url(folder) + "/"
-        names: dict[str, None] = {}
-        listed, start, has_more = {}, "", True
-        while has_more:
-            entries, has_more = transfers.page(prefix, start)
-            for entry in entries:
-                name, slash, _ = entry.location[len(prefix) :].partition("/")
-                names[name], listed[entry.location] = None, entry
-                # The next page begins after all that lies under this name.
-                start = prefix + name + ("0" if slash else "\x01")
-        self._listed = listed
-        return list(names)
-
-    def remove(self, folder: str) -> None:
-        with contextlib.suppress(OSError):  # The next run removes what is left.
-            self.objects.transfers.discard(self._url(folder) + "/")
-
-    def shows(self, location: str) -> bool:
-        return True
-
-    def weight(self, attempt: Attempt) -> float | None:
-        return self._shipper.weight(attempt)
+    def weight(self, attempt: Attempt) -> float:
+        """About how many bytes it needs uploaded. A directory may hold any number."""
+        return sum(
+            float("inf") if digest.startswith(files.DIRECTORY) else int(stamp.partition(":")[0])
+            for path, stamp, digest in attempt.get("reads", ())
+            if scheme_of(path) in self._far and (path, stamp, digest) not in self._done
+            if digest.startswith(files.DIRECTORY) or stamp.partition(":")[0].isdecimal()
+        )
 
     def ship(self, attempt: Attempt) -> Attempt:
-        return self._shipper.ship(attempt)
+        """Raises `FailAttempt` if a file is no longer what the driver saw."""
+        each, attempt = self.transfers.flow.each, attempt.copy()
+        self._once("runtime", self._upload_runtime)
+        far, given = self._far_files(attempt), attempt.get("staging", {})
+
+        def upload(location: str, stamp: str, digest: str) -> str:
+            if not is_url(location):
+                return self._upload_input(location, stamp, digest)
+            return self._relay(self._relay_for(given.get("buckets", {})), location, stamp, digest)
+
+        urls = each(lambda file: self._once(file, partial(upload, *file)), far)
+        private = self.layout.in_workdir(attempt["folder"], self.prefix)
+        staging: Staging = {
+            "sources": {file[0]: url for file, url in zip(far, urls, strict=True)},
+            "buckets": {name: _for_jobs(b) for name, b in given.get("buckets", {}).items()},
+            "logs": private,
+        }
+        if "interval" in given:
+            staging["interval"] = given["interval"]
+        if "makes" in attempt:
+            staging["outputs"] = [f"{private}/outputs/{made[0]}" for made in attempt["makes"]]
+        if blobs := files.blobs_read(attempt):
+            staging["blobs"] = f"{self.prefix}/blobs"
+            each(lambda key: self._once(key, partial(self._upload_blob, key)), blobs)
+        attempt["staging"] = staging
+        return attempt
 
     def receive(self, outcome: Outcome) -> None:
-        if self._context.read_only or outcome["status"] == "unstarted":
+        if self._read_only or outcome["status"] == "unstarted":
             return
-        layout, transfers = self._context.layout, self.objects.transfers
+        layout, transfers = self.layout, self.transfers
         folder = layout.attempt(outcome["key"])
         url = layout.in_workdir(folder, self.prefix)
         for name in outcome.pop("traces", log_uploads.LOGS):
             with contextlib.suppress(Changed, zipfile.BadZipFile):
                 if name == log_uploads.KEPT:
-                    data = self.objects.read(f"{url}/{name}") or b""
+                    data = transfers.read(f"{url}/{name}") or b""
                     zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
                 elif name in log_uploads.LOGS:
                     transfers.download_whole(f"{url}/{name}", f"{folder}/{name}")
@@ -133,10 +152,87 @@ class Bucket:
                 del outcome["result"]
                 outcome["status"], outcome["message"] = "lost", f"its result {error}"
 
-    def stop(self) -> None:
-        if "objects" in self.__dict__:
-            self.objects.transfers.flow.stopped.set()
+    def has_arrived(self, outcome: Outcome) -> bool:
+        return True
 
-    def erase(self) -> None:
-        with contextlib.suppress(OSError):
-            Transfers(self._filesystems).discard(self.prefix + "/")
+    def close(self, erase: bool) -> None:
+        if "transfers" in self.__dict__:
+            self.transfers.flow.stopped.set()
+        if erase:
+            with contextlib.suppress(OSError):
+                BucketWorkdir(self.prefix, Transfers(self.transfers.filesystems)).remove("")
+
+    def _upload_runtime(self) -> str:
+        if not self.transfers.stat(self.runtime):
+            folder, _, name = self.runtime.rpartition("/")
+            BucketWorkdir(folder, self.transfers).write(name, bundle.packed(self._scheme))
+        return self.runtime
+
+    def _upload_blob(self, key: str) -> str:
+        url = files.blob_path(f"{self.prefix}/blobs", key)
+        if not self.transfers.stat(url):
+            path = files.blob_path(self.layout.blobs, key)
+            if not (blob := self.transfers.stat(path)):
+                raise FailAttempt("setup", f'"{path}" is missing from the workdir')
+            self.transfers.replace(blob, url)
+        return url
+
+    def _upload_input(self, path: str, stamp: str, digest: str) -> str:
+        if digest == "special":
+            raise FailAttempt(
+                "setup", f'its input "{path}" is a device or a pipe, so it cannot be sent'
+            )
+        transfers, slash = self.transfers, "/" * digest.startswith(files.DIRECTORY)
+        changed = FailAttempt("void", f'its input "{path}" changed after it was looked at')
+        if not os.path.exists(path):
+            raise changed
+        before, listing = local_stamp(path), transfers.listing(path + slash)
+        # A digest leaves out the x bits, and a copy must have them.
+        programs = sorted(name for name, entry in listing.items() if entry.executable)
+
+        def copy(target: str) -> None:
+            if before != stamp and files.digest_path(path) != digest:
+                raise changed
+            transfers.copy_all(listing, target + slash)
+            if not os.path.exists(path) or local_stamp(path) != before:
+                raise changed
+
+        return self._upload_once([digest, *programs], copy)
+
+    def _relay_for(self, buckets: Mapping[str, Mapping[str, Any]]) -> Transfers:
+        """Transfers with an attempt's bucket settings, which name the other cloud's credentials."""
+        with self._looking_up:
+            if (key := repr(buckets)) not in self._relays:
+                self._relays[key] = Transfers(FileSystems(buckets), self.layout.workdir)
+                self._relays[key].flow = self.transfers.flow
+            return self._relays[key]
+
+    def _relay(self, transfers: Transfers, url: str, stamp: str, digest: str) -> str:
+        """Copy an input from another cloud, through this machine's disk, file by file."""
+        slash = "/" * digest.startswith(files.DIRECTORY)
+
+        def copy(target: str) -> None:
+            listing = transfers.listing(url + slash)
+            with contextlib.suppress(Changed):
+                if listing and stamp in ("", stamp_of(url + slash, listing)):
+                    transfers.copy_all(listing, target + slash)
+                    return
+            raise FailAttempt("void", f'its input "{url}" changed after it was looked at')
+
+        # A listing does not show the x bits, so equal contents elsewhere are not the same.
+        return self._upload_once([digest, url], copy)
+
+    def _upload_once(self, identity: list[str], copy: Callable[[str], None]) -> str:
+        """The URL of an input's copy. `copy` is called to fill it, unless it is whole already."""
+        key = sha256(os.fsencode("\0".join(identity))).hexdigest()[:40]
+        transfers, folder = self.transfers, f"{self.prefix}/inputs/{key}"
+
+        def upload() -> str:
+            there = transfers.listing(f"{folder}/")
+            if WHOLE not in there:
+                transfers.flow.each(transfers.delete, there.values())
+                copy(f"{folder}/data")
+                BucketWorkdir(folder, transfers).write(WHOLE, b"")
+            return f"{folder}/data"
+
+        return self._once(folder, upload)

@@ -5,10 +5,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from batchyard.backends.remote.provider import Queue
 from batchyard.runtime.base import files
 from batchyard.runtime.pool.queues.folder import READY, TAKEN
-
-from .base import Queue
 
 
 class FolderQueue(Queue):

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from batchyard.backends.remote.call_log import logged
+from batchyard.backends.remote.provider import Queue
 from batchyard.core.errors import BatchyardError, InvalidInput
-
-from .base import Queue
 
 _HOST = "pubsub.googleapis.com"
 _MOST_PUBLISHED = 1000
@@ -63,7 +63,8 @@ class PubSub:
         if not self.emulator:
             self._credentials()  # Inside gRPC, an expired login looks like a service that is down.
         try:
-            getattr(client, method)(request, retry=None, timeout=_PATIENCE)
+            send = partial(getattr(client, method), request, retry=None, timeout=_PATIENCE)
+            logged(f"pubsub.{method}", request, ("name", "topic", "subscription"), send)
         except GoogleAPICallError as error:
             code = getattr(error.grpc_status_code, "name", "UNKNOWN")
             if code == expected:

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from batchyard.backends.remote.provider import Queue
 from batchyard.core.errors import BatchyardError
 from batchyard.runtime.pool.queues import MOST_AT_ONCE
-
-from .base import Queue
 
 _KEPT = 14 * 86400
 """SQS's most. A message that waits longer is put again when a worker finds nothing to do."""
