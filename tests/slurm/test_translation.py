@@ -1,5 +1,7 @@
 """What is said to Slurm, and what is made of its answers. No cluster is needed."""
 
+import logging
+
 import pytest
 
 from batchyard import Batch, InvalidInput
@@ -7,6 +9,7 @@ from batchyard.backends.base import Submission
 from batchyard.backends.remote.provider import Array
 from batchyard.backends.slurm import answers, commands, requests
 from batchyard.backends.slurm.backend import SlurmBackend
+from batchyard.core.errors import BatchyardError
 from batchyard.core.options import parse_options
 from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater, SubmitFewer
 
@@ -172,3 +175,12 @@ def test_a_sites_advice_to_try_again_is_a_refusal():
         "sbatch: error: Batch job submission failed: Time limit specification required\n"
     )
     assert type(answers.error_of(stderr)) is DoNotRetry
+
+
+def test_a_failed_command_is_logged_without_the_values_that_it_assigns(caplog):
+    caplog.set_level(logging.DEBUG, "batchyard.provider")
+    with pytest.raises(BatchyardError, match="cannot run"):
+        commands.run("/absent/sbatch", "--mem=4G", "--export=ALL,TOKEN=hunter 2", "KEY=hunter2")
+    [line] = caplog.messages
+    assert line.startswith("/absent/sbatch --mem=4G --export=ALL,TOKEN=... KEY=... failed in ")
+    assert "BatchyardError: cannot run" in line

@@ -1,4 +1,4 @@
-"""What every back end is: four verbs in bulk, and its limits as data. It never sees the graph."""
+"""The interface of a back end: four verbs in bulk, and its limits as data. It never sees the graph."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,22 +27,24 @@ class Context(Struct, frozen=True):
     layout: Layout
     loop: Loop
     token: str = ""
-    """Begins the key of every attempt of this run."""
+    """The prefix of the key of every attempt of this run."""
     parallel: int | None = None
     durable: bool = True
     """Whether attempts should go on when the driver dies."""
     read_only: bool = False
     """For `status`: polling must then change nothing."""
     tell: Callable[[str], None] = lambda message: None
-    """Says something to the user. It is to be called on the loop."""
+    """Shows a message to the user. It must be called on the loop."""
 
 
 class Submission(Struct, gc=False):
+    """An attempt as the driver hands it to a back end."""
+
     attempt: "Attempt"
     settings: Any
-    """The target's, with the job's overrides."""
+    """The target's settings, with the job's overrides."""
     options: Options
-    """The job's. Its memory may have grown since, so the attempt's counts."""
+    """The job's options. A retry may have more memory, so take that from the attempt."""
     priority: float = 0.0
     """For a back end that holds attempts back: the higher, the sooner."""
     is_shipped: bool = False
@@ -57,7 +59,10 @@ class Request(Struct):
 
 
 class Backend(ABC):
-    """No method may block: slow work goes to `context.loop`, and wakes it when there is news."""
+    """Runs attempts on one engine, for one target.
+
+    No method may block: slow work goes to `context.loop`, and wakes it when there is news.
+    """
 
     Settings: ClassVar[type[Struct]]
     """A frozen struct. Every field can be given as text."""
@@ -71,7 +76,7 @@ class Backend(ABC):
 
     @classmethod
     def parse_settings(cls, written: Mapping[str, object]) -> Any:
-        """Raises ValueError with a finished cause."""
+        """The `Settings` for what the user wrote. Raises ValueError with a finished message."""
         known = cls.Settings.__struct_fields__
         for name in written:
             if name not in known:
@@ -120,15 +125,15 @@ class Backend(ABC):
         """End as "unstarted" those attempts that have not started. The others go on."""
 
     def warm_up(self) -> None:  # noqa: B027
-        """Attempts are about to come."""
+        """Prepare for attempts, which are about to come."""
 
     def close(self, open_keys: Collection[str] | None) -> None:  # noqa: B027
-        """Let go. Only the attempts in `open_keys` can still matter; None if that is not known."""
+        """Disconnect, and remove all records but those of `open_keys`. With None, remove none."""
 
     def read_log(self, key: str, position: Any) -> "Printed":
         """For `logs`: what an open attempt has printed since `position`, at first None.
 
-        This one blocks, and may raise OSError or `BatchyardError`.
+        This method blocks, and may raise OSError or `BatchyardError`.
         """
         from .logs import read_files
 

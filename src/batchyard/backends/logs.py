@@ -1,4 +1,4 @@
-"""Reads on in an attempt's logs: its own files, or their copies in a bucket workdir."""
+"""Reads the next part of an attempt's logs, from its own files or from their copies in a bucket workdir."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Stream = Literal["stdout", "stderr", "both"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 _MOST = 1 << 22
-"""Bytes of one stream in one answer."""
+"""The most bytes of one stream in one answer."""
 
 
 class Printed(Struct):
@@ -25,7 +25,7 @@ class Printed(Struct):
     pieces: list[tuple[Stream, bytes]]
     """A service that keeps one log for the two streams says "both"."""
     position: Any
-    """To read on from. Only its maker knows what it means."""
+    """Where the next read begins. Only the back end knows what it means."""
 
 
 def read_files(
@@ -35,7 +35,7 @@ def read_files(
     position: dict[str, int] | None,
     buckets: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Printed:
-    """The position counts bytes by stream, so it holds for a file and for its copy alike.
+    """What an attempt printed after `position`, which counts the bytes of each stream.
 
     `buckets` is the back end's `bucket_settings`.
     """

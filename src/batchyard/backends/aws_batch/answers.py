@@ -30,7 +30,7 @@ _PASSING = (
     "Rate limit",
     "Rate exceeded",  # ECR's limit is for each second, unlike Docker Hub's.
 )
-"""Faults of one machine, for which another attempt is the cure."""
+"""Faults of one machine, which another attempt is likely to avoid."""
 _NOT_FOUND = "executable file not found"
 _ADVICE = {
     "no space left": "the machine's disk is full",
@@ -42,7 +42,7 @@ _ADVICE = {
 
 
 def containers_of(job: Json) -> list[Json]:
-    """From DescribeJobs. What a job's last attempt says of each is added."""
+    """The containers of a job from DescribeJobs, with what its last attempt says of each."""
 
     def within(record: Json, tasks: list[Json]) -> list[Json]:
         many = [container for task in tasks for container in task.get("containers", ())]
@@ -55,13 +55,13 @@ def containers_of(job: Json) -> list[Json]:
 
 
 def staging_container(job: Json) -> Json:
-    """The one that our runtime is in."""
+    """The container that our runtime runs in."""
     containers = containers_of(job)
     return next((each for each in containers if each.get("name") == "stager"), containers[0])
 
 
 def unfit_code(job: Json) -> int | None:
-    """The exit code of that container, if neither our runtime nor a signal gave it."""
+    """The exit code of the staging container, if neither our runtime nor a signal gave it."""
     code = staging_container(job).get("exitCode", 0)
     return None if code in (0, arrays.EXIT_RECORDED, arrays.EXIT_CLAIMED) or code > 128 else code
 
@@ -72,7 +72,7 @@ def asked(container: Json, kind: str) -> float:
 
 
 def plain_end(job: Json) -> ProviderStatus | None:
-    """How it ended, if a line of ListJobs is enough to tell."""
+    """How a job ended, if a line of ListJobs is enough to tell."""
     reason = job.get("statusReason", "")
     for start, (status, message) in _BY_REASON.items():
         if reason.startswith(start):
@@ -87,7 +87,7 @@ def _killed(reason: str) -> ProviderStatus:
 
 
 def end_of(job: Json, parent: Json, last_words: str = "") -> ProviderStatus:
-    """Both are from DescribeJobs, and a job in no array is its own parent."""
+    """How a job ended, from DescribeJobs. A job in no array is its own parent."""
     if found := plain_end(job):
         return found
     reason, containers = job.get("statusReason", ""), containers_of(job)
@@ -118,7 +118,7 @@ def end_of(job: Json, parent: Json, last_words: str = "") -> ProviderStatus:
 
 
 def _unclaimed(container: Json, last_words: str) -> str:
-    """What its end means, if our runtime never came to the attempt."""
+    """Why a container ended, in case our runtime never claimed the attempt."""
     if (code := container.get("exitCode")) is None or code > 128:
         return ""
     if code == EXIT_UNFIT:

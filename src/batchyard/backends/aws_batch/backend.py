@@ -31,12 +31,14 @@ _TERMINATED_AT_ONCE = 50
 
 
 class AwsBatchProvider(CloudProvider):
+    """Translates arrays into AWS Batch jobs, and registers the job definitions that they need."""
+
     title = "AWS Batch"
     scheme = "s3"
     index_variable = "AWS_BATCH_JOB_ARRAY_INDEX"
     volume = requests.VOLUME
     # An account may submit 50 times a second, and its reads are only eventually consistent.
-    # It never requeues a job of ours, so one that has started and seems queued is old news.
+    # It never requeues our jobs, so a started job that seems queued is a stale answer.
     limits = Limits(array_size=10_000, submit_gap=0.05, poll_gap=2.0, lag=10.0, start_lag=600.0)
     settings: AwsBatchSettings
 
@@ -92,7 +94,7 @@ class AwsBatchProvider(CloudProvider):
         self._client.verify()
 
     def learn_limits(self) -> Limits:
-        # Or else each job would fail, and be retried, for what is one mistake.
+        # The queue is checked once, or one wrong setting would fail every job and its retries.
         settings = self.settings
         with contextlib.suppress(StopAndAskForAccess, DoNotRetry):
             is_fit, cause = checks.queue(self._client, settings.queue, settings, must_run=False)
@@ -153,7 +155,7 @@ class AwsBatchProvider(CloudProvider):
         reason = answers.OUR_REASON
         for some in chunks(ids, _TERMINATED_AT_ONCE):
             if len(some) > 1 and self._client.offers("batch", "TerminateJobs"):
-                # Whatever that leaves is tried singly, which also says why.
+                # Jobs that the bulk call misses are terminated singly, which gives a reason.
                 with contextlib.suppress(DoNotRetry):
                     answer = self._client.call("batch", "TerminateJobs", jobs=some, reason=reason)
                     some = [id for id in some if id not in answer.get("successful", ())]

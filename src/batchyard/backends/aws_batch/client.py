@@ -42,7 +42,7 @@ class StopAndAskForAccess(BatchyardError):
 
 
 class Identity(NamedTuple):
-    """Who calls. The defaults stand in where nobody has been asked, as in a dry run."""
+    """The caller's identity. The defaults are placeholders for a dry run, which asks nobody."""
 
     arn: str = ""
     partition: str = "PARTITION"
@@ -58,7 +58,7 @@ class Identity(NamedTuple):
         return name if name.startswith("arn:") else start + name
 
     def secret(self, name: str) -> str:
-        """ECS would take a bare name for one in Parameter Store."""
+        """A secret's ARN. ECS would take a bare name for one in Parameter Store."""
         start = f"arn:{self.partition}:secretsmanager:{self.region}:{self.account}:secret:"
         return name if name.startswith("arn:") else start + name
 
@@ -92,7 +92,7 @@ def _one_line(error: object) -> str:
 
 
 class Client:
-    """Nothing is imported or read before the first call. Any thread may call."""
+    """A client for all AWS services, for any thread. It loads boto3 at its first call."""
 
     def __init__(self, profile: str, credentials_file: str, region: str) -> None:
         self._arguments = (profile, credentials_file, region)
@@ -129,7 +129,7 @@ class Client:
             return self._clients[service]
 
     def offers(self, service: str, operation: str) -> bool:
-        """Whether the installed SDK is new enough to know it."""
+        """Whether the installed SDK is new enough to know the operation."""
         self.verify()
         return operation in self._of(service).meta.service_model.operation_names
 
@@ -143,7 +143,7 @@ class Client:
             send = partial(getattr(self._of(service), xform_name(operation)), **body)
             answer: Json = logged(f"{service}:{operation}", body, _LOGGED, send)
         except sdk.ClientError as error:
-            raise self._refusal(f"{service}:{operation}", error) from None
+            raise self._translated(f"{service}:{operation}", error) from None
         except sdk.SSLError as error:
             if "CERTIFICATE" in str(error):
                 raise BatchyardError(f"{_one_line(error)}; check AWS_CA_BUNDLE") from None
@@ -179,7 +179,7 @@ class Client:
             f"`aws sso login{profile}`. {_GO_ON}"
         )
 
-    def _refusal(self, action: str, error: Any) -> Exception:
+    def _translated(self, action: str, error: Any) -> Exception:
         said = error.response.get("Error", {})
         code, words = said.get("Code", ""), _WRAPPING.sub("", _one_line(said.get("Message", "")))
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
@@ -199,7 +199,7 @@ class Client:
 
 
 class Sqs:
-    """The client as a queue calls it."""
+    """Adapts the client to the interface that `SqsQueue` needs."""
 
     def __init__(self, client: Client) -> None:
         self._client = client

@@ -19,7 +19,7 @@ _MEANINGS = {
 
 
 class Need(NamedTuple):
-    """Of all of a job's containers."""
+    """The resources that all of a job's containers ask for together."""
 
     vcpus: float = 0
     mebibytes: float = 0
@@ -37,6 +37,8 @@ class Need(NamedTuple):
 
 
 class Queue(NamedTuple):
+    """A job queue and its compute environments, as AWS Batch describes them."""
+
     detail: Json
     environments: list[Json]
 

@@ -12,12 +12,14 @@ _LAST_LINES = 3
 
 
 class Stream(NamedTuple):
+    """A log stream in CloudWatch Logs."""
+
     group: str
     name: str
 
     @classmethod
     def of(cls, job: Json) -> "Stream | None":
-        """The stager's, which repeats the job's output. There is none before the job runs."""
+        """The stager's stream, which repeats the job's output. None before the job runs."""
         container = answers.staging_container(job)
         options = container.get("logConfiguration", {}).get("options", {})
         name = container.get("logStreamName")

@@ -38,7 +38,7 @@ def _model() -> Any:
 
 
 def checked(written: Mapping[str, Any]) -> dict[str, Json]:
-    """With the types that the model wants, as a flag gives only text. Raises ValueError."""
+    """The overrides in the model's types, as a flag gives only text. Raises ValueError."""
     found = {}
     for part, table in written.items():
         if part not in _PARTS:

@@ -18,9 +18,9 @@ from .logs import Stream
 _DESCRIBED, _LISTED = 100, 1000
 """How many jobs one request covers."""
 _REQUESTS_A_ROUND = 24
-"""Ended jobs that do not fit wait for the next round."""
+"""The requests in one poll. Ended jobs beyond that are described in the next."""
 _WORTH_LISTING = ("RUNNABLE", "RUNNING", "SUCCEEDED", "FAILED")
-"""In the order of a job's life, so that one that moves on is met again."""
+"""States in the order of a job's life, so that a job that moves on meanwhile is still listed."""
 _HOPELESS_WAIT = 120.0
 """Time to enable a compute environment, or for one that is being updated to come back."""
 _UNCLEAR, _RUNNING, _IN_LINE = (
@@ -37,7 +37,7 @@ def job_id(array: SentArray, index: int) -> str:
 
 
 def describe_queues(client: Client, names: Iterable[str]) -> list[Queue]:
-    """Those that exist."""
+    """The queues of these names that exist."""
     details = client.call("batch", "DescribeJobQueues", jobQueues=list(names))["jobQueues"]
     orders = [[e["computeEnvironment"] for e in d["computeEnvironmentOrder"]] for d in details]
     known: dict[str, Json] = {}
@@ -51,10 +51,10 @@ def describe_queues(client: Client, names: Iterable[str]) -> list[Queue]:
 
 
 class Poller:
-    """One thread at a time may use it."""
+    """Polls arrays, and remembers their queues between rounds. Only one thread may use it."""
 
     def __init__(self, client: Client, queue_wait: float, queues_age: float) -> None:
-        """What it has learnt of a queue is good for `queues_age` seconds."""
+        """A queue's description is reused for `queues_age` seconds."""
         self._client, self._queue_wait, self._queues_age = client, queue_wait, queues_age
         self._queues: dict[str, Queue | None] = {}
         self._queues_since = 0.0
@@ -78,7 +78,7 @@ class Poller:
         }
 
     def _status(self, job: Json | None, parent: Json, wait: ProviderStatus) -> ProviderStatus:
-        """A child that is missing, of a parent that is known, is between two states."""
+        """An element's status. A missing child of a known parent is between two states."""
         if job is None or _needs_details(job):
             return _UNCLEAR
         if job["status"] in answers.ENDED:
@@ -86,7 +86,7 @@ class Poller:
         return wait if job["status"] == "RUNNABLE" else _PHASES.get(job["status"], _UNCLEAR)
 
     def _last_words(self, job: Json, parent: Json) -> str:
-        """Of a container that failed before it could store anything. An array's are all alike."""
+        """The last log lines of a container that left no outcome, fetched once for each array."""
         if (code := answers.unfit_code(job)) is None or not (stream := Stream.of(job)):
             return ""
         if (key := (parent["jobId"], code)) not in self._words:
@@ -104,7 +104,7 @@ class Poller:
         return found
 
     def _children(self, arrays: Sequence[SentArray], parents: dict[str, Json]) -> dict[str, Json]:
-        """By id: a line of a listing where that is cheaper and says enough, or else the details."""
+        """The arrays' jobs by id: from ListJobs where that is cheaper and enough, else described."""
         jobs, few, ended = dict(parents), [], []
         for array in (array for array in arrays if array.size > 1):
             ids = [job_id(array, index) for index in array.indexes]

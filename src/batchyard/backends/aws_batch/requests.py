@@ -26,7 +26,7 @@ PREFIX = "batchyard-"
 _MIRROR = "public.ecr.aws/docker/library/"
 """AWS's copy of Docker's official images. Docker Hub limits pulls far below an array's size."""
 _TIME_TO_STAGE = 4 * 3600
-"""Batch's clock also runs while files are moved, which `time` leaves out."""
+"""Seconds added to Batch's timeout, as it counts staging, and a job's `time` does not."""
 _EFS = re.compile(r"nfs://(fs-[0-9a-f]+)(?:\.efs\.[\w.-]+)?(?:/(fsap-[0-9a-f]+)|(/.*))?")
 _IMAGE = re.compile(r"[\w:./#@-]{1,255}", re.ASCII)
 
@@ -110,7 +110,7 @@ def _container(
 
 
 def _containers(launch: Launch, submission: Submission, who: Identity) -> list[Json]:
-    """The job's, and before it the stager's if there is one."""
+    """The containers: the stager's if there is one, and then the job's."""
     attempt, settings = submission.attempt, submission.settings
     own, stagers = sizes.sizes(
         attempt["cpu"], attempt.get("memory", 0), bool(launch.job), settings.fargate
@@ -154,7 +154,7 @@ def _task(launch: Launch, submission: Submission, who: Identity) -> Json:
 
 
 def definition(launch: Launch, submission: Submission, who: Identity) -> Json:
-    """For RegisterJobDefinition. Its name is a digest of the rest. Raises ValueError."""
+    """The body of RegisterJobDefinition, named by its digest. Raises ValueError."""
     settings: AwsBatchSettings = submission.settings
     raw = overrides.checked(settings.overrides)
     *stager, job = _containers(launch, submission, who)
@@ -186,12 +186,12 @@ def _tagged(settings: AwsBatchSettings) -> Json:
 
 
 def name_start(array: str) -> str:
-    """What a job's name begins with, by which a lost answer is made up for."""
+    """The prefix of an array's job name, by which the job is found if SubmitJob's answer is lost."""
     return f"{PREFIX}{array}-"
 
 
 def submission(array: Array, launch: Launch, variables: Mapping[str, str], revision: str) -> Json:
-    """For SubmitJob. `revision` is the definition's ARN."""
+    """The body of SubmitJob. `revision` is the definition's ARN."""
     first = array.submissions[0]
     settings: AwsBatchSettings = first.settings
     groups = dict.fromkeys(group_of(each.attempt["job"]) for each in array.submissions)

@@ -30,15 +30,17 @@ _FORMS = {
     "credentials_file": (r"[^\x00-\x1f]+", "a path"),
 }
 _MOST_TAGS = 45
-"""Of 50. Batch adds its own to a task."""
+"""AWS allows 50 tags, and Batch adds its own to a task."""
 
 
 class AwsBatchSettings(CloudSettings, frozen=True):
+    """The settings of an AWS Batch target. docs/aws.md describes each."""
+
     profile: str = ""
     region: str = ""
     queue: str = ""
     spot_queue: str = ""
-    """For jobs with `spot`."""
+    """The queue for jobs with `spot`."""
     queue_wait: str | float = "4h"
     """How long a job may be RUNNABLE while none of the run's jobs runs in its queue."""
     job_role: str = ""
@@ -48,9 +50,9 @@ class AwsBatchSettings(CloudSettings, frozen=True):
     share_identifier: str = ""
     fargate: bool = False
     public_ip: bool = False
-    """Fargate needs one to pull images, in a subnet without a NAT gateway."""
+    """Fargate needs a public address to pull images, in a subnet without a NAT gateway."""
     instance_disk: str | int = "30GiB"
-    """Of the queue's EC2 machines. Batch has no way to ask for disk there."""
+    """The disk of the queue's EC2 machines. Batch has no way to ask for disk there."""
     overrides: dict[str, Any] = field(default_factory=dict)
 
     OF_THE_TARGET: ClassVar[tuple[str, ...]] = (

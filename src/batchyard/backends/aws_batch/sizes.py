@@ -7,7 +7,7 @@ from batchyard.core.units import GIB, format_size
 
 STAGER_MEBIBYTES = 512
 _MEBIBYTES_A_CORE = 2048
-"""For a job that asks for no memory. Batch has no default."""
+"""The memory of a job that asks for none. Batch has no default."""
 _LEAST_MEBIBYTES = 512
 _RUNTIME_MEBIBYTES = 128
 """What our runtime needs beside the job, in an image that stages for itself."""
@@ -32,7 +32,7 @@ class Size(NamedTuple):
 
 
 def sizes(cpu: int, memory: int, has_stager: bool, fargate: bool) -> tuple[Size, Size | None]:
-    """Of the job's container and the stager's, for thousandths of a core and bytes.
+    """The sizes of the job's container and the stager's, for thousandths of a core and bytes.
 
     On Fargate only the sum is a limit, so the stager's share comes out of the job's cores.
 

@@ -49,9 +49,11 @@ DELETED = ProviderStatus("ended", "somebody deleted its Batch job", "killed")
 
 
 class Task(NamedTuple):
+    """The state of one task, and what its events say of its latest failure."""
+
     state: str
     code: int = 0
-    """Of its latest failure, though it may have been started again since."""
+    """The exit code of its latest failure, though it may have been started again since."""
     ends: tuple[tuple[str, int], ...] = ()
     """If it failed, the display names and exit codes of the runnables that ended."""
 
@@ -65,7 +67,7 @@ class Task(NamedTuple):
 
 
 def state_of(message: Any) -> str:
-    """A state that this SDK has never heard of is a bare number."""
+    """The name of a state. One that this SDK does not know is a bare number."""
     return str(getattr(message.status.state, "name", "STATE_UNSPECIFIED"))
 
 
@@ -93,7 +95,7 @@ def _notes(job: Any) -> list[str]:
 
 
 def _waiting(job: Any) -> ProviderStatus:
-    """The service repeats a reason with new counts and names, so only its gist is kept."""
+    """Why a job waits. The service repeats a reason with new counts, so only its gist is kept."""
     note = "".join(_notes(job)[-1:])
     if quota := next(filter(None, (re.search(form, note) for form in _QUOTAS)), None):
         name, limit = quota[1], quota[2].removesuffix(".0")
@@ -108,7 +110,7 @@ def _waiting(job: Any) -> ProviderStatus:
 
 
 class Meaning:
-    """Of one look at a job, and at its tasks after that."""
+    """The status of each element, from one answer about a job and a later one about its tasks."""
 
     def __init__(self, job: Any, tasks: Mapping[int, Task]) -> None:
         self._job, self._state, self._tasks = job, state_of(job), tasks
@@ -154,7 +156,7 @@ class Meaning:
         return ProviderStatus("running" if task.state == "RUNNING" else "unclear")
 
     def _dragged_along(self, task: Task) -> ProviderStatus:
-        """The job has failed, and this task was not at fault."""
+        """The status of a task that was not at fault, in a job that has failed."""
         tasks = self._tasks.values()
         if culprit := next((other for other in tasks if other.state == "FAILED"), None):
             cause = self._exit(culprit)

@@ -31,8 +31,8 @@ _LONGEST_RUN = 14 * 86400
 _SECRET = r"(projects/[^/\s]+/(locations/[\w-]+/)?secrets/)?[\w-]+(/versions/[\w-]+)?"
 
 
-class _Look(NamedTuple):
-    """At one job's tasks."""
+class _Listing(NamedTuple):
+    """One listing of a job's tasks."""
 
     summary: tuple[str, dict[str, int]]
     """The job's state, and how many tasks it had in each of theirs."""
@@ -52,6 +52,8 @@ def _machine_refusal(options: Options, settings: GoogleSettings) -> str | None:
 
 
 class GoogleProvider(CloudProvider):
+    """Translates arrays into Google Batch jobs, with a task for each attempt."""
+
     title = "Google Batch"
     scheme = "gs"
     index_variable = "BATCH_TASK_INDEX"
@@ -66,7 +68,7 @@ class GoogleProvider(CloudProvider):
         self._batch = os.path.basename(context.layout.folder).partition("+")[0]
         self._prefix = names.id_prefix(settings.job_prefix or self._batch)
         self._encoded: dict[int, tuple[GoogleSettings, bytes]] = {}
-        self._looks: dict[str, _Look] = {}
+        self._listings: dict[str, _Listing] = {}
         self._unwanted: dict[str, set[int]] = {}
         """For each job, the tasks that have been cancelled so far."""
 
@@ -136,19 +138,19 @@ class GoogleProvider(CloudProvider):
         return {n: id for (n, id), job in zip(ids.items(), jobs, strict=True) if job is not None}
 
     def _tasks(self, id: str, job: Any) -> dict[int, answers.Task]:
-        """They are listed only if the job's counts have changed, or after a while."""
-        state, now, last = answers.state_of(job), time.monotonic(), self._looks.get(id)
+        """A job's tasks. They are listed again only if its counts have changed, or after a while."""
+        state, now, last = answers.state_of(job), time.monotonic(), self._listings.get(id)
         groups = job.status.task_groups.values()
         summary = (state, {name: n for group in groups for name, n in group.counts.items()})
         if not (last and last.summary == summary and now < last.time + _LIST_AGAIN_AFTER):
             has_none = state in answers.BEFORE_TASKS and summary[1].keys() <= {"PENDING"}
             tasks = {} if has_none and not last else answers.tasks_of(self.client.tasks(id))
-            last = self._looks[id] = _Look(summary, tasks, now)
+            last = self._listings[id] = _Listing(summary, tasks, now)
         return last.tasks
 
     def _statuses(self, array: SentArray) -> Mapping[int, ProviderStatus]:
         if (job := self.client.get(array.id)) is None:
-            last = self._looks.get(array.id)
+            last = self._listings.get(array.id)
             was_deleted = last and last.summary[0] == "DELETION_IN_PROGRESS"
             return dict.fromkeys(array.indexes, answers.DELETED) if was_deleted else {}
         tasks = self._tasks(array.id, job)
@@ -162,15 +164,17 @@ class GoogleProvider(CloudProvider):
         return {index: meaning.of(index) for index in array.indexes}
 
     def poll(self, arrays: Sequence[SentArray]) -> Mapping[str, Mapping[int, ProviderStatus]]:
-        self._looks = {a.id: self._looks[a.id] for a in arrays if a.id in self._looks}
+        self._listings = {a.id: self._listings[a.id] for a in arrays if a.id in self._listings}
         return dict(self.workdir.each(lambda array: (array.name, self._statuses(array)), arrays))
 
     def _cancel(self, array: SentArray) -> None:
-        """A marked task that has yet to start still takes a VM, to do nothing on it."""
+        """Cancel the whole job where possible, as a task with only a marker still takes a VM."""
         unwanted = self._unwanted.setdefault(array.id, set())
         unwanted.update(array.indexes)
-        look = self._looks.get(array.id)
-        over = {index for index, task in look.tasks.items() if task.is_over} if look else set()
+        listing = self._listings.get(array.id)
+        over = (
+            {index for index, task in listing.tasks.items() if task.is_over} if listing else set()
+        )
         if array.is_all or len(unwanted | over) == array.size:
             with contextlib.suppress(DoNotRetry):  # It has ended meanwhile.
                 self.client.cancel(array.id)

@@ -23,7 +23,7 @@ _PATIENCE = 30
 
 
 def _lacking(client: Client, needed: tuple[str, ...]) -> list[str] | None:
-    """None if Resource Manager does not say, as in a project that has not enabled it."""
+    """The permissions that the user lacks. None if Resource Manager does not say."""
     from google.auth.credentials import AnonymousCredentials
     from google.auth.exceptions import GoogleAuthError
     from google.auth.transport.requests import AuthorizedSession

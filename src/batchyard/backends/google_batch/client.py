@@ -113,7 +113,7 @@ class Client:
             return self._client
 
     def valid_credentials(self) -> Any:
-        """For Google's other services. It raises OSError for what may work later."""
+        """Fresh credentials, for Google's other services. May raise `RetryLater`."""
         self.connect()
         if not self.is_secure:
             raise InvalidInput(
@@ -139,7 +139,7 @@ class Client:
             ) from None
 
     def _call(self, method: str, request: Mapping[str, Any], expected: str = "") -> Any:
-        """None for the `expected` error."""
+        """The SDK's answer, or None for the `expected` error."""
         client = self.connect()
         from google.api_core.exceptions import GoogleAPICallError
 
@@ -152,9 +152,9 @@ class Client:
             code = getattr(error.grpc_status_code, "name", "UNKNOWN")
             if code == expected:
                 return None
-            raise self._ours(method, code, str(error.message).strip().rstrip(".")) from None
+            raise self._translated(method, code, str(error.message).strip().rstrip(".")) from None
 
-    def _ours(self, method: str, code: str, words: str) -> Exception:
+    def _translated(self, method: str, code: str, words: str) -> Exception:
         if code == "UNAUTHENTICATED":
             return BatchyardError(
                 f"Google Batch did not accept the credentials ({words}); {_LOGIN}"
@@ -194,7 +194,7 @@ class Client:
         return str(uuid.uuid5(uuid.NAMESPACE_URL, self.name_of(id)))
 
     def get(self, job: str) -> Any:
-        """None only if the service says that there is no such job."""
+        """The job, or None if the service says that there is no such job."""
         return self._call("get_job", {"name": self.name_of(job)}, expected="NOT_FOUND")
 
     def _pages(self, method: str, request: dict[str, Any]) -> Iterator[Any]:

@@ -39,7 +39,7 @@ def _loaded(written: object) -> Any:
 
 
 def _message(descriptor: Any, value: Any, place: str) -> Json:
-    """With the API's own spelling of names, and its types: `--set` gives only text."""
+    """A message with the API's own names and types, as `--set` gives only text."""
     if not isinstance(value, Mapping):
         raise ValueError(f"{place or 'it'} must be a table")
     # The SDK calls a field "type_" that the API calls "type".
@@ -112,7 +112,7 @@ def job_patch(written: str | Mapping[str, Any]) -> Json:
 
 
 def runnables(written: object) -> tuple[list[Json], list[Json]]:
-    """Those that go before the job, and those that go after it."""
+    """The user's runnables: those that go before the job, and those that go after it."""
     if not isinstance(entries := _loaded(written or []), list):
         raise ValueError("it must be a list of tables")
     found = []

@@ -35,7 +35,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
     mounts: tuple[Mount, ...]
     has_named_image: bool
     settings: bytes
-    """As JSON, since their tables cannot be hashed."""
+    """The settings as JSON, since their tables cannot be hashed."""
 
 
 def shape_of(submission: Submission, launch: Launch, settings: bytes) -> Shape:
@@ -54,7 +54,7 @@ def shape_of(submission: Submission, launch: Launch, settings: bytes) -> Shape:
 
 
 def _tasks_per_node(shape: Shape, settings: GoogleSettings) -> int:
-    """0 leaves it to the service, which counts only cores, and shows every task all GPUs."""
+    """Tasks on one VM. 0 leaves it to the service, which counts only cores, and shares GPUs."""
     most = [settings.tasks_per_node] if settings.tasks_per_node else []
     if shape.gpus:
         most.append(1000 // shape.gpus)

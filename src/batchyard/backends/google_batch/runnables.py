@@ -29,6 +29,8 @@ os.replace(draft, path)"""
 
 
 class Volume(NamedTuple):
+    """A mount, as a volume of the VM."""
+
     mount: Mounted
     on_vm: str
 
@@ -51,7 +53,7 @@ class Volume(NamedTuple):
 
 
 def volumes_of(launch: Launch, settings: GoogleSettings) -> list[Volume]:
-    """A VM that runs only containers can mount nowhere but in /mnt/disks."""
+    """The volumes. A VM that runs only containers can mount them only in /mnt/disks."""
     mounts = list(launch.mounts)
     if settings.workdir_mount:
         mounts.append(Mounted(settings.workdir, settings.workdir_mount.rstrip("/"), False))
@@ -86,7 +88,7 @@ def _wrapped(command: list[str], settings: GoogleSettings) -> tuple[list[str], l
 def _own(
     launch: Launch, settings: GoogleSettings, binds: list[str], mebibytes: int, is_named: bool
 ) -> list[Json]:
-    """The last of them stages, and its end is the job's."""
+    """The job's runnables. The last of them stages, and its end is the job's."""
     stager = _container("stager", launch.stager_image, list(launch.stager), [])
     # The outcome says how the job ended. A task that failed might take its siblings along.
     beside = {"displayName": "job", "background": True, "ignoreExitStatus": True}

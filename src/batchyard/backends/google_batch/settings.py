@@ -13,7 +13,7 @@ from .client import address_of
 
 _MOST = {"parallelism": 5000, "tasks_per_node": 20}
 _MOST_LABELS = 57
-"""A VM has 64. Three are the service's, and four ours."""
+"""A VM can have 64 labels. Three are the service's, and four ours."""
 _SMALLEST_DISK = 30 * 10**9
 _NAME = r"[a-z]([-a-z0-9]*[a-z0-9])?"
 _PATH = r"(/[^/:\s]+)+/?"
@@ -39,6 +39,8 @@ _IN_TEMPLATE = (
 
 
 class GoogleSettings(CloudSettings, frozen=True):
+    """The settings of a Google Batch target. docs/google.md describes each."""
+
     project: str = ""
     region: str = ""
     allowed_locations: str | tuple[str, ...] = ()
@@ -53,7 +55,7 @@ class GoogleSettings(CloudSettings, frozen=True):
     """The type of GPU, for jobs that ask for `gpus`."""
     install_gpu_drivers: bool = True
     boot_disk: str | int = ""
-    """Its size."""
+    """The size of the boot disk."""
     boot_disk_type: str = ""
     boot_image: str = ""
     parallelism: int = 0
@@ -133,7 +135,7 @@ class GoogleSettings(CloudSettings, frozen=True):
         return shlex.split(self.commands) if isinstance(self.commands, str) else list(self.commands)
 
     def locations(self) -> list[str]:
-        """As the API spells them."""
+        """The allowed locations, as the API spells them."""
         written, found = self.allowed_locations, []
         for place in written.replace(",", " ").split() if isinstance(written, str) else written:
             if place.removeprefix("regions/") == self.region:

@@ -34,7 +34,7 @@ def why_not_started(code: int, runnables: Sequence[Any], ends: Mapping[str, int]
 
 
 def _suspects(code: int, runnables: Sequence[Any], ends: Mapping[str, int]) -> list[Any]:
-    """The one that ended with the task's code, or else all that are not known to have ended."""
+    """The runnable that ended with the task's code, or else all that are not known to have ended."""
     found = []
     for runnable in runnables:
         name = runnable.display_name

@@ -19,7 +19,7 @@ from batchyard.journal.lock import Lock, live_owner
 from batchyard.runtime.base import files
 from batchyard.runtime.base.loop import Channel, take_lines
 from batchyard.runtime.process.ulimits import LEAST_DESCRIPTORS
-from batchyard.runtime.protocol import token_of
+from batchyard.runtime.protocol import scheme_of, token_of
 
 from . import resources
 from .watch import Watch, worker_name
@@ -37,11 +37,13 @@ _BOOT = (
 
 
 def _parse_prefix(url: str) -> None:
-    if not url.startswith(("s3://", "gs://")) or not url[5:6].isalnum():
+    if scheme_of(url) not in ("s3", "gs") or not url[5:6].isalnum():
         raise ValueError(f'"{url}" is not a place in a bucket, such as s3://name/work')
 
 
 class LocalSettings(ContainerSettings, frozen=True):
+    """The settings of a local target."""
+
     cpu: str | float | None = None
     """The cores to use. By default, all that this process may."""
     memory: str | int | None = None
@@ -53,7 +55,7 @@ class LocalSettings(ContainerSettings, frozen=True):
     workdir: str | None = None
     """A bucket prefix for `Temp` outputs, checkpoints and copies of logs."""
     checkpoint_interval: str | float | None = None
-    """How often a checkpoint is synced to that. By default, every minute."""
+    """How often a checkpoint is synced to the workdir. By default, every minute."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,6 +70,8 @@ class LocalSettings(ContainerSettings, frozen=True):
 
 
 class LocalBackend(Backend):
+    """Sends attempts over a socket to one worker process, which it starts when first needed."""
+
     Settings = LocalSettings
     abilities = Abilities(
         engines=("docker", "podman", "apptainer"),
@@ -86,7 +90,7 @@ class LocalBackend(Backend):
         self._limits = {
             "cpu": max(cpu, 1000 * (context.parallel or 0)),
             "memory": memory,
-            # Slivers of a core must not become thousands of processes.
+            # Jobs that ask for a tiny part of a core must not become thousands of processes.
             "jobs": context.parallel or max(cpu // 50, 1),
         }
         self._channel: Channel | None = None

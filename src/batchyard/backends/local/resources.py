@@ -24,7 +24,7 @@ def _cgroups(controller: str, system: str) -> Iterator[str]:
 
 
 def usable_cpu(system: str = "") -> int:
-    """In thousandths of a core, and at least one core."""
+    """The usable cores in thousandths, and at least one core."""
     affinity = getattr(os, "sched_getaffinity", None)
     limits = [1000 * (len(affinity(0)) if affinity else os.cpu_count() or 1)]
     for folder in _cgroups("cpu", system):
@@ -45,7 +45,7 @@ def usable_memory(system: str = "") -> int:
 
 
 def usable_gpus() -> tuple[str, ...]:
-    """As `CUDA_VISIBLE_DEVICES` spells them."""
+    """The usable GPUs, as `CUDA_VISIBLE_DEVICES` spells them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         devices = []
         for device in visible.replace(" ", "").split(","):

@@ -22,6 +22,8 @@ def worker_name(folder: str) -> str:
 
 
 class _WatchedWorker:
+    """One worker's folder: the reports in it, and the processes that the worker left if it died."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.is_alive = True
@@ -32,7 +34,7 @@ class _WatchedWorker:
         self._undoing: Thread | None = None
 
     def read(self, keys: Collection[str]) -> list[Any]:
-        # In this order: whatever a dead worker wrote is there before it is found dead.
+        # Life is checked before the read, so that a dead worker's last reports are not missed.
         self.is_alive = self.is_alive and live_owner(f"{self.folder}/alive") is not None
         reports = []
         try:
@@ -100,7 +102,7 @@ class _WatchedWorker:
 
 
 class Watch:
-    """Settles `keys`, each of which went to one of the workers in `folders` or to none."""
+    """Finds the outcomes of `keys`, each of which went to one of the workers in `folders`, or none."""
 
     def __init__(
         self, folders: Sequence[str], keys: Collection[str], grace: float, read_only: bool

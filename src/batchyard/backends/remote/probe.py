@@ -23,7 +23,7 @@ _PATIENCE_TO_CANCEL = 30.0
 def probe(
     make: Callable[[Context], Backend], context: Context, patience: float
 ) -> list[tuple[bool, str]]:
-    """It works in a folder of its own in `.batchyard/`, and removes that."""
+    """Run the job, in a temporary folder in `.batchyard/`, and return the findings."""
     make_state_folder(context.layout.state)
     folder = tempfile.mkdtemp(prefix="doctor-", dir=context.layout.state)
     layout = Layout(context.layout.root, "probe", state=folder)

@@ -27,6 +27,8 @@ _COMMANDS = ("sbatch", "squeue", "scancel", "scontrol")
 
 
 class SlurmProvider(Provider):
+    """Translates arrays into Slurm job arrays, through Slurm's commands."""
+
     title = "Slurm"
     limits = Limits(array_size=1001)
     settings: SlurmSettings
@@ -101,7 +103,7 @@ class SlurmProvider(Provider):
         return list(answers.rows(self._ask("squeue", *flags)))
 
     def _accounts(self, ids: Collection[str]) -> list[Row]:
-        """Nothing, if the site keeps no accounts or cannot reach them."""
+        """The rows of sacct. There are none if the site keeps no accounts, or cannot reach them."""
         fields = f"--format={','.join(answers.SACCT_FIELDS)}"
         flags = ("--noheader", "--parsable", f"--delimiter={SEPARATOR}", fields)
         with contextlib.suppress(CallFailed, BatchyardError):

@@ -1,4 +1,4 @@
-"""Runs Slurm's commands, out of reach of the variables that would change what they do."""
+"""Runs Slurm's commands, without the environment variables that would change what they do."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _ASSIGNMENT = re.compile(r"^((?:--[\w-]+=)?+[^=]*=).*", re.DOTALL)
 
 
 def environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    """A driver that is itself a Slurm job must not hand its own allocation down.
+    """The commands' environment. A driver that is a Slurm job must not pass on its allocation.
 
     >>> environment({"SLURM_JOB_ID": "7", "SLURM_MEM_PER_CPU": "9", "SBATCH_ACCOUNT": "lab"})
     {'SBATCH_ACCOUNT': 'lab', 'SLURM_BITSTR_LEN': '0'}

@@ -21,6 +21,8 @@ _OURS = {
 
 
 class SlurmSettings(RemoteSettings, frozen=True):
+    """The settings of a Slurm target. docs/slurm.md describes each."""
+
     partition: str | int = ""
     account: str | int = ""
     qos: str | int = ""

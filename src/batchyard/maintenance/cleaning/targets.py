@@ -17,7 +17,7 @@ from batchyard.runtime.transfer.transfers import Transfers
 
 
 def _backends(layout: Layout, targets: Sequence[Target], **context: Any) -> Iterator[Backend]:
-    """One that can no longer be made, as its package is gone, is passed over."""
+    """The targets' back ends, without those whose package is no longer installed."""
     with contextlib.closing(Loop()) as loop:
         for target in targets:
             with contextlib.suppress(InvalidInput):
@@ -33,7 +33,7 @@ def sweep(layout: Layout, targets: Sequence[Target], open_keys: Collection[str])
 
 
 def transfers_for(layout: Layout, prefix: str, targets: Sequence[Target]) -> Transfers:
-    """With the profile or the credentials of the target whose workdir that is."""
+    """Transfers with the profile or the credentials of the target whose workdir holds `prefix`."""
     workdir = prefix.rpartition("/")[0]
     own = [t for t in targets if str(t.settings.get("workdir")).rstrip("/") == workdir]
     settings = read_buckets(layout.root, os.environ)

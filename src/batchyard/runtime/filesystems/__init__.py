@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from ..protocol import is_url
+from ..protocol import is_url, scheme_of
 from .base import FileSystem, LocalFiles, split
 
 _KINDS = {
@@ -21,10 +21,12 @@ _CLIENTS: dict[Any, Any] = {}
 
 
 class FileSystems:
+    """The file system of each location, made at first use with its bucket's settings."""
+
     def __init__(self, settings: Mapping[str, Mapping[str, Any]], of_a_job: bool = False) -> None:
         """`settings` are by bucket, as in "s3://name", or for all of a kind, as in "s3://".
 
-        A process beside a job never changes its credentials, so its stores share their clients.
+        A process beside a job never changes its credentials, so its file systems share clients.
         """
         self.settings = settings
         self._local = LocalFiles("", {}, {})
@@ -33,7 +35,7 @@ class FileSystems:
         self._making = threading.Lock()
 
     def settings_of(self, root: str) -> dict[str, Any]:
-        scheme = root.partition(":")[0]
+        scheme = scheme_of(root)
         return {**self.settings.get(f"{scheme}://", {}), **self.settings.get(root, {})}
 
     def of(self, location: str) -> FileSystem:
@@ -42,7 +44,7 @@ class FileSystems:
         root = split(location)[0]
         with self._making:
             if root not in self._made:
-                scheme = root.partition(":")[0]
+                scheme = scheme_of(root)
                 settings = self.settings_of(root)
                 is_rest = scheme == "gs" and settings.get("rest")
                 module, name = _WITHOUT_SDK if is_rest else _KINDS[scheme]

@@ -1,4 +1,4 @@
-"""What every kind of file system is, and what can go wrong in one. It knows nothing of jobs."""
+"""The interface of a file system, and the one for local files. It knows nothing of jobs."""
 
 from __future__ import annotations
 

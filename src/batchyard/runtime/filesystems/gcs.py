@@ -66,7 +66,7 @@ def _crc32c(path: str) -> str:
 
 
 class Gcs(FileSystem):
-    """What the service's answers mean, with the SDK or without."""
+    """The part of a GCS bucket that reads the service's answers, with the SDK or without."""
 
     _is_lacking = False
 
@@ -102,6 +102,8 @@ class Gcs(FileSystem):
 
 
 class GcsSdk(Gcs):
+    """One bucket in Google Cloud Storage, through the SDK."""
+
     def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
         super().__init__(root, settings, clients)
         try:

@@ -20,7 +20,7 @@ from .google_api import Api, ApiError
 
 
 class GcsRest(Gcs):
-    """It checks transfers by MD5, as the standard library has no CRC32C."""
+    """One GCS bucket, without the SDK. It checks by MD5, as the standard library has no CRC32C."""
 
     def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
         super().__init__(root, settings, clients)

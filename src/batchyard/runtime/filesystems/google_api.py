@@ -23,7 +23,7 @@ _TOKEN_MARGIN = 60
 
 
 class ApiError(Exception):
-    """The service answered, and said no."""
+    """An error status from the service, with its message."""
 
     def __init__(self, status: int, body: bytes) -> None:
         try:
@@ -35,7 +35,7 @@ class ApiError(Exception):
 
 
 class Api:
-    """One service. Any thread may call it, and each call is one try."""
+    """A client for one service. Any thread may call it, and each call is one try."""
 
     def __init__(self, endpoint: str, anonymous: bool = False) -> None:
         self._endpoint, self._anonymous = endpoint.rstrip("/"), anonymous
@@ -122,7 +122,7 @@ class Api:
 
 
 def _is_of_the_network(error: BaseException) -> bool:
-    """And not of the disk that an answer is being written to."""
+    """Whether an error comes from the network, and not from the disk that is being written to."""
     import errno
     import socket
     import ssl

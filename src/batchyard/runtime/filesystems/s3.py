@@ -100,6 +100,8 @@ class _Slice(io.RawIOBase):
 
 
 class S3(FileSystem):
+    """One bucket in S3, or in a service that speaks its protocol."""
+
     def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
         super().__init__(root, settings, clients)
         try:

@@ -29,6 +29,8 @@ class _Redirects(request.HTTPRedirectHandler):
 
 
 class Web(FileSystem):
+    """One web server, as a read-only file system."""
+
     def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
         super().__init__(root, settings, clients)
         secure = request.HTTPSHandler(context=ssl.create_default_context())

@@ -26,7 +26,7 @@ IDLE = "it was idle"
 """The message of a worker that found no work. In 0.1.0 it stood for the field `was_idle`."""
 REPORTS_PER_FOLDER = 100
 TIME_LEFT = "BATCHYARD_TIME_LEFT"
-"""A provider that knows the worker's time limit better than its driver sets it: [D-][H:]M:S."""
+"""The variable in which a provider can give a worker's true time limit, as [D-][H:]M:S."""
 USABLE = 0.9
 """The part of a worker's time that one job may ask for. The rest is for starting and staging."""
 
@@ -89,9 +89,9 @@ class Orders(TypedDict):
     size: tuple[int, int]
     """A worker's cpu and memory."""
     workers: list[str]
-    """The keys of those that may be alive. They are here before they are submitted."""
+    """The keys of the workers that may be alive. Each is listed before it is submitted."""
     leave: list[str]
-    """Those that are to take nothing more."""
+    """The workers that are to take nothing more."""
     cancel: dict[str, bool]
     """The attempts to end, and whether at once."""
     is_closed: bool
@@ -106,7 +106,7 @@ class Report(TypedDict):
     """The names of tickets that it has claimed since the last one."""
     news: list[Start | Outcome]
     life: NotRequired[float]
-    """How many seconds it had when it began."""
+    """The seconds that the worker had left when it began."""
     is_leaving: NotRequired[bool]
     """Like `life`, it is repeated, as a later driver may read only the last report."""
 

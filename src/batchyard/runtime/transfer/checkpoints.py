@@ -21,6 +21,8 @@ _INDEX = "index.json"
 
 
 class Checkpoint:
+    """One job's checkpoint: a local folder, and its copy in a bucket."""
+
     def __init__(self, url: str, folder: str) -> None:
         self._url, self._folder, self._spare = url + "/", folder, f"{folder}.sync"
         self._stored: Listing = {}

@@ -24,12 +24,14 @@ LISTED = "listed:"
 
 
 class Wanted(NamedTuple):
+    """An input to download, as the driver saw it."""
+
     url: str
     stamp: str
     """Empty if only the digest is known."""
     digest: str
     name: str = ""
-    """Of the copy, if not that of the URL."""
+    """The name of the copy, if not that of the URL."""
 
     @property
     def location(self) -> str:
@@ -74,7 +76,7 @@ class Links:
         self._folders: dict[str, str] = {}
 
     def _path_of(self, url: str) -> str:
-        """Neighbours in a bucket are neighbours here, so that a file finds its index."""
+        """A link's path. Objects of one folder stay side by side, so that a tool finds an index."""
         folder, name = folder_and_name(url)
         if is_web(url):
             folder += url[len(url.partition("?")[0]) :]
@@ -93,6 +95,8 @@ class Links:
 
 
 class Downloads:
+    """A cache folder of downloaded inputs, which attempts and processes share."""
+
     def __init__(self, transfers: Transfers, cache: str) -> None:
         self._transfers = transfers
         self._cache = cache

@@ -21,7 +21,7 @@ _GAP_PER_BYTE = 1e-6
 
 
 class LogUploads:
-    """Calls block. A failure costs a copy, never the job."""
+    """The copies of one attempt's logs. Calls block, and a failed upload never fails the job."""
 
     def __init__(self, folder: str, url: str) -> None:
         self._folder, self._url = folder, url
@@ -41,7 +41,7 @@ class LogUploads:
                     self.copies[name] = transfers.replace(file, url, before)
 
     def keep(self, transfers: Transfers) -> None:
-        """The smallest of its files, as many as fit."""
+        """Upload the smallest files of a failed attempt as one archive, as many as fit."""
         self.copy(transfers, (SPEC,))
         with contextlib.suppress(OSError, ValueError):
             found = [

@@ -1,4 +1,4 @@
-"""Looks at, copies and removes files and directories in any filesystem, the same way for all of them.
+"""Looks at, copies and removes files and directories in any file system, in one way for all.
 
 A location that ends in / is a directory. Everything here blocks, so it belongs on a thread.
 """
@@ -38,6 +38,8 @@ def _after(location: str) -> str:
 
 
 class Transfers:
+    """Lists, reads, copies and deletes by location, with retries, within one `Flow`."""
+
     def __init__(self, filesystems: FileSystems, spare: str | None = None) -> None:
         """`spare` is a folder for what passes through on its way between two services."""
         self.filesystems = filesystems
@@ -292,7 +294,7 @@ class Transfers:
         self.flow.each(self.delete, self.listing(location).values())
 
     def discard_listed(self, entries: list[FileInfo]) -> None:
-        """They are all in one bucket."""
+        """Delete objects of one bucket in bulk, unchecked. None of them may be the user's."""
         for first in range(0, len(entries), PAGE):
             filesystem = self.filesystems.of(entries[first].location)
             rest = self.flow.tried(

@@ -16,7 +16,7 @@ from batchyard import runtime
 from batchyard.runtime.containers import stand_in
 
 _SDKS = {"s3": ("botocore", "jmespath", "dateutil", "six", "urllib3"), "gs": ()}
-"""All are pure Python. Google's are not, so `runtime.filesystems.gcs_rest` does without."""
+"""The SDK's packages, all pure Python. Google's are not, so `runtime.filesystems.gcs_rest` does without."""
 _SERVICES = ("s3", "sqs", "sts")
 _UNCHECKED = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 """The head of a .pyc that is used without a look at its source's time."""
@@ -24,7 +24,7 @@ _UNCHECKED = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 
 @cache
 def boot_program(scheme: str) -> str:
-    """The text that fetches and starts the rest."""
+    """The text of the program that fetches the runtime's archive, and starts it."""
     parts = []
     for name in (f"boot_{scheme}", "boot"):
         with open(f"{runtime.__path__[0]}/cloud/{name}.py") as file:
@@ -56,7 +56,7 @@ def _files_of(package: str, place: str) -> Iterator[tuple[str, str]]:
 
 @cache
 def _files(scheme: str) -> dict[str, str]:
-    """Code in a folder called site-packages is not taken for the user's own."""
+    """The archive's files. Ours go under site-packages, so as not to count as the user's code."""
     found = dict(_files_of(runtime.__name__, "site-packages"))
     found["site-packages/batchyard/__init__.py"] = stand_in.__file__
     found |= _files_of("cloudpickle", "site-packages")
@@ -75,7 +75,7 @@ def name_of(scheme: str) -> str:
 
 
 def packed(scheme: str) -> bytes:
-    """With bytecode for this Python, which a stager with a fraction of a core is slow to make."""
+    """The archive. It holds bytecode, which a stager with a fraction of a core is slow to make."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(
         buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False

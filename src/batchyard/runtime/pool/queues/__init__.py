@@ -14,10 +14,11 @@ MOST_AT_ONCE = 10
 
 
 class Consumer(ABC):
-    """Calls block, come from several threads at once, and raise OSError, which the worker retries.
+    """Takes messages from a queue, at most `MOST_AT_ONCE` in a call.
 
-    Each is about at most `MOST_AT_ONCE` messages. A message is held only until its attempts are
-    claimed, so no lease is renewed here, and no service's ceiling limits how long a job may run.
+    Calls block, come from several threads at once, and raise OSError, which the worker retries.
+    A message is held only until its attempts are claimed, so no lease is renewed here, and no
+    service's ceiling limits how long a job may run.
     """
 
     @abstractmethod
@@ -30,11 +31,11 @@ class Consumer(ABC):
 
     @abstractmethod
     def done(self, receipts: Sequence[str]) -> None:
-        """They need not be delivered again. A receipt whose lease is over is no error."""
+        """Delete messages from the queue. A receipt whose lease is over is no error."""
 
     @abstractmethod
     def release(self, receipts: Sequence[str]) -> None:
-        """End their leases now, so that others get them. One that is over is no error."""
+        """End the leases of messages now, so that others get them. An expired one is no error."""
 
 
 def connect(address: dict[str, Any]) -> Consumer:

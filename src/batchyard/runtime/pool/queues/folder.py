@@ -22,6 +22,8 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 
 
 class FolderConsumer(Consumer):
+    """Takes messages from a folder, and returns those that another worker has held too long."""
+
     def __init__(self, folder: str, lease: float) -> None:
         self._ready, self._taken = f"{folder}/{READY}", f"{folder}/{TAKEN}"
         self._lease = lease
@@ -56,7 +58,7 @@ class FolderConsumer(Consumer):
         return taken
 
     def _end_old_leases(self) -> None:
-        """By how long we have seen each one held, as the nodes' clocks need not agree."""
+        """Release the messages that we have seen held for a whole lease. Clocks need not agree."""
         now = time.monotonic()
         if now >= self._inspected + self._lease / 10:
             self._inspected = now

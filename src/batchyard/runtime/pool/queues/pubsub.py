@@ -21,6 +21,8 @@ _HEADERS = {"Content-Type": "application/json", "X-Server-Timeout": "30"}
 
 
 class PubSubConsumer(Consumer):
+    """Takes messages from a Pub/Sub subscription, by pulling."""
+
     def __init__(self, api: Api, subscription: str) -> None:
         self._api, self._subscription = api, subscription
 

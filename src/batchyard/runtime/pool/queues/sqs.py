@@ -16,6 +16,8 @@ _NEEDS = "the job role needs sqs:ReceiveMessage, sqs:DeleteMessage and sqs:Chang
 
 
 class SqsConsumer(Consumer):
+    """Takes messages from an SQS queue, by long polling."""
+
     def __init__(self, url: str, region: str, lease: int) -> None:
         import botocore.session
         from botocore.config import Config

@@ -11,6 +11,8 @@ from batchyard.runtime.pool.queues.folder import READY, TAKEN
 
 
 class FolderQueue(Queue):
+    """A queue whose messages are files, named so that they sort in the order of putting."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._last = 0

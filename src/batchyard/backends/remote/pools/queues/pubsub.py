@@ -17,7 +17,7 @@ _KEPT = 30 * 86400
 
 
 class PubSub:
-    """One project's. It connects at its first call, and heeds PUBSUB_EMULATOR_HOST.
+    """A client for one project's Pub/Sub. It connects at its first call, and heeds PUBSUB_EMULATOR_HOST.
 
     A call raises `BatchyardError` for what the user must put right, and else OSError. Messages
     keep their order only within one region, so ordered ones need a `region`.
@@ -37,7 +37,7 @@ class PubSub:
 
     @cached_property
     def _clients(self) -> list[Any]:
-        """For topics, and for subscriptions."""
+        """The SDK's clients for topics, and for subscriptions."""
         try:
             import grpc
 
@@ -56,7 +56,7 @@ class PubSub:
         return [kind(transport=kind.get_transport_class("grpc")(**way)) for kind in kinds]
 
     def _call(self, method: str, request: Mapping[str, Any], expected: str = "") -> bool:
-        """False for the `expected` error."""
+        """Make one call. Returns False for the `expected` error."""
         client = self._clients["subscription" in method]
         from google.api_core.exceptions import GoogleAPICallError
 
@@ -69,10 +69,10 @@ class PubSub:
             code = getattr(error.grpc_status_code, "name", "UNKNOWN")
             if code == expected:
                 return False
-            raise self._ours(method, code, str(error.message).strip().rstrip(".")) from None
+            raise self._translated(method, code, str(error.message).strip().rstrip(".")) from None
         return True
 
-    def _ours(self, method: str, code: str, words: str) -> Exception:
+    def _translated(self, method: str, code: str, words: str) -> Exception:
         cause = f'cannot {method.replace("_", " ")} in the Pub/Sub of "{self.project}" ({words})'
         if code == "PERMISSION_DENIED" and ("has not been used" in words or "is disabled" in words):
             step = f"run `gcloud services enable {_HOST} --project {self.project}`"
@@ -89,7 +89,7 @@ class PubSub:
         return BatchyardError(f"{cause}; {step}")
 
     def create(self, topic: str, subscription: str, **settings: Any) -> None:
-        """Either may exist. The subscription gets only what is published from now on."""
+        """Create a topic and its subscription, unless they exist. It gets only later messages."""
         self._call("create_topic", {"name": self.topic(topic)}, "ALREADY_EXISTS")
         names = {"name": self.subscription(subscription), "topic": self.topic(topic)}
         self._call("create_subscription", names | settings, "ALREADY_EXISTS")
@@ -107,7 +107,7 @@ class PubSub:
         return self._call("get_subscription", request, "NOT_FOUND")
 
     def remove(self, topic: str, subscription: str) -> None:
-        """Neither need exist. The topic goes first: alone, it would swallow messages."""
+        """Remove both, if they exist. The topic goes first, as alone it would lose messages."""
         self._call("delete_topic", {"topic": self.topic(topic)}, "NOT_FOUND")
         request = {"subscription": self.subscription(subscription)}
         self._call("delete_subscription", request, "NOT_FOUND")

@@ -11,14 +11,14 @@ from batchyard.core.errors import BatchyardError
 from batchyard.runtime.pool.queues import MOST_AT_ONCE
 
 _KEPT = 14 * 86400
-"""SQS's most. A message that waits longer is put again when a worker finds nothing to do."""
+"""SQS's longest retention. An older message is put again when a worker finds nothing to do."""
 _NEVER = float("-inf")
 _TIME_TO_APPEAR = 1.0
 """For so long after it was made, SQS may deny that a queue exists."""
 
 
 class Sqs(Protocol):
-    """One region's. A call raises as a `Queue` does, and FileNotFoundError for an absent queue."""
+    """A client for SQS. It raises as a `Queue` does, and FileNotFoundError for an absent queue."""
 
     @property
     def region(self) -> str: ...
@@ -27,13 +27,15 @@ class Sqs(Protocol):
 
 
 class SqsQueue(Queue):
+    """A queue in SQS, which is looked up by its name if an earlier driver made it."""
+
     def __init__(self, service: Sqs, name: str) -> None:
         self._service, self._name = service, name
         self._url = ""
         self._asked_for = _NEVER
         self._is_refused = False
         self._arrived: Counter[str] = Counter()
-        """What got through in calls of `put` that failed, since the last that did not."""
+        """The messages that arrived in failed calls of `put`, since the last successful one."""
 
     def create(self, lease: int) -> dict[str, Any]:
         # The lease is not among them: SQS refuses to make a queue again with other attributes.
