@@ -107,6 +107,15 @@ def test_two_batches_that_publish_one_path_get_a_warning(project, capsys, text):
     assert 'warning: batch "first" has published "o" too' in capsys.readouterr().err
 
 
+def test_a_log_that_two_batches_share_is_not_said_to_rerun_them(project, capsys):
+    for name in ("first", "second"):
+        batch = Batch(name)
+        batch.shell(f"echo {name}", log="shared.log")
+        batch.run()
+    assert project.read("shared.log") == "second\n"
+    assert "has published" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("script", "member"),
     [
