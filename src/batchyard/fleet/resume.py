@@ -156,13 +156,13 @@ def _refuse_held(
     for resource, names in cluster.by_resource(bare).items():
         health = state.health_of(resource)
         if health.held(time.time()):
-            doomed = set(names)
-            theirs = {job: needed for job, needed in jobs.items() if doomed.intersection(needed)}
-            doomed = doomed.union(*theirs.values()).intersection(bare) - refused
+            failing = set(names)
+            theirs = {job: needed for job, needed in jobs.items() if failing.intersection(needed)}
+            failing = failing.union(*theirs.values()).intersection(bare) - refused
             label = job_label(theirs)
-            log.warning("%sdown: %s: %s", label, ",".join(sorted(doomed)), health.reason)
-            slurm.fail(sorted(doomed), health.reason)
-            refused |= doomed
+            log.warning("%sdown: %s: %s", label, ",".join(sorted(failing)), health.reason)
+            slurm.fail(sorted(failing), health.reason)
+            refused |= failing
     return refused
 
 

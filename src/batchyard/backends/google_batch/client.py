@@ -56,7 +56,7 @@ def address_of(endpoint: str) -> tuple[str, bool]:
 class Client:
     """The Batch jobs of one project and region. It connects at its first call.
 
-    A call raises `Trouble` for what concerns only that call, and `BatchyardError` for what the
+    A call raises `CallFailed` for what concerns only that call, and `BatchyardError` for what the
     user must mend first: credentials, permissions, the project. A job is named by its id, or by
     its full name. Answers are the SDK's messages. An `http://` endpoint gets no credentials.
     """
