@@ -185,19 +185,19 @@ def test_leftovers_get_ten_seconds_and_writers_a_minute(tmp_path, monkeypatch, s
     now = 0
     monkeypatch.setattr(leftovers.time, "monotonic", lambda: now)
     policy = leftovers.Leftovers(str(tmp_path))
-    assert policy.verdict(["server"], has_output_open=sign == "open") is None
+    assert policy.decide(["server"], has_output_open=sign == "open") is None
     if sign == "changed":
         (tmp_path / "part").touch()
     now = 9.9
-    assert policy.verdict(["server"], False) is None
+    assert policy.decide(["server"], False) is None
     now = 10
     if sign == "none":
-        assert "it left server running" in policy.verdict(["server"], False)
+        assert "it left server running" in policy.decide(["server"], False)
         return
-    assert policy.verdict(["server"], False) is None
+    assert policy.decide(["server"], False) is None
     now = 60
     with pytest.raises(FailAttempt):
-        policy.verdict(["server"], False)
+        policy.decide(["server"], False)
 
 
 @pytest.mark.slow

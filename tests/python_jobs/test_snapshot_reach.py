@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 # Imported by the scripts under test. It stores their calls where `WORKER` finds them.
 DRIVER = """
 import os, pickle
-from batchyard.snapshot.freezer import Freezer
+from batchyard.snapshot.serializer import Serializer
 
 class Result:
     def __init__(self, name):
@@ -26,16 +26,16 @@ class Result:
 class Batch:
     def __init__(self):
         self.calls = {}
-        self.freezer = Freezer(os.getcwd(), lambda result: list(self.calls).index(result.name),
+        self.serializer = Serializer(os.getcwd(), lambda result: list(self.calls).index(result.name),
                                (Result, Batch), hashing="NO_HASHING" not in os.environ,
                                roots_of=lambda job: list(self.calls.values())[job].roots)
 
     def add(self, name, fn, *args):
-        self.calls[name] = self.freezer.freeze(fn, args, {})
+        self.calls[name] = self.serializer.serialize(fn, args, {})
         return Result(name)
 
     def save(self):
-        assert self.freezer.finish() == []
+        assert self.serializer.finish() == []
         with open("calls.pickle", "wb") as file:
             pickle.dump(self.calls, file)
 
@@ -45,10 +45,10 @@ add, save = batch.add, batch.save
 
 WORKER = """
 import json, pickle, sys, traceback
-from batchyard.runtime.pickles.loading import Thawer, dump_result, load_value
+from batchyard.runtime.pickles.loading import CallLoader, dump_result, load_value
 
 blobs, report = {}, {}
-thawer = Thawer(blobs.__getitem__, sys.argv[1])
+loader = CallLoader(blobs.__getitem__, sys.argv[1])
 for path in sys.argv[2:]:
     results = []
     for name, call in pickle.load(open(path, "rb")).items():
@@ -56,13 +56,13 @@ for path in sys.argv[2:]:
             blobs[blob.key] = blob.data
         try:
             needs = [results[need.job] for need in call.needs]
-            fn, args, params = thawer.open(call.function.blob.key, call.arguments, needs)
+            fn, args, params = loader.open(call.function.blob.key, call.arguments, needs)
             value = fn(*args, **params)
             results.append(dump_result(value))
         except Exception:
             value = traceback.format_exc()
             results.append(None)
-        report.setdefault(name, []).append({"value": value, "strays": thawer.strays()})
+        report.setdefault(name, []).append({"value": value, "strays": loader.untracked_files()})
     pickle.dump(results, open(path + ".results", "wb"))
 print(json.dumps(report, default=repr))
 """
@@ -91,12 +91,12 @@ class Project:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def freeze(self, *command, **env):
+    def serialize(self, *command, **env):
         self.python(*command or ["main.py"], **env)
         return pickle.loads((self.root / "calls.pickle").read_bytes())
 
     def digests(self, *command, **env):
-        calls = self.freeze(*command, **env)
+        calls = self.serialize(*command, **env)
         assert not any(call.unstable or call.function.unstable for call in calls.values())
         return {name: (call.function.digest, call.digest) for name, call in calls.items()}
 
@@ -307,7 +307,7 @@ def changed(before, after):
 
 @pytest.mark.parametrize("env", [{}, {"NO_HASHING": "1"}])
 def test_a_job_runs_what_was_frozen_though_the_files_are_gone(routes, env):
-    names = routes.freeze(**env)
+    names = routes.serialize(**env)
     for file in routes.root.rglob("*.py"):
         file.unlink()
     (routes.root / "setting.txt").write_text("0")
@@ -357,10 +357,10 @@ def test_comments_layout_unused_code_hash_seed_and_location_change_nothing(route
 
 
 def test_parts_name_what_changed_and_a_named_function_keeps_its_identity(routes):
-    before = routes.freeze()
+    before = routes.serialize()
     for number in (100, 200, 111):
         bump(routes, number)
-    after = routes.freeze()
+    after = routes.serialize()
     for name, part in [("constant_100", "LIMIT"), ("by_name_200", "helpers.FACTOR")]:
         old, new = before[name].function, after[name].function
         assert changed(old.parts, new.parts) == {f"constant {part}"}
@@ -445,10 +445,10 @@ def test_one_job_s_changes_never_reach_the_next(tmp_path):
 
 def test_a_warm_interpreter_switches_snapshots_and_quotes_their_lines(tmp_path):
     project = script(tmp_path, "import helpers; add('job', helpers.f)", helpers="def f(): return 1")
-    project.freeze()
+    project.serialize()
     shutil.copy(tmp_path / "calls.pickle", tmp_path / "first")
     project.edit("return 1", "return 1 / 0")
-    project.freeze()
+    project.serialize()
     project.edit("return 1 / 0", "return 3")
     runs = project.report("first", "calls.pickle", "first")["job"]
     assert runs[0]["value"] == runs[2]["value"] == 1
@@ -466,10 +466,10 @@ def test_a_module_imported_by_a_computed_name_is_reported_by_every_call(tmp_path
     """
     source = "def f(): return 1"
     project = script(tmp_path, main, helpers=source)
-    project.freeze()
+    project.serialize()
     stray = {str(tmp_path / "helpers.py"): hashlib.sha256(source.encode()).hexdigest()}
-    strays = [runs[0]["strays"] for runs in project.report().values()]
-    assert strays == [{}, stray, stray, {}]
+    untracked_files = [runs[0]["strays"] for runs in project.report().values()]
+    assert untracked_files == [{}, stray, stray, {}]
 
 
 def test_a_module_edited_after_its_import_runs_as_it_is_hashed(tmp_path):
@@ -506,7 +506,7 @@ def test_a_module_that_adds_jobs_at_import_is_not_imported_by_them(tmp_path):
         open("imports.log", "a").write("x")
     """
     project = script(tmp_path, "import pipeline", pipeline=pipeline)
-    project.freeze()
+    project.serialize()
     assert project.values() == {"job": 5}
     assert (tmp_path / "imports.log").read_text() == "x"
 
@@ -531,7 +531,7 @@ def test_a_script_s_class_is_itself_in_a_consumer_and_in_a_later_driver(tmp_path
             print(point == Point(1), type(failure) is Failure, Point.where is method)
     """
     project = script(tmp_path, main)
-    project.freeze()
+    project.serialize()
     assert project.values()["used"] is True
     assert project.python("main.py") == "True True True\n"
 
@@ -540,9 +540,9 @@ def test_a_need_changes_with_the_methods_of_an_imported_class(tmp_path):
     helpers = "class Model:\n    def predict(self): return 1"
     main = "import helpers; add('use', id, add('job', helpers.Model))"
     project = script(tmp_path, main, helpers=helpers)
-    before = project.freeze()["use"].needs
+    before = project.serialize()["use"].needs
     project.edit("return 1", "return 2")
-    assert project.freeze()["use"].needs != before
+    assert project.serialize()["use"].needs != before
 
 
 NOTEBOOK = """
@@ -572,7 +572,7 @@ def test_notebook_cells_count_by_what_they_define(tmp_path):
 def test_a_traceback_quotes_a_notebook_cell(tmp_path):
     project = Project(tmp_path, {})
     cells = ["def job():\n    return {}['absent']", "add('job', job)"]
-    project.freeze("-c", NOTEBOOK, *cells, IPYTHONDIR=str(tmp_path / "ipython"))
+    project.serialize("-c", NOTEBOOK, *cells, IPYTHONDIR=str(tmp_path / "ipython"))
     assert "return {}['absent']" in project.values()["job"]
 
 

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from batchyard.core.call import Need
-from batchyard.runtime.pickles.loading import Thawer, dump_exception, dump_result, load_value
-from batchyard.snapshot.freezer import Freezer
+from batchyard.runtime.pickles.loading import CallLoader, dump_exception, dump_result, load_value
+from batchyard.snapshot.serializer import Serializer
 
 
 class Handle:
@@ -30,28 +30,28 @@ def job_of(handle):
     return handle.job
 
 
-def new_freezer(root="/project", **options):
-    return Freezer(root, job_of, (Handle,), **options)
+def new_serializer(root="/project", **options):
+    return Serializer(root, job_of, (Handle,), **options)
 
 
 def digest(value, root="/project"):
-    return new_freezer(root).freeze(print, (value,), {}).digest
+    return new_serializer(root).serialize(print, (value,), {}).digest
 
 
 @pytest.fixture
-def thaw(monkeypatch):
+def load(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(sys, "path", list(sys.path))
     blobs = {}
-    thawer = Thawer(blobs.__getitem__, "/project")
+    loader = CallLoader(blobs.__getitem__, "/project")
 
-    def thaw(call, results=()):
+    def load(call, results=()):
         for blob in (call.function.blob, *call.function.shared, *call.shared):
             assert blob.key == hashlib.sha256(blob.data).hexdigest()
             blobs[blob.key] = blob.data
-        return thawer.open(call.function.blob.key, call.arguments, list(results))
+        return loader.open(call.function.blob.key, call.arguments, list(results))
 
-    return thaw
+    return load
 
 
 def distinct_values():
@@ -89,20 +89,22 @@ def test_paths_count_from_the_project_folder(kind):
     assert digest(kind("/old/data"), "/old") != digest(kind("/old/data"), "/new")
 
 
-def test_values_are_taken_when_the_job_is_added(thaw):
-    freezer, settings, calls = new_freezer(), {}, []
+def test_values_are_taken_when_the_job_is_added(load):
+    serializer, settings, calls = new_serializer(), {}, []
     for n in range(3):
         settings["n"] = n
-        calls.append(freezer.freeze(lambda given, k=n: (given, settings, n, k), (settings,), {}))  # noqa: B023
+        calls.append(
+            serializer.serialize(lambda given, k=n: (given, settings, n, k), (settings,), {})  # noqa: B023
+        )
     for n, call in enumerate(calls):
-        function, args, _ = thaw(call)
+        function, args, _ = load(call)
         assert function(*args) == ({"n": n}, {"n": n}, n, n)
     assert len({call.function.digest for call in calls}) == 3
 
 
 def test_the_same_function_is_frozen_once():
-    freezer = new_freezer()
-    first, second = (freezer.freeze(job_of, (n,), {}) for n in range(2))
+    serializer = new_serializer()
+    first, second = (serializer.serialize(job_of, (n,), {}) for n in range(2))
     assert first.function is second.function
     assert first.digest != second.digest
 
@@ -112,18 +114,18 @@ def adder(n):
 
 
 @pytest.mark.parametrize("make", [adder, lambda n: functools.partial(max, n)])
-def test_closures_and_partials_share_a_blob_but_not_an_identity(make, thaw):
-    freezer = new_freezer()
-    one, two = (freezer.freeze(make(n), (0,), {}) for n in (1, 2))
+def test_closures_and_partials_share_a_blob_but_not_an_identity(make, load):
+    serializer = new_serializer()
+    one, two = (serializer.serialize(make(n), (0,), {}) for n in (1, 2))
     assert one.function.blob is two.function.blob
     assert one.function.identity != two.function.identity
-    assert two.function.digest == new_freezer().freeze(make(2), (0,), {}).function.digest
+    assert two.function.digest == new_serializer().serialize(make(2), (0,), {}).function.digest
     assert two.function.digest != one.function.digest
-    function, args, _ = thaw(two)
+    function, args, _ = load(two)
     assert function(*args) == 2
 
 
-def test_closures_keep_sharing_a_nonlocal_variable(thaw):
+def test_closures_keep_sharing_a_nonlocal_variable(load):
     count = 0
 
     def bump():
@@ -134,24 +136,24 @@ def test_closures_keep_sharing_a_nonlocal_variable(thaw):
         bump()
         return count
 
-    call = new_freezer().freeze(job, (), {})
-    assert [thaw(call)[0]() for _ in range(2)] == [1, 1]
+    call = new_serializer().serialize(job, (), {})
+    assert [load(call)[0]() for _ in range(2)] == [1, 1]
 
 
-def test_jobs_stand_for_their_results_and_failed_ones_are_left_out(thaw):
+def test_jobs_stand_for_their_results_and_failed_ones_are_left_out(load):
     a, b, c = Handle(7), Handle(8), Handle(9)
-    call = new_freezer().freeze(print, ([a, b, a, 0], (c,)), {"by": {"a": a, "b": b, "c": c}})
+    call = new_serializer().serialize(print, ([a, b, a, 0], (c,)), {"by": {"a": a, "b": b, "c": c}})
     assert call.needs == (Need(7, True), Need(8, True), Need(9, False))
-    _, args, params = thaw(call, [None, dump_result("B"), None])
+    _, args, params = load(call, [None, dump_result("B"), None])
     assert (args, params) == ((["B", 0], (None,)), {"by": {"b": "B"}})
 
 
 def test_a_job_given_directly_or_as_an_attribute_is_not_listed():
-    freezer = new_freezer()
-    assert freezer.freeze(print, (), {"x": Handle(1)}).needs == (Need(1, False),)
+    serializer = new_serializer()
+    assert serializer.serialize(print, (), {"x": Handle(1)}).needs == (Need(1, False),)
     holder = collections.UserList()
     holder.job = Handle(1)
-    assert freezer.freeze(print, (holder,), {}).needs == (Need(1, False),)
+    assert serializer.serialize(print, (holder,), {}).needs == (Need(1, False),)
 
 
 def test_a_need_counts_by_its_place():
@@ -159,9 +161,9 @@ def test_a_need_counts_by_its_place():
     assert digest([Handle(1), Handle(2)]) != digest([Handle(1), Handle(1)])
 
 
-def test_a_long_list_of_jobs_is_gathered(thaw):
-    call = new_freezer().freeze(print, ([Handle(n) for n in range(9000)],), {})
-    assert thaw(call, map(dump_result, range(9000)))[1] == (list(range(9000)),)
+def test_a_long_list_of_jobs_is_gathered(load):
+    call = new_serializer().serialize(print, ([Handle(n) for n in range(9000)],), {})
+    assert load(call, map(dump_result, range(9000)))[1] == (list(range(9000)),)
 
 
 def test_the_refusal_of_a_handle_passes_unchanged():
@@ -172,55 +174,55 @@ def test_the_refusal_of_a_handle_passes_unchanged():
 def test_a_job_in_a_closure_is_refused():
     earlier = [Handle(1)]
     with pytest.raises(ValueError, match=r"uses earlier\[0\].*as an argument"):
-        new_freezer().freeze(lambda: earlier, (), {})
+        new_serializer().serialize(lambda: earlier, (), {})
 
 
 def test_a_value_that_cannot_be_pickled_is_named():
     lock = threading.Lock()
     with pytest.raises(ValueError, match=r"^state\['guard'\] is a lock"):
-        new_freezer().freeze(print, (Handle(1),), {"state": {"n": Handle(2), "guard": lock}})
+        new_serializer().serialize(print, (Handle(1),), {"state": {"n": Handle(2), "guard": lock}})
     with pytest.raises(ValueError, match=r"^lock is a lock"):
-        new_freezer().freeze(lambda: lock, (), {})
+        new_serializer().serialize(lambda: lock, (), {})
 
 
 def test_a_large_value_is_pickled_once_wherever_it_stands():
-    freezer, table = new_freezer(), np.arange(20_000)
+    serializer, table = new_serializer(), np.arange(20_000)
     holder = collections.UserDict(table=table)
-    calls = [freezer.freeze(print, (v,), {}) for v in (table, {"t": table, "n": 1}, holder)]
+    calls = [serializer.serialize(print, (v,), {}) for v in (table, {"t": table, "n": 1}, holder)]
     blobs = [call.shared[0] for call in calls]
-    blobs.append(freezer.freeze(lambda: table, (), {}).function.shared[0])
+    blobs.append(serializer.serialize(lambda: table, (), {}).function.shared[0])
     assert all(blob is blobs[0] for blob in blobs)
     assert all(len(call.arguments) < 1000 for call in calls)
-    assert freezer.finish() == []
+    assert serializer.finish() == []
 
 
 def test_a_large_value_that_changed_is_a_fault_and_is_read_anew_afterwards():
-    freezer, table = new_freezer(), list(range(20_000))
-    before = freezer.freeze(print, (), {"table": table})
+    serializer, table = new_serializer(), list(range(20_000))
+    before = serializer.serialize(print, (), {"table": table})
     table[5] = -1
-    [fault] = freezer.finish()
+    [fault] = serializer.finish()
     assert "list (argument table)" in fault
     assert "copy" in fault
-    assert freezer.freeze(print, (), {"table": table}).digest != before.digest
-    assert freezer.finish() == []
+    assert serializer.serialize(print, (), {"table": table}).digest != before.digest
+    assert serializer.finish() == []
 
 
-def test_each_call_has_its_own_copy_of_each_large_value(thaw):
+def test_each_call_has_its_own_copy_of_each_large_value(load):
     one, other = [0] * 20_000, [0] * 20_000
-    call = new_freezer().freeze(print, (one, other, one), {})
+    call = new_serializer().serialize(print, (one, other, one), {})
     assert len(call.shared) == 1
-    first = thaw(call)[1]
+    first = load(call)[1]
     first[0][0] = 1
-    assert [table[0] for table in (*first, *thaw(call)[1])] == [1, 0, 1, 0, 0, 0]
+    assert [table[0] for table in (*first, *load(call)[1])] == [1, 0, 1, 0, 0, 0]
 
 
-def test_without_hashing_a_large_value_may_change_between_calls(thaw):
-    freezer, table, calls = new_freezer(hashing=False), [0] * 20_000, []
+def test_without_hashing_a_large_value_may_change_between_calls(load):
+    serializer, table, calls = new_serializer(hashing=False), [0] * 20_000, []
     for n in (1, 1, 2):
         table[0] = n
-        calls.append(freezer.freeze(lambda given: (given[0], table[0]), (table,), {}))
+        calls.append(serializer.serialize(lambda given: (given[0], table[0]), (table,), {}))
     assert calls[0].shared[0] is calls[1].shared[0]
-    assert [fn(*args) for fn, args, _ in map(thaw, calls)] == [(1, 1), (1, 1), (2, 2)]
+    assert [fn(*args) for fn, args, _ in map(load, calls)] == [(1, 1), (1, 1), (2, 2)]
 
 
 def test_a_value_with_no_canonical_form_turns_reuse_off():
@@ -230,14 +232,14 @@ def test_a_value_with_no_canonical_form_turns_reuse_off():
                 raise TypeError("needs protocol 5")
             return int, ()
 
-    assert "OnlyNewPickles" in new_freezer().freeze(print, (OnlyNewPickles(),), {}).unstable
+    assert "OnlyNewPickles" in new_serializer().serialize(print, (OnlyNewPickles(),), {}).unstable
 
 
 def test_a_value_too_deep_to_hash_turns_reuse_off():
     nested = None
     for _ in range(sys.getrecursionlimit() // 3):
         nested = [nested, 1]
-    assert "too deeply" in new_freezer().freeze(print, (nested,), {}).unstable
+    assert "too deeply" in new_serializer().serialize(print, (nested,), {}).unstable
 
 
 def test_a_result_that_cannot_be_pickled_is_named():
@@ -258,4 +260,4 @@ def test_an_exception_is_kept_only_if_it_comes_back():
 def test_a_newer_format_is_refused(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     with pytest.raises(RuntimeError, match="format 99"):
-        Thawer(lambda key: pickle.dumps((99,)), "/project").open("key", b"", [])
+        CallLoader(lambda key: pickle.dumps((99,)), "/project").open("key", b"", [])

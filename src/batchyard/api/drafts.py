@@ -33,7 +33,7 @@ from .revisions import Revisions
 from .variables import function_faults, line_break_faults, script_faults
 
 if TYPE_CHECKING:
-    from batchyard.snapshot.freezer import Freezer
+    from batchyard.snapshot.serializer import Serializer
 
     from .batch import Batch
 
@@ -56,7 +56,7 @@ class Drafter:
         self._unfinished: list[int] = []
         """The Python jobs that were added since the last `finish`."""
         self._groups: dict[str, str] = {}
-        self._freezer: Freezer | None = None
+        self._serializer: Serializer | None = None
         self._warned: set[str] = set()
         self._has_temp = False
         self._last_script = "true"
@@ -73,8 +73,8 @@ class Drafter:
 
     def finish(self) -> list[str]:
         """All faults so far."""
-        if self._freezer:
-            self.revisions.add_faults_of_large_values(self._freezer.finish(), self._unfinished)
+        if self._serializer:
+            self.revisions.add_faults_of_large_values(self._serializer.finish(), self._unfinished)
             self._unfinished = []
         return self.faults
 
@@ -172,7 +172,7 @@ class Drafter:
                 )
             names = (*[v.name for v in ins + outs], *keywords) if ins or outs or keywords else ()
             self._causes += function_faults(function, len(args), names)
-            call = (self._freezer or self._make_freezer()).freeze(function, args, keywords)
+            call = (self._serializer or self._make_serializer()).serialize(function, args, keywords)
         except ValueError as error:
             self._causes.append(str(error))
         if call and call.files:
@@ -245,14 +245,14 @@ class Drafter:
         except ValueError:
             return FileSpec("")
 
-    def _make_freezer(self) -> "Freezer":
-        from batchyard.snapshot.freezer import Freezer
+    def _make_serializer(self) -> "Serializer":
+        from batchyard.snapshot.serializer import Serializer
 
         handles = (Job, Output, Temp, File, type(self._batch))
-        self._freezer = Freezer(
+        self._serializer = Serializer(
             self._root, self._result_of, handles, files=(File, Output), roots_of=self._roots_of
         )
-        return self._freezer
+        return self._serializer
 
     def _roots_of(self, job: int) -> Roots:
         call = self.specs[job].call

@@ -18,8 +18,8 @@ from batchyard.core.errors import InvalidInput
 from batchyard.core.spec import JobSpec
 from batchyard.driver.observer import RunSettings
 from batchyard.runtime.python.interpreter import call_each
-from batchyard.snapshot.freezer import Freezer
 from batchyard.snapshot.identity import label_of
+from batchyard.snapshot.serializer import Serializer
 
 from . import session
 from .batch import Batch
@@ -79,9 +79,9 @@ class Executor(concurrent.futures.Executor):
             faults.append("max_workers is another name for parallel; give only one of them")
         if max_workers is None and parallel is None:
             parallel = session.current.parallel
-        self._freezer = Freezer(root, lambda handle: None, (), hashing=False)
+        self._serializer = Serializer(root, lambda handle: None, (), hashing=False)
         try:
-            self._initializer = self._frozen_initializer(initializer, initargs)
+            self._initializer = self._serialized_initializer(initializer, initargs)
         except ValueError as error:
             faults.append(f"initializer: {error}")
         _refuse(faults + _count_faults(max_workers=max_workers, parallel=parallel))
@@ -99,7 +99,7 @@ class Executor(concurrent.futures.Executor):
         """Dask reads this to know how many tasks to submit at once."""
         atexit.register(self._at_exit)
 
-    def _frozen_initializer(self, function: object, args: object) -> Call | None:
+    def _serialized_initializer(self, function: object, args: object) -> Call | None:
         if function is None:
             return None
         if not callable(function):
@@ -109,7 +109,7 @@ class Executor(concurrent.futures.Executor):
         args = tuple(args)
         if faults := function_faults(function, len(args), ()):
             raise ValueError(faults[0].partition(";")[0] + "; its arguments go in initargs")
-        return self._freezer.freeze(function, args, {})
+        return self._serializer.serialize(function, args, {})
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Start `fn(*args, **kwargs)`. What cannot be sent becomes the future's exception."""
@@ -137,7 +137,7 @@ class Executor(concurrent.futures.Executor):
             if self._is_shut:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             try:
-                call = self._freezer.freeze(fn, args, kwargs)
+                call = self._serializer.serialize(fn, args, kwargs)
             except ValueError as error:
                 refused: Future[Any] = Future()
                 refused.set_exception(InvalidInput(str(error)))
@@ -156,7 +156,7 @@ class Executor(concurrent.futures.Executor):
         return future
 
     def _release(self, spec: JobSpec) -> None:
-        """The freezer remembers a callable, to be quick about it, while a call of it is under way."""
+        """The serializer remembers a callable, to be quick about it, while a call of it is under way."""
         assert spec.call
         with self._lock:
             unused = set()
@@ -166,7 +166,7 @@ class Executor(concurrent.futures.Executor):
                     del self._uses[blob.key]
                     unused.add(blob.key)
             if unused:
-                self._freezer.forget(unused)
+                self._serializer.forget(unused)
 
     def map(
         self,

@@ -22,7 +22,7 @@ def cell_of(file: str) -> str | None:
 
 
 def _has_large_value(spec: JobSpec) -> bool:
-    from batchyard.snapshot.sizes import LARGE
+    from batchyard.snapshot.objects.sizes import LARGE
 
     blobs = (*spec.call.shared, *spec.call.function.shared) if spec.call else ()
     # A value counts as large by an estimate, and its pickle may be much smaller.

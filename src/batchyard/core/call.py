@@ -1,4 +1,4 @@
-"""A frozen Python call. The `snapshot` package makes these, and `runtime.pickles.loading` opens them."""
+"""A serialized Python call. The `snapshot` package makes these, and `runtime.pickles.loading` opens them."""
 
 from os import PathLike
 

@@ -161,7 +161,7 @@ class RunState:
             record.arguments = parts_of(spec.call, self.layout.root)
         record.packages = outcome.get("packages")
         if "strays" in outcome:
-            from batchyard.snapshot.syntax import with_syntax
+            from batchyard.snapshot.source.syntax import with_syntax
 
             relative, untracked = self.layout.relative, outcome["strays"]
             reads_docs = bool(spec.call and DOCSTRINGS in (spec.call.extra or ()))

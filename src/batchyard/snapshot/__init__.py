@@ -1,1 +1,1 @@
-"""Freezes a Python call: what will run, and the digests that say whether it changed."""
+"""Serializes a Python call: what will run, and the digests that say whether it changed."""

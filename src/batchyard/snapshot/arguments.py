@@ -13,11 +13,11 @@ from batchyard.core.call import NO_PARTS, Call, Need
 from batchyard.runtime.pickles.loading import FILE, LINKED, OBJECT
 from batchyard.runtime.pickles.pickling import home_of
 from batchyard.runtime.pickles.results import SCALARS
-from batchyard.snapshot.libraries import ValueWriter
-from batchyard.snapshot.parcels import Packer, Parcel
-from batchyard.snapshot.sizes import CODE
-from batchyard.snapshot.survey import field_tokens
-from batchyard.snapshot.values import Hasher, named, token
+from batchyard.snapshot.code_blobs import CodeBlob, Packer
+from batchyard.snapshot.objects.libraries import ValueWriter
+from batchyard.snapshot.objects.sizes import CODE
+from batchyard.snapshot.objects.survey import field_tokens
+from batchyard.snapshot.objects.values import Hasher, named, token
 
 Bound = dict[int, object]
 """The scalars of a closure, by the places that `runtime.pickles.loading` fills."""
@@ -77,7 +77,7 @@ class Arguments:
     parts: dict[str, int] | None = None
     unstable: str | None = None
     has_links: bool = False
-    parcels: list[Parcel] = field(default_factory=list)
+    code_blobs: list[CodeBlob] = field(default_factory=list)
     needs: tuple[Need, ...] = ()
     files: tuple[object, ...] = ()
     texts: list[str] = field(default_factory=list)
@@ -85,7 +85,7 @@ class Arguments:
 
 
 class ArgumentWriter(ValueWriter):
-    """Writes one call's arguments, with references to parcels, to files and to other jobs.
+    """Writes one call's arguments, with references to code blobs, to files and to other jobs.
 
     `objects` numbers, by their ids, those of the function's objects that are arguments too.
     """
@@ -93,17 +93,17 @@ class ArgumentWriter(ValueWriter):
     def __init__(
         self,
         packer: Packer,
-        parcel_of: Callable[[object], Parcel],
+        code_blob_of: Callable[[object], CodeBlob],
         handles: Handles,
         objects: dict[int, int] | None = None,
     ) -> None:
         super().__init__()
         self._packer = packer
-        self._parcel_of = parcel_of
+        self._code_blob_of = code_blob_of
         self._handles = handles
         self._objects = objects or {}
         self._scale = packer.scale()
-        self._parcels: dict[int, tuple[object, Parcel, tuple[str, int]]] = {}
+        self._code_blobs: dict[int, tuple[object, CodeBlob, tuple[str, int]]] = {}
         self._needs: dict[int, int] = {}
         self._need_of: dict[int, int] = {}
         self._occurrences: Counter[int] = Counter()
@@ -131,12 +131,12 @@ class ArgumentWriter(ValueWriter):
                 for job, need in self._needs.items()
             )
             written.data = self.dumps(holders)
-        written.parcels = [parcel for _, parcel, _ in self._parcels.values()]
+        written.code_blobs = [code_blob for _, code_blob, _ in self._code_blobs.values()]
         written.parts = NO_PARTS
         if hashing:
             hasher = Hasher(self._packer.library.root, self._special)
             written.digest = hasher.value((args, params))[1:].hex()
-            causes = (hasher.failure, *(parcel.unstable for parcel in written.parcels))
+            causes = (hasher.failure, *(code_blob.unstable for code_blob in written.code_blobs))
             written.unstable = next(filter(None, causes), None)
             if not written.unstable:
                 written.parts = _parts(hasher, args, params)
@@ -148,8 +148,8 @@ class ArgumentWriter(ValueWriter):
             if type(value) is str:
                 self._written.texts.append(value)
             return None
-        if key in self._parcels:
-            return self._parcels[key][2]
+        if key in self._code_blobs:
+            return self._code_blobs[key][2]
         if key in self._objects:
             return OBJECT, self._objects[key]
         if isinstance(value, self._handles.files):
@@ -160,13 +160,13 @@ class ArgumentWriter(ValueWriter):
             return self._need(value)
         if key in self._scale.large:
             if shared := self._packer.share(value, self._place_of[key]):
-                self._parcels[key] = value, shared.parcel, shared.link
+                self._code_blobs[key] = value, shared.code_blob, shared.link
                 return shared.link
             self._scale.large.remove(key)
         elif isinstance(value, CODE) and not self._is_installed(value):
-            parcel = self._parcel_of(value)
-            link = parcel.blob.key, -len(self._parcels) - 1
-            self._parcels[key] = value, parcel, link
+            code_blob = self._code_blob_of(value)
+            link = code_blob.blob.key, -len(self._code_blobs) - 1
+            self._code_blobs[key] = value, code_blob, link
             return link
         elif isinstance(value, PurePath):
             self._written.paths.append(value)
@@ -192,7 +192,7 @@ class ArgumentWriter(ValueWriter):
     def _holders(self, waiting: list[Any]) -> list[tuple[object, list[tuple[object, int]]]]:
         """The plain lists and dicts that hold jobs, each with the places where it does."""
         holders: list[tuple[object, list[tuple[object, int]]]] = []
-        seen = set(self._parcels)
+        seen = set(self._code_blobs)
         for value in waiting:
             if type(value) not in (list, dict, tuple) or id(value) in seen:
                 continue
@@ -209,13 +209,14 @@ class ArgumentWriter(ValueWriter):
             return token("file", self._file_of[id(value)])
         if id(value) in self._need_of:
             return token("need", self._need_of[id(value)])
-        if id(value) in self._parcels:
-            return token("parcel", self._parcels[id(value)][1].digest)
+        if id(value) in self._code_blobs:
+            # The tag is part of released fingerprints.
+            return token("parcel", self._code_blobs[id(value)][1].digest)
         if isinstance(value, CODE):
             if self._is_installed(value):
                 return named(value)
             if isinstance(value, type) and value.__flags__ & _IMMUTABLE_TYPE:
                 # Only hashing meets such a class, that of Cython's functions say: none can be sent.
                 return token("parcel", self._packer.digest_of(value))
-            return token("parcel", self._parcel_of(value).digest)
+            return token("parcel", self._code_blob_of(value).digest)
         return None

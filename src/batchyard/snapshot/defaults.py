@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from batchyard.snapshot.guards import contents
-from batchyard.snapshot.modules import Module, at_import
+from batchyard.snapshot.objects.guards import contents
 from batchyard.snapshot.settings import is_method, is_special
+from batchyard.snapshot.source.modules import Module, at_import
 
 _DECLARES = frozenset(
     """field Field ib attrib Factory PrivateAttr ConfigDict auto property Path object

@@ -6,10 +6,10 @@ from typing import Any
 
 from batchyard.runtime.pickles.pickling import home_of
 from batchyard.runtime.pickles.references import module_label
-from batchyard.snapshot.guards import MISSING, contents
-from batchyard.snapshot.parcels import Packer
-from batchyard.snapshot.sizes import CODE
-from batchyard.snapshot.values import Hasher, token
+from batchyard.snapshot.code_blobs import Packer
+from batchyard.snapshot.objects.guards import MISSING, contents
+from batchyard.snapshot.objects.sizes import CODE
+from batchyard.snapshot.objects.values import Hasher, token
 
 
 def label_of(function: Any) -> str:

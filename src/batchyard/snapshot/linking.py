@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from batchyard.core.call import DOCSTRINGS, Call, Function, Need, Roots
 from batchyard.runtime.pickles.loading import LINKED
 from batchyard.snapshot.arguments import Arguments
-from batchyard.snapshot.bytecode import digest_of
-from batchyard.snapshot.parcels import Packer, Parcel
+from batchyard.snapshot.code_blobs import CodeBlob, Packer
+from batchyard.snapshot.source.bytecode import digest_of
 
-_Behind = tuple[Parcel | None, Parcel | None]
+_Behind = tuple[CodeBlob | None, CodeBlob | None]
 """What a result needs if it refers to the user's classes, and if it refers to any code."""
 
 
@@ -30,9 +30,13 @@ class Linker:
         self._unions: dict[frozenset[Roots], Roots] = {}
 
     def call(
-        self, function: Function, code: Parcel, arguments: Arguments, repeats: list[tuple[int, int]]
+        self,
+        function: Function,
+        code: CodeBlob,
+        arguments: Arguments,
+        repeats: list[tuple[int, int]],
     ) -> Call:
-        """`code` is the function's parcel, and `repeats` tells which mutable objects are one."""
+        """`code` is the function's code blob, and `repeats` tells which mutable objects are one."""
         named = self._packer.library.modules.named_by(arguments.texts, whole=True)
         if code.stands_alone and not (named or repeats or arguments.has_links):
             data, digest, parts, paths = (
@@ -42,22 +46,22 @@ class Linker:
                 arguments.paths,
             )
             return Call(function, data, digest, parts=parts, roots=code.roots, paths=tuple(paths))
-        parcels = [code, *arguments.parcels]
-        any_module = any(parcel.traits.any_module for parcel in parcels)
+        code_blobs = [code, *arguments.code_blobs]
+        any_module = any(code_blob.traits.any_module for code_blob in code_blobs)
         extra = dict(code.libraries)
         if by_name := self._pack(named, any_module):
-            parcels.append(by_name)
+            code_blobs.append(by_name)
             extra["code that an argument names"] = by_name.digest
-        large = [each for parcel in parcels for each in parcel.large]
+        large = [each for code_blob in code_blobs for each in code_blob.large]
         self._packer.recheck(large)
-        # A large value's parcel has no settings, which may change while the value does not.
-        if for_large := self._pack(self._union(each.parcel.roots for each in large), False):
-            parcels.append(for_large)
-        reads_docs = any(parcel.traits.reads_docs for parcel in parcels)
+        # A large value's code blob has no settings, which may change while the value does not.
+        if for_large := self._pack(self._union(each.code_blob.roots for each in large), False):
+            code_blobs.append(for_large)
+        reads_docs = any(code_blob.traits.reads_docs for code_blob in code_blobs)
         if reads_docs:
-            extra[DOCSTRINGS] = _digest([parcel.docs for parcel in parcels])
-        sharing = [parcel.repeats for parcel in parcels] + [repeats]
-        if any(sharing) and any(parcel.traits.mutates for parcel in parcels):
+            extra[DOCSTRINGS] = _digest([code_blob.docs for code_blob in code_blobs])
+        sharing = [code_blob.repeats for code_blob in code_blobs] + [repeats]
+        if any(sharing) and any(code_blob.traits.mutates for code_blob in code_blobs):
             extra["which values are one object"] = _digest(sharing)
 
         earlier = [self._roots_of(need.job) for need in arguments.needs]
@@ -68,11 +72,11 @@ class Linker:
             for need, roots in zip(arguments.needs, earlier, strict=True)
         )
         data = arguments.data
-        if len(parcels) > 1 or arguments.has_links:
+        if len(code_blobs) > 1 or arguments.has_links:
             keys = {r: tuple(p and p.blob.key for p in found) for r, found in behind.items() if r}
-            linked = tuple(parcel.blob.key for parcel in parcels[1:])
+            linked = tuple(code_blob.blob.key for code_blob in code_blobs[1:])
             data = LINKED + pickle.dumps((linked, data, [keys.get(r) for r in earlier]), 5)
-        stored = [*parcels[1:], *(p for found in behind.values() for p in found if p)]
+        stored = [*code_blobs[1:], *(p for found in behind.values() for p in found if p)]
         return Call(
             function,
             data,
@@ -82,12 +86,12 @@ class Linker:
             arguments.unstable or (by_name.unstable if by_name else None),
             arguments.parts,
             extra or None,
-            self._union([*(parcel.roots for parcel in parcels), *behind]),
+            self._union([*(code_blob.roots for code_blob in code_blobs), *behind]),
             arguments.files,
             tuple(arguments.paths),
         )
 
-    def _pack(self, roots: Roots, any_module: bool) -> Parcel | None:
+    def _pack(self, roots: Roots, any_module: bool) -> CodeBlob | None:
         if any_module:
             roots = frozenset((module, ()) for module, _ in roots)
         return self._packer.pack_roots(roots) if roots else None

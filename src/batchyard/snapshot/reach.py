@@ -18,18 +18,18 @@ from batchyard.runtime.pickles.pickling import HEAP_TYPE, CachedFunction, home_o
 from batchyard.runtime.pickles.references import module_label
 from batchyard.runtime.pickles.sources import stamp_of
 from batchyard.runtime.pickles.untracked import is_user_file
-from batchyard.snapshot.bytecode import Chain, Uses, bytecode_digest, uses_of
-from batchyard.snapshot.data_files import DataFile, DataFiles, may_be_read
 from batchyard.snapshot.defaults import computed_defaults
-from batchyard.snapshot.guards import MISSING, Guards, contents
-from batchyard.snapshot.imported import Imported
-from batchyard.snapshot.libraries import is_salted
-from batchyard.snapshot.modules import Module, Modules
+from batchyard.snapshot.objects.guards import MISSING, Guards, contents
+from batchyard.snapshot.objects.libraries import is_salted
+from batchyard.snapshot.objects.sizes import CODE, Scale, is_plain
+from batchyard.snapshot.objects.survey import field_tokens
+from batchyard.snapshot.objects.values import Hasher, named, token
 from batchyard.snapshot.settings import Settings, is_method, is_special
-from batchyard.snapshot.sizes import CODE, Scale, is_plain
-from batchyard.snapshot.survey import field_tokens
-from batchyard.snapshot.syntax import CodeDigests
-from batchyard.snapshot.values import Hasher, named, token
+from batchyard.snapshot.source.bytecode import Chain, Uses, bytecode_digest, uses_of
+from batchyard.snapshot.source.data_files import DataFile, DataFiles, may_be_read
+from batchyard.snapshot.source.imported import Imported
+from batchyard.snapshot.source.modules import Module, Modules
+from batchyard.snapshot.source.syntax import CodeDigests
 
 # Documentation, positions, and caches that fill as a class is used or that hold addresses.
 _INCIDENTAL = frozenset(

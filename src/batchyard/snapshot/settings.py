@@ -17,12 +17,12 @@ from batchyard.runtime.pickles.references import singleton_name
 from batchyard.runtime.pickles.results import Unpickler
 from batchyard.runtime.pickles.settings import Place, Step, fields_of, place_name
 from batchyard.runtime.pickles.untracked import is_user_file
-from batchyard.snapshot.assignments import Assignments
-from batchyard.snapshot.bytecode import Chain, Uses
-from batchyard.snapshot.guards import MISSING, Guards, contents
-from batchyard.snapshot.libraries import ValueWriter, is_device, is_generator
-from batchyard.snapshot.modules import Module
-from batchyard.snapshot.sizes import CODE, Scale, is_immutable, is_plain
+from batchyard.snapshot.objects.guards import MISSING, Guards, contents
+from batchyard.snapshot.objects.libraries import ValueWriter, is_device, is_generator
+from batchyard.snapshot.objects.sizes import CODE, Scale, is_immutable, is_plain
+from batchyard.snapshot.source.assignments import Assignments
+from batchyard.snapshot.source.bytecode import Chain, Uses
+from batchyard.snapshot.source.modules import Module
 
 _DEEPEST = 6
 _READS_VARIABLES = frozenset({"environ", "getenv"})

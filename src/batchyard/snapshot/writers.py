@@ -7,10 +7,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from batchyard.runtime.pickles.pickling import globals_sent, name_class, reduce_main
-from batchyard.snapshot.libraries import ValueWriter
+from batchyard.snapshot.objects.libraries import ValueWriter
+from batchyard.snapshot.objects.sizes import CODE
+from batchyard.snapshot.objects.values import MARSHAL_VERSION
 from batchyard.snapshot.reach import Library
-from batchyard.snapshot.sizes import CODE
-from batchyard.snapshot.values import MARSHAL_VERSION
 
 
 class HandleMet(Exception):

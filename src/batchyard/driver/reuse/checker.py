@@ -232,7 +232,7 @@ class ReuseChecker:
 
 def _untracked_change(place: str, path: str, noted: str, seen: Seen | None) -> list[str]:
     """The cause, if an untracked file's meaning has changed. `noted` is from `with_syntax`."""
-    from batchyard.snapshot.syntax import with_syntax
+    from batchyard.snapshot.source.syntax import with_syntax
 
     now = with_syntax(place, seen[1], True).split() if seen else []
     content, *meaning = noted.split() or [""]

@@ -193,7 +193,7 @@ class Run(Step):
         self._leftovers = self._leftovers or Leftovers(self.private)
         is_open = bool(self.private) and any(has_open(pid, self.private) for pid in pids)
         try:
-            if not (warning := self._leftovers.verdict(filter(None, map(name_of, pids)), is_open)):
+            if not (warning := self._leftovers.decide(filter(None, map(name_of, pids)), is_open)):
                 return True
             self.execution.warn(warning)
         except FailAttempt as refusal:

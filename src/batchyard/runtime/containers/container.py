@@ -120,7 +120,7 @@ class Container:
     def _awaits_leftovers(self) -> bool:
         self._leftovers = self._leftovers or Leftovers(self._order.private)
         try:
-            if not (warning := self._leftovers.verdict(*read_leftovers(self._box))):
+            if not (warning := self._leftovers.decide(*read_leftovers(self._box))):
                 return True
             self._order.tell(warning=warning)
         except FailAttempt as refusal:

@@ -136,7 +136,7 @@ class _Sidecar:
                 return code
             else:
                 leftovers = leftovers or Leftovers(self._order.private)
-                if warning := leftovers.verdict(*entry.read_leftovers(box)):
+                if warning := leftovers.decide(*entry.read_leftovers(box)):
                     self._order.tell(warning=warning)
                     return code
 

@@ -1,6 +1,6 @@
 """Loads the calls of an `Executor` with an initializer, so that each finds what that has set up.
 
-A `Thawer` gives every call fresh globals, and the script's values of a module's names. This one
+A `CallLoader` gives every call fresh globals, and the script's values of a module's names. This one
 makes an exception for the names that the initializer has set or could have changed in place.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from .loading import Links, Parcel, Thawer
+from .loading import CallLoader, CodeBlob, Links
 from .results import SCALARS, Unpickler
 from .settings import Merger, Place, Undo
 from .sources import Snapshot
@@ -60,7 +60,7 @@ class _Links(Links):
         return _Merger(self._undo, self.state)
 
 
-class InitializedThawer(Thawer):
+class InitializedLoader(CallLoader):
     """Call `initialize` once, before any call is opened."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -110,24 +110,27 @@ class InitializedThawer(Thawer):
             namespace.update(self._state.script)
         return opened
 
-    def strays(self) -> dict[str, str]:
+    def untracked_files(self) -> dict[str, str]:
         """The same, but no module is unloaded, as it may hold the initializer's work."""
         return self._importer.untracked.take()[0]
 
     def _make_links(
-        self, parcels: dict[str, Parcel], results: list[bytes | None], files: Mapping[int, object]
+        self,
+        code_blobs: dict[str, CodeBlob],
+        results: list[bytes | None],
+        files: Mapping[int, object],
     ) -> Links:
-        links = _Links(parcels, results, files, self._undo)
+        links = _Links(code_blobs, results, files, self._undo)
         links.state, links.readers = self._state, self._readers
         return links
 
-    def _gather(self, keys: tuple[str, ...]) -> dict[str, Parcel]:
-        parcels = super()._gather(keys)
-        for parcel in parcels.values():
-            parcel.is_simple = False  # Only a reader shows what it has loaded.
-            for library in parcel.libraries.keys() & self._state.libraries:
-                del parcel.libraries[library]
-        return parcels
+    def _gather(self, keys: tuple[str, ...]) -> dict[str, CodeBlob]:
+        code_blobs = super()._gather(keys)
+        for code_blob in code_blobs.values():
+            code_blob.is_simple = False  # Only a reader shows what it has loaded.
+            for library in code_blob.libraries.keys() & self._state.libraries:
+                del code_blob.libraries[library]
+        return code_blobs
 
     def _serve(self, key: object, snapshot: Snapshot) -> None:
         """All calls share one copy of each module."""

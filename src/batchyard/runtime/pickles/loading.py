@@ -1,9 +1,9 @@
-"""Opens frozen Python calls, one after another in a warm interpreter.
+"""Opens serialized Python calls, one after another in a warm interpreter.
 
-A *parcel* is the blob of a function, a class or a large value: a pickle of `FORMAT` and the fields
-of `Parcel`. A call's arguments are a pickle of `(args, params, bound)`; or, where they name parcels,
-files or other jobs' results, `LINKED` and a pickle of `(keys of parcels, payload, behind)`. For each
-result, `behind` has the keys of the parcels to add if it refers to classes, and to any code.
+A *code blob* is the blob of a function, a class or a large value: a pickle of `FORMAT` and the fields
+of `CodeBlob`. A call's arguments are a pickle of `(args, params, bound)`; or, where they name code blobs,
+files or other jobs' results, `LINKED` and a pickle of `(keys of code blobs, payload, behind)`. For each
+result, `behind` has the keys of the code blobs to add if it refers to classes, and to any code.
 
 None of these pickles names a module of ours.
 """
@@ -28,7 +28,7 @@ from .results import (
 from .settings import Merger, Undo, configure
 from .sources import Importer, Snapshot, relocated, show_lines, stamp_of
 
-__all__ = ["Thawer", "dump_exception", "dump_result", "load_value"]
+__all__ = ["CallLoader", "dump_exception", "dump_result", "load_value"]
 
 FORMAT = 2
 LINKED = b"+"
@@ -37,10 +37,10 @@ NESTED_FILES = "files among the arguments"
 FILE, OBJECT, SETTING = "file", "object", "setting"
 """With a number, links to a nested file, to an object of the function's, and to a setting."""
 _BYTES_KEPT = 64 << 20
-_PARCELS_KEPT = 256
+_CODE_BLOBS_KEPT = 256
 
 
-class Parcel:
+class CodeBlob:
     def __init__(self, data: bytes) -> None:
         version, *fields = pickle.loads(data)
         if version not in (1, FORMAT):
@@ -80,12 +80,12 @@ class Links:
 
     def __init__(
         self,
-        parcels: dict[str, Parcel],
+        code_blobs: dict[str, CodeBlob],
         results: list[bytes | None],
         files: Mapping[int, object],
         undo: list[Undo],
     ) -> None:
-        self._parcels = parcels
+        self._code_blobs = code_blobs
         self._results = results
         self._files = files
         self._undo = undo
@@ -105,7 +105,7 @@ class Links:
             if isinstance(link, tuple) and link[0] == FILE:
                 value = self._files.get(link[1])
             elif isinstance(link, tuple):
-                value = self._open(self._parcels[link[0]], is_function=link[1] == 0)
+                value = self._open(self._code_blobs[link[0]], is_function=link[1] == 0)
             elif (data := self._results[link]) is None:
                 value = None
             else:
@@ -113,13 +113,13 @@ class Links:
             self._values[link] = value
         return self._values[link]
 
-    def _open(self, parcel: Parcel, is_function: bool) -> object:
-        if parcel.is_simple:
-            return pickle.loads(parcel.payload)
-        reader = self.reader(parcel.payload)
-        if not parcel.is_linked:
+    def _open(self, code_blob: CodeBlob, is_function: bool) -> object:
+        if code_blob.is_simple:
+            return pickle.loads(code_blob.payload)
+        reader = self.reader(code_blob.payload)
+        if not code_blob.is_linked:
             return reader.load()
-        for module in parcel.imports:
+        for module in code_blob.imports:
             import_module(module)
         merger = self.merger()
         for place, sent in reader.load():
@@ -140,7 +140,7 @@ class Links:
                 merger.apply((module, (name,)), value)
 
 
-class Thawer:
+class CallLoader:
     """Turns stored calls back into functions and arguments. Make one for each interpreter."""
 
     def __init__(
@@ -150,7 +150,7 @@ class Thawer:
         self._read_blob = read_blob
         self._first = first
         self._importer = Importer(root)
-        self._parcels: dict[str, Parcel] = {}
+        self._code_blobs: dict[str, CodeBlob] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
         self._own_path = list(sys.path)
         self._path: list[str] | None = None
@@ -162,7 +162,7 @@ class Thawer:
         sys.meta_path.insert(0, self._importer)
 
     def watch(self) -> None:
-        """Let `strays` also report code that is run by its path or by a child. This is for good."""
+        """Let `untracked_files` also report code that is run by its path or by a child. This is for good."""
         self._importer.untracked.watch()
 
     def open(
@@ -180,17 +180,17 @@ class Thawer:
             for choices, result in zip(behind[0] if behind else (), results, strict=False):
                 if choices and result and (kind := code_in(io.BytesIO(result))) is not None:
                     keys += (choices[kind],) if choices[kind] not in (None, *keys) else ()
-        parcels = self._gather((function_key, *keys))
-        self._prepare(parcels, parcels[function_key])
+        code_blobs = self._gather((function_key, *keys))
+        self._prepare(code_blobs, code_blobs[function_key])
         if self._had_classes:
             forget_classes()
-        links = self._make_links(parcels, results, files or {})
+        links = self._make_links(code_blobs, results, files or {})
         try:
             function = links.load((function_key, 0))
-            for key, parcel in parcels.items():
-                if parcel.constants:
-                    links.set_constants(parcel.constants)
-                elif parcel.imports and key != function_key:
+            for key, code_blob in code_blobs.items():
+                if code_blob.constants:
+                    links.set_constants(code_blob.constants)
+                elif code_blob.imports and key != function_key:
                     links.load((key, -1))
             if linked:
                 reader = links.reader(arguments)
@@ -205,36 +205,39 @@ class Thawer:
             _bind(function, bound)
         return function, args, params
 
-    def strays(self) -> dict[str, str]:
+    def untracked_files(self) -> dict[str, str]:
         """The user's files that the last call ran untracked, with the SHA-256 of each."""
-        return self._importer.take_strays()
+        return self._importer.take_untracked()
 
     def _make_links(
-        self, parcels: dict[str, Parcel], results: list[bytes | None], files: Mapping[int, object]
+        self,
+        code_blobs: dict[str, CodeBlob],
+        results: list[bytes | None],
+        files: Mapping[int, object],
     ) -> Links:
-        return Links(parcels, results, files, self._undo)
+        return Links(code_blobs, results, files, self._undo)
 
-    def _gather(self, keys: tuple[str, ...]) -> dict[str, Parcel]:
-        parcels: dict[str, Parcel] = {}
+    def _gather(self, keys: tuple[str, ...]) -> dict[str, CodeBlob]:
+        code_blobs: dict[str, CodeBlob] = {}
         waiting = list(keys)
         missed = False
         for key in waiting:
-            if key not in parcels:
-                parcel = self._parcels.get(key)
-                if parcel is None:
-                    parcel = self._parcels[key] = Parcel(self._read_blob(key))
+            if key not in code_blobs:
+                code_blob = self._code_blobs.get(key)
+                if code_blob is None:
+                    code_blob = self._code_blobs[key] = CodeBlob(self._read_blob(key))
                     missed = True
-                parcels[key] = parcel
-                waiting += parcel.inner
+                code_blobs[key] = code_blob
+                waiting += code_blob.inner
         if missed and (
-            len(self._parcels) > _PARCELS_KEPT
-            or sum(len(parcel.payload) for parcel in self._parcels.values()) > _BYTES_KEPT
+            len(self._code_blobs) > _CODE_BLOBS_KEPT
+            or sum(len(code_blob.payload) for code_blob in self._code_blobs.values()) > _BYTES_KEPT
         ):
-            self._parcels = dict(parcels)
+            self._code_blobs = dict(code_blobs)
             self._snapshots.clear()
-        return parcels
+        return code_blobs
 
-    def _prepare(self, parcels: dict[str, Parcel], function: Parcel) -> None:
+    def _prepare(self, code_blobs: dict[str, CodeBlob], function: CodeBlob) -> None:
         """Make `import` give the user's modules and the libraries as the driver had them."""
         while self._undo:
             self._undo.pop()()
@@ -243,7 +246,7 @@ class Thawer:
             self._full_path = list(dict.fromkeys([*self._first, *self._path, *self._own_path]))
         sys.path[:] = self._full_path
         sys.modules["__main__"] = self._main
-        self._switch_sources([parcel for parcel in parcels.values() if parcel.sources])
+        self._switch_sources([code_blob for code_blob in code_blobs.values() if code_blob.sources])
         self._importer.on_import.clear()
         for library, settings in function.libraries.items():
             apply = partial(configure, library, settings, self._undo)
@@ -251,16 +254,16 @@ class Thawer:
                 apply()
             else:
                 self._importer.on_import[library] = apply
-        listings = [parcel.listing for parcel in parcels.values() if parcel.listing]
+        listings = [code_blob.listing for code_blob in code_blobs.values() if code_blob.listing]
         if listings and listings != self._listings:
             self._listings = listings
             for key in listings:
                 for file, lines in pickle.loads(self._read_blob(key)).items():
                     show_lines(file, lines)
 
-    def _switch_sources(self, parcels: list[Parcel]) -> None:
-        sources = [parcel.sources for parcel in parcels if parcel.sources]
-        data = [parcel.data for parcel in parcels if parcel.data]
+    def _switch_sources(self, code_blobs: list[CodeBlob]) -> None:
+        sources = [code_blob.sources for code_blob in code_blobs if code_blob.sources]
+        data = [code_blob.data for code_blob in code_blobs if code_blob.data]
         is_here = all(
             stamp_of(path) == stamp for _, stamps in data for path, stamp in stamps.items()
         )
@@ -271,7 +274,7 @@ class Thawer:
                 snapshot = relocated(snapshot, self._merged([key for key, _ in data]))
             self._snapshots[keys] = snapshot
         self._serve(keys, self._snapshots[keys])
-        self._importer.seen = {name for parcel in parcels for name in parcel.seen}
+        self._importer.seen = {name for code_blob in code_blobs for name in code_blob.seen}
 
     def _serve(self, key: object, snapshot: Snapshot) -> None:
         self._importer.switch(key, snapshot)

@@ -132,13 +132,13 @@ class Importer:
         if len(self._parked) > _SNAPSHOTS_KEPT:
             del self._parked[next(iter(self._parked))]
 
-    def take_strays(self) -> dict[str, str]:
+    def take_untracked(self) -> dict[str, str]:
         """The user's untracked files since the last call, with their SHA-256."""
-        strays, are_loaded = self.untracked.take()
+        untracked_files, are_loaded = self.untracked.take()
         if are_loaded:
-            # Any user module may hold on to a stray, and would hide it from the next call.
+            # Any user module may hold on to one, and would hide it from the next call.
             self._unload()
-        return strays
+        return untracked_files
 
     def _unload(self) -> dict[str, ModuleType]:
         served, self._served = self._served, set()

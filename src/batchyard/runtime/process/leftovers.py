@@ -33,7 +33,7 @@ class Leftovers:
         except OSError:
             return f"changing at {time.monotonic()}"
 
-    def verdict(self, names: Iterable[str], has_output_open: bool) -> str | None:
+    def decide(self, names: Iterable[str], has_output_open: bool) -> str | None:
         """Call it while there are any. None: go on waiting. Otherwise end them, with this warning.
 
         Raises `FailAttempt` if they are to be ended and an output may be unfinished.

@@ -59,7 +59,7 @@ class Caller:
         from ..pickles import loading
         from . import process_pools
 
-        self._thaw, self._share = loading, process_pools.share
+        self._loading, self._share = loading, process_pools.share
         self._first = first
         self._module_count = 0
         self._packages: dict[str, str] = {}
@@ -67,13 +67,13 @@ class Caller:
         self._new_blobs = new_blobs or self._blobs
         self._initializer = call.get("initializer")
         """None once it has returned."""
-        kind: type[loading.Thawer] = loading.Thawer
+        kind: type[loading.CallLoader] = loading.CallLoader
         if self._initializer:
-            from ..pickles.initialized import InitializedThawer
+            from ..pickles.initialized import InitializedLoader
 
-            kind = InitializedThawer
-        self._thawer: Any = kind(self._read_blob, call["root"], first)
-        self._thawer.watch()
+            kind = InitializedLoader
+        self._loader: Any = kind(self._read_blob, call["root"], first)
+        self._loader.watch()
         self._flush_c = _c_flusher()
         self._pid = os.getpid()
         self._streams = sys.stdin, sys.stdout, sys.stderr
@@ -90,7 +90,7 @@ class Caller:
         return a2b_base64(result["data"]) if "data" in result else self._read_blob(result["digest"])
 
     def _store_result(self, value: object) -> Result:
-        data = self._thaw.dump_result(value)
+        data = self._loading.dump_result(value)
         digest = sha256(data).hexdigest()
         if len(data) <= _MOST_INLINE:
             return {"digest": digest[:32], "data": b2a_base64(data, newline=False).decode()}
@@ -101,8 +101,8 @@ class Caller:
         """The function and its arguments."""
         results = [self._read_result(result) for result in call.get("results", ())]
         named: dict[str, Any] = {name: _paths(value) for name, value in paths.items()}
-        nested = named.pop(self._thaw.NESTED_FILES, None)
-        function, args, keywords = self._thawer.open(
+        nested = named.pop(self._loading.NESTED_FILES, None)
+        function, args, keywords = self._loader.open(
             call["function"], a2b_base64(call["arguments"]), results, nested
         )
         keywords |= named
@@ -110,7 +110,7 @@ class Caller:
         return function, args, keywords
 
     def _initialize(self, function: str, arguments: str) -> None:
-        self._thawer.initialize(function, a2b_base64(arguments))
+        self._loader.initialize(function, a2b_base64(arguments))
         self._initializer = None
         # What it has loaded is meant to stay.
         self._first_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -120,7 +120,7 @@ class Caller:
         for index, result in enumerate(call.get("results", ())):
             try:
                 if data := self._read_result(result):
-                    self._thaw.load_value(data)
+                    self._loading.load_value(data)
             except Exception as again:  # noqa: BLE001 (the user's own classes are at work)
                 if repr(again) == repr(error):
                     return {"unloadable": index}
@@ -158,7 +158,7 @@ class Caller:
         if isinstance(error, SystemExit):
             reply["message"] = f"called sys.exit({error.code!r}) instead of returning"
             reply["exit_code"] = error.code if isinstance(error.code, int) and error.code else 1
-        elif isinstance(error, Exception) and (data := self._thaw.dump_exception(error)):
+        elif isinstance(error, Exception) and (data := self._loading.dump_exception(error)):
             reply["exception"] = b2a_base64(data, newline=False).decode()
         return reply
 
@@ -228,8 +228,8 @@ class Caller:
         self._flush()
         if os.getpid() != self._pid:
             os._exit(reply.get("exit_code", 0))
-        if strays := self._thawer.strays():
-            reply["strays"] = strays
+        if untracked_files := self._loader.untracked_files():
+            reply["strays"] = untracked_files
         if left := _names_in(scratch) - given:
             reply["left"] = min(left).decode(errors="replace")
         if len(sys.modules) != self._module_count:

@@ -1,4 +1,4 @@
-"""Tells quickly whether all that a frozen function reached is still as it was."""
+"""Tells quickly whether all that a serialized function reached is still as it was."""
 
 import enum
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 
 from batchyard.runtime.pickles.pickling import Pickler
 from batchyard.runtime.pickles.references import singleton_name
-from batchyard.snapshot.sizes import CODE, is_immutable, is_plain
+from batchyard.snapshot.objects.sizes import CODE, is_immutable, is_plain
 
 MISSING = object()
 _FIXED = (*CODE, property, classmethod, staticmethod, functools.cached_property)
@@ -124,7 +124,7 @@ class Guards:
             for probe, value, state in self._probes:
                 if probe(value) != state:
                     return False
-        except Exception:  # noqa: BLE001 - it has changed, and freezing it anew says how
+        except Exception:  # noqa: BLE001 - it has changed, and serializing it anew says how
             return False
         return True
 

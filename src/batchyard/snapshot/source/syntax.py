@@ -13,7 +13,7 @@ from functools import lru_cache
 from hashlib import sha256
 from types import CodeType
 
-from batchyard.snapshot.bytecode import bytecode_digest, digest_of
+from batchyard.snapshot.source.bytecode import bytecode_digest, digest_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Described = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Module

@@ -13,9 +13,9 @@ from functools import cached_property, lru_cache
 from types import FrameType, ModuleType
 
 from batchyard.runtime.pickles.untracked import is_user_file
-from batchyard.snapshot.bytecode import MUTATOR, Chain
-from batchyard.snapshot.modules import Module
-from batchyard.snapshot.syntax import parse
+from batchyard.snapshot.source.bytecode import MUTATOR, Chain
+from batchyard.snapshot.source.modules import Module
+from batchyard.snapshot.source.syntax import parse
 
 _Named = type | ModuleType
 _UNKNOWN = object()

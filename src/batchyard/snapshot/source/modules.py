@@ -17,8 +17,8 @@ from batchyard.runtime.pickles.pickling import is_loading
 from batchyard.runtime.pickles.sources import stamp_of
 from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.runtime.process.trees import own_start
-from batchyard.snapshot.bytecode import Chain, Import, bytecode_digest, uses_of
-from batchyard.snapshot.syntax import (
+from batchyard.snapshot.source.bytecode import Chain, Import, bytecode_digest, uses_of
+from batchyard.snapshot.source.syntax import (
     compiled,
     docstrings,
     is_inert,

@@ -13,8 +13,8 @@ from typing import Any, ForwardRef, TypeVar
 from batchyard.runtime.pickles.pickling import Pickler
 from batchyard.runtime.pickles.references import module_label, singleton_name
 from batchyard.runtime.pickles.results import SCALARS
-from batchyard.snapshot.libraries import reduce_value, without_noise
-from batchyard.snapshot.sizes import CODE, LARGE
+from batchyard.snapshot.objects.libraries import reduce_value, without_noise
+from batchyard.snapshot.objects.sizes import CODE, LARGE
 
 _LONGEST_TOKEN = 64
 _FEW = 64

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchyard.runtime.pickles.pickling import CachedFunction
 from batchyard.runtime.pickles.results import SCALARS
-from batchyard.snapshot.libraries import size_of
+from batchyard.snapshot.objects.libraries import size_of
 
 LARGE = 64 * 1024
 CODE = (type, FunctionType, CachedFunction, ModuleType)

@@ -16,15 +16,15 @@ from batchyard.runtime.pickles.loading import FORMAT, SETTING
 from batchyard.runtime.pickles.pickling import home_of
 from batchyard.runtime.pickles.settings import place_name
 from batchyard.runtime.pickles.untracked import is_user_file
-from batchyard.snapshot.bytecode import Uses, digest_of
-from batchyard.snapshot.data_files import DataFile
-from batchyard.snapshot.guards import Guards
-from batchyard.snapshot.libraries import library_settings, settings_that_count
-from batchyard.snapshot.modules import Module
+from batchyard.snapshot.objects.guards import Guards
+from batchyard.snapshot.objects.libraries import library_settings, settings_that_count
+from batchyard.snapshot.objects.sizes import Scale, is_immutable
+from batchyard.snapshot.objects.survey import Survey
+from batchyard.snapshot.objects.values import token
 from batchyard.snapshot.reach import Library, Reach
-from batchyard.snapshot.sizes import Scale, is_immutable
-from batchyard.snapshot.survey import Survey
-from batchyard.snapshot.values import token
+from batchyard.snapshot.source.bytecode import Uses, digest_of
+from batchyard.snapshot.source.data_files import DataFile
+from batchyard.snapshot.source.modules import Module
 from batchyard.snapshot.writers import HandleMet, LinkingWriter, Writer
 
 _NOTEBOOK_NAME = re.compile(r"__.*__|_+|_i+|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
@@ -33,7 +33,7 @@ _BYTES_RECHECKED = 64 << 20
 
 
 @dataclass
-class Parcel:
+class CodeBlob:
     """A value as it was at one moment."""
 
     blob: Blob
@@ -72,7 +72,7 @@ class Shared:
 
     value: object
     place: str
-    parcel: Parcel
+    code_blob: CodeBlob
     link: tuple[str, int]
     """Its key, and a number that keeps two equal values from becoming one object in the job."""
     immutable: bool
@@ -85,7 +85,7 @@ def _blob(data: bytes) -> Blob:
 
 
 class Packer:
-    """Makes parcels, and keeps those of large values by identity."""
+    """Makes code blobs, and keeps those of large values by identity."""
 
     def __init__(self, root: str, handles: tuple[type, ...], hashing: bool) -> None:
         self.handles = handles
@@ -95,7 +95,7 @@ class Packer:
         self._blobs: dict[str, Blob] = {}
         self._snapshots: dict[tuple[Module, ...], Blob] = {}
         self._data: dict[tuple[DataFile, ...], Blob] = {}
-        self._by_roots: dict[Roots, Parcel] = {}
+        self._by_roots: dict[Roots, CodeBlob] = {}
         self._listings: dict[frozenset[str], Blob | None] = {}
         self._portable: dict[int, list[str]] = {}
         self._count = 0
@@ -109,8 +109,8 @@ class Packer:
         """A scale that knows the values shared so far without weighing them again."""
         return Scale(self._shared, self.handles)
 
-    def pack(self, value: object, roots: Iterable[tuple[str, tuple[str, ...]]] = ()) -> Parcel:
-        """The parcel of a function or a class. Its large parts get parcels of their own."""
+    def pack(self, value: object, roots: Iterable[tuple[str, tuple[str, ...]]] = ()) -> CodeBlob:
+        """The code blob of a function or a class. Its large parts get code blobs of their own."""
         large: dict[int, Shared] = {}
 
         def share(part: object, place: str) -> bytes | None:
@@ -118,7 +118,7 @@ class Packer:
             if shared is None:
                 return None
             large[id(part)] = shared
-            return token("large", shared.parcel.digest)
+            return token("large", shared.code_blob.digest)
 
         self._portable.clear()
         self.library.modules.drop_changed()
@@ -137,18 +137,18 @@ class Packer:
         more, kept, repeats = self._write(writer, value, reach)
         libraries = library_settings()
         reach.guards.answer(library_settings, libraries)
-        parcel = self._wrap(
+        code_blob = self._wrap(
             writer, reach, digest, list(large.values()), more | {"libraries": libraries}
         )
         reach.guards.seal(scale.large)
-        parcel.libraries = {
+        code_blob.libraries = {
             f"a setting of {name}": digest_of(ascii(settings).encode())
             for name, settings in settings_that_count(libraries).items()
         }
-        parcel.objects = {id(each): number for number, each in enumerate(kept)}
-        parcel.kept, parcel.repeats = kept, repeats
-        parcel.reusable = self._hashing or all(each.immutable for each in large.values())
-        return parcel
+        code_blob.objects = {id(each): number for number, each in enumerate(kept)}
+        code_blob.kept, code_blob.repeats = kept, repeats
+        code_blob.reusable = self._hashing or all(each.immutable for each in large.values())
+        return code_blob
 
     def _write(
         self, writer: LinkingWriter, value: object, reach: Reach
@@ -156,7 +156,7 @@ class Packer:
         """Pickle the settings, their objects, `value`, and then all mutable objects.
 
         Each refers to those before it, so an object that the script has once is one in the job.
-        Returns the parcel's fields for this, the objects, and which of them were met twice.
+        Returns the code blob's fields for this, the objects, and which of them were met twice.
         """
         order = {name: number for number, name in enumerate(list(sys.modules))}
         settings = sorted(
@@ -182,15 +182,15 @@ class Packer:
         writer.dump(kept := writer.written(each for _, each in survey.objects.values()))
         return {"linked": True, "imports": list(dict.fromkeys(imports))}, kept, survey.repeats
 
-    def pack_roots(self, roots: Roots) -> Parcel:
-        """A parcel with no value, but with the modules and settings that these names reach."""
-        parcel = self._by_roots.get(roots)
-        if parcel is None or not (parcel.reusable and parcel.guards.hold()):
-            parcel = self._by_roots[roots] = self.pack(None, roots)
-        return parcel
+    def pack_roots(self, roots: Roots) -> CodeBlob:
+        """A code blob with no value, but with the modules and settings that these names reach."""
+        code_blob = self._by_roots.get(roots)
+        if code_blob is None or not (code_blob.reusable and code_blob.guards.hold()):
+            code_blob = self._by_roots[roots] = self.pack(None, roots)
+        return code_blob
 
     def share(self, value: object, place: str) -> Shared | None:
-        """A large value's parcel; or None if it holds a handle, and so belongs to one call."""
+        """A large value's code blob; or None if it holds a handle, and so belongs to one call."""
         if id(value) not in self._shared:
             writer = self._writer()
             try:
@@ -199,12 +199,12 @@ class Packer:
                 return None
             reach = self._reach()
             digest = reach.walk([value] if self._hashing else writer.code)
-            parcel = self._wrap(writer, reach, digest, [], {})
-            parcel.blob = self._blobs.setdefault(parcel.blob.key, parcel.blob)
+            code_blob = self._wrap(writer, reach, digest, [], {})
+            code_blob.blob = self._blobs.setdefault(code_blob.blob.key, code_blob.blob)
             self._count += 1
-            link = parcel.blob.key, self._count
-            self._shared[id(value)] = Shared(value, place, parcel, link, is_immutable(value))
-            parcel.large = [self._shared[id(value)]]
+            link = code_blob.blob.key, self._count
+            self._shared[id(value)] = Shared(value, place, code_blob, link, is_immutable(value))
+            code_blob.large = [self._shared[id(value)]]
         return self._shared[id(value)]
 
     def recheck(self, large: Iterable[Shared]) -> None:
@@ -214,7 +214,7 @@ class Packer:
         """
         for each in {id(each): each for each in large}.values():
             each.uses += 1
-            is_due = each.uses * len(each.parcel.blob.data) < _BYTES_RECHECKED
+            is_due = each.uses * len(each.code_blob.blob.data) < _BYTES_RECHECKED
             if self._hashing and each.uses > 1 and (is_due or each.uses.bit_count() == 1):
                 each.has_changed = self._has_changed(each)
 
@@ -225,7 +225,7 @@ class Packer:
     def digest_if_shared(self, value: object) -> str | None:
         """The digest of a large value that has been packed already."""
         shared = self._shared.get(id(value))
-        return shared.parcel.digest if shared else None
+        return shared.code_blob.digest if shared else None
 
     def release(self) -> None:
         """With no run to check them at, keep only a few large values, and only immutable ones."""
@@ -248,10 +248,10 @@ class Packer:
             payload = self._writer().dumps(shared.value)
         except Exception:  # noqa: BLE001 - it could be pickled before
             return True
-        if payload == pickle.loads(shared.parcel.blob.data)[-1]:
+        if payload == pickle.loads(shared.code_blob.blob.data)[-1]:
             return False
         # Equal values may pickle differently.
-        return self.digest_of(shared.value) != shared.parcel.digest
+        return self.digest_of(shared.value) != shared.code_blob.digest
 
     def _writer(self) -> Writer:
         return Writer(self.library, self.class_name, self.portable)
@@ -265,8 +265,8 @@ class Packer:
 
     def _wrap(
         self, writer: Writer, reach: Reach, digest: str, large: list[Shared], more: dict[str, Any]
-    ) -> Parcel:
-        shared = {b.key: b for each in large for b in (each.parcel.blob, *each.parcel.shared)}
+    ) -> CodeBlob:
+        shared = {b.key: b for each in large for b in (each.code_blob.blob, *each.code_blob.shared)}
         sources = None
         if modules := tuple(module for _, module in sorted(reach.imported.run.items())):
             if modules not in self._snapshots:
@@ -291,12 +291,12 @@ class Packer:
             sources,
             listing and listing.key,
             None,
-            tuple(each.parcel.blob.key for each in large),
+            tuple(each.code_blob.blob.key for each in large),
             more,
             writer.file.getvalue(),
         )
-        causes = (reach.unstable, *(each.parcel.unstable for each in large))
-        return Parcel(
+        causes = (reach.unstable, *(each.code_blob.unstable for each in large))
+        return CodeBlob(
             _blob(pickle.dumps(fields, 5)),
             tuple(shared.values()),
             digest,

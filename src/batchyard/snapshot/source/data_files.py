@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from batchyard.snapshot.bytecode import FINDS_FILES, Uses
-from batchyard.snapshot.modules import Module
+from batchyard.snapshot.source.bytecode import FINDS_FILES, Uses
+from batchyard.snapshot.source.modules import Module
 
 _MOST_BYTES = 64 << 20
 _MOST_FILES = 2000

@@ -9,8 +9,8 @@ from typing import Any
 from batchyard.core.fingerprint import FIELD
 from batchyard.runtime.pickles.references import singleton_name
 from batchyard.runtime.pickles.settings import fields_of
-from batchyard.snapshot.sizes import CODE, NUMBERS
-from batchyard.snapshot.values import Hasher
+from batchyard.snapshot.objects.sizes import CODE, NUMBERS
+from batchyard.snapshot.objects.values import Hasher
 
 _MOST_FIELDS = 100
 _LONGEST_LIST = 20

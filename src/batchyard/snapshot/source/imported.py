@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from batchyard.core.call import Roots
-from batchyard.snapshot.bytecode import Chain, Import, Uses, digest_of
-from batchyard.snapshot.modules import NOT_LITERAL, Module, Modules, Statement
-from batchyard.snapshot.sizes import is_immutable
+from batchyard.snapshot.objects.sizes import is_immutable
+from batchyard.snapshot.source.bytecode import Chain, Import, Uses, digest_of
+from batchyard.snapshot.source.modules import NOT_LITERAL, Module, Modules, Statement
 
 
 def _absolute(name: str, level: int, package: str) -> str:

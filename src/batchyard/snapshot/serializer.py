@@ -1,4 +1,4 @@
-"""Freezes Python calls as they are added, and is quick about a function that it has seen."""
+"""Serializes Python calls as they are added, and is quick about a function that it has seen."""
 
 import marshal
 import os
@@ -25,13 +25,13 @@ from batchyard.snapshot.arguments import (
     needs_parts,
     parts_of,
 )
-from batchyard.snapshot.bytecode import digest_of
-from batchyard.snapshot.guards import MISSING, contents
+from batchyard.snapshot.code_blobs import CodeBlob, Packer
 from batchyard.snapshot.identity import identity_of, label_of
 from batchyard.snapshot.linking import Linker
-from batchyard.snapshot.parcels import Packer, Parcel
-from batchyard.snapshot.sizes import LARGE, NUMBERS, is_immutable, plain_weight
-from batchyard.snapshot.values import MARSHAL_VERSION, Hasher, root_mark
+from batchyard.snapshot.objects.guards import MISSING, contents
+from batchyard.snapshot.objects.sizes import LARGE, NUMBERS, is_immutable, plain_weight
+from batchyard.snapshot.objects.values import MARSHAL_VERSION, Hasher, root_mark
+from batchyard.snapshot.source.bytecode import digest_of
 from batchyard.snapshot.writers import HandleMet
 
 _FUNCTIONS_KEPT = 1024
@@ -42,7 +42,7 @@ _NOTHING: Bound = {}
 class _Known:
     value: object
     """Kept so that the ids in its key are not used again."""
-    parcel: Parcel
+    code_blob: CodeBlob
     function: Function | None = None
 
 
@@ -64,14 +64,14 @@ def _name_nothing(values: tuple[object, ...]) -> bool:
     return True
 
 
-class Freezer:
+class Serializer:
     """Turns functions and their arguments into `Call`s, with the values they have at that moment.
 
     `job_of` gives the id of the job for whose return value an instance of `handles` stands, unless
     it is one of the `files`. `roots_of` gives the `roots` of that job's call.
 
-    >>> freezer = Freezer(".", lambda handle: None, ())
-    >>> freezer.freeze(max, (1, 2), {}).digest == freezer.freeze(max, (1, 2.0), {}).digest
+    >>> serializer = Serializer(".", lambda handle: None, ())
+    >>> serializer.serialize(max, (1, 2), {}).digest == serializer.serialize(max, (1, 2.0), {}).digest
     False
     """
 
@@ -97,12 +97,12 @@ class Freezer:
         self._linker = Linker(self._packer, self._roots_of)
         self._known: dict[object, _Known] = {}
 
-    def freeze(
+    def serialize(
         self, fn: Callable[..., object], args: tuple[object, ...], params: dict[str, object]
     ) -> Call:
         """The call `fn(*args, **params)`. A ValueError names a value that cannot be sent."""
         try:
-            return self._freeze(fn, args, params)
+            return self._serialize(fn, args, params)
         except Refused as refusal:
             raise refusal.__cause__ or refusal from None
         except Exception as error:
@@ -114,7 +114,7 @@ class Freezer:
     def forget(self, blobs: Container[str]) -> None:
         """Let go of the callables stored under these keys, but for a module's own functions."""
         for key, known in list(self._known.items()):
-            if known.parcel.blob.key in blobs:
+            if known.code_blob.blob.key in blobs:
                 if type(known.value) is not FunctionType or "<" in known.value.__qualname__:
                     del self._known[key]
 
@@ -134,7 +134,7 @@ class Freezer:
         self._start()
         return faults
 
-    def _freeze(self, fn: Any, args: tuple[object, ...], params: dict[str, object]) -> Call:
+    def _serialize(self, fn: Any, args: tuple[object, ...], params: dict[str, object]) -> Call:
         bound = _NOTHING
         kind = type(fn)
         if kind is FunctionType and "<" in fn.__qualname__ and not fn.__dict__:
@@ -145,12 +145,12 @@ class Freezer:
             and all(map(_is_small, (*fn.args, *fn.keywords.values())))
         ):
             # Partials of one function share its blob.
-            call = self._freeze(fn.func, fn.args + args, fn.keywords | params)
+            call = self._serialize(fn.func, fn.args + args, fn.keywords | params)
             function = self._vary(call.function, (fn.args, fn.keywords))
             return structs.replace(call, function=function)
         else:
             known = self._lookup(fn)
-        function, code = self._function(known), known.parcel
+        function, code = self._function(known), known.code_blob
         function = self._vary(function, bound) if bound else function
         is_plain = plain_weight(args) + (plain_weight(params) if params else 0) <= LARGE
         if is_plain:
@@ -175,10 +175,10 @@ class Freezer:
         return self._linker.call(function, code, arguments, survey.repeats)
 
     def _writer(self, objects: dict[int, int] | None = None) -> ArgumentWriter:
-        def parcel_of(code: object) -> Parcel:
-            return self._lookup(code).parcel
+        def code_blob_of(code: object) -> CodeBlob:
+            return self._lookup(code).code_blob
 
-        return ArgumentWriter(self._packer, parcel_of, self._handles, objects)
+        return ArgumentWriter(self._packer, code_blob_of, self._handles, objects)
 
     def _digest(self, plain: Any) -> str:
         try:
@@ -193,7 +193,7 @@ class Freezer:
         # Each mention of a method makes a new object.
         key = (id(value.__self__), id(value.__func__)) if type(value) is MethodType else id(value)
         known = self._known.get(key)
-        if known is not None and known.parcel.guards.hold():
+        if known is not None and known.code_blob.guards.hold():
             return known
         return self._learn(key, value)
 
@@ -201,21 +201,21 @@ class Freezer:
         known = _Known(value, self._packer.pack(value))
         if len(self._known) >= _FUNCTIONS_KEPT:
             self._known.clear()
-        if known.parcel.reusable:
+        if known.code_blob.reusable:
             self._known[key] = known
         return known
 
     def _function(self, known: _Known) -> Function:
         if known.function is None:
-            label, parcel = label_of(known.value), known.parcel
+            label, code_blob = label_of(known.value), known.code_blob
             known.function = Function(
                 label,
                 identity_of(known.value, self._packer) if self._hashing else label,
-                parcel.digest if self._hashing else "",
-                parcel.parts if self._hashing else {},
-                parcel.blob,
-                parcel.shared,
-                parcel.unstable,
+                code_blob.digest if self._hashing else "",
+                code_blob.parts if self._hashing else {},
+                code_blob.blob,
+                code_blob.shared,
+                code_blob.unstable,
             )
         return known.function
 
@@ -239,7 +239,7 @@ class Freezer:
         )
         key = id(fn.__code__), id(fn.__globals__), fn.__qualname__, fn.__name__, *map(id, rest)
         known = self._known.get(key)
-        if known is None or not known.parcel.guards.hold():
+        if known is None or not known.code_blob.guards.hold():
             known = self._learn(key, _template(fn, cells, defaults))
         return known, bound
 

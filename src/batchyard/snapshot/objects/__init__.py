@@ -1,0 +1,1 @@
+"""Looks into live values: their sizes, their digests, and whether they have changed."""
