@@ -15,12 +15,12 @@ from batchyard.core.spec import COPY, FileSpec
 from batchyard.journal.layout import Layout, folder_name
 
 from . import session
-from .drafts import Drafter
+from .drafting.drafts import Drafter
+from .drafting.hints import warn_of_shadowing
+from .drafting.revisions import cell_of
 from .exits import no_tracebacks, without_traceback
 from .files import File, PathLike, base_name
-from .hints import warn_of_shadowing
 from .job import Job, Output
-from .revisions import cell_of
 
 if TYPE_CHECKING:
     from .run import Run, TargetInfo

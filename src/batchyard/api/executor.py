@@ -23,10 +23,10 @@ from batchyard.snapshot.serializer import Serializer
 
 from . import session
 from .batch import Batch
+from .drafting.variables import function_faults
 from .exits import no_tracebacks, without_traceback
 from .futures import CallFuture, Calls
 from .targets import target_finder
-from .variables import function_faults
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

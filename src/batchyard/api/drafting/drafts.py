@@ -25,9 +25,9 @@ from batchyard.core.text import checked
 from batchyard.journal.layout import Layout
 from batchyard.runtime.protocol import is_url, is_web
 
-from .files import File, Temp, Url, file_spec, normal_path
+from ..files import File, Temp, Url, file_spec, normal_path
+from ..job import Job, Output
 from .hints import with_hints
-from .job import Job, Output
 from .naming import TEMP, Namer
 from .revisions import Revisions
 from .variables import function_faults, line_break_faults, script_faults
@@ -35,7 +35,7 @@ from .variables import function_faults, line_break_faults, script_faults
 if TYPE_CHECKING:
     from batchyard.snapshot.serializer import Serializer
 
-    from .batch import Batch
+    from ..batch import Batch
 
 _LONGEST_NAME = 1000
 _NAME_AND_SHAPE = attrgetter("name", "shape")

@@ -1,0 +1,1 @@
+"""Turns the calls that add jobs into job specs."""
