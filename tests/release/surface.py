@@ -20,7 +20,8 @@ from batchyard.core.states import State
 from batchyard.readers import batch_file, buckets
 
 MADE_BY_US = ("Job", "JobFailed", "Output", "Run", "BashJob", "PythonJob", "BatchPoolFuture")
-MADE_BY_US += ("InputResourceFile", "JobResourceFile")
+MADE_BY_US += ("PastBatch", "PastJob", "StartedRun", "Task", "InputResourceFile", "JobResourceFile")
+NOT_PROMISED = ("Struct", "Generic")
 HAIL_SUBMODULES = {
     "backend": "Backend LocalBackend ServiceBackend",
     "batch": "Batch",
@@ -46,7 +47,7 @@ def _parameters(place, function):
 def _members(place, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("batchyard")]
     bases = [base.__name__ for base in kind.__mro__[1:-1] if base.__name__[0] != "_"]
-    yield f"{place}: class({', '.join(name for name in bases if name != 'Struct')})"
+    yield f"{place}: class({', '.join(name for name in bases if name not in NOT_PROMISED)})"
     for base in ours:
         for name in [*vars(base), *inspect.get_annotations(base)]:
             member = inspect.getattr_static(kind, name, None)

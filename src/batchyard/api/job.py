@@ -119,6 +119,11 @@ class Job:
         return self._spec.name
 
     @property
+    def arguments(self) -> str:
+        """A Python job's call, shortened, as in `train(lr=0.9, depth=3)`. A script has none."""
+        return str(self._spec.shown or "")
+
+    @property
     def state(self) -> str:
         """`waiting`, `succeeded`, `reused`, `failed`, `skipped` or `cancelled`."""
         return self._report.state.value

@@ -79,8 +79,11 @@ class _Look:
 
     def _add_json(self, present: Present, jobs: _Jobs) -> None:
         run = present.run
+        calls = present.arguments(dict(jobs))
         for job, report in jobs:
             entry = {"batch": run.batch, **report.as_json()}
+            if job in calls:
+                entry["arguments"] = calls[job]
             if report.state is State.WAITING:
                 entry["message"], entry["waits_for"] = present.awaited(job)
             self.document["jobs"].append(entry)
@@ -100,8 +103,9 @@ class _Look:
                     yield f"  {name:{width}}  {summaries.of_counts(group)}"
             jobs = _notable(present, jobs)
         width = min(max((len(report.name) for _, report in jobs), default=0), 50)
+        calls = present.arguments(dict(jobs))
         for job, report in jobs:
-            detail = _detail(present, job, report)
+            detail = "  ".join(filter(None, [calls.get(job), _detail(present, job, report)]))
             yield f"  {report.state._value_:9}  {report.name:{width}}  {detail}".rstrip()
         if is_summary:
             yield f"  --all lists all {counted(total, 'job')}; a pattern or --state lists some"

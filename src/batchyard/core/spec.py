@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from .arguments import ShownCall
 from .call import Call
 from .options import Options
 
@@ -62,6 +63,13 @@ class Variable(Struct, frozen=True, gc=False):
     shape: Shape = "one"
     keys: tuple[str | int, ...] = ()
 
+    def paths(self) -> object:
+        """Of an input or output, for JSON: a path, a list, or a dict's `keys` and `items`."""
+        if self.shape == "one":
+            return self.items[0].path
+        paths = [file.path for file in self.items]
+        return paths if self.shape == "list" else {"keys": self.keys, "items": paths}
+
 
 class JobSpec(Struct, frozen=True, gc=False):
     """One job. Other jobs are named by their index in the batch."""
@@ -85,6 +93,8 @@ class JobSpec(Struct, frozen=True, gc=False):
     """Set on a job that came up during the run and cannot be run. It fails with this message."""
     log: str = ""
     """Where to publish what it prints."""
+    shown: ShownCall | None = None
+    """A Python job's arguments, for people."""
 
     def fault(self, cause: str) -> str:
         return fault_at(self.place, self.name, cause)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, json
 
 from batchyard.core.call import DOCSTRINGS, NO_PARTS
 from batchyard.core.machine import Decision, JobNode, Machine
@@ -125,12 +125,14 @@ class RunState:
         if len(placements) > 1:
             numbers = {options: number for number, options in enumerate(placements)}
             placed = [numbers[specs[job].options] for job in jobs]
+        shown = [specs[job].shown for job in jobs]
         return GraphPart(
             jobs,
             list(map(self.ids.__getitem__, jobs)),
             list(map(self._plan.graph.parents.__getitem__, jobs)),
             [(destination.name, demand) for destination, demand in placements.values()],
             placed,
+            list(map(Raw, map(json.encode, shown))) if any(shown) else [],
         )
 
     def move(self, job: int, state: State, write: bool = True) -> None:
@@ -151,7 +153,9 @@ class RunState:
         report.result, report.exit_code, report.failure = outcome.get("result"), 0, None
         seconds = outcome.get("seconds", 0.0)
         record = Record(Raw(check.fingerprint), outcome["key"], seconds, result=report.result)
+        record.shown = spec.shown
         if "outputs" in outcome:
+            record.declared = {variable.name: variable.paths() for variable in spec.outputs}
             record.outputs = [made[1] if made else None for made in outcome["outputs"]]
             if (layout := self.layout).elsewhere:
                 record.temps = layout.elsewhere.get(layout.temp(spec.name), "")

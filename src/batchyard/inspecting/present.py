@@ -1,7 +1,7 @@
 """How a run and its jobs stand now. With no driver to keep the journal, the targets are asked."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 
 from batchyard.core.pool import Demand
@@ -68,6 +68,11 @@ class Present:
     @cached_property
     def parents(self) -> dict[int, list[int]]:
         return self._journal.parents(self.run.id)
+
+    def arguments(self, jobs: Container[int]) -> dict[int, str]:
+        """The calls of the Python jobs among `jobs`, as text."""
+        calls = self._journal.shown_calls(self.run.id, jobs) if jobs else {}
+        return {job: str(call) for job, call in calls.items()}
 
     @cached_property
     def _places(self) -> dict[int, tuple[str, Demand]]:

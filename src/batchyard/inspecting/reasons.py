@@ -8,7 +8,7 @@ from msgspec import json
 
 from batchyard.core.fingerprint import FIELD
 from batchyard.core.report import Report
-from batchyard.core.states import State
+from batchyard.core.states import DONE, State
 from batchyard.core.units import counted, format_duration
 from batchyard.driver.state import failure_of
 from batchyard.journal.reader import JournalReader
@@ -34,6 +34,10 @@ class Reasons:
         self._compared: list[str] = []
         state = self._report.state
         with JournalReader(story.layout) as journal:
+            shown = journal.shown_calls(story.run.id, {story.job}).get(story.job)
+            if story.record and state in DONE:
+                shown = shown or story.record.shown
+            self._arguments = str(shown or "")
             if state in (State.SKIPPED, State.WAITING):
                 present = Present(journal, story.run, story.run.token * story.has_driver)
                 present.load()
@@ -65,6 +69,7 @@ class Reasons:
         return {
             "batch": story.run.batch,
             **self._report.as_json(),
+            "arguments": self._arguments or None,
             "run": story.run.id,
             "ran_in": self._behind and self._behind.run,
             "causes": [{"cause": each.text, "made_by": each.makers} for each in self._causes()],
@@ -92,6 +97,8 @@ class Reasons:
     def lines(self) -> Iterator[str]:
         report, run = self._report, self._story.run
         yield f"{report.name}: {report.state} in run {run.id} of {run.batch}, {moment(run.started)}"
+        if self._arguments:
+            yield f"  it is {self._arguments}"
         yield from (f"  {line}" for line in (*self._verdict(), *self._origin(), *self._history()))
 
     def _verdict(self) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """Questions to a journal, with or without a live driver."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 from msgspec import json
 
+from batchyard.core.arguments import ShownCall
 from batchyard.core.pool import Demand
 from batchyard.core.report import Failure, Report, Tally
 from batchyard.core.states import State
@@ -20,6 +21,7 @@ _AT_RISK = 600.0
 """Seconds for which a file may be in memory only, after it was written."""
 _decode_record = json.Decoder(Record).decode
 _decode_targets = json.Decoder(dict[str, Target]).decode
+_decode_shown = json.Decoder(ShownCall | None).decode
 _REPORT = "name, state, attempts, why, exit_code, key, reason, message"
 _STATES = {state.value: state for state in State}
 
@@ -186,6 +188,16 @@ class JournalReader:
             placed = part.placed or [0] * len(part.ids)
             places.update(zip(part.ids, map(part.places.__getitem__, placed), strict=True))
         return places
+
+    def shown_calls(self, run: int, jobs: Container[int]) -> dict[int, ShownCall]:
+        """By id, the arguments of the Python jobs among `jobs`, if the run's graph is kept."""
+        with explaining(self.layout.journal):
+            return {
+                id: call
+                for part in self._graph(run)
+                for id, shown in zip(part.ids, part.shown, strict=False)
+                if id in jobs and (call := _decode_shown(shown))
+            }
 
     def attempts_of(self, job: int) -> list[AttemptRow]:
         """Oldest first, without those that were given back before they could start."""

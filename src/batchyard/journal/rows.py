@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from batchyard.core.arguments import ShownCall
 from batchyard.core.pool import Demand
 from batchyard.core.report import Tally
 
@@ -61,6 +62,10 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     of the members that jobs have read."""
     packages: dict[str, str] | None = None
     """The version of each installed distribution that its function imported."""
+    shown: ShownCall | None = None
+    """A Python job's arguments, for people."""
+    declared: dict[str, Any] | None = None
+    """The paths of its outputs by name, as `Variable.paths` gives them."""
 
 
 class Cause(Struct, array_like=True, gc=False):
@@ -120,6 +125,8 @@ class GraphPart(Struct, array_like=True, gc=False):
     """Each target and demand that occurs."""
     placed: Sequence[int]
     """Which of those each job has. Empty if there is only one."""
+    shown: list[Raw] = []
+    """Each job's `ShownCall` or null, to be decoded when it is needed. Empty if none has one."""
 
 
 class RunRow(Struct):

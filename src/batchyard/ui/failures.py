@@ -93,14 +93,20 @@ def _was_started(report: Report) -> bool:
     return bool(report.key) and (report.failure.reason != "setup" or report.exit_code is not None)
 
 
+def _named(spec: JobSpec) -> str:
+    return f'"{spec.name}"' + (f" as {spec.shown}" if spec.shown and spec.shown.arguments else "")
+
+
 def _entry(kind: Sequence[Failed], layout: Layout) -> list[str]:
     spec, report = kind[0]
     notes = [f"after {report.attempts} attempts"] * (report.attempts > 1)
     notes += ["which is allowed"] * report.tolerated
     heading = f'job "{report.name}" failed{"".join(", " + note for note in notes)}: '
     lines = [heading + cause_of(report)]
+    if spec.shown and spec.shown.arguments:
+        lines.append(f"  it was {spec.shown}")
     if len(kind) > 1:
-        others = ", ".join(f'"{other.name}"' for _, other in kind[1:3]) + ", ..." * (len(kind) > 3)
+        others = ", ".join(_named(other) for other, _ in kind[1:3]) + ", ..." * (len(kind) > 3)
         lines.append(f"  {len(kind):,} jobs failed like this; the others: {others}")
     assert report.failure
     text = report.failure.stderr

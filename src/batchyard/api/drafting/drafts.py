@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
+from batchyard.core.arguments import ShownCall
 from batchyard.core.call import Call, Roots
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options, parse_options
@@ -27,6 +28,7 @@ from batchyard.runtime.protocol import is_url, is_web
 
 from ..files import File, Temp, Url, file_spec, normal_path
 from ..job import Job, Output
+from .arguments import shown_call
 from .hints import with_hints
 from .naming import TEMP, Namer
 from .revisions import Revisions
@@ -186,7 +188,8 @@ class Drafter:
         if call and options.cache and (cause := call.function.unstable or call.unstable):
             warnings.warn(f'"{call.function.label}" is never reused: {cause}', stacklevel=3)
         label = "" if call else str(getattr(function, "__name__", "python")).strip("<>")
-        return self._add(name, options, label, call, ins, outs, (), after, place)
+        shown = shown_call(call.function.label, function, args, keywords) if call else None
+        return self._add(name, options, label, call, ins, outs, (), after, place, shown)
 
     def _check_paths(
         self, call: Call, files: tuple[Variable, ...], options: Options, place: str
@@ -390,6 +393,7 @@ class Drafter:
         params: tuple[Variable, ...],
         after: object,
         place: str,
+        shown: ShownCall | None = None,
     ) -> int:
         if name is not None and not _is_name(name):
             self._causes.append(f"name must be one short line of text, not {name!r:.60}")
@@ -403,9 +407,8 @@ class Drafter:
             outputs = _placed(outputs, self._layout.temp(name))
         parents = self._after(after) if after else ()
         group = self._groups.setdefault(group, group)
-        job = self.revisions.add(
-            JobSpec(name, group, options, script, call, inputs, outputs, params, parents, place)
-        )
+        fields = (name, group, options, script, call, inputs, outputs, params, parents, place)
+        job = self.revisions.add(JobSpec(*fields, shown=shown))
         if self._causes:
             self.faults += [fault_at(place, name, cause) for cause in self._causes]
             self._causes.clear()

@@ -36,6 +36,7 @@ def script_data(facts: Facts) -> Markup:
             "name": [printable(job.report.name) for job in jobs],
             "group": numbered(job.group for job in jobs),
             "state": numbered(job.report.state for job in jobs),
+            "call": numbered(job.arguments for job in jobs),
             "why": numbered(job.report.why for job in jobs),
             "message": numbered(job.report.message or "" for job in jobs),
             "attempt": [job.attempt and places[job.attempt.key] for job in jobs],

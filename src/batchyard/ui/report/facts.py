@@ -27,6 +27,7 @@ class JobFacts(Struct, gc=False):
     attempt: PastAttempt | None = None
     """The one behind its state. For a reused job, that is from an earlier run."""
     depth: int = 0
+    arguments: str = ""
 
     @property
     def ending(self) -> Ending:
@@ -51,6 +52,7 @@ class Facts:
             self.has_driver = bool(owner and owner.token == run.token and not run.ended)
             reports, parents = history.reports(run.id), history.parents(run.id)
             attempts = [a for a in history.every_attempt() if a.job in reports]
+            calls = history.shown_calls(run.id, reports)
             self.starts = history.run_starts()
             left = [] if run.ended else history.open_attempts()
             news = bring_up_to_date(history, reports, left, self.has_driver) if left else {}
@@ -60,7 +62,7 @@ class Facts:
                 attempt.ending = Ending(*map(outcome.get, Ending.__struct_fields__))
         self.now = time.time()
         self.by_id = {
-            id: JobFacts(number, group, report)
+            id: JobFacts(number, group, report, arguments=str(calls.get(id, "")))
             for number, (id, (group, report)) in enumerate(sorted(reports.items()))
         }
         self.jobs = list(self.by_id.values())

@@ -29,6 +29,7 @@ function showJob(job) {
   const [why, message] = [texts[jobs.why[job]], texts[jobs.message[job]]];
   $("#job div").replaceChildren(
     element("h2", [jobs.name[job]]),
+    element("p", [texts[jobs.call[job]]]),
     element("p", [badge(texts[jobs.state[job]]), message && `: ${message}`]),
     element("p", why ? [`Why: ${why}`] : [], { className: "note" }),
     element("div", rows.length ? [table] : [], { className: "scroll" }),
@@ -67,6 +68,10 @@ function showJob(job) {
     measured("Peak memory", (attempt) => attempts.peak[attempt], memoryText),
     { title: "Why", key: remark, cell: remark },
   ];
+  const call = (job) => texts[jobs.call[job]];
+  if (jobs.call.some((text) => texts[text])) {
+    columns.splice(1, 0, { title: "Arguments", key: call, cell: call });
+  }
   const hasFailed = (job) => texts[jobs.state[job]] === "failed";
   const order = jobs.name.map((_, job) => job).sort((a, b) => hasFailed(b) - hasFailed(a));
   let found, first;
@@ -90,7 +95,8 @@ function showJob(job) {
       (job) =>
         (!group || texts[jobs.group[job]] === group) &&
         (!state || texts[jobs.state[job]] === state) &&
-        (hits[jobs.message[job]] || hits[jobs.why[job]] || has(jobs.name[job])),
+        ([jobs.message, jobs.why, jobs.call].some((column) => hits[column[job]]) ||
+          has(jobs.name[job])),
     );
     turnTo(0);
   }

@@ -90,7 +90,8 @@ def _failure(facts: Facts, job: JobFacts, is_open: bool) -> Markup:
         logs += _log(f"{facts.layout.attempt(report.key)}/{stream}", stream)
     tries = f", after {report.attempts} attempts" * (report.attempts > 1)
     cause = cause_of(report)[:2000] if report.failure else ""
-    heading = tag("summary", tag("b", report.name), ": ", cause, tries)
+    call = job.arguments and f", {job.arguments}"
+    heading = tag("summary", tag("b", report.name), call, ": ", cause, tries)
     return tag("details", heading, logs or note("It left no log."), open="" if is_open else None)
 
 
