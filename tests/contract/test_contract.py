@@ -173,6 +173,34 @@ def test_an_executor_returns_values_output_and_tracebacks(site, capsys):
     assert "at work" in capsys.readouterr().out
 
 
+def test_a_python_job_gets_settings_nested_files_and_package_data(site):
+    site.write("given.txt", "given")
+    site.write("lab/word.txt", "packaged")
+    module = """
+        import pkgutil
+        class CFG:
+            rate = 1
+        class Model:
+            def describe(self): return CFG.rate, pkgutil.get_data("lab", "word.txt").decode()
+    """
+    site.write("lab/__init__.py", module)
+    source = f"""
+        import lab
+        from batchyard import Batch, File
+
+        def use(config):
+            return *config["model"].describe(), config["file"].read_text()
+
+        lab.CFG.rate = 22
+        batch = Batch("settings", **{site.equipped!r})
+        job = batch.python(use, {{"model": batch.python(lab.Model), "file": File("given.txt")}})
+        batch.run()
+        print(*job.result())
+    """
+    site.write("x.py", source)
+    assert site.python("x.py").stdout == "22 packaged given\n"
+
+
 def test_python_jobs_are_isolated_and_can_spawn_pools(site):
     site.write("lab.py", "import random\nrandom.seed(0)\ndef draw(): return random.random()")
     source = f"""
