@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from batchyard import Batch, backends
 from support import REPOSITORY, needs
 
 pytestmark = pytest.mark.slow
@@ -90,7 +91,7 @@ def test_a_pages_examples_run(project, page):
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+    for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 
@@ -117,3 +118,17 @@ def test_installed_from_a_git_url_it_runs_the_demo_outside_the_checkout(project,
     )
     result = project.cli("run", "demo.py", command=[site / "bin/batchyard"], env=environment)
     assert "5 succeeded" in result.stderr
+
+
+def test_the_toy_back_end_of_the_contributing_page_runs_jobs(project, monkeypatch):
+    page = (REPOSITORY / "CONTRIBUTING.md").read_text()
+    project.write(
+        "toy_backend.py", re.search(r"(?s)toy_backend.py -->\n```python\n(.*?)```", page)[1]
+    )
+    monkeypatch.syspath_prepend(project.folder)
+    monkeypatch.setitem(backends._BUILT_IN, "toy", "toy_backend:ToyBackend")
+    batch = Batch("toy")
+    batch.shell('nice > "$o"', outputs={"o": "o"}, settings={"nice": 3})
+    late = batch.shell("sleep 600", time=0.2)
+    batch.run(on="toy", check=False)
+    assert (int(project.read("o")), late.reason) == (min(os.nice(0) + 3, 19), "timeout")
