@@ -47,8 +47,8 @@ def test_a_fault_in_one_resource_or_a_new_key_does_not_stop_another():
     [
         (("cpus", "small", 1), 'there is no queue "cpus"; did you mean "cpu"?'),
         (("cpu", "x", 1), 'queue "cpu" has no resource "x"; it has ["small"]'),
-        (("cpu", "small", 0), "count is 0, but must be 1 to 1,000"),
-        (("cpu", "small", 1001), "count is 1001"),
+        (("cpu", "small", 0), "count is 0, but must be 1 to 100,000"),
+        (("cpu", "small", 100_001), "count is 100001"),
         (("a b", "small", 1), 'queue "a b": a name is'),
     ],
 )
@@ -96,3 +96,15 @@ def test_an_override_that_could_lose_instances_is_refused(override):
 def test_an_override_that_nothing_uses_gets_a_warning(caplog):
     Fleet("lab", {"q": {"r": GOOD}}, run_instances_overrides={"q": {"r": {"KeyName": "k"}}})
     assert 'queue "q", resource "r": unused' in caplog.text
+
+
+def test_run_instances_needs_no_instance_types():
+    assert (
+        Fleet("lab", {"q": {"r": {"Api": "run-instances"}}}).request("q", "r", 2)["MaxCount"] == 2
+    )
+
+
+def test_an_unknown_strategy_is_passed_on_with_a_warning(caplog):
+    fleet = Fleet("lab", {"q": {"r": GOOD | {"AllocationStrategy": "greenest"}}})
+    assert fleet.request("q", "r", 1)["OnDemandOptions"]["AllocationStrategy"] == "greenest"
+    assert 'resource "r": passing on the unknown "AllocationStrategy" "greenest"' in caplog.text

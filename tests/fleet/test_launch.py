@@ -286,3 +286,25 @@ def test_the_address_is_that_of_the_first_network_card():
         InstanceStatus.of(described | {"NetworkInterfaces": cards}).instance.private_ip
         == "10.0.0.0"
     )
+
+
+@pytest.mark.parametrize(("room", "kept"), [(5, 5), (3, 0)])
+def test_a_large_launch_goes_in_parts_that_outlast_throttling(ec2, config, monkeypatch, room, kept):
+    monkeypatch.setattr("batchyard.fleet.launch.MOST_INSTANCES", 2)
+    ec2.capacity["lab-q-single"] = room
+
+    def throttle_the_second(action, _):
+        if action in LAUNCHES and ec2.count(*LAUNCHES) == 2:
+            raise Refusal("RequestLimitExceeded", 503)
+
+    ec2.before = throttle_the_second
+    fleet = Fleet("lab", config, sdk_config=NO_RETRIES)
+
+    launch = fleet.launch("q", "single", 5, all_or_nothing=True, token="t")
+
+    assert ids(launch) == ec2.running() and len(launch.instances) == kept
+    assert max(int(params.get("MaxCount", 0)) for _, params in ec2.calls) == 2
+    if kept:
+        assert ids(fleet.launch("q", "single", 5, all_or_nothing=True, token="t")) == ids(launch)
+    else:
+        assert (launch.shortfall.kind, len(launch.returned)) == ("capacity", 2)

@@ -115,9 +115,10 @@ def launch(
     order = functools.partial(
         Order, access.read_config().resource(queue, resource), count, all_or_nothing
     )
-    request = order(check_token(token)).request(access.cluster)
+    parts = order(check_token(token)).parts()
     if dry_run:
-        _print_json(request)
+        for part in parts:
+            _print_json(part.request(access.cluster))
         return
     launcher = Launcher(access.cluster, access.connect(), access.load_hook(), access.address_wait)
     if token:
@@ -126,7 +127,8 @@ def launch(
 
     import platformdirs
 
-    same = msgspec.json.encode([launcher.ec2.region, order("").request(access.cluster)])
+    requests = [part.request(access.cluster) for part in order("").parts()]
+    same = msgspec.json.encode([launcher.ec2.region, *requests])
     folder = platformdirs.user_state_path("batchyard") / "launches"
     while True:
         with lasting_token(folder / hashlib.sha256(same).hexdigest()[:32]) as lasting:

@@ -127,15 +127,14 @@ class Config:
         api = entry.choice("Api", _OVERRIDE_FILES, required=True)
         is_fleet = api == "create-fleet"
         capacity_type = entry.choice("CapacityType", _STRATEGIES, required=is_fleet)
-        strategies = _STRATEGIES.get(capacity_type or "")
         resource = Resource(
             queue=queue,
             name=name,
             api=api or "",
             capacity_type=capacity_type or "on-demand",
-            instance_types=entry.instance_types(),
+            instance_types=entry.instance_types(required=is_fleet),
             subnets=entry.subnets() if is_fleet else (),
-            strategy=entry.choice("AllocationStrategy", strategies) if strategies else None,
+            strategy=entry.strategy(_STRATEGIES[capacity_type]) if capacity_type else None,
             max_price=entry.price(),
             overrides=self._overrides_of(api, queue, name) if api else {},
         )
@@ -216,8 +215,20 @@ class _ResourceReader:
             self.refuse(key, f"one of {', '.join(choices)}")
         return None
 
-    def instance_types(self) -> tuple[str, ...]:
-        instances = self._values.get("Instances", [])
+    def strategy(self, known: Collection[str]) -> str | None:
+        """EC2 adds strategies, so a name that no capacity type has here is left for it to judge."""
+        value = self._values.get("AllocationStrategy")
+        is_name = isinstance(value, str) and re.fullmatch(r"[\w-]{1,64}", value)
+        if not is_name or any(value in each for each in _STRATEGIES.values()):
+            return self.choice("AllocationStrategy", known)
+        unknown = _unknown(str(value), known)
+        log.warning('%s: passing on the unknown "AllocationStrategy" %s', self._place, unknown)
+        return value
+
+    def instance_types(self, *, required: bool) -> tuple[str, ...]:
+        instances = self._values.get("Instances")
+        if instances in (None, []) and not required:
+            return ()
         types = []
         if _is_list_of(instances, Mapping):
             types = [each.get("InstanceType") for each in instances]

@@ -6,8 +6,9 @@ import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from hashlib import sha256
 from typing import Any
 
 from batchyard.core.errors import InvalidInput
@@ -19,6 +20,8 @@ from batchyard.fleet.shortfall import CONFIG_CHANGED, OTHER_REQUEST, Shortfall, 
 log = logging.getLogger(__package__)
 
 MOST_INSTANCES = 1000
+"""In one request. EC2 lets an account start so many at once, and then two a second."""
+_MOST_IN_A_LAUNCH = 100_000
 ADDRESS_WAIT = 120.0
 
 
@@ -80,11 +83,11 @@ class Fleet:
         all_or_nothing: bool = False,
         token: str | None = None,
     ) -> dict[str, Any]:
-        """What `launch` would send. It needs no credentials and calls nothing."""
+        """What `launch` would send first. It needs no credentials and calls nothing."""
         order = Order(
             self._config.resource(queue, resource), count, all_or_nothing, check_token(token)
         )
-        return order.request(self._cluster)
+        return order.parts()[0].request(self._cluster)
 
     def launch(
         self,
@@ -112,7 +115,7 @@ class Fleet:
 
 @dataclass(frozen=True)
 class Order:
-    """One request for instances."""
+    """What one launch asks for."""
 
     resource: Resource
     count: int
@@ -123,8 +126,19 @@ class Order:
     """No other order has had its token, so all that was launched with that is this one's."""
 
     def __post_init__(self) -> None:
-        if type(self.count) is not int or not 1 <= self.count <= MOST_INSTANCES:
-            raise InvalidInput(f"count is {self.count!r}, but must be 1 to {MOST_INSTANCES:,}")
+        if type(self.count) is not int or not 1 <= self.count <= _MOST_IN_A_LAUNCH:
+            raise InvalidInput(f"count is {self.count!r}, but must be 1 to {_MOST_IN_A_LAUNCH:,}")
+
+    def parts(self) -> list["Order"]:
+        """One for each request. Their tokens follow from this one's, so a repeat finds them all."""
+        return [
+            replace(
+                self,
+                count=min(self.count - done, MOST_INSTANCES),
+                token=sha256(f"{self.token} {done}".encode()).hexdigest() if done else self.token,
+            )
+            for done in range(0, self.count, MOST_INSTANCES)
+        ]
 
     def request(self, cluster: str) -> dict[str, Any]:
         return build_request(
@@ -169,7 +183,7 @@ class Launcher:
 
     def launch(self, order: Order) -> Launch:
         label = f"job={order.job} " if order.job else ""
-        answer = self._call(order, label)
+        answer = self._call_for_each_part(order, label)
         prefix = f"{label}request={answer.request_id or 'none'} "
         for code, message in dict.fromkeys(answer.errors):
             log.info("%s%s: %s", prefix, code, message)
@@ -213,6 +227,26 @@ class Launcher:
         for id, error in failed.items():
             log.error("%s%s may still be running: %s", label, id, error)
         return list(failed)
+
+    def _call_for_each_part(self, order: Order, label: str) -> _Answer:
+        """Stops at the first part that falls short."""
+        first, *rest = order.parts()
+        whole, wanted = self._call(first, label), first.count
+        try:
+            for part in rest:
+                if len(whole.seen) < wanted:
+                    break
+                for pause in _pauses(part.count / 2 + self.address_wait):
+                    time.sleep(pause)
+                    answer = self._call(part, label)
+                    if answer.seen or "RequestLimitExceeded" not in dict(answer.errors):
+                        break
+                whole.seen |= answer.seen
+                whole.errors, wanted = answer.errors, wanted + part.count
+        except KeyboardInterrupt:
+            self.give_back(whole.seen, label)
+            raise
+        return whole
 
     def _call(self, order: Order, label: str) -> _Answer:
         operation, resource = OPERATIONS[order.resource.api], order.resource

@@ -217,10 +217,15 @@ def _check(resources: list[Resource], counts: Mapping[str | None, int]) -> None:
 def _node_set(
     resource: Resource, count: int, types: Mapping[str, Mapping[str, Any]], access: Access
 ) -> NodeSet:
+    key = f'{access.config}: queue "{resource.queue}", resource "{resource.name}": "Instances"'
+    if not resource.instance_types:
+        raise InvalidInput(
+            f"{key} is missing, and Slurm must know the size of its nodes; "
+            "name the launch template's type there"
+        )
     if unknown := [name for name in resource.instance_types if name not in types]:
         raise InvalidInput(
-            f'{access.config}: queue "{resource.queue}", resource "{resource.name}": '
-            f'"Instances" has {", ".join(unknown)}, which EC2 does not offer in this region'
+            f"{key} has {', '.join(unknown)}, which EC2 does not offer in this region"
         )
     own = [types[name] for name in resource.instance_types]
     return NodeSet(
