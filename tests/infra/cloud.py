@@ -9,6 +9,7 @@ import copy
 import boto3
 from moto.batch import models as batch
 from moto.cloudformation import models, parsing
+from moto.iam import models as iam
 
 
 class Cloud:
@@ -21,6 +22,7 @@ class Cloud:
         self._failure, self._ending = None, {}
         self._wrap_stacks(monkeypatch)
         _mend_batch(monkeypatch)
+        _mend_policies(monkeypatch)
 
     def client(self, service):
         return boto3.client(service, self.region)
@@ -108,6 +110,17 @@ class Cloud:
             event = models.Event(stack.stack_id, stack.name, part, "", kind, status, reason, None)
             stack.events.append(event)
         stack._add_stack_event(stack.status)
+
+
+def _mend_policies(monkeypatch):
+    def remove(part, account_id, region_name):
+        del iam.iam_backends[account_id]["aws"].managed_policies[part.arn]
+
+    def update(original_resource, **_):
+        return original_resource
+
+    monkeypatch.setattr(iam.ManagedPolicy, "delete", remove, raising=False)
+    monkeypatch.setattr(iam.ManagedPolicy, "update_from_cloudformation_json", staticmethod(update))
 
 
 def _mend_batch(monkeypatch):

@@ -82,6 +82,7 @@ def test_up_again_changes_only_what_its_flags_say(infra, cloud, project):
         ["add", "SpotMachines"],
         ["add", "SpotQueue"],
         ["change", "ExecutionRole"],
+        ["change", "DriverPolicy"],
         ["set", "targets.aws.spot_queue"],
     ]
     assert (cloud.operations, project.read("batchyard.toml")) == (["CREATE"], before)
@@ -177,7 +178,12 @@ def test_a_given_network_is_checked_and_used(infra, cloud):
     told = infra("plan", "--subnet", public, "--subnet", closed).stderr
     assert f"no way out of {closed} (" in told
 
-    infra("up", "--vpc", vpc)
+    assert f"Machines in {private} reach S3 through a NAT" in infra("plan", "--vpc", vpc).stderr
+    ec2, link = cloud.client("ec2"), {"Name": "association.subnet-id", "Values": [private]}
+    [table] = ec2.describe_route_tables(Filters=[link])["RouteTables"]
+    service = "com.amazonaws.eu-west-1.s3"
+    ec2.create_vpc_endpoint(VpcId=vpc, ServiceName=service, RouteTableIds=[table["RouteTableId"]])
+    assert "NAT" not in infra("up", "--vpc", vpc).stderr
     assert cloud.machines()["batchyard"]["subnets"] == [private]
     assert "cannot move to another VPC" in infra("up", "--subnet", elsewhere, status=2).stderr
 
@@ -252,3 +258,18 @@ def test_the_commands_in_the_docs_work(infra, cloud):
     for line in re.findall(r"(?m)^batchyard infra aws ([^#\n]+)", page):
         infra(*line.split())
     assert cloud.operations == ["CREATE", "UPDATE", "DELETE"]
+
+
+def test_a_stack_has_the_chosen_names_and_disks_for_the_regions_types(infra, cloud, project):
+    infra("up", "--bucket", "lab-data", "--queue", "Main", "--capacity", "both")
+    assert (cloud.buckets(), set(cloud.machines())) == (["lab-data"], {"Main", "Main-spot"})
+    assert (target(project)["workdir"], target(project)["queue"]) == ("s3://lab-data/work", "Main")
+    parts = json.loads(infra("plan", "--json").stdout)["Resources"]
+    machines = parts["OnDemandMachines"]["Properties"]["ComputeResources"]
+    assert machines["InstanceTypes"] == ["m6i", "c6i", "r6i", "c7i"]
+    overrides = machines["LaunchTemplate"]["Overrides"]
+    aimed = [name for each in overrides for name in each["TargetInstanceTypes"]]
+    assert "c6i.32xlarge" in aimed and not {"c6i.large", "c6i.metal"} & set(aimed)
+    assert "cannot be renamed" in infra("up", "--bucket", "other", status=2).stderr
+    infra("down", "--yes")
+    assert cloud.buckets() == []

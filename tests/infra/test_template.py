@@ -16,6 +16,7 @@ EVERYTHING = Choices(
     prefix="a-long-prefix-of-24-char",
     capacity="both",
     instance_types=("c7i", "g6.xlarge"),
+    machines={"c7i.large": 2, "c7i.16xlarge": 64, "c7i.48xlarge": 192, "g6.xlarge": 4},
     min_vcpus=2,
     vpc="vpc-0a1b2c3d",
     subnets=("subnet-0a1b2c3d", "subnet-1a1b2c3d"),
@@ -38,7 +39,7 @@ def test_cfn_lint_accepts_each_form_of_the_template_in_each_partition():
         config = ManualArgs(regions=["us-east-1", "cn-north-1", "us-gov-west-1"])
         return [str(match) for match in lint(json.dumps(document), config=config)]
 
-    kept = Choices(capacity="spot", zones=("a", "c", "d"), bucket_exists=True)
+    kept = Choices(capacity="spot", zones=("a", "c", "d"), bucket_exists=True, queue="Q_1")
     for choices in (Choices(), EVERYTHING, kept):
         assert faults(template(choices)) == []
     wrong = template(Choices())
@@ -56,10 +57,11 @@ def test_nothing_is_billed_by_the_hour_by_default():
 
 def allows(role, action, arn):
     """What the role's own policy says, in a partition that is not the usual one."""
-    text = json.dumps(template(EVERYTHING)["Resources"][role]["Properties"]["Policies"])
+    text = json.dumps(template(EVERYTHING)["Resources"][role]["Properties"])
     for name, value in {"Partition": "aws-cn", "Region": "r", "AccountId": "1"}.items():
         text = text.replace(f"${{AWS::{name}}}", value)
-    [policy] = json.loads(text, object_hook=lambda found: found.get("Fn::Sub", found))
+    part = json.loads(text, object_hook=lambda found: found.get("Fn::Sub", found))
+    [policy] = part.get("Policies", [part])
     return any(
         action in statement["Action"] and fnmatchcase(arn, pattern)
         for statement in policy["PolicyDocument"]["Statement"]
@@ -124,7 +126,7 @@ def test_no_partition_is_written_out():
 def test_choices_come_back_from_a_template_and_newer_ones_are_refused():
     deployed = template(EVERYTHING)
     assert restored(deployed, "lab") == EVERYTHING
-    deployed["Metadata"]["batchyard"]["format"] = 2
+    deployed["Metadata"]["batchyard"]["format"] = 3
     with pytest.raises(InvalidInput, match="newer batchyard"):
         restored(deployed, "lab")
 
@@ -151,3 +153,27 @@ def test_choices_come_back_from_a_template_and_newer_ones_are_refused():
 )
 def test_a_wrong_flag_is_refused_with_what_to_write(infra, flags, words):
     assert words in infra("plan", *flags.split(), status=2).stderr
+
+
+def test_the_drivers_policy_submits_to_the_stacks_queues_alone_and_publishes():
+    queue = f"arn:aws-cn:batch:r:1:job-queue/{EVERYTHING.prefix}"
+    assert allows("DriverPolicy", "batch:SubmitJob", f"{queue}-spot")
+    assert not allows("DriverPolicy", "batch:SubmitJob", f"{queue}-theirs")
+    assert allows("DriverPolicy", "s3:PutObject", f"{OWN}/results/a")
+    assert not allows("DriverPolicy", "s3:PutObject", f"{S3}genomes/hg38/a")
+
+
+def test_a_large_machine_gets_a_larger_and_faster_disk():
+    parts = template(EVERYTHING)["Resources"]
+    usual = parts["SpotMachines"]["Properties"]["ComputeResources"]["LaunchTemplate"]
+    disks = {}
+    for each in (usual, *usual["Overrides"]):
+        data = parts[each["LaunchTemplateId"]["Ref"]]["Properties"]["LaunchTemplateData"]
+        disk = data["BlockDeviceMappings"][0]["Ebs"]
+        types = " ".join(each.get("TargetInstanceTypes", ()))
+        disks[types] = (disk["VolumeSize"], disk["Throughput"], disk["Iops"])
+    assert disks == {
+        "": (200, 256, 3000),
+        "c7i.16xlarge": (768, 1000, 4000),
+        "c7i.48xlarge": (2304, 1000, 4000),
+    }

@@ -12,10 +12,11 @@ import click
 
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.text import printable
+from batchyard.infra import disks
 from batchyard.infra import plan as planning
 from batchyard.infra import target_file
 from batchyard.infra.account import NoAccount
-from batchyard.infra.choices import MOST_VCPUS, Choices, from_flags, restored
+from batchyard.infra.choices import MOST_THROUGHPUT, MOST_VCPUS, Choices, from_flags, restored
 from batchyard.infra.plan import Plan, Site
 from batchyard.infra.stack import Stack, State
 from batchyard.infra.template import queues
@@ -70,7 +71,22 @@ _choice_flags = _with(
         metavar="N",
         help=f"For each queue. [default: {_DEFAULT.max_vcpus}]",
     ),
-    click.option("--disk", metavar="SIZE", help=f"Of each machine. [default: {_DEFAULT.disk}GiB]"),
+    click.option(
+        "--disk", metavar="SIZE", help=f"The least for a machine. [default: {_DEFAULT.disk}GiB]"
+    ),
+    click.option(
+        "--disk-per-vcpu",
+        metavar="SIZE",
+        help=f"For large machines. [default: {_DEFAULT.disk_per_vcpu}GiB]",
+    ),
+    click.option(
+        "--disk-throughput",
+        type=click.IntRange(0, MOST_THROUGHPUT),
+        metavar="N",
+        help="In MiB/s. [default: 0, which scales it to the machine]",
+    ),
+    click.option("--bucket", metavar="NAME", help="[default: PREFIX-ACCOUNT-REGION]"),
+    click.option("--queue", metavar="NAME", help="[default: PREFIX]"),
     click.option("--vpc", metavar="ID", help="An existing VPC. [default: a new one]"),
     _many("--subnet", "subnets", "ID", "An existing subnet."),
     _many("--read-bucket", "read_buckets", "URL", "Jobs may read s3://BUCKET[/FOLDER]."),
@@ -164,13 +180,15 @@ def down(yes: bool, **flags: Any) -> None:
     state = _at_rest(stack)
     choices = restored(stack.template(state), stack.name) if state else None
     place = f"in account {account.id}, {account.region}"
-    bucket = f"s3://{account.bucket(site.prefix)}"
+    named = choices or Choices(prefix=site.prefix)
+    bucket = f"s3://{account.bucket(named)}"
     try:
-        has_bucket = account.has_bucket(site.prefix)
+        has_bucket = account.has_bucket(named)
     except InvalidInput:
         has_bucket = False  # It is not ours.
-    holds_data = has_bucket and account.bucket_holds_data(site.prefix)
-    kept = f"The bucket {bucket} holds data, and is kept. The next `up` uses it again."
+    holds_data = has_bucket and account.bucket_holds_data(named)
+    flag = named.bucket and f" --bucket {named.bucket}"
+    kept = f"The bucket {bucket} holds data, and is kept. The next `up{flag}` uses it again."
     if choices:
         _say(f'This removes the stack "{stack.name}" {place}, with its machines, roles and logs.')
         if busy := account.busy_queues(queues(choices).values()):
@@ -186,7 +204,7 @@ def down(yes: bool, **flags: Any) -> None:
     if state:
         with _going_on("down"):
             stack.delete(state)
-    if has_bucket and not holds_data and not account.remove_empty_bucket(site.prefix):
+    if has_bucket and not holds_data and not account.remove_empty_bucket(named):
         _say(kept)
     _say("Removed.")
 
@@ -243,15 +261,20 @@ def _deploy(planned: Plan, stack: Stack) -> None:
 def _disturbs_jobs(planned: Plan, before: Choices) -> bool:
     """Batch scales in place, and replaces its machines for any other change to them."""
     after = planned.choices
-    names = ("instance_types", "disk", "subnets")
-    is_removing = any(verb == "remove" for verb, _, _ in planned.changes())
-    return is_removing or any(getattr(before, name) != getattr(after, name) for name in names)
+    names = ("instance_types", "machines", "subnets", "queue")
+    is_replacing = any(
+        verb == "remove" or kind.endswith("LaunchTemplate") for verb, _, kind in planned.changes()
+    )
+    return is_replacing or any(getattr(before, name) != getattr(after, name) for name in names)
 
 
 def _described(choices: Choices) -> list[str]:
     capacity = {"on-demand": "on demand", "spot": "Spot", "both": "on demand and Spot, each"}
+    largest = max(disks.large_machines(choices), default=0)
+    disk = disks.volume(choices, largest)
     rows = {
         "machines": f"{', '.join(choices.instance_types)}, with {choices.disk:,}GiB of disk",
+        "largest": largest and f"{disk['VolumeSize']:,}GiB of disk at {disk['Throughput']:,}MiB/s",
         "capacity": f"{capacity[choices.capacity]} up to {choices.max_vcpus:,} vCPUs",
         "network": f"{choices.vpc}: {', '.join(choices.subnets)}" if choices.vpc else "its own VPC",
         "bucket": "kept from an earlier stack" if choices.bucket_exists else "",

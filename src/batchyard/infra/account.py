@@ -10,7 +10,8 @@ from batchyard.backends.aws_batch.client import session
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.readers.text import listed, quoted
 
-from .names import BUCKET, TAG
+from .choices import Choices
+from .names import TAG
 
 _MOST_ZONES = 3
 _UNFINISHED = ("RUNNING", "STARTING", "RUNNABLE", "PENDING", "SUBMITTED")
@@ -38,6 +39,8 @@ class Subnet(NamedTuple):
     vpc: str
     is_private: bool
     has_way_out: bool
+    pays_for_s3: bool
+    """Whether its traffic to S3 goes through a NAT gateway."""
 
 
 class Account:
@@ -105,43 +108,56 @@ class Account:
             raise InvalidInput(f"--vpc: {self.region} has no subnet in a VPC {quoted(vpc)}")
         inside = {"Name": "vpc-id", "Values": sorted({each["VpcId"] for each in found})}
         tables = list(self.each("ec2", "DescribeRouteTables", "RouteTables", Filters=[inside]))
-        return sorted(_subnet(each, tables) for each in found)
+        endpoints = self.each("ec2", "DescribeVpcEndpoints", "VpcEndpoints", Filters=[inside])
+        to_s3 = [each for each in endpoints if each["ServiceName"].endswith(".s3")]
+        free = {table for each in to_s3 for table in each.get("RouteTableIds", ())}
+        return sorted(_subnet(each, tables, free) for each in found)
 
-    def bucket(self, prefix: str) -> str:
-        return BUCKET.format(prefix, self.id, self.region)
+    def machines(self, patterns: Sequence[str]) -> dict[str, int]:
+        """The vCPUs of the region's instance types that match."""
+        wanted = [{"Name": "instance-type", "Values": patterns}]
+        found = self.each("ec2", "DescribeInstanceTypes", "InstanceTypes", Filters=wanted)
+        vcpus = {each["InstanceType"]: each["VCpuInfo"]["DefaultVCpus"] for each in found}
+        # For Batch, a family does not include its bare metal.
+        return {
+            name: vcpus[name] for name in sorted(vcpus) if name in patterns or ".metal" not in name
+        }
 
-    def has_bucket(self, prefix: str) -> bool:
+    def bucket(self, choices: Choices) -> str:
+        return choices.bucket_name(self.id, self.region)
+
+    def has_bucket(self, choices: Choices) -> bool:
         """Whether a stack of this prefix has made its bucket. Another's of that name is refused."""
         try:
-            tags = self._about_bucket("GetBucketTagging", prefix)["TagSet"]
+            tags = self._about_bucket("GetBucketTagging", choices)["TagSet"]
         except AwsError as error:
             if error.code == "NoSuchBucket":
                 return False
             if error.code not in ("NoSuchTagSet", "AccessDenied"):
                 raise
             tags = []
-        if {"Key": TAG, "Value": prefix} not in tags:
+        if {"Key": TAG, "Value": choices.prefix} not in tags:
             raise InvalidInput(
-                f'the bucket "{self.bucket(prefix)}" exists, and batchyard did not make it or may '
-                "not read its tags, so it is left alone; choose another --prefix"
+                f'the bucket "{self.bucket(choices)}" exists, and batchyard did not make it or may '
+                "not read its tags, so it is left alone; choose another --prefix or --bucket"
             )
         return True
 
-    def bucket_holds_data(self, prefix: str) -> bool:
-        return bool(self._about_bucket("ListObjectsV2", prefix, MaxKeys=1).get("Contents"))
+    def bucket_holds_data(self, choices: Choices) -> bool:
+        return bool(self._about_bucket("ListObjectsV2", choices, MaxKeys=1).get("Contents"))
 
-    def remove_empty_bucket(self, prefix: str) -> bool:
+    def remove_empty_bucket(self, choices: Choices) -> bool:
         """S3 itself refuses if there is an object or an old version, however new."""
         try:
-            self._about_bucket("DeleteBucket", prefix)
+            self._about_bucket("DeleteBucket", choices)
         except AwsError as error:
             if error.code not in ("BucketNotEmpty", "NoSuchBucket"):
                 raise
             return error.code == "NoSuchBucket"
         return True
 
-    def _about_bucket(self, operation: str, prefix: str, **more: Any) -> Any:
-        name = self.bucket(prefix)
+    def _about_bucket(self, operation: str, choices: Choices, **more: Any) -> Any:
+        name = self.bucket(choices)
         return self.call("s3", operation, Bucket=name, ExpectedBucketOwner=self.id, **more)
 
     def busy_queues(self, queues: Iterable[str]) -> list[str]:
@@ -156,7 +172,8 @@ class Account:
         )
 
 
-def _subnet(described: Any, tables: Sequence[Any]) -> Subnet:
+def _subnet(described: Any, tables: Sequence[Any], free: set[str]) -> Subnet:
+    """`free` has the ids of the route tables that lead to an endpoint of S3."""
     name, vpc = described["SubnetId"], described["VpcId"]
     links = [(link, t) for t in tables if t["VpcId"] == vpc for link in t.get("Associations", ())]
     own = [table for link, table in links if link.get("SubnetId") == name]
@@ -170,7 +187,9 @@ def _subnet(described: Any, tables: Sequence[Any]) -> Subnet:
     is_public = any(route.get("GatewayId", "").startswith("igw-") for route in ways)
     # An internet gateway serves only machines that have a public address.
     has_way_out = described["MapPublicIpOnLaunch"] if is_public else bool(ways)
-    return Subnet(name, vpc, not is_public, has_way_out)
+    has_nat = any("NatGatewayId" in route for route in ways)
+    pays = has_nat and (own or main)[0]["RouteTableId"] not in free
+    return Subnet(name, vpc, not is_public, has_way_out, pays)
 
 
 @contextmanager

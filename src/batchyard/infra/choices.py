@@ -11,12 +11,14 @@ from batchyard.core.errors import InvalidInput
 from batchyard.core.units import GIB, parse_size
 from batchyard.readers.text import quoted
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_PREFIX = "batchyard"
 MOST_SUBNETS = 16
 MOST_VCPUS = 1_000_000
 LEAST_DISK, MOST_DISK = 30, 16_384
 """In GiB: the size of ECS's machine image, and of the largest gp3 volume in every region."""
+LEAST_THROUGHPUT, MOST_THROUGHPUT = 125, 1000
+"""In MiB/s, of a gp3 volume in every region."""
 
 _PREFIX = re.compile(r"(?=.{2,24}\Z)[a-z][a-z0-9]*(-[a-z0-9]+)*")
 _BUCKET = (
@@ -26,6 +28,13 @@ _BUCKET = (
 )
 _ARN = r"arn:aws[a-z-]*:"
 _NAME = r"[\w/+=.@*!-]{1,512}"
+_NAMES = {
+    "bucket": (
+        r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]",
+        "3 to 63 lowercase letters, digits and hyphens, without s3://",
+    ),
+    "queue": (r"[A-Za-z0-9][\w-]{1,122}", "2 to 123 letters, digits, - and _"),
+}
 
 # For each list: its flag, its greatest length, the form of an entry, and that in words.
 _LISTS = {
@@ -66,7 +75,15 @@ class Choices(msgspec.Struct, frozen=True, kw_only=True):
     min_vcpus: int = 0
     max_vcpus: int = 256
     disk: int = 200
-    """In GiB."""
+    """In GiB: the least that a machine has."""
+    disk_per_vcpu: int = 12
+    disk_throughput: int = 0
+    """In MiB/s. With 0 it follows the machine's size."""
+    machines: dict[str, int] = {}
+    """The vCPUs of each type that `instance_types` stands for in the region, as last looked up."""
+    bucket: str = ""
+    queue: str = ""
+    """With `bucket`: empty where the name follows from the prefix."""
     vpc: str = ""
     """Empty where the stack makes its own network."""
     subnets: tuple[str, ...] = ()
@@ -78,6 +95,11 @@ class Choices(msgspec.Struct, frozen=True, kw_only=True):
     """The letters of the zones of a new network. They are looked up once, and never change."""
     bucket_exists: bool = False
     """An earlier stack of this name left its bucket, which this one uses and does not make."""
+
+    def bucket_name(
+        self, account: str = "${AWS::AccountId}", region: str = "${AWS::Region}"
+    ) -> str:
+        return self.bucket or f"{self.prefix}-{account}-{region}"
 
 
 def check_prefix(prefix: str) -> None:
@@ -115,20 +137,26 @@ def from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
         given["instance_types"] = Choices().instance_types
     if given.get("vpc") and not re.fullmatch(r"vpc-[0-9a-f]{8,17}", given["vpc"]):
         faults.append(f"--vpc {quoted(given['vpc'])}: write an id such as vpc-0a1b2c3d")
-    if "disk" in given:
+    for name, (form, words) in _NAMES.items():
+        if given.get(name) and not re.fullmatch(form, given[name], re.ASCII):
+            faults.append(f"--{name} {quoted(given[name])}: write {words}")
+    for name, least in (("disk", LEAST_DISK), ("disk_per_vcpu", 0)):
         try:
-            given["disk"] = _gibibytes(given["disk"])
+            if name in given:
+                given[name] = _gibibytes(given[name], least)
         except (ValueError, OverflowError) as error:
-            faults.append(f"--disk: {error}")
+            faults.append(f"--{name.replace('_', '-')}: {error}")
+    if 0 < given.get("disk_throughput", 0) < LEAST_THROUGHPUT:
+        faults.append(f"--disk-throughput: gp3 starts at {LEAST_THROUGHPUT}")
     if faults:
         raise InvalidInput(*faults)
     return given
 
 
-def _gibibytes(text: str) -> int:
+def _gibibytes(text: str, least: int) -> int:
     size = math.ceil(parse_size(f"{text}GiB" if text.isdigit() else text) / GIB)
-    if not LEAST_DISK <= size <= MOST_DISK:
-        raise ValueError(f"a machine takes from {LEAST_DISK}GiB to {MOST_DISK // 1024}TiB")
+    if not least <= size <= MOST_DISK:
+        raise ValueError(f"a machine takes from {least}GiB to {MOST_DISK // 1024}TiB")
     return size
 
 

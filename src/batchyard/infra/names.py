@@ -1,14 +1,13 @@
 """The names of a stack's parts, and CloudFormation's ways to refer to them.
 
-Names follow from the prefix, account and region, so a target outlives `down` and the next `up`.
+Unless they are chosen, names follow from the prefix, account and region, so a target
+outlives `down` and the next `up`.
 """
 
 from typing import Any
 
 Json = dict[str, Any]
 
-BUCKET = "{}-{}-{}"
-"""Of the prefix, the account and the region."""
 WORK = "work"
 LOG_GROUP = "/batchyard/"
 TAG = "batchyard:stack"

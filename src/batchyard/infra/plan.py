@@ -10,11 +10,12 @@ from batchyard.core.errors import InvalidInput
 from batchyard.readers.settings import Setting, read_settings
 from batchyard.readers.text import listed, quoted
 
+from . import disks
 from .account import Account
 from .choices import DEFAULT_PREFIX, MOST_SUBNETS, Choices, changed, check_prefix, restored
 from .names import LOG_GROUP, Json
 from .stack import STUCK, Stack, State
-from .template import target, template
+from .template import queues, target, template
 
 Say = Callable[[str], None]
 
@@ -88,6 +89,17 @@ def make(site: Site, given: Mapping[str, Any], account: Account, stack: Stack) -
         if not state.never_came_up:
             deployed, before = found, theirs
     choices = changed(before or Choices(prefix=site.prefix), given)
+    _check_queue(site, choices, before)
+    if before and account.bucket(before) != account.bucket(choices):
+        raise InvalidInput(
+            f'the stack "{stack.name}" has the bucket "{account.bucket(before)}", which cannot be '
+            "renamed; run `down` first, which keeps your data"
+        )
+    if not choices.disk_per_vcpu:
+        choices = changed(choices, {"machines": {}})
+    elif not (before and before.machines and before.instance_types == choices.instance_types):
+        machines = account.machines(disks.patterns(choices.instance_types))
+        choices = changed(choices, {"machines": machines})
     warnings: list[str] = []
     if "vpc" in given or "subnets" in given:
         choices = changed(choices, _network(account, given, before, warnings.append))
@@ -99,21 +111,21 @@ def make(site: Site, given: Mapping[str, Any], account: Account, stack: Stack) -
     if not before and not choices.vpc:
         choices = changed(choices, {"zones": account.zones()})
     if not before or before.bucket_exists:
-        choices = changed(choices, {"bucket_exists": account.has_bucket(site.prefix)})
+        choices = changed(choices, {"bucket_exists": account.has_bucket(choices)})
     if choices.min_vcpus:
         warnings.append(f"{choices.min_vcpus:,} vCPUs stay on, and are billed, while no job runs.")
 
-    place = (account.region, account.bucket(site.prefix))
+    place = (account.region, account.bucket(choices))
     wanted = target(choices, *place) | ({"profile": site.profile} if site.profile else {})
     earlier = target(before, *place) if before else {}
-    settings = _settings(site.written, wanted, earlier, site.prefix, warnings.append)
+    settings = _settings(site.written, wanted, earlier, warnings.append)
     return Plan(choices, template(choices), state, deployed, settings, warnings)
 
 
 def _check_target(site: Site, account: Account) -> None:
     """A target that leads somewhere else is somebody's way to their jobs."""
     region = account.region
-    for key, value in {"backend": "aws-batch", "queue": site.prefix, "region": region}.items():
+    for key, value in {"backend": "aws-batch", "region": region}.items():
         if (setting := site.written.get(key)) and setting.value != value:
             raise InvalidInput(
                 f"{setting.origin}: target {quoted(site.name)} has the {key} "
@@ -128,11 +140,20 @@ def _check_target(site: Site, account: Account) -> None:
             )
 
 
+def _check_queue(site: Site, choices: Choices, before: Choices | None) -> None:
+    names = [queues(each)["queue"] for each in (choices, before or choices)]
+    if (setting := site.written.get("queue")) and setting.value not in names:
+        raise InvalidInput(
+            f"{setting.origin}: target {quoted(site.name)} has the queue "
+            f"{quoted(str(setting.value))}, not {quoted(names[0])}; name another with --target, "
+            "or that queue with --queue"
+        )
+
+
 def _settings(
     written: Mapping[str, Setting],
     wanted: Mapping[str, str],
     earlier: Mapping[str, str],
-    prefix: str,
     warn: Say,
 ) -> dict[str, str | None]:
     """A value that the user has set to something of their own stays."""
@@ -141,7 +162,8 @@ def _settings(
         setting, value = written.get(key), wanted.get(key)
         if (setting.value if setting else None) == value:
             continue
-        ours = (prefix, f"{prefix}-spot") if key == "spot_queue" else (earlier.get(key),)
+        queue = (earlier or wanted)["queue"]
+        ours = (queue, f"{queue}-spot") if key == "spot_queue" else (earlier.get(key),)
         if not setting or setting.value in ours or key in ("profile", "instance_disk"):
             changes[key] = value
         elif value:
@@ -174,5 +196,10 @@ def _network(
         warn(
             f"There is no way out of {', '.join(closed)} ({way}). Without VPC endpoints, machines "
             "there cannot join, and jobs wait as RUNNABLE."
+        )
+    if dear := [subnet.id for subnet in subnets if subnet.pays_for_s3]:
+        warn(
+            f"Machines in {', '.join(dear)} reach S3 through a NAT gateway, which bills every byte "
+            "(about $45 a TB). Add a gateway endpoint for S3 to their route tables: it is free."
         )
     return {"vpc": vpcs[0], "subnets": tuple(subnet.id for subnet in subnets)}

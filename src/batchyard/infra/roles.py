@@ -1,10 +1,10 @@
-"""The template's three roles: for a job, for ECS as it starts one, and for a machine."""
+"""The template's three roles: for a job, for ECS and for a machine; and the driver's policy."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .choices import Choices
-from .names import BUCKET, LOG_GROUP, WORK, Json, ref, role_name, sub
+from .names import LOG_GROUP, WORK, Json, attribute, ref, role_name, sub
 
 CONDITIONS = {"InChina": {"Fn::Equals": [ref("AWS::Partition"), "aws-cn"]}}
 
@@ -12,6 +12,21 @@ _ARN = "arn:${AWS::Partition}:"
 _HERE = ":${AWS::Region}:${AWS::AccountId}:"
 _WRITE = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
 _PULL_JOBS = ["sqs:ReceiveMessage", "sqs:ChangeMessageVisibility", "sqs:DeleteMessage"]
+_FEED_WORKERS = ["sqs:CreateQueue", "sqs:GetQueueUrl", "sqs:SendMessage", "sqs:DeleteQueue"]
+_WORK_QUEUES = f"{_ARN}sqs{_HERE}batchyard-*"
+_WATCH_JOBS = [
+    "batch:DescribeComputeEnvironments",
+    "batch:DescribeJobDefinitions",
+    "batch:DescribeJobQueues",
+    "batch:DescribeJobs",
+    "batch:ListJobs",
+]
+_RUN_JOBS = [
+    "batch:RegisterJobDefinition",
+    "batch:SubmitJob",
+    "batch:TagResource",
+    "batch:TerminateJob",
+]
 _PULL_IMAGES = [
     "ecr:BatchCheckLayerAvailability",
     "ecr:BatchGetImage",
@@ -23,7 +38,7 @@ def policy(*statements: Json) -> Json:
     return {"Version": "2012-10-17", "Statement": list(statements)}
 
 
-def resources(choices: Choices) -> dict[str, Json]:
+def resources(choices: Choices, queues: Iterable[str]) -> dict[str, Json]:
     job = _task_role(choices, "job", _for_jobs(choices))
     if choices.job_policies:
         job["Properties"]["ManagedPolicyArns"] = list(choices.job_policies)
@@ -34,6 +49,13 @@ def resources(choices: Choices) -> dict[str, Json]:
         "JobRole": job,
         "ExecutionRole": _task_role(choices, "execution", _for_ecs(choices)),
         "MachineRole": _role(choices, "machine", _trust(ec2), ManagedPolicyArns=[sub(agent)]),
+        "DriverPolicy": {
+            "Type": "AWS::IAM::ManagedPolicy",
+            "Properties": {
+                "ManagedPolicyName": sub(role_name(choices.prefix, "driver", "${AWS::Region}")),
+                "PolicyDocument": policy(*_for_driver(choices, queues)),
+            },
+        },
         "MachineProfile": {
             "Type": "AWS::IAM::InstanceProfile",
             "Properties": {"Roles": [ref("MachineRole")]},
@@ -65,17 +87,35 @@ def _allow(name: str, actions: Sequence[str], arns: Iterable[str]) -> Json:
     return {"Sid": name, "Effect": "Allow", "Action": list(actions), "Resource": listed}
 
 
-def _for_jobs(choices: Choices) -> list[Json]:
-    """A job reads the whole bucket, where inputs and results may lie. Only the driver publishes."""
-    own = "s3://" + BUCKET.format(choices.prefix, "${AWS::AccountId}", "${AWS::Region}")
+def _for_buckets(choices: Choices, own_folder: str) -> list[Json]:
+    """`own_folder` is what may be written in the stack's bucket."""
+    own = f"s3://{choices.bucket_name()}"
     read = [own, *choices.read_buckets, *choices.write_buckets]
-    written = [f"{own}/{WORK}", *choices.write_buckets]
+    written = [f"{own}/{own_folder}", *choices.write_buckets]
     return [
         # Of whole buckets: S3 tells only those who may list one that an object is absent.
         _allow("List", ["s3:ListBucket"], (f"{_ARN}s3:::{url.split('/')[2]}" for url in read)),
         _allow("Read", ["s3:GetObject"], map(_objects, read)),
         _allow("Write", _WRITE, map(_objects, written)),
-        _allow("PullJobs", _PULL_JOBS, [f"{_ARN}sqs{_HERE}batchyard-*"]),
+    ]
+
+
+def _for_jobs(choices: Choices) -> list[Json]:
+    """A job reads the whole bucket, where inputs and results may lie. Only the driver publishes."""
+    return [*_for_buckets(choices, WORK), _allow("PullJobs", _PULL_JOBS, [_WORK_QUEUES])]
+
+
+def _for_driver(choices: Choices, queues: Iterable[str]) -> list[Json]:
+    ours = ["job-definition/batchyard-*", "job/*", *(f"job-queue/{name}" for name in queues)]
+    roles = [attribute(name, "Arn") for name in ("JobRole", "ExecutionRole")]
+    logs = f"{_ARN}logs{_HERE}log-group:{LOG_GROUP}{choices.prefix}:*"
+    return [
+        _allow("WatchJobs", _WATCH_JOBS, ["*"]),
+        _allow("RunJobs", _RUN_JOBS, (f"{_ARN}batch{_HERE}{name}" for name in ours)),
+        _allow("PassRoles", ["iam:GetRole", "iam:PassRole"], ()) | {"Resource": roles},
+        _allow("ReadLogs", ["logs:GetLogEvents"], [logs]),
+        _allow("FeedWorkers", _FEED_WORKERS, [_WORK_QUEUES]),
+        *_for_buckets(choices, ""),
     ]
 
 

@@ -5,9 +5,9 @@ Both are pure functions. One template serves every account, region and partition
 
 from typing import Any
 
-from . import roles
+from . import disks, roles
 from .choices import Choices, stored
-from .names import BUCKET, LOG_GROUP, TAG, WORK, Json, attribute, ref, role_name, sub
+from .names import LOG_GROUP, TAG, WORK, Json, attribute, ref, role_name, sub
 
 _LOG_DAYS = 30
 _MINUTES_TO_DRAIN = 7200
@@ -20,7 +20,7 @@ def template(choices: Choices) -> Json:
     resources["Logs"] = _resource(
         "Logs::LogGroup", LogGroupName=LOG_GROUP + choices.prefix, RetentionInDays=_LOG_DAYS
     ) | {"DeletionPolicy": "Delete", "UpdateReplacePolicy": "Delete"}
-    resources |= roles.resources(choices)
+    resources |= roles.resources(choices, queues(choices).values())
     resources |= _machines(choices)
     return {
         "AWSTemplateFormatVersion": "2010-09-09",
@@ -33,9 +33,9 @@ def template(choices: Choices) -> Json:
 
 def queues(choices: Choices) -> dict[str, str]:
     """The names of the job queues, by the setting that takes each."""
-    names = {"queue": choices.prefix}
+    names = {"queue": choices.queue or choices.prefix}
     if choices.capacity != "on-demand":
-        names["spot_queue"] = choices.prefix + ("-spot" if choices.capacity == "both" else "")
+        names["spot_queue"] = names["queue"] + ("-spot" if choices.capacity == "both" else "")
     return names
 
 
@@ -108,11 +108,10 @@ def _network(choices: Choices) -> dict[str, Json]:
 
 def _bucket(choices: Choices) -> dict[str, Json]:
     kept = {"DeletionPolicy": "RetainExceptOnCreate", "UpdateReplacePolicy": "Retain"}
-    name = BUCKET.format(choices.prefix, "${AWS::AccountId}", "${AWS::Region}")
     blocks = ("BlockPublicAcls", "BlockPublicPolicy", "IgnorePublicAcls", "RestrictPublicBuckets")
     bucket = _resource(
         "S3::Bucket",
-        BucketName=sub(name),
+        BucketName=choices.bucket or sub(choices.bucket_name()),
         BucketEncryption={
             "ServerSideEncryptionConfiguration": [
                 {"ServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}
@@ -146,13 +145,20 @@ def _bucket(choices: Choices) -> dict[str, Json]:
     return {"Bucket": bucket | kept, "BucketPolicy": policy | kept}
 
 
-def _machines(choices: Choices) -> dict[str, Json]:
-    disk = {
-        "VolumeType": "gp3",
-        "VolumeSize": choices.disk,
-        "Encrypted": True,
-        "DeleteOnTermination": True,
+def _launch_template(choices: Choices, vcpus: int) -> Json:
+    disk = {"DeviceName": "/dev/xvda", "Ebs": disks.volume(choices, vcpus)}
+    data = {"BlockDeviceMappings": [disk], "MetadataOptions": {"HttpTokens": "required"}}
+    return _resource("EC2::LaunchTemplate", LaunchTemplateData=data)
+
+
+def _latest(template: str) -> Json:
+    return {
+        "LaunchTemplateId": ref(template),
+        "Version": attribute(template, "LatestVersionNumber"),
     }
+
+
+def _machines(choices: Choices) -> dict[str, Json]:
     resources = {
         # With no rules, a security group lets nothing in and everything out.
         "Firewall": _resource(
@@ -161,14 +167,10 @@ def _machines(choices: Choices) -> dict[str, Json]:
             VpcId=choices.vpc or ref("Vpc"),
             Tags=_named(choices),
         ),
-        "Launch": _resource(
-            "EC2::LaunchTemplate",
-            LaunchTemplateData={
-                "BlockDeviceMappings": [{"DeviceName": "/dev/xvda", "Ebs": disk}],
-                "MetadataOptions": {"HttpTokens": "required"},
-            },
-        ),
+        "Launch": _launch_template(choices, disks.SMALL),
     }
+    for vcpus in disks.large_machines(choices):
+        resources[f"Launch{vcpus}"] = _launch_template(choices, vcpus)
     kinds = {"on-demand": ["OnDemand"], "spot": ["Spot"], "both": ["OnDemand", "Spot"]}
     served = zip(
         kinds[choices.capacity], ("Queue", "SpotQueue"), queues(choices).values(), strict=False
@@ -189,6 +191,10 @@ def _machines(choices: Choices) -> dict[str, Json]:
 def _environment(choices: Choices, is_spot: bool, least: int) -> Json:
     """It has no name, so that it can be replaced, and no service role, so that it need not be."""
     made = [] if choices.vpc else list(_zones(choices))
+    overrides = [
+        _latest(f"Launch{vcpus}") | {"TargetInstanceTypes": types}
+        for vcpus, types in disks.large_machines(choices).items()
+    ]
     environment = _resource(
         "Batch::ComputeEnvironment",
         Type="MANAGED",
@@ -203,16 +209,13 @@ def _environment(choices: Choices, is_spot: bool, least: int) -> Json:
             "AllocationStrategy": (
                 "SPOT_PRICE_CAPACITY_OPTIMIZED" if is_spot else "BEST_FIT_PROGRESSIVE"
             ),
-            "InstanceTypes": list(choices.instance_types),
+            "InstanceTypes": disks.instance_types(choices),
             "MinvCpus": least,
             "MaxvCpus": choices.max_vcpus,
             "Subnets": list(choices.subnets) or [ref(name) for name in made],
             "SecurityGroupIds": [attribute("Firewall", "GroupId")],
             "InstanceRole": attribute("MachineProfile", "Arn"),
-            "LaunchTemplate": {
-                "LaunchTemplateId": ref("Launch"),
-                "Version": attribute("Launch", "LatestVersionNumber"),
-            },
+            "LaunchTemplate": _latest("Launch") | ({"Overrides": overrides} if overrides else {}),
             "UpdateToLatestImageVersion": True,
             "Tags": {"Name": choices.prefix, TAG: choices.prefix},
         },
