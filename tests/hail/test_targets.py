@@ -99,3 +99,19 @@ def test_cloudfuse_has_the_bucket_mounted(project, bed, monkeypatch):
     with pytest.raises(subprocess.CalledProcessError, match="cannot mount"):
         b.run()
     assert "--only-dir hg38 -o ro genomes" in project.ledger()[0]
+
+
+@pytest.mark.xdist_group("containers")
+def test_a_service_job_has_io_and_a_key_may_be_a_directory(project, bed):
+    project.write("keys/key.json", "first-key"), project.write("keys/more/b", "second-key")
+    scripts = {
+        hb.ServiceBackend(): "echo written > /io/x; cat /io/x",
+        hb.LocalBackend(gsa_key_file="keys"): "cat /gsa-key/key.json /gsa-key/more/b | wc -c",
+    }
+    for number, (backend, script) in enumerate(scripts.items()):
+        b = hb.Batch(f"b{number}", backend=backend, default_image=bed.image("bash"))
+        j = b.new_job()
+        j.command(f"({script}) > {j.o}")
+        b.write_output(j.o, f"out{number}")
+        b.run()
+    assert (project.read("out0"), project.read("out1")) == ("written\n", "19\n")

@@ -147,10 +147,9 @@ def test_a_lease_is_renewed_and_a_silent_workers_late_result_is_ignored(site, pr
     wait_for(lambda: not is_alive(silent))
 
 
-def test_a_job_that_keeps_killing_its_worker_fails_alone(site, project, monkeypatch):
-    monkeypatch.setattr("batchyard.core.retries.MACHINE_RETRIES", 2)
+def test_a_job_that_keeps_killing_its_worker_fails_alone(site, project):
     site.configure("workers = 1", "worker_cpu = 4", 'poll_interval = "1s"')
-    batch = Batch("killer")
+    batch = Batch("killer", machine_retries=2)
     killer = batch.shell('echo x >> "$LEDGER"; kill -9 $PPID', name="killer")
     beside = 'until [ "$(wc -l < "$LEDGER")" -ge 3 ]; do sleep 0.05; done'
     others = [add(batch, f"beside/{n}", beside) for n in range(3)]

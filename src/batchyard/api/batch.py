@@ -208,7 +208,7 @@ class Batch:
         parallel: int | None = None,
         workers: int | None = None,
         dry_run: bool = False,
-        fail_fast: bool | None = None,
+        fail_fast: int | None = None,
         check: bool = True,
         force: str | Sequence[str] | None = None,
         only: str | Sequence[str] | None = None,

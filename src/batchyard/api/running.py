@@ -87,6 +87,8 @@ def _check_types(session: Session) -> None:
         raise InvalidInput(f"on must be a target's name, not {session.on!r}")
     if session.workers is not None and (type(session.workers) is not int or session.workers < 0):
         raise InvalidInput(f"workers must be a whole number from 0, not {session.workers!r}")
+    if not isinstance(session.fail_fast, int) or session.fail_fast < 0:
+        raise InvalidInput(f"fail_fast must be True, False or a count, not {session.fail_fast!r}")
     for name, patterns in (("force", session.force), ("only", session.only)):
         if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
             raise InvalidInput(f"{name} must be a pattern or a list of them, not {patterns!r}")

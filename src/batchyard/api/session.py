@@ -27,7 +27,7 @@ class Session(Struct):
     dry_run: bool = False
     requests: "list[Request] | None" = None
     """A list collects what dry runs would send to providers."""
-    fail_fast: bool = False
+    fail_fast: int = False
     force: Sequence[str] = ()
     only: Sequence[str] = ()
     quiet: bool = False

@@ -1,5 +1,6 @@
 """What a back end can give a job beside cores and memory, and the settings for containers."""
 
+import re
 import sys
 from typing import Literal
 
@@ -39,6 +40,8 @@ class ContainerSettings(Struct, frozen=True, kw_only=True):
     """More arguments for the engine's `run` or `exec`. Text is split as a shell would."""
     ports: str | int | tuple[str | int, ...] = ()
     """To publish: PORT or HOST_PORT:PORT on loopback, or ADDRESS:HOST_PORT:PORT."""
+    scratch_mount: str = ""
+    """A path at which a job with an image gets an empty folder on disk to write in."""
     image_cache: str = ""
     """The folder for Apptainer's images. By default it is in the workdir."""
     containers_only: bool = False
@@ -65,6 +68,9 @@ class ContainerSettings(Struct, frozen=True, kw_only=True):
             self.engine_arguments()
             name = "ports"
             self.published()
+            name = "scratch_mount"
+            if not re.fullmatch(r"(/\w[\w.-]*)*", self.scratch_mount):
+                raise ValueError('must be a plain absolute path, such as "/io"')
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 

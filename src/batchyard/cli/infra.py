@@ -12,9 +12,8 @@ import click
 
 from batchyard.core.errors import BatchyardError, InvalidInput
 from batchyard.core.text import printable
-from batchyard.infra import disks
+from batchyard.infra import disks, target_file
 from batchyard.infra import plan as planning
-from batchyard.infra import target_file
 from batchyard.infra.account import NoAccount
 from batchyard.infra.choices import MOST_THROUGHPUT, MOST_VCPUS, Choices, from_flags, restored
 from batchyard.infra.plan import Plan, Site

@@ -66,12 +66,14 @@ class _RunCommand(click.Command):
 @click.argument("arguments", nargs=-1)
 @params_flags[0]
 @params_flags[1]
+@click.option("--hail", is_flag=True, help="Make hailtop.batch and hailtop.fs batchyard's.")
 @run_flags
 def run(
     file: str,
     arguments: tuple[str, ...],
     params: tuple[str, ...],
     params_files: tuple[str, ...],
+    hail: bool,
     **flags: Any,
 ) -> None:
     """Run FILE: a batch file, a python-batch config, or a script as `python FILE` would.
@@ -80,6 +82,12 @@ def run(
     """
     kind, source = kind_of(file)
     work = work_of(kind, file, source, arguments, params, params_files)
+    if hail:
+        if kind != "script":
+            raise InvalidInput("--hail is for Python scripts")
+        from batchyard.hail import hailtop
+
+        hailtop.install()
     root = os.getcwd() if kind == "script" else os.path.dirname(os.path.abspath(file))
     # A pipe can be read only once, and that is left to the batch file's reader.
     given = [

@@ -98,7 +98,7 @@ class Machine:
         self,
         graph: Graph,
         token: str,
-        fail_fast: bool = False,
+        fail_fast: int = 0,
         log: Callable[[str], object] | None = None,
         on_unexpected: Callable[[str], object] = _raise,
     ) -> None:
@@ -112,6 +112,8 @@ class Machine:
         self._graph = graph
         self._token = token
         self._fail_fast = fail_fast
+        """So many failures end the run, unless it is 0."""
+        self._failures = 0
         self._failing = False
         self._labels = Labels()
         self._pools: dict[str, Pool] = {}
@@ -274,7 +276,7 @@ class Machine:
         if self._recalled:
             self._withdraw_recalled()
         if self._fail_fast and self._failing:
-            self._fail_fast, self._cause = False, "a job failed, and the run has fail_fast"
+            self._fail_fast, self._cause = 0, "a job failed, and the run has fail_fast"
             self._halt()
         while self._paused and self._paused[0][0] <= now:
             job = heappop(self._paused)[1]
@@ -430,7 +432,8 @@ class Machine:
             self._out.append(Settled(job, state))
             if state is State.FAILED:
                 node.tolerated = self._graph.jobs[job].options.allow_failure
-                self._failing |= self._fail_fast and not node.tolerated
+                self._failures += not node.tolerated
+                self._failing |= 0 < self._fail_fast <= self._failures
             parent_failed = state not in DONE
             for child in self._children.pop(job, ()):
                 other = self.nodes[child]

@@ -49,6 +49,7 @@ class Options(Struct, frozen=True, cache_hash=True):
     strict: bool = True
     retries: int = 0
     retry_on: tuple[int | str, ...] = ()
+    machine_retries: int = 5
     spot: bool = False
     checkpoint: bool = False
     allow_failure: bool = False
@@ -277,6 +278,7 @@ OPTIONS = {
     ),
     "retries": Option(_count, str, "Further attempts after the job's own failures."),
     "retry_on": Option(_retry_on, list, "The only exit codes and reasons that are retried."),
+    "machine_retries": Option(_count, str, "Further attempts after a lost or preempted machine."),
     "spot": Option(parse_flag, bool, "Use machines that may be taken away, where there are any."),
     "checkpoint": Option(parse_flag, bool, "Give a folder that outlives an attempt."),
     "allow_failure": Option(parse_flag, bool, "Let the batch succeed even if this job fails."),

@@ -4,8 +4,6 @@ from msgspec import Struct
 
 from .options import Options
 
-MACHINE_RETRIES = 5
-"""Retries after preemption and lost machines, which are not the job's fault."""
 _VOID_RETRIES = 1
 """Retries after an input changed under the job. Few, as the job itself may be writing to it."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
@@ -34,7 +32,7 @@ class Budget(Struct, gc=False):
             return 0.0 if self.void <= _VOID_RETRIES else None
         if status in ("preempted", "lost", "cancelled"):
             self.machine += 1
-            return _pause(self.machine - 1) if self.machine <= MACHINE_RETRIES else None
+            return _pause(self.machine - 1) if self.machine <= options.machine_retries else None
         if (
             options.retry_on
             and status not in options.retry_on

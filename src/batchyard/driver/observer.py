@@ -18,7 +18,7 @@ class RunSettings(Struct, frozen=True):
     find_target: Callable[[str], Target]
     """Looks a target up by its name. "" names the run's own."""
     parallel: int | None = None
-    fail_fast: bool = False
+    fail_fast: int = 0
     force: Sequence[str] = ()
     only: Sequence[str] = ()
     earlier: Mapping[int, Report] = {}

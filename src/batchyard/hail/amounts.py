@@ -40,6 +40,12 @@ def size(value: object, what: str) -> int | None:
     return math.ceil(float(match[1]) * math.pow(1024 if match[3] else 1000, power))
 
 
+def count(value: object, what: str) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise refusal(f"{what} must be a whole number from 1, not {value!r:.60}")
+    return value
+
+
 def memory(value: object) -> int | str | None:
     """Bytes, or one of the words that stand for an amount for each core."""
     return value if isinstance(value, str) and value in _GIB_PER_CORE else size(value, "memory")

@@ -1,15 +1,24 @@
 """Hail's two back ends, each of which comes down to a choice of target and some job options."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-from .exceptions import warn_of_unused
+from .exceptions import refusal, warn_of_unused
 
 _IN_SETTINGS = "the target's settings in batchyard.toml say that"
-HAIL_NAMES = {"workdir": "remote_tmpdir", "engine_args": "extra_docker_run_flags"}
+HAIL_NAMES = {
+    "workdir": "remote_tmpdir",
+    "engine_args": "extra_docker_run_flags",
+    "machine_type": "_machine_type",
+}
 """What Hail calls the settings that its back ends give."""
-_KEY_FILE = "/gsa-key/key.json"
+_KEY_FOLDER = "/gsa-key"
+PAYER_VARIABLE = "BATCHYARD_REQUESTER_PAYS"
+
+Payer = str | tuple[str, Sequence[str]] | None
+"""The project that pays for requests: to all buckets, or to those listed."""
 
 
 class Backend:
@@ -22,12 +31,16 @@ class Backend:
 
     _default_target: str | None = None
     _workdir: str | None = None
+    _payer = ""
 
     def _options(self, has_image: bool) -> dict[str, Any]:
         """What it adds to a job's options."""
         return {"settings": {"workdir": self._workdir}} if self._workdir else {}
 
     def close(self) -> None:
+        """Does nothing."""
+
+    async def async_close(self) -> None:
         """Does nothing."""
 
     def __enter__(self) -> Self:
@@ -59,7 +72,9 @@ class LocalBackend(Backend):
     def _options(self, has_image: bool) -> dict[str, Any]:
         options: dict[str, Any] = {}
         if has_image and self._key_file:
-            options["secrets"] = {_KEY_FILE: f"file:{self._key_file}"}
+            is_folder = os.path.isdir(os.path.expanduser(self._key_file))
+            place = _KEY_FOLDER if is_folder else f"{_KEY_FOLDER}/key.json"
+            options["secrets"] = {place: f"file:{self._key_file}"}
         if has_image and self._flags:
             options["settings"] = {"engine_args": self._flags}
         return options
@@ -87,15 +102,16 @@ class ServiceBackend(Backend):
     ) -> None:
         warn_of_unused(_IN_SETTINGS, billing_project=billing_project, token=token)
         warn_of_regions(regions=regions)
-        warn_of_requester_pays(
-            google_project=google_project,
-            gcs_requester_pays_configuration=gcs_requester_pays_configuration,
-        )
+        self._payer = payer_of(gcs_requester_pays_configuration or google_project)
         warn_of_unused("no storage class is refused", gcs_bucket_allow_list=gcs_bucket_allow_list)
         self.remote_tmpdir = self._workdir = remote_tmpdir or (bucket and f"gs://{bucket}/batch")
         if remote_tmpdir and "://" not in os.fspath(remote_tmpdir):
             self._workdir = None
             warn_of_unused("it is no bucket, so .batchyard/ is used", remote_tmpdir=remote_tmpdir)
+
+    def _options(self, has_image: bool) -> dict[str, Any]:
+        settings = super()._options(has_image).get("settings", {})
+        return {"settings": settings | {"scratch_mount": "/io"}}
 
 
 def warn_of_regions(**options: Sequence[str] | None) -> None:
@@ -104,5 +120,29 @@ def warn_of_regions(**options: Sequence[str] | None) -> None:
     warn_of_unused(_IN_SETTINGS, **limits)
 
 
-def warn_of_requester_pays(**options: object) -> None:
-    warn_of_unused('set requester_pays under [buckets."gs://NAME"] in batchyard.toml', **options)
+def payer_of(given: Payer) -> str:
+    """As `PAYER_VARIABLE` spells it.
+
+    >>> payer_of("lab"), payer_of(("lab", ["a", "b"])), payer_of(("lab", []))
+    ('lab', 'lab,a,b', '')
+    """
+    match given:
+        case None | str():
+            return given or ""
+        case (str() as project, [*buckets]):
+            names = [str(name).removeprefix("gs://").rstrip("/") for name in buckets]
+            return ",".join([project, *names]) if names else ""
+    raise refusal(f"who pays is a project, or a project and a list of buckets, not {given!r:.60}")
+
+
+@contextlib.contextmanager
+def paid_by(payer: str) -> Iterator[None]:
+    before = os.environ.get(PAYER_VARIABLE)
+    if payer:
+        os.environ[PAYER_VARIABLE] = payer
+    try:
+        yield
+    finally:
+        os.environ.pop(PAYER_VARIABLE, None)
+        if before is not None:
+            os.environ[PAYER_VARIABLE] = before

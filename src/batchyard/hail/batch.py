@@ -3,17 +3,19 @@
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import batchyard
 
 from . import amounts
-from .backend import Backend, ServiceBackend, warn_of_regions, warn_of_requester_pays
+from . import job as job  # Pipelines write `hb.batch.job.Job`.
+from .backend import Backend, ServiceBackend, paid_by, payer_of, warn_of_regions
 from .exceptions import BatchException, JobsFailed, here, refusal, warn, warn_of_unused
 from .job import BashJob, Job, PythonJob
 from .resource import TOKEN, InputResourceFile, PythonResult, Resource, ResourceFile, ResourceGroup
-from .translation import Round, Translation, Write, one_line
+from .translation import STATUS_JOBS, Round, Translation, Write, one_line
 
 PathLike = str | os.PathLike[str]
 
@@ -48,15 +50,14 @@ class Batch:
     ) -> None:
         if not isinstance(backend, Backend | None):
             raise refusal(f"backend must be a LocalBackend or ServiceBackend, not {backend!r:.60}")
-        warn_of_requester_pays(requester_pays_project=requester_pays_project, project=project)
         warn_of_regions(default_regions=default_regions)
-        if cancel_after_n_failures not in (None, 1):
-            warn("cancel_after_n_failures has no effect here unless it is 1")
+        if cancel_after_n_failures is not None:
+            amounts.count(cancel_after_n_failures, "cancel_after_n_failures")
         self.name = name
         self.attributes = dict(attributes or {})
-        self.requester_pays_project = requester_pays_project
+        self.requester_pays_project = requester_pays_project or project
         self._backend = backend or Backend()
-        self._fail_fast = cancel_after_n_failures == 1 or None
+        self._fail_fast = cancel_after_n_failures
         common = {
             "memory": amounts.memory(default_memory),
             "cpu": amounts.cores(default_cpu),
@@ -66,6 +67,9 @@ class Batch:
         }
         self._bash_defaults = common | {"image": default_image, "shell": default_shell}
         self._python_defaults = common | {"image": default_python_image}
+        self._written_defaults = {"cpu": default_cpu, "memory": default_memory}
+        self._like_jobs: Counter[str] = Counter()
+        """How many jobs have had each name and attributes."""
         self._resources: dict[str, Resource] = {}
         self._jobs: list[Job] = []
         self._writes: list[Write] = []
@@ -92,8 +96,8 @@ class Batch:
     ) -> BashJob:
         """Add a job that runs commands."""
         options = self._bash_defaults | ({"shell": shell} if shell else {})
-        self._jobs.append(job := BashJob(self, name, attributes, options))
-        return job
+        self._jobs.append(added := BashJob(self, name, attributes, options))
+        return added
 
     new_job = new_bash_job
 
@@ -101,8 +105,8 @@ class Batch:
         self, name: str | None = None, attributes: Mapping[str, str] | None = None
     ) -> PythonJob:
         """Add a job that calls functions."""
-        self._jobs.append(job := PythonJob(self, name, attributes, self._python_defaults))
-        return job
+        self._jobs.append(added := PythonJob(self, name, attributes, self._python_defaults))
+        return added
 
     def select_jobs(self, pattern: str) -> list[Job]:
         """The jobs whose names begin with a match of this regular expression."""
@@ -168,10 +172,13 @@ class Batch:
             translation = (not dry_run and self._translation) or self._replayed()
             self._translation = self._translation if dry_run else None
             handles = translation.add(news)
-            for job in handles if verbose else ():
-                print(f"# {job.name}", translation.scripts.get(job.name, ""), sep="\n")
+            for each in handles if verbose else ():
+                print(f"# {each.name}", translation.scripts.get(each.name, ""), sep="\n")
             on = translation.target.name
-            translation.batch.run(on=on, dry_run=dry_run, fail_fast=self._fail_fast, quiet=quiet)
+            with paid_by(payer_of(self.requester_pays_project) or self._backend._payer):
+                translation.batch.run(
+                    on=on, dry_run=dry_run, fail_fast=self._fail_fast, quiet=quiet
+                )
         except batchyard.InvalidInput as error:
             raise batchyard.without_traceback(BatchException(*error.faults)) from None
         except batchyard.BatchFailed as error:
@@ -207,7 +214,9 @@ class Finished:
 
     def __init__(self, name: str, jobs: Sequence[batchyard.Job]) -> None:
         self.id = name
-        self._states = [job.state for job in jobs if not job.name.startswith("save/")]
+        self._states = [
+            job.state for job in jobs if not job.name.startswith(("save/", STATUS_JOBS))
+        ]
 
     def status(self) -> dict[str, object]:
         """A failure would have been raised. Under `--dry-run` or `--only`, jobs may be left."""
@@ -224,7 +233,15 @@ class Finished:
             "n_cancelled": 0,
         }
 
-    wait = status
+    def wait(
+        self,
+        disable_progress_bar: bool = False,
+        description: str = "",
+        progress: object = None,
+        starting_job: int = 1,
+    ) -> dict[str, object]:
+        """The status. The arguments are about showing progress, and there is none left."""
+        return self.status()
 
 
 def _located(path: PathLike, verb: str) -> str:
@@ -252,11 +269,11 @@ def _quietness(options: dict[str, Any]) -> bool | None:
 
 
 def _print_logs(jobs: Sequence[batchyard.Job]) -> None:
-    for job in jobs:
-        if text := job.log("stdout"):
+    for each in jobs:
+        if text := each.log("stdout"):
             print(text, end="", flush=True)
         # The report of a failure has shown the end of its standard error.
-        if job.state != "failed" and (text := job.log("stderr")):
+        if each.state != "failed" and (text := each.log("stderr")):
             print(text, end="", file=sys.stderr, flush=True)
 
 

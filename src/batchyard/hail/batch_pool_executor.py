@@ -10,8 +10,8 @@ from typing import Any, Self
 import batchyard
 
 from . import amounts
-from .backend import Backend, warn_of_requester_pays
-from .exceptions import refusal, warn
+from .backend import Backend
+from .exceptions import refusal, warn, warn_of_unused
 from .translation import options_of
 
 _THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
@@ -70,7 +70,7 @@ class BatchPoolExecutor:
         cleanup_bucket: bool = True,
         project: str | None = None,
     ) -> None:
-        warn_of_requester_pays(project=project)
+        warn_of_unused("an executor reads no bucket of another", project=project)
         if not cleanup_bucket:
             warn("cleanup_bucket=False has no effect here: an executor keeps no files")
         self.name = name

@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from hashlib import sha256
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -15,6 +17,23 @@ if TYPE_CHECKING:
     from .batch import Batch
 
 _MKDIR = re.compile(r"""\bmkdir(?: +[-\w"'/.]+)* +["']?\Z""")
+_PRIVATE_SETTERS = {
+    "_cpu": "cpu",
+    "_memory": "memory",
+    "_storage": "storage",
+    "_image": "image",
+    "_timeout": "timeout",
+    "_preemptible": "spot",
+    "_always_run": "always_run",
+}
+"""Private attributes of Hail's that pipelines set, and the method that does the same."""
+_PRIVATE_OPTIONS = {
+    "_image": "image",
+    "_timeout": "time",
+    "_preemptible": "spot",
+    "_always_run": "always_run",
+}
+_PRIVATE_VALUES = ("_machine_type", "_token", "_dirname")
 
 
 class Job:
@@ -37,6 +56,15 @@ class Job:
     ) -> None:
         self.name = name
         self.attributes = dict(attributes or {})
+        self._written: dict[str, object] = {"storage": None, **batch._written_defaults}
+        """Amounts as the pipeline gave them."""
+        self._machine_type: str | None = None
+        self._copies_always = False
+        # Hail's token is random, which would rerun every job whose commands hold it.
+        identity = repr((batch.name, name, self.attributes))
+        batch._like_jobs[identity] += 1
+        self._token = sha256(f"{identity}{batch._like_jobs[identity]}".encode()).hexdigest()[:10]
+        self._dirname = re.sub(r"[^\w-]", "_", f"{name}"[:200] + "-") * bool(name) + self._token
         self._batch = batch
         self._place = here()
         self._options = dict(options)
@@ -64,9 +92,25 @@ class Job:
         return self._own[name]
 
     def __getattr__(self, name: str) -> Any:
+        if name in _PRIVATE_OPTIONS:
+            return self._options.get(_PRIVATE_OPTIONS[name])
+        if name in _PRIVATE_SETTERS:
+            written = self._written[name[1:]]
+            return None if written is None else str(written)
         if name.startswith("_"):
             raise AttributeError(name)
         return self[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _PRIVATE_SETTERS:
+            getattr(self, _PRIVATE_SETTERS[name])(value)
+            return
+        is_ours = sys._getframe(1).f_globals.get("__package__") == __package__
+        if name.startswith("_") and not is_ours and name not in _PRIVATE_VALUES:
+            warn(f"{name} has no effect here: it is private to Hail's jobs")
+            if name in vars(self):
+                return
+        super().__setattr__(name, value)
 
     def _require_unsubmitted(self) -> None:
         if self._is_submitted:
@@ -102,14 +146,17 @@ class Job:
 
     def cpu(self, cores: str | float | None) -> Self:
         """A number of cores, or thousandths as in "250m"."""
+        self._written["cpu"] = cores
         return self._set("cpu", amounts.cores(cores))
 
     def memory(self, memory: str | int | None) -> Self:
         """Bytes, a size such as "4Gi", or "lowmem", "standard" or "highmem"."""
+        self._written["memory"] = memory
         return self._set("memory", amounts.memory(memory))
 
     def storage(self, storage: str | int | None) -> Self:
         """Scratch space, where the target allots it."""
+        self._written["storage"] = storage
         return self._set("disk", amounts.size(storage, "storage"))
 
     def image(self, image: str | None) -> Self:
@@ -146,15 +193,17 @@ class Job:
         return self
 
     def n_max_attempts(self, n_max_attempts: int) -> Self:
-        """Not honoured."""
-        instead = "a job whose machine is taken away is tried again a fixed number of times"
-        warn_of_unused(instead, n_max_attempts=n_max_attempts)
-        return self
+        """How often to start it at most, where its machines are taken away."""
+        return self._set("machine_retries", amounts.count(n_max_attempts, "n_max_attempts") - 1)
 
     def always_copy_output(self, always_copy_output: bool = True) -> Self:
-        """Not honoured."""
-        instead = "a failed job's files are never published, but kept with its attempt"
-        warn_of_unused(instead, always_copy_output=always_copy_output or None)
+        """Pass on and write out a bash job's files even if its commands fail. It is never reused."""
+        self._require_unsubmitted()
+        if isinstance(self, BashJob):
+            self._copies_always = bool(always_copy_output)
+        else:
+            instead = "a failed Python job's files are kept with its attempt"
+            warn_of_unused(instead, always_copy_output=always_copy_output or None)
         return self
 
 

@@ -11,6 +11,13 @@ from .quoting import HOLE, filled
 from .resource import Resource
 
 OUTPUT = "hb_out"
+STATUS = ".status"
+"""Holds the exit code of a job with `always_copy_output`, which ends with 0 to be published."""
+REPORT_STATUS = """\
+read -r code < "$status"
+[ "$code" = 0 ] || echo "the commands of \\"$job\\" failed; see that job's logs" >&2
+exit "$code"
+"""
 _FOLDERS_PER_LINE = 500
 _MINDS_LINKS = re.compile(
     r"""(?x) (?<![\w.-]) (?<!\|\ ) (?<!\|)
@@ -97,4 +104,9 @@ def script_of(job: BashJob, placing: Placing) -> str:
             paths.append(f"${{{base}}}/{rest}")
     lines += [f"export {variable}={shlex.quote(text)}" for text, variable in awkward.items()]
     commands = "".join(HOLE if isinstance(part, Resource) else part for part in job._parts)
-    return "\n".join([*lines, filled(commands, paths)])
+    if job._dirname in commands:
+        lines.append(f'ln -s "${OUTPUT}" {_scratch(job._dirname)}')
+    body = filled(commands, paths)
+    if job._copies_always:
+        body = f'set +e; (set -e\n{body}\n)\necho $? > "${OUTPUT}/{STATUS}"'
+    return "\n".join([*lines, body])

@@ -15,9 +15,10 @@ from .exceptions import BatchException, warn
 from .job import BashJob, Job, PythonJob
 from .placing import STAMP, Placed, Placing
 from .resource import InputResourceFile, Resource, ResourceFile
-from .scripts import OUTPUT, input_variable, script_of
+from .scripts import OUTPUT, REPORT_STATUS, STATUS, input_variable, script_of
 
 _LONGEST_NAME = 200
+STATUS_JOBS = "exit-code/"
 
 
 class Write(NamedTuple):
@@ -47,6 +48,8 @@ class Translation:
         self._backend = backend
         self._folders: dict[Job, batchyard.Output] = {}
         self._saves: dict[Job | None, list[batchyard.Job]] = {}
+        self._statuses: dict[Job, batchyard.Job] = {}
+        """For each job with `always_copy_output`, the job that fails in its place."""
         self._written: set[tuple[int, str]] = set()
         self._names: Counter[str] = Counter()
 
@@ -62,7 +65,8 @@ class Translation:
             saves += self._save(job, writes.pop(job, []))
         for maker, rest in writes.items():
             saves += self._save(maker, rest)
-        return [self.handles[job] for job in news.jobs] + saves
+        statuses = [self._statuses[job] for job in news.jobs if job in self._statuses]
+        return [self.handles[job] for job in news.jobs] + statuses + saves
 
     def _parents_first(self, jobs: Sequence[Job]) -> list[Job]:
         try:
@@ -80,12 +84,16 @@ class Translation:
         inputs: dict[str, object] = {}
         if parents:
             inputs["hb_parents"] = [self._folders[parent] / STAMP for parent in parents]
+        statuses = [self._statuses[p] for p in dict.fromkeys(job._parents()) if p in self._statuses]
+        asked = job._options | {"cache": False} if job._copies_always else job._options
+        if job._machine_type:
+            asked = asked | {"settings": {"machine_type": job._machine_type}}
         common = {
             # A job may read by path what the one before it gave to write_output.
-            "after": [save for parent in parents for save in self._saves[parent]],
+            "after": [save for parent in parents for save in self._saves[parent]] + statuses,
             "place": job._place,
             "outputs": {OUTPUT: batchyard.Temp("files/")},
-            **options_of(job._options, self._backend, self.target),
+            **options_of(asked, self._backend, self.target),
         }
         if placing.files:
             common["stage_in"] = "link"
@@ -106,6 +114,15 @@ class Translation:
             inputs["sources"] = sources
             handle = self.batch.python(PERFORM, *args, name=name, inputs=inputs, **common)
         self.handles[job], self._folders[job] = handle, handle[OUTPUT]
+        if job._copies_always:
+            self._statuses[job] = self.batch.shell(
+                REPORT_STATUS,
+                name=STATUS_JOBS + name,
+                inputs={"status": self._folders[job] / STATUS},
+                params={"job": name},
+                place=job._place,
+                on="local",
+            )
 
     def _name(self, job: Job, claims: Mapping[str, int], label: str, content: object) -> str:
         """Hail's names may repeat or be absent. Ours never comes from a job's position."""
@@ -157,8 +174,10 @@ def options_of(
     options["cpu"], options["memory"] = amounts.fitted(
         asked.get("cpu"), asked.get("memory"), target
     )
-    for setting in options.get("settings", {}).keys() - set(target.settings):
+    settings = {**asked.get("settings", {}), **options.get("settings", {})}
+    for setting in (settings.keys() & HAIL_NAMES.keys()) - set(target.settings):
         warn(f'{HAIL_NAMES[setting]} has no effect here: target "{target.name}" has no {setting}')
+    options["settings"] = {n: v for n, v in settings.items() if n in target.settings} or None
     if options.get("disk"):
         options["disk"] = f"{options['disk']}B"
     return {name: value for name, value in options.items() if value is not None}

@@ -9,6 +9,7 @@ from batchyard.core.errors import InvalidInput, nearest
 from batchyard.readers.settings import FILE_NAME, Setting, read_settings
 from batchyard.readers.text import listed, quoted
 
+_PAYER_VARIABLE = "BATCHYARD_REQUESTER_PAYS"
 _COMMON = {
     "anonymous": bool,
     "checksums": bool,
@@ -42,6 +43,10 @@ def read_buckets(root: str, environ: Mapping[str, str]) -> dict[str, dict[str, A
             buckets.setdefault(match[1], {})[name] = _checked(match[2], name, setting, root)
         except ValueError as error:
             faults.append(f"{setting.origin}: bucket {quoted(written)}: {error}")
+    if payer := environ.get(_PAYER_VARIABLE):
+        project, *names = payer.split(",")
+        for name in names or [""]:
+            buckets.setdefault(f"gs://{name}", {}).update(requester_pays=True, project=project)
     if faults:
         raise InvalidInput(*dict.fromkeys(faults))
     return buckets

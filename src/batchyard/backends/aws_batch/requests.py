@@ -122,6 +122,10 @@ def _containers(launch: Launch, submission: Submission, who: Identity) -> list[J
         {"sourceVolume": f"efs{number}", "containerPath": mount.path, "readOnly": mount.read_only}
         for number, mount in enumerate(launch.mounts)
     ]
+    if settings.scratch_mount:
+        job["mountPoints"].append(
+            {"sourceVolume": "scratch", "containerPath": settings.scratch_mount}
+        )
     secrets = [{"name": name, "valueFrom": who.secret(source)} for name, source in launch.secrets]
     if not stagers:
         return [job | _given({"secrets": secrets})]
@@ -139,6 +143,8 @@ def _task(launch: Launch, submission: Submission, who: Identity) -> Json:
         {"name": f"efs{number}", "efsVolumeConfiguration": _efs(mount, bool(settings.job_role))}
         for number, mount in enumerate(launch.mounts)
     ]
+    if settings.scratch_mount:
+        volumes.append({"name": "scratch"})
     task = {
         "taskRoleArn": settings.job_role and who.role(settings.job_role),
         "executionRoleArn": settings.execution_role and who.role(settings.execution_role),

@@ -103,6 +103,8 @@ def _own(
         # The service only reserves memory. Without a limit, one task could starve the VM's others.
         most = max(mebibytes + _STAGING_MEBIBYTES * (not launch.job), _LEAST_MEBIBYTES)
         options = [f"--{flag}={most}m" for flag in ("memory", "memory-swap", "shm-size")]
+    if settings.scratch_mount:
+        options.append(f"--volume={settings.scratch_mount}")
     if options := options + settings.engine_arguments():
         job["container"]["options"] = shlex.join(options)
     if not launch.job:

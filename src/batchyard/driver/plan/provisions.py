@@ -113,6 +113,8 @@ class Provisioner:
                 raise ValueError(f'its image "{image}" does not exist')
         provisions["engines"] = candidates
         provisions["images"] = self._local(settings.image_cache or f"{self._layout.workdir}/images")
+        if settings.scratch_mount:
+            provisions["scratch_mount"] = settings.scratch_mount
         if arguments := settings.engine_arguments():
             provisions["engine_args"] = arguments
 
@@ -155,7 +157,11 @@ class Provisioner:
         if can.shares_files:
             if kind == "env" and source not in os.environ:
                 raise ValueError(f"{secret} comes from the variable {source}, which is not set")
-            if kind == "file" and (os.path.isdir(source) or not os.access(source, os.R_OK)):
+            if kind == "file" and os.path.isdir(source) and not is_secret_file(name):
+                raise ValueError(
+                    f'{secret} is a variable, and "{source}" a directory; give it a path'
+                )
+            if kind == "file" and not os.access(source, os.R_OK):
                 raise ValueError(f'{secret} comes from the file "{source}", which cannot be read')
             if kind in _SDKS and not _is_installed(_SDKS[kind][0]):
                 raise ValueError(f'{secret} needs the extra "{_SDKS[kind][1]}" of batchyard')

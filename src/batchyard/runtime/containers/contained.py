@@ -75,6 +75,9 @@ class Contained:
         binds = Binds()
         os.makedirs(f"{box}/home")
         binds.add(box, writable=True)
+        if path := self._order.provisions.get("scratch_mount"):
+            os.makedirs(folder := f"{self._order.scratch}/.mounted", exist_ok=True)
+            binds.add(path, folder, writable=True)
         for place in self._places:
             binds.add(place.path, place.folder, writable="read_only" not in place.mount)
         for path, file in self._secret_files.items():

@@ -59,6 +59,7 @@ class Provisions(TypedDict, total=False):
     """To try, in this order."""
     engine_args: list[str]
     ports: list[str]
+    scratch_mount: str
     confined: bool
     """Whether the provider holds the attempt to its cores and memory."""
     images: str

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import stat
 
+from ..base import files
 from ..base.errors import FailAttempt
 from .order import digest_of
 
@@ -113,6 +115,20 @@ def _read(name: str, reference: str, is_placed: bool) -> bytes:
     return value.rstrip(b"\r\n") if kind == "file" and not is_file(name) else value
 
 
+def _with_members(wanted: dict[str, str]) -> dict[str, str]:
+    """With one secret for each file in place of a secret that is a directory."""
+    found = {}
+    for name, reference in wanted.items():
+        kind, _, source = reference.partition(":")
+        if not (kind == "file" and is_file(name) and os.path.isdir(source)):
+            found[name] = reference
+            continue
+        for member, status in files.walk(source):
+            if stat.S_ISREG(status.st_mode):
+                found[f"{name}/{member}"] = f"file:{source}/{member}"
+    return found
+
+
 def private_folder(order: Order) -> str:
     """In memory where the machine allows it, and never in the workdir."""
     if sidecar := order.provisions.get("placed"):
@@ -130,7 +146,7 @@ def deliver(order: Order) -> tuple[dict[str, str], dict[str, str]]:
     """The secret variables; and for each path at which a container needs a secret, its file."""
     wanted, is_placed = order.provisions.get("secrets", {}), "placed" in order.provisions
     values = {}
-    for name, reference in wanted.items():
+    for name, reference in _with_members(wanted).items():
         try:
             values[name] = _read(name, reference, is_placed)
         except FailAttempt as refusal:
