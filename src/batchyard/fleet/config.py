@@ -226,7 +226,7 @@ class _ResourceReader:
         return value
 
     def instance_types(self, *, required: bool) -> tuple[str, ...]:
-        instances = self._values.get("Instances")
+        instances: Any = self._values.get("Instances")
         if instances in (None, []) and not required:
             return ()
         types = []
