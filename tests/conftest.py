@@ -8,6 +8,7 @@ from support import Project
 pytest_plugins = [
     "testbeds.accounts",
     "testbeds.buckets",
+    "testbeds.conda",
     "testbeds.aws",
     "testbeds.google_batch",
     "testbeds.pubsub",

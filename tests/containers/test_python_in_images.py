@@ -2,31 +2,15 @@
 
 import os
 import sys
-import zipfile
 
 import pytest
 
 from batchyard import Batch, Executor
 from support import ran
 from terminal import Terminal
+from testbeds.conda import write_wheel
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
-
-
-def write_wheel(folder, version):
-    """The package "greeter", which has a command too."""
-    folder.mkdir(exist_ok=True)
-    info = f"greeter-{version}.dist-info"
-    with zipfile.ZipFile(folder / f"greeter-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("greeter.py", f"VERSION = {version}\ndef main(): print('hello', VERSION)")
-        wheel.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: greeter\nVersion: {version}"
-        )
-        wheel.writestr(
-            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
-        )
-        wheel.writestr(f"{info}/entry_points.txt", "[console_scripts]\ngreet = greeter:main")
-        wheel.writestr(f"{info}/RECORD", "")
 
 
 def version_getter():

@@ -96,6 +96,10 @@ def _layer(name):
                 _add_entry(tar, f"bin/{applet}", tarfile.SYMTYPE, link="busybox")
         elif name == "bash":
             _add_program(tar, "/bin/bash")
+            # The rest of glibc, which programs built for older systems ask for.
+            for part in ("pthread", "dl", "rt", "util", "m"):
+                for path in Path("/lib").glob(f"*-linux-gnu/lib{part}.so.?"):
+                    tar.add(path)
         elif name == "python":
             modules = map(str, Path(library).glob("lib-dynload/*.so"))
             _add_program(tar, program, *(path for path in modules if not _UNUSED.search(path)))

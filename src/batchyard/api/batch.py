@@ -213,6 +213,7 @@ class Batch:
         force: str | Sequence[str] | None = None,
         only: str | Sequence[str] | None = None,
         quiet: bool | None = None,
+        locked: bool | None = None,
     ) -> "Run":
         """Run the jobs that cannot be reused. Add jobs and call it again to grow the graph.
 
@@ -232,6 +233,7 @@ class Batch:
             "force": [force] if isinstance(force, str) else force,
             "only": [only] if isinstance(only, str) else only,
             "quiet": quiet,
+            "locked": locked,
         }
         changes = {name: value for name, value in given.items() if value is not None}
         with no_tracebacks():

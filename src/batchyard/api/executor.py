@@ -92,7 +92,7 @@ class Executor(concurrent.futures.Executor):
         """By the key of a blob, how many unfinished calls are stored in it."""
         self._is_shut = False
         find_target = target_finder(root, on or session.current.on)
-        settings = RunSettings(find_target, max_workers or parallel)
+        settings = RunSettings(find_target, max_workers or parallel, locked=session.current.locked)
         with no_tracebacks():
             self._calls = Calls(root, settings, self._template, self._release)
         self._max_workers = self._calls.width

@@ -148,7 +148,11 @@ class _Running:
         find_target = target_finder(batch._layout.root, session.on, session.workers)
         choices = (find_target, parallel, session.fail_fast, session.force, only, earlier)
         self.settings = RunSettings(
-            *choices, has_other_files=partial(has_other_files, batch), left_out=left_out
+            *choices,
+            has_other_files=partial(has_other_files, batch),
+            left_out=left_out,
+            locked=session.locked,
+            to_lock=session.to_lock,
         )
         self.display = Display(batch.name, session.quiet)
 
@@ -174,6 +178,9 @@ class _Running:
                 self._accepted()
                 if session.requests is not None:
                     session.requests += requests_of(plan, journal)
+            if software := plan.software:
+                due = [job for job, r in plan.reports.items() if r.state is State.WAITING]
+                self.display.say(software.foreseen([plan.graph.jobs[job] for job in due]))
             self.display.say(summaries.of_dry_run(batch.name, plan.reports.values()))
             return self._noted(Run(batch, plan.reports, ()))
 

@@ -9,6 +9,7 @@ from batchyard.journal.layout import Layout
 
 if TYPE_CHECKING:
     from batchyard.backends.base import Request
+    from batchyard.driver.software.software import Software
     from batchyard.readers.settings import Setting
 
     from .run import Run
@@ -31,6 +32,9 @@ class Session(Struct):
     force: Sequence[str] = ()
     only: Sequence[str] = ()
     quiet: bool = False
+    locked: bool = False
+    to_lock: "list[Software] | None" = None
+    """A list collects the software that dry runs need, for `batchyard lock`."""
     runs: "list[Run] | None" = None
     """A list collects every run, failed ones too."""
     on_start: Callable[[Layout], None] | None = None

@@ -44,6 +44,10 @@ class ContainerSettings(Struct, frozen=True, kw_only=True):
     """A path at which a job with an image gets an empty folder on disk to write in."""
     image_cache: str = ""
     """The folder for Apptainer's images. By default it is in the workdir."""
+    environments: str = ""
+    """The folder for conda environments. By default it is in the user's cache."""
+    platform: Literal["", "linux-64", "linux-aarch64", "linux-ppc64le", "osx-64", "osx-arm64"] = ""
+    """Of the machines that run jobs. By default the driver's, and "linux-64" in a cloud."""
     containers_only: bool = False
     """Run a job that has no image in the official one of the driver's Python."""
     memory_per_core: str | int | None = None

@@ -14,7 +14,7 @@ from batchyard.batch_file.each.sheets import NoColumns, Sheets, location
 from batchyard.batch_file.each.sources import MOST_JOBS, Sources
 from batchyard.batch_file.entry.links import Made, Row
 from batchyard.batch_file.entry.naming import default_names
-from batchyard.batch_file.entry.options import WrittenOptions, split_options
+from batchyard.batch_file.entry.options import LayeredOptions, WrittenOptions, split_options
 from batchyard.batch_file.entry.prepared import Prepared
 from batchyard.batch_file.names.module import Member, Module, Reference
 from batchyard.batch_file.names.patterns import RowFault
@@ -101,6 +101,16 @@ class Planner:
         for name in self.pending:
             producers = self.order.needs[name] | {maker.entry for maker in self._sheet_makers(name)}
             yield name, sorted(p for p in producers if p in self.pending or self.made[p].jobs)
+
+    def add_stand_ins(self) -> None:
+        """For `lock`: a job for each entry that waits, with the options that all its rows share."""
+        for name, member in self.pending.items():
+            options = LayeredOptions(member, Resolver.of(member), only_fixed=True).fill(())[0]
+            options.pop("files", None)
+            if member.entry.run:
+                self.batch.shell("true", name=f"{name}/lock", **options)
+            else:
+                self.batch.python(int, name=f"{name}/lock", **options)
 
     # What an entry waits for
 

@@ -13,6 +13,7 @@ import batchyard
 _COMMANDS = {
     "run": "Run a Python script or a batch file.",
     "map": "Run one script for each row, number or file.",
+    "lock": "Lock or update a batch's software, without running it.",
     "graph": "Draw a batch's graph by groups, without running it.",
     "list": "Show batches and their runs.",
     "status": "Show the state of the last run's jobs.",

@@ -1,6 +1,7 @@
 """`batchyard clean`: frees the workdirs of old attempts and temporary files."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 
@@ -27,13 +28,23 @@ _WHAT: dict[Kind, Callable[[int], str]] = {
 @batch_option
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @click.option("-n", "--dry-run", is_flag=True, help="Show what would go; remove nothing.")
+@click.option(
+    "--environments",
+    is_flag=True,
+    help="Instead, remove the conda environments that no batch has used for 30 days.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print it as one JSON document.")
-def clean(batch: str | None, yes: bool, dry_run: bool, as_json: bool) -> None:
+def clean(batch: str | None, yes: bool, dry_run: bool, environments: bool, as_json: bool) -> None:
     """Remove old attempts and temporary files of this folder's batches, in buckets too.
 
     Published outputs, results and the last logs stay. Nothing reruns because of it: a removed Temp
     is made again only when a job that must run needs it.
     """
+    if environments:
+        if batch:
+            raise InvalidInput("batches share environments, so --environments takes no --batch")
+        _clean_environments(yes, dry_run, as_json)
+        return
     layouts = {run.batch: layout for layout, run in find_batches(batch)}
     try:
         if yes and not dry_run:
@@ -51,14 +62,42 @@ def clean(batch: str | None, yes: bool, dry_run: bool, as_json: bool) -> None:
                         found[name] = cleaning.clean(layouts[name], name, agreed)
     except OSError as error:
         raise BatchyardError(f"cannot clean {explained(error)}") from None
-    if _pieces(found):
-        _say(f"{'would free' if dry_run else 'freed'} {_total(found)}")
-    else:
-        _say("nothing to remove" if dry_run else "nothing was removed")
+    _say_freed(_total(found) if _pieces(found) else "", dry_run)
     if as_json:
         print(json.dumps({"batches": [_as_json(*entry) for entry in found.items()]}))
     if faults := [fault for each in found.values() for fault in each.faults]:
         raise BatchyardError("\n".join(_first(faults)))
+
+
+def _clean_environments(yes: bool, dry_run: bool, as_json: bool) -> None:
+    from batchyard.api.targets import target_finder
+    from batchyard.environments import store
+    from batchyard.readers.settings import read_settings
+
+    root = os.getcwd()
+    targets = map(
+        target_finder(root, None), ["", "local", *read_settings(root, os.environ).targets]
+    )
+    folders = {store.folder_of(str(t.settings.get("environments", "")), root) for t in targets}
+    try:
+        sizes = {p: store.size_of(p) for folder in sorted(folders) for p in store.unused(folder)}
+        for path, size in sizes.items():
+            _say(f"  {format_size(size):>10}  {path}")
+        if sizes and not dry_run:
+            is_agreed = yes or _ask(f"Remove {format_size(sum(sizes.values()))}? [y/N] ")
+            sizes = {path: size for path, size in sizes.items() if is_agreed and store.remove(path)}
+    except OSError as error:
+        raise BatchyardError(f"cannot clean {explained(error)}") from None
+    _say_freed(format_size(sum(sizes.values())) if sizes else "", dry_run)
+    if as_json:
+        print(json.dumps({"environments": [{"path": p, "bytes": n} for p, n in sizes.items()]}))
+
+
+def _say_freed(total: str, dry_run: bool) -> None:
+    if total:
+        _say(f"{'would free' if dry_run else 'freed'} {total}")
+    else:
+        _say("nothing to remove" if dry_run else "nothing was removed")
 
 
 def _say(line: str) -> None:

@@ -66,6 +66,7 @@ _FLAGS = [
     click.option(
         "--only", metavar="PATTERN", multiple=True, help="Run only these jobs, and what they need."
     ),
+    click.option("--locked", is_flag=True, help="Refuse software that batchyard.lock lacks."),
     click.option("--fail-fast", is_flag=True, help="Cancel the other jobs at the first failure."),
     click.option("--detach", is_flag=True, help="Return at once. Run again to follow the batch."),
     click.option("-q", "--quiet", is_flag=True, help="Show no progress."),

@@ -17,7 +17,7 @@ from .text import checked, is_variable
 if TYPE_CHECKING:
     from .provisions import Mount
 
-PROVISIONS = frozenset({"image", "requirements", "secrets", "mounts"})
+PROVISIONS = frozenset({"image", "conda", "requirements", "secrets", "mounts"})
 """The options that a supervisor must provide."""
 _MOST_STEPS = 100
 _MEMORY_PER_CORE = {"lowmem": units.GIB, "standard": 4 * units.GIB, "highmem": 7 * units.GIB}
@@ -39,6 +39,8 @@ class Options(Struct, frozen=True, cache_hash=True):
     """Those of `files` that lie in this folder are placed as if it were the project's."""
     setup: str = ""
     image: str = ""
+    conda: tuple[str, ...] = ()
+    """Specs, or one file. What counts for reuse is the packages that they are locked to."""
     requirements: tuple[str, ...] = ()
     env: tuple[tuple[str, str], ...] = ()
     secrets: tuple[tuple[str, str], ...] = ()
@@ -254,8 +256,11 @@ OPTIONS = {
     "files": Option(_files, list, "Project files and folders to put in the scratch folder."),
     "setup": Option(lambda v: "\n".join(_texts(v)), list, "Shell lines to run first.", True),
     "image": Option(_provision("image", _text), str, "The container image to run in.", True),
+    "conda": Option(
+        _provision("conda", _texts), list, "Conda specs, an environment.yml, or a pixi file."
+    ),
     "requirements": Option(
-        _provision("requirements", _texts), list, "Python packages to install first.", True
+        _provision("requirements", _texts), list, "Python packages, or a requirements.txt.", True
     ),
     "env": Option(_env, dict, "Environment variables.", True),
     "secrets": Option(

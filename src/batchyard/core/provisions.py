@@ -1,4 +1,4 @@
-"""Reads the options that a supervisor provides: `image`, `requirements`, `mounts` and `secrets`."""
+"""Reads the options that a supervisor provides: software, `mounts` and `secrets`."""
 
 import os
 import re
@@ -41,6 +41,10 @@ def parse_image(text: str) -> str:
     return text
 
 
+def is_requirements_file(text: str) -> bool:
+    return text.endswith((".txt", ".in")) and "://" not in text
+
+
 def parse_requirements(texts: Iterable[str]) -> tuple[str, ...]:
     wanted = sorted({text.strip() for text in texts})
     for text in wanted:
@@ -49,10 +53,35 @@ def parse_requirements(texts: Iterable[str]) -> tuple[str, ...]:
                 f"{text!r:.80} is a flag; list packages, and set pip's options in env, "
                 "such as PIP_INDEX_URL"
             )
-        if text.endswith(".txt"):
-            raise ValueError(f"{text!r:.80} is a file; list the packages that it names")
-        if not (text.isprintable() and re.match(r"[A-Za-z0-9]", text)):
+        if not (text.isprintable() and re.match(r"[\w./~]", text)):
             raise ValueError(f'{text!r:.80} is no package; write it like "numpy==2.1"')
+    return tuple(wanted)
+
+
+def environment_file(text: str) -> tuple[str, str] | None:
+    """The path, and the name of an environment in it, if `text` is not a package's spec.
+
+    >>> environment_file("pixi.toml#test"), environment_file("ruamel.yaml")
+    (('pixi.toml', 'test'), None)
+    """
+    found = re.fullmatch(r"(.*\.(?:toml|lock))(?:#([^#/]*))?|(.*\.ya?ml)", text, re.IGNORECASE)
+    if not found or text.rpartition("::")[2] in ("ruamel.yaml", "ruamel_yaml"):
+        return None
+    return found[1] or found[3], found[2] or ""
+
+
+def parse_conda(texts: Iterable[str]) -> tuple[str, ...]:
+    """An empty one takes a job out of the environment that its batch or its target gives."""
+    wanted = sorted({text.strip() for text in texts} - {""})
+    for text in wanted:
+        if environment_file(text):
+            if len(wanted) > 1:
+                raise ValueError(f"{text!r:.80} is a file; give one file, or else a list of specs")
+        elif not (text.isprintable() and re.fullmatch(r"(.+::)?\w[^/#]*(?<!\.txt)", text)):
+            raise ValueError(
+                f'{text!r:.80} is neither a spec, such as "bwa=0.7.18", '
+                "nor an environment.yml, a pixi.toml or a pixi.lock"
+            )
     return tuple(wanted)
 
 

@@ -117,6 +117,7 @@ class Driver:
         if self._cleanup:
             self._cleanup.add(jobs)
         self.machine.add(nodes)
+        self._checking.build_ahead(jobs)
 
     def forget(self, job: int, stand_in: JobSpec) -> None:
         """Free the memory of a settled job that no other will ever need."""
@@ -176,6 +177,8 @@ class Driver:
         finally:
             for destination in self.plan.destinations:
                 destination.backend.close(open_keys)
+            if self.plan.software:
+                self.plan.software.tasks.close()
             if buckets := self.plan.buckets:
                 buckets.stop()
                 if open_keys == []:  # An open attempt may still be reading a download.
@@ -225,8 +228,11 @@ class Driver:
 
     def _tick(self) -> None:
         self._ticked = self._now
+        moving = ""
         if buckets := self.plan.buckets:
-            self.state.tally.transfers = buckets.progress(self.state.staging.values())
+            moving = buckets.progress(self.state.staging.values())
+        building = self.plan.software.tasks.progress if self.plan.software else ""
+        self.state.tally.transfers = ", ".join(filter(None, [building, moving]))
         self._observer.progress(self.state.tally)
         reading = [self.state.ids[job] for job in islice(self._checking.reading, _MOST_READING)]
         is_news, self.state.tally.reading = reading != self.state.tally.reading, reading

@@ -85,6 +85,8 @@ def requests_of(plan: Plan, journal: JournalReader) -> list[Request]:
             attempt = writer.write(order, bare, Check(Decision.RUN))
             if provisioner := destination.provisioners.get(spec.options):
                 provisioner.provide(attempt, spec)
+                if plan.software:
+                    plan.software.provide(attempt, spec)
             submission = Submission(attempt, destination.settings_for(spec.options), spec.options)
             waves.setdefault(depths[job], {}).setdefault(destination, []).append(submission)
     return [

@@ -11,6 +11,8 @@ from batchyard.core.targets import Target
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Outcome, Start
 
+    from .software.software import Software
+
 
 class RunSettings(Struct, frozen=True):
     """The choices that hold for a whole run."""
@@ -29,6 +31,10 @@ class RunSettings(Struct, frozen=True):
     """Whether a job that ran again has made other files than those that jobs were planned from."""
     left_out: Collection[int] = ()
     """Jobs that do not join the run. No job that joins needs one of them."""
+    locked: bool = False
+    """Refuse software that the lock file lacks, and solve nothing."""
+    to_lock: "list[Software] | None" = None
+    """For `batchyard lock`: a list collects what a dry run's jobs need. Inputs may be missing."""
 
 
 class Observer:

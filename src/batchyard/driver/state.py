@@ -164,6 +164,9 @@ class RunState:
 
             record.arguments = parts_of(spec.call, self.layout.root)
         record.packages = outcome.get("packages")
+        if self._plan.software and (need := self._plan.software.need_of(spec)):
+            if listing := need.succeeded(outcome, record):
+                self.journal.put_function(*listing)
         if "strays" in outcome:
             from batchyard.snapshot.source.syntax import with_syntax
 

@@ -21,7 +21,7 @@ from batchyard.runtime.containers.contained import Contained
 from batchyard.runtime.process import script
 from batchyard.runtime.process.trees import Table, Tree
 from batchyard.runtime.python.interpreter import CHANNEL
-from batchyard.runtime.setup import mounts, requirements, secrets
+from batchyard.runtime.setup import conda, mounts, requirements, secrets
 from batchyard.runtime.setup.order import Order
 from batchyard.runtime.setup.undo import undo_all
 
@@ -138,6 +138,7 @@ def attend(
     os.makedirs(order.box)
     # An installer's container ends when this pipe does, as it would with its worker.
     os.dup2(os.pipe()[0], CHANNEL, inheritable=False)
+    conda.activate(order)
     hidden, secret_files = secrets.deliver(order)
     if "image" in order.provisions:
         command = _Contained(order, hidden, secret_files).command(left)

@@ -66,6 +66,8 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     """A Python job's arguments, for people."""
     declared: dict[str, Any] | None = None
     """The paths of its outputs by name, as `Variable.paths` gives them."""
+    installed: tuple[str, str] | None = None
+    """The platform of its `requirements`, and a digest of the versions that they came to."""
 
 
 class Cause(Struct, array_like=True, gc=False):

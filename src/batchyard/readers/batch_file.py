@@ -132,7 +132,6 @@ class Entry(WithOptions):
     }
     advice = {
         "resources": "write cpu, memory, time, disk and gpus as keys of the job, as in memory: 8GiB",
-        "conda": "activate the environment under setup, or name a container under image",
         "envmodules": "load them under setup, as in setup: module load samtools",
         "where": "on a job it is called when; where belongs inside {sheet: ...}",
         "publishDir": "an output is published at its path, unless it is written {temp: NAME}",

@@ -142,12 +142,12 @@ class CloudProvider(Provider):
         return None
 
     def launch(self, submission: Submission) -> Launch:
-        attempt, options, settings = submission.attempt, submission.options, submission.settings
+        attempt, settings = submission.attempt, submission.settings
         provisions = attempt.get("provisions", {})
         image = provisions.get("image", DEFAULT_IMAGE)
         has_python = image in (DEFAULT_IMAGE, settings.stager_image) or settings.self_staging
         is_alone = bool(image) and bool(
-            has_python or options.requirements or "script" not in attempt
+            has_python or "packages" in provisions or "script" not in attempt
         )
         waiter = waiting_command(self.volume, cloud.ARRAY, self.index_variable)
         references = provisions.get("secrets", {}).values()

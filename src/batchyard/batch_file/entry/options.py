@@ -15,7 +15,7 @@ from batchyard.batch_file.names.patterns import (
 )
 from batchyard.batch_file.names.resolver import Resolver
 from batchyard.core.options import OPTIONS, parse_options
-from batchyard.core.provisions import is_image_path
+from batchyard.core.provisions import environment_file, is_image_path, is_requirements_file
 from batchyard.readers.nodes import Node
 from batchyard.readers.text import quoted
 from batchyard.readers.typed import Text
@@ -59,7 +59,7 @@ class LayeredOptions:
     The fixed defaults of the file that is run are not among them: they are the Batch's.
     """
 
-    def __init__(self, member: Member, resolver: Resolver) -> None:
+    def __init__(self, member: Member, resolver: Resolver, only_fixed: bool = False) -> None:
         self._layers: list[WrittenOptions] = []
         taken: set[str] = set()
         for module in member.module.outwards():
@@ -67,6 +67,8 @@ class LayeredOptions:
             if module is member.module:
                 varying = _over(member.entry.options, varying)
             varying = {k: node for k, node in varying.items() if k not in taken - _MERGED}
+            if only_fixed:
+                varying = split_options(varying, module.params)[0]
             for nodes in (varying, fixed) if module.caller else (varying,):
                 self._layers.insert(0, WrittenOptions(nodes, resolver.within(module)))
                 taken.update(nodes)
@@ -87,7 +89,16 @@ class LayeredOptions:
                 elif name == "image" and layer.module.folder and is_image_path(str(value)):
                     path = layer.module.beside(value)
                     options[name] = path if is_image_path(path) else f"./{path}"
+                elif name in ("conda", "requirements") and layer.module.folder:
+                    options[name] = [
+                        layer.module.beside(item) if _is_file(name, item) else item
+                        for item in ([value] if isinstance(value, str) else value)
+                    ]
         return options, folder
+
+
+def _is_file(option: str, item: str) -> bool:
+    return bool(environment_file(item)) if option == "conda" else is_requirements_file(item)
 
 
 def _over(own: dict[str, Node], inherited: Mapping[str, Node]) -> dict[str, Node]:
@@ -150,7 +161,7 @@ class WrittenOptions:
         pattern = self._resolver.pattern(
             Text.at(node.value or "", node.line),
             free=name in _FREE_TEXT,
-            counts=OPTIONS[name].fingerprinted or name == "files",
+            counts=OPTIONS[name].fingerprinted or name in ("files", "conda"),
         )
         patterns.append(pattern)
         return (lambda values: _as_shell(pattern, values)) if name == "setup" else pattern.fill

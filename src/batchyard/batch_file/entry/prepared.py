@@ -26,7 +26,7 @@ from batchyard.readers.batch_file import as_list
 from batchyard.readers.text import quoted
 from batchyard.readers.typed import Text
 
-_HIDE_VARIABLES = frozenset(("setup", "shell", "strict", "image", "secrets", "on"))
+_HIDE_VARIABLES = frozenset(("setup", "shell", "strict", "image", "conda", "secrets", "on"))
 """With one of these options, a script may get variables that the batch file does not show."""
 
 

@@ -27,6 +27,7 @@ from .placements import Placements
 from .versions import Versions
 
 if TYPE_CHECKING:
+    from ..software.software import Software
     from .buckets import Buckets
 
 
@@ -47,6 +48,9 @@ class Plan:
         self.placements = Placements(self.destinations, self.versions)
         self.buckets: Buckets | None = None
         """None until a URL comes up, so that a plain run never imports the transfer code."""
+        self.software: Software | None = None
+        """None until a job has provisions."""
+        self._settings, self._context = settings, context
         left = {attempt.job: attempt for attempt in journal.open_attempts()}
         self.left = (
             {name: left[number] for name, (number, _) in self.stored.items() if number in left}
@@ -63,16 +67,20 @@ class Plan:
         graph, layout, placements = self.graph, self._layout, self.placements
         first, sources = len(graph.jobs), len(graph.sources)
         specs = placements.place(specs)
-        found = [*faults, *graph.extend(specs), *missing_inputs(graph, layout, sources)]
+        found = [*faults, *graph.extend(specs)]
+        needs_inputs = self._settings.to_lock is None
+        found += missing_inputs(graph, layout, sources) if needs_inputs else ()
         found += placements.clashes(specs)
         if self._locator.has_met_url or placements.bucket_workdirs or layout.elsewhere:
             buckets = self._open_buckets()
             # Jobs added later are not checked here, as the running loop must not block.
-            if not first:
+            if not first and needs_inputs:
                 # A dry run needs no credentials for a workdir.
                 workdirs = () if self._is_dry else placements.bucket_workdirs
                 found += buckets.faults(graph, workdirs, self.left)
         found += placements.refusals(specs)
+        if any(destination.provisioners for destination in self.destinations):
+            found += self._open_software().read(specs)
         found += occupied_outputs(graph, layout, self.contents, first, self.left)
         if found:
             raise InvalidInput(*found)
@@ -85,6 +93,15 @@ class Plan:
             self.buckets = Buckets(self._layout, self.contents, self.destinations)
         return self.buckets
 
+    def _open_software(self) -> "Software":
+        if self.software is None:
+            from ..software.software import Software
+
+            self.software = Software(self.placements, self._context, self._settings.locked)
+            if self._settings.to_lock is not None:
+                self._settings.to_lock.append(self.software)
+        return self.software
+
     def take(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> list[int]:
         """Admit jobs. Returns those that join the run, parents first, each with a report."""
         graph = self.graph
@@ -96,6 +113,9 @@ class Plan:
             jobs = graph.order[new.start :]
         if self._left_out:
             jobs = [job for job in jobs if job not in self._left_out]
+        if self.software:
+            may_block = self._is_dry or not new.start
+            self.software.settle(map(graph.jobs.__getitem__, jobs), may_block)
         for job in jobs:
             self.reports[job] = Report(graph.jobs[job].name)
         # Forget an earlier `run()`'s listings of removed Temps, which may be remade by now.

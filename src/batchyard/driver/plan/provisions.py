@@ -34,37 +34,41 @@ class Provisioner:
     ) -> None:
         self._options, self._can, self._layout = options, can, layout
         self._settings = settings
-        self._provisions: records.Provisions = {}
+        self.provisions: records.Provisions = {}
         self._cwd_is_ours = False
         self._image = options.image
         if can.images or settings.containers_only:
             self._image = options.image or getattr(settings, "image", "") or DEFAULT_IMAGE
-        needs_image = options.image or options.requirements or getattr(settings, "image", "")
+        has_pip = options.requirements and not options.conda
+        needs_image = options.image or has_pip or getattr(settings, "image", "")
         self._is_bare = can.bare and not (needs_image or settings.containers_only)
         if self._image:
             self._add_image()
-        if options.requirements:
-            self._provisions["requirements"] = list(options.requirements)
-            self._provisions["packages"] = f"{layout.workdir}/packages"
+        if options.conda and not (can.shares_files or can.images):
+            raise ValueError("no job can have a conda environment")
+        if (options.conda or self._image) and (found := find_spec("cloudpickle")):
+            self.provisions["cloudpickle"] = os.path.dirname(str(found.origin))
+        if has_pip:
+            self.provisions["packages"] = f"{layout.workdir}/packages"
         if options.mounts:
-            self._provisions["mounts"] = list(map(self._mount, options.mounts))
+            self.provisions["mounts"] = list(map(self._mount, options.mounts))
         if options.secrets:
-            self._provisions["secrets"] = dict(map(self._secret, options.secrets))
+            self.provisions["secrets"] = dict(map(self._secret, options.secrets))
         if options.cwd:
             self._place_cwd(options.cwd)
         self._names = [mount.name for mount in options.mounts if mount.name]
         self._names += [name for name, _ in options.secrets if not is_secret_file(name)]
 
     def provide(self, attempt: "records.Attempt", spec: JobSpec) -> None:
-        if self._provisions:
-            attempt["provisions"] = self._provisions
+        if self.provisions:
+            attempt["provisions"] = self.provisions
         if self._is_bare and not spec.call:
-            attempt["provisions"] = self._provisions | {"image": ""}
+            attempt["provisions"] = self.provisions | {"image": ""}
         if self._cwd_is_ours:
             del attempt["cwd"]
         if self._image and (call := spec.call):
             blobs = (call.function.blob, *call.function.shared, *call.shared)
-            attempt["provisions"] = self._provisions | {"blobs": [blob.key for blob in blobs]}
+            attempt["provisions"] = self.provisions | {"blobs": [blob.key for blob in blobs]}
 
     def clashes(self, spec: JobSpec) -> Iterator[str]:
         """A fault for each secret or mount whose name is reserved, or another variable's."""
@@ -81,12 +85,10 @@ class Provisioner:
         return os.path.normpath(self._layout.absolute(os.path.expanduser(path)))
 
     def _add_image(self) -> None:
-        provisions, can, image = self._provisions, self._can, self._image
+        provisions, can, image = self.provisions, self._can, self._image
         if not (can.images or can.engines):
             raise ValueError("no job can have an image")
         provisions["image"] = self._local(image) if engines.is_file_image(image) else image
-        if found := find_spec("cloudpickle"):
-            provisions["cloudpickle"] = os.path.dirname(str(found.origin))
         if can.confines:
             provisions["confined"] = True
         if can.images and engines.engines_for(image) != engines.ENGINES:
@@ -95,7 +97,7 @@ class Provisioner:
             self._add_engines(self._settings)
 
     def _add_engines(self, settings: ContainerSettings) -> None:
-        provisions, can, image = self._provisions, self._can, self._image
+        provisions, can, image = self.provisions, self._can, self._image
         if settings.engine not in ("auto", *can.engines):
             raise ValueError(f"its engine must be {_one_of(can.engines)}, not {settings.engine}")
         allowed = can.engines if settings.engine == "auto" else (settings.engine,)
@@ -172,7 +174,7 @@ class Provisioner:
         where = cwd if is_url(cwd) or cwd.startswith("$") else self._local(cwd)
         ways = [
             (way, mount)
-            for mount in self._provisions.get("mounts", ())
+            for mount in self.provisions.get("mounts", ())
             for way in (f"${mount.get('name')}", mount.get("path"), mount["source"])
             if way
         ]
@@ -184,12 +186,12 @@ class Provisioner:
         if self._can.images and scheme_of(cwd) in self._can.mounts:
             mount = self._mount(parse_mount(f"{cwd}:{_NAMED_MOUNTS}/.cwd"))
             mount["cwd"], self._cwd_is_ours = "", True
-            self._provisions.setdefault("mounts", []).append(mount)
+            self.provisions.setdefault("mounts", []).append(mount)
             return
         if is_url(cwd) or cwd.startswith("$"):
             raise ValueError(f'its cwd "{cwd}" lies in none of its mounts; add it to those')
         if self._image and os.path.isabs(cwd):
-            self._provisions["cwd"], self._cwd_is_ours = cwd, True
+            self.provisions["cwd"], self._cwd_is_ours = cwd, True
         elif self._can.images:
             raise ValueError(
                 f'its cwd "{cwd}" is a folder of this machine, which the job cannot see; '

@@ -12,7 +12,9 @@ from batchyard.runtime.python import packages
 
 def has_own_packages(options: Options, abilities: Abilities) -> bool:
     """Whether such a job gets its packages from elsewhere than the driver does."""
-    return bool(options.image or options.requirements or not abilities.shares_files)
+    return bool(options.image or options.conda or options.requirements) or not (
+        abilities.shares_files
+    )
 
 
 class Versions:

@@ -46,6 +46,7 @@ class ReuseChecker:
         self._versions, self._journal, self._removed = plan.versions, journal, removed
         self._is_forced, self._earlier = matcher(settings.force), settings.earlier
         self._earlier_calls = EarlierCalls(plan.graph, journal)
+        self._plan = plan
         self._writable: set[str] = set()
         self.alterations = Alterations(plan.graph, plan.contents, plan.reports, self._look)
 
@@ -83,8 +84,11 @@ class ReuseChecker:
         self, job: int, spec: JobSpec, check: Check, parts: Fingerprint, parent_failed: bool
     ) -> None:
         if record := check.record:
-            if bytes(record.fingerprint) != check.fingerprint:
-                self._explain(spec, check, changes(self._graph, self._journal, spec, record, parts))
+            comparable, news = self._as_made(spec, record, parts)
+            encoded = check.fingerprint if comparable is parts else _encode(comparable)
+            if news or bytes(record.fingerprint) != encoded:
+                news += changes(self._graph, self._journal, spec, record, comparable)
+                self._explain(spec, check, news)
             elif cause := self._never_reused(job, spec, parent_failed):
                 check.decision, check.why = Decision.REPEAT, cause
             elif causes := self._stale_files(spec, record):
@@ -123,14 +127,25 @@ class ReuseChecker:
             # Whether a result refers to code is not known until it is there.
             parts |= {name: old[name] for name in old if name.startswith(_OF_RESULTS)}
         parts |= {name: old[name] for name in unsure if name in parts and name in old}
-        if causes := changes(self._graph, self._journal, spec, record, parts) or self._stale_files(
-            spec, record
-        ):
+        parts, causes = self._as_made(spec, record, parts)
+        causes += changes(self._graph, self._journal, spec, record, parts)
+        if causes := causes or self._stale_files(spec, record):
             return Check(Decision.RUN, _summary(causes))
         if cause := self._never_reused(job, spec, parent_failed=False):
             return Check(Decision.REPEAT, cause)
         names = _summary([f'"{graph.jobs[parent].name}"' for parent in feeders])
         return Check(Decision.RUN, f"if what it reads from {names} turns out different")
+
+    def _as_made(
+        self, spec: JobSpec, record: Record, parts: Fingerprint
+    ) -> tuple[Fingerprint, list[str]]:
+        """`parts` with the record's own for software, and how that software has changed since."""
+        if not (need := self._plan.software and self._plan.software.need_of(spec)):
+            return parts, []
+        old = json.decode(record.fingerprint).get(need.PART)
+        others = {name: part for name, part in parts.items() if name != need.PART}
+        news = need.changes(old, record, self._journal.function_parts)
+        return others if old is None else others | {need.PART: old}, news
 
     def _look(self, paths: Iterable[str]) -> dict[str, Seen | None]:
         seen, unread = {}, []
@@ -162,6 +177,8 @@ class ReuseChecker:
                 name = f'the text of the result of "{self._graph.jobs[job].name}"'
                 with suppress(Exception):  # Writing the attempt fails then, and says why.
                     parts[name] = digest(str(load_result(self._journal.layout, result)))
+        if self._plan.software and (need := self._plan.software.need_of(spec)):
+            parts |= need.parts()
         return parts | self._versions.tracked(spec.options) if spec.options.track else parts
 
     def _code_in(self, job: int) -> int | None:

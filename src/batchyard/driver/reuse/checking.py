@@ -1,7 +1,7 @@
 """Answers `CheckReuse`: runs the check, waits for the files it needs, and acts on its decision."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from batchyard.core.call import Blob
 from batchyard.core.errors import explained
@@ -46,6 +46,13 @@ class Checking:
         self._stored_blobs: set[str] = set()
         self._shown_changes: set[str] = set()
 
+    def build_ahead(self, jobs: Iterable[int]) -> None:
+        """Start to build the software of jobs that have never succeeded, while their parents run."""
+        if software := self._plan.software:
+            for spec in map(self._specs.__getitem__, jobs):
+                if not (spec.expand or self._plan.record_of(spec.name) or software.to_lock(spec)):
+                    self._tasks.start(software.to_build(spec), software.threads)
+
     def check(self, job: int) -> None:
         spec, node = self._specs[job], self._machine.nodes[job]
         if node.phase is not Phase.CHECKING:
@@ -53,14 +60,21 @@ class Checking:
         live = self._live[node.attempt.key] if node.attempt and not node.attempt.given_up else None
         if self._remaking.postpones(job, self.check):
             return
+        software = self._plan.software
+        if software and (work := software.to_lock(spec)):
+            self._tasks.wait_for(job, work, software.threads)
+            return
         try:
             inherited = live.request.fingerprint if live else ""
             stored = self._plan.record_of(spec.name)
             check = self._checker.check(job, stored, node.parent_failed, inherited)
             if self._remaking.holds_back(job, check):
                 return
-            if spec.call and check.decision in (Decision.RUN, Decision.REPEAT):
-                if self._store_blobs(job, spec):
+            if check.decision in (Decision.RUN, Decision.REPEAT):
+                if software and (work := software.to_build(spec)):
+                    self._tasks.wait_for(job, work, software.threads)
+                    return
+                if spec.call and self._store_blobs(job, spec):
                     return
         except WouldBlock as blocked:
             self._tasks.wait_for(job, self._plan.studies(job, blocked.args))

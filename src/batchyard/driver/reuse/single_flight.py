@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from batchyard.runtime.base.loop import Loop
+from batchyard.runtime.base.loop import Loop, ThreadPool
+
+_Tasks = Mapping[str, Callable[[], object]]
 
 
 class SingleFlight:
@@ -17,12 +19,17 @@ class SingleFlight:
         self._left: dict[int, int] = {}
         self.waiting = self._left.keys()
 
-    def wait_for(self, job: int, tasks: Mapping[str, Callable[[], object]]) -> None:
-        self._left[job] = len(tasks)
+    def start(self, tasks: _Tasks, threads: ThreadPool | None = None) -> None:
+        """Start those that are not under way. Tasks that may take long bring their `threads`."""
         for name, work in tasks.items():
             if name not in self._waiters:
                 self._waiters[name] = []
-                self._loop.offload(work, partial(self._done, name))
+                self._loop.offload(work, partial(self._done, name), threads=threads)
+
+    def wait_for(self, job: int, tasks: _Tasks, threads: ThreadPool | None = None) -> None:
+        self._left[job] = len(tasks)
+        self.start(tasks, threads)
+        for name in tasks:
             self._waiters[name].append(job)
 
     def _done(self, name: str, value: object) -> None:

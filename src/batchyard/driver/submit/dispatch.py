@@ -142,6 +142,8 @@ class Dispatch:
             attempt["after_void"] = True
         if destination.provisioners and spec.options in destination.provisioners:
             destination.provisioners[spec.options].provide(attempt, spec)
+            if software := self._plan.software:
+                software.provide(attempt, spec)
         if buckets := self._plan.buckets:
             from .urls import add_staging
 

@@ -1,4 +1,4 @@
-"""The steps of an attempt that needs an image, requirements, mounts or secrets.
+"""The steps of an attempt that needs an image, software, mounts or secrets.
 
 A supervisor process gathers those and starts the job. This is the worker's end of it.
 """
@@ -110,6 +110,8 @@ class SupervisedRun(Run):
         self._listen()
         self._channel.close()
         execution.child.drain()
+        if "installed" in news:
+            execution.outcome["installed"] = news["installed"]
         if "granted" in news:
             execution.outcome["granted"] = news["granted"]
         if news.get("provisional") and execution.is_ok:

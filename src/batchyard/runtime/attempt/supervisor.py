@@ -17,7 +17,7 @@ from ..base.errors import FailAttempt
 from ..containers import calls, entry
 from ..process import script
 from ..python.interpreter import CHANNEL
-from ..setup import mounts, requirements, secrets
+from ..setup import conda, mounts, requirements, secrets
 from ..setup.order import Order
 
 
@@ -65,6 +65,7 @@ def _become_job(order: Order, hidden: dict[str, str], places: list[mounts.Place]
 
 def _keep(order: Order) -> int:
     os.makedirs(order.box)
+    conda.activate(order)
     hidden, secret_files = secrets.deliver(order)
     if order.provisions.get("placed"):
         from ..containers.sidecar import run_as_sidecar

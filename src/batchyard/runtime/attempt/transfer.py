@@ -198,6 +198,12 @@ class StageIn(_TransferStep):
             attempt["files"] = [file for file in attempt["files"] if not self._is_far(file[0])] + [
                 (copy[0], *file[1:]) for copy, file in zip(copies, remote, strict=True)
             ]
+        if (conda := attempt.get("provisions", {}).get("conda")) and "archive" in conda:
+            from ..setup.archives import fetch
+            from ..transfer.bucket_workdir import BucketWorkdir
+
+            url = self._orders["sources"][conda["archive"]]
+            fetch(conda, url, transfers, BucketWorkdir(url.rpartition("/")[0], transfers))
         if "blobs" in self._orders:
             transfers.flow.each(partial(self._fetch_blob, transfers), files.blobs_read(attempt))
         if is_url(url := attempt.get("checkpoint", "/")):

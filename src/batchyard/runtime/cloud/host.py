@@ -77,6 +77,12 @@ class CloudHost(Host):
         provisions.setdefault("image", "")
         provisions["placed"] = sidecar
         provisions["packages"] = f"{self._folder}/packages"
+        if conda := provisions.get("conda"):
+            # Beside the tasks' folders, so that the machine's later tasks find it.
+            folder = f"{os.path.dirname(self._folder)}/batchyard-envs-{os.getuid()}"
+            provisions["conda"] = conda | {
+                "prefix": f"{folder}/{os.path.basename(conda['prefix'])}"
+            }
         staging = attempt["staging"] = attempt["staging"].copy()
         staging["cache"] = f"{self._folder}/downloads"
         buckets = staging["buckets"] = dict(staging.get("buckets", {}))

@@ -29,6 +29,11 @@ def command(
 ) -> list[str]:
     """The command that makes the call. In an image, `library` holds the code that it needs."""
     attempt, box = order.attempt, order.box
+    home = library or script.package_home()
+    if conda := order.provisions.get("conda"):
+        python = f"{conda['prefix']}/bin/python"
+        # A cloud's machine has such a library already.
+        home = home if "placed" in order.provisions else _library(order)
     request = {
         "call": attempt["call"] | ({"blobs": f"{box}/blobs"} if library else {}),
         "new_blobs": f"{box}/returned" if library else attempt["call"]["blobs"],
@@ -36,7 +41,7 @@ def command(
         "packages": packages,
         "debug": debug,
         "image": order.provisions.get("image"),
-        "home": library or script.package_home(),
+        "home": home,
         "runtime": "batchyard.runtime.python",
     }
     files.write_whole(f"{box}/request", json.dumps(request).encode())
@@ -44,14 +49,14 @@ def command(
     return script.after_setup(attempt["setup"], box, words) if "setup" in attempt else words
 
 
-def pack(order: Order, binds: Binds) -> str:
-    """Show a container our runtime, cloudpickle and this call's blobs. Returns the library."""
-    import shutil
-
+def _library(order: Order) -> str:
+    """A folder with our runtime and cloudpickle, and none of the driver's other packages."""
     # Code in a folder of this name is not taken for the user's own.
     library = f"{order.base}/library/site-packages"
 
     def copy() -> None:
+        import shutil
+
         runtime = os.path.dirname(_HERE)
         inner = os.path.relpath(runtime, script.package_home())
         shutil.copytree(runtime, f"{library}/{inner}", dirs_exist_ok=True)
@@ -61,7 +66,12 @@ def pack(order: Order, binds: Binds) -> str:
         shutil.copytree(cloudpickle, f"{library}/cloudpickle", dirs_exist_ok=True)
 
     order.once("library", copy)
-    binds.add(library)
+    return library
+
+
+def pack(order: Order, binds: Binds) -> str:
+    """Show a container our runtime, cloudpickle and this call's blobs. Returns the library."""
+    binds.add(library := _library(order))
     call = order.attempt["call"]
     for key in files.blobs_read(order.attempt):
         link_or_copy(

@@ -89,7 +89,7 @@ class Contained:
         order, box = self._order, f"{self._order.box}/pip"
         binds = self._binds(box)
         binds.add(folder, writable=True)
-        command = ["python3", *requirements.pip_arguments(order, folder)]
+        command = ["python3", *requirements.pip_arguments(folder)]
         variables = self._variables | {"PWD": order.scratch}
         start = entry.python_entry(box, command, variables, {}, self._secrets)
         # Unnamed, as pip may quote an index's address, and a secret with it.
@@ -131,6 +131,8 @@ class Contained:
             binds.add(folder, writable=True)
         if packages:
             binds.add(packages)
+        if conda := order.provisions.get("conda"):
+            binds.add(conda["prefix"])
         if cwd := mounts.cwd_of(order, self._places) or order.provisions.get("cwd"):
             attempt["cwd"] = cwd
         _show_inputs(order, binds)

@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..protocol.records import Attempt
+    from ..protocol.records import Attempt, Provisions
     from ..setup.order import Order
     from .binds import Binds
 
@@ -174,6 +174,14 @@ class Engine:
         return [f'--gpus="device={",".join(devices)}"']
 
 
+def sif_of(provisions: Provisions) -> tuple[str, str]:
+    """What Apptainer pulls for an image in a registry, and the file that it makes of it."""
+    image = provisions["image"]
+    has_source = image.startswith("docker://") or engines_for(image) != ENGINES
+    source = image if has_source else f"docker://{image}"
+    return source, f"{provisions['images']}/{digest_of(source)}-{os.uname().machine}.sif"
+
+
 class Apptainer(Engine):
     def fetch(self, order: Order) -> str:
         image = order.provisions["image"]
@@ -181,9 +189,7 @@ class Apptainer(Engine):
             if not os.path.exists(image):
                 raise FailAttempt("setup", f'its image "{image}" does not exist where the job runs')
             return image
-        has_source = image.startswith("docker://") or engines_for(image) != ENGINES
-        source = image if has_source else f"docker://{image}"
-        path = f"{order.provisions['images']}/{digest_of(source)}-{os.uname().machine}.sif"
+        source, path = sif_of(order.provisions)
 
         def make() -> None:
             if not os.path.exists(path):

@@ -134,7 +134,7 @@ def _call(box: str) -> None:
     else:
         sys.path.insert(0, request["home"])
         interpreter = import_module(request["runtime"] + ".interpreter")
-        if request["image"]:
+        if request["image"] or "own_packages" in request["call"]:
             import_module("cloudpickle")  # The driver's, whichever the image has.
         del sys.path[0]
         if request["debug"]:

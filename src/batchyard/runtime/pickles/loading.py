@@ -140,15 +140,29 @@ class Links:
                 merger.apply((module, (name,)), value)
 
 
+def _is_installed(folder: str) -> bool:
+    """Whether an entry of `sys.path` holds a standard library or installed packages."""
+    import re
+
+    return bool(re.search(r"/(site|dist)-packages(/|$)|/lib(64)?/python\d[\d.t]*(zip|/|$)", folder))
+
+
 class CallLoader:
     """Turns stored calls back into functions and arguments. Make one for each interpreter."""
 
     def __init__(
-        self, read_blob: Callable[[str], bytes], root: str, first: Sequence[str] = ()
+        self,
+        read_blob: Callable[[str], bytes],
+        root: str,
+        first: Sequence[str] = (),
+        own_packages: bool = False,
     ) -> None:
-        """Modules are looked for in the folders `first` before those of the driver."""
+        """Modules are looked for in the folders `first` before those of the driver.
+
+        With `own_packages`, those of the driver's Python and its installed packages are left out.
+        """
         self._read_blob = read_blob
-        self._first = first
+        self._first, self._own_packages = first, own_packages
         self._importer = Importer(root)
         self._code_blobs: dict[str, CodeBlob] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
@@ -243,7 +257,8 @@ class CallLoader:
             self._undo.pop()()
         if function.path != self._path:
             self._path = function.path
-            self._full_path = list(dict.fromkeys([*self._first, *self._path, *self._own_path]))
+            drivers = [p for p in self._path if not (self._own_packages and _is_installed(p))]
+            self._full_path = list(dict.fromkeys([*self._first, *drivers, *self._own_path]))
         sys.path[:] = self._full_path
         sys.modules["__main__"] = self._main
         self._switch_sources([code_blob for code_blob in code_blobs.values() if code_blob.sources])

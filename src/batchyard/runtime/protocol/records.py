@@ -36,6 +36,8 @@ class Call(TypedDict):
     root: str
     python: str
     version: str
+    own_packages: NotRequired[bool]
+    """Whether the driver's installed packages are to stay out of its sight."""
 
 
 class Mount(TypedDict):
@@ -47,6 +49,15 @@ class Mount(TypedDict):
     read_only: NotRequired[bool]
     cwd: NotRequired[str]
     """The job starts in this mount, at this relative path."""
+
+
+class Conda(TypedDict):
+    """A conda environment that the driver has built."""
+
+    prefix: str
+    platform: str
+    archive: NotRequired[str]
+    """Where the driver has packed it, for a machine that cannot see its files."""
 
 
 class Provisions(TypedDict, total=False):
@@ -64,7 +75,12 @@ class Provisions(TypedDict, total=False):
     """Whether the provider holds the attempt to its cores and memory."""
     images: str
     """The folder for Apptainer's."""
+    conda: Conda
     requirements: list[str]
+    """With `constraints`: the lines of pip's files of those names."""
+    constraints: list[str]
+    locked: dict[str, str]
+    """The version of each package that they must come to."""
     packages: str
     """The folder to install them under."""
     cloudpickle: str
@@ -219,6 +235,8 @@ class Outcome(TypedDict):
     """The version of each installed distribution that a function imported."""
     steps: NotRequired[list[str]]
     """The log of a `verbose` attempt, as in the file `steps` of its folder."""
+    installed: NotRequired[dict[str, str]]
+    """The version of each package that its `requirements` came to."""
     warnings: NotRequired[list[str]]
     """Sentences about the job, which the driver shows after its name."""
     unloadable: NotRequired[int]

@@ -72,7 +72,7 @@ class Caller:
             from ..pickles.initialized import InitializedLoader
 
             kind = InitializedLoader
-        self._loader: Any = kind(self._read_blob, call["root"], first)
+        self._loader: Any = kind(self._read_blob, call["root"], first, "own_packages" in call)
         self._loader.watch()
         self._flush_c = _c_flusher()
         self._pid = os.getpid()

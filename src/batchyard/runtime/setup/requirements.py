@@ -4,36 +4,80 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 
 from ..base import files
+from ..base.errors import FailAttempt
+from ..python.packages import installed as distributions
 from .order import digest_of, output_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping, Sequence
 
     from .order import Order
 
+THIS_PYTHON = f"{sys.version} {os.uname().machine}"
 
-def pip_arguments(order: Order, folder: str) -> list[str]:
+
+def pip_arguments(folder: str) -> list[str]:
     quiet = ["--quiet", "--no-input", "--disable-pip-version-check", "--no-warn-conflicts"]
-    wanted = order.provisions["requirements"]
-    return ["-m", "pip", "install", *quiet, "--target", f"{folder}/site-packages", "--", *wanted]
+    return ["-m", "pip", "install", *quiet, *_arguments(folder)]
+
+
+def _arguments(folder: str) -> list[str]:
+    lists = ["-r", f"{folder}/requirements.txt", "-c", f"{folder}/constraints.txt"]
+    return ["--target", f"{folder}/site-packages", *lists]
+
+
+def indexes_in(variables: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Those of a job's `env` that tell an installer where to look."""
+    return sorted(item for item in variables.items() if "PIP_" in item[0] or item[0][:3] == "UV_")
+
+
+def folder_of(packages: str, python: str, wanted: Sequence[str], env: Mapping[str, str]) -> str:
+    """Where `wanted` is installed when no lock says otherwise. `python` tells interpreters apart."""
+    return f"{packages}/{digest_of(repr((python, list(wanted), indexes_in(env))))}"
+
+
+def versions_in(folder: str) -> dict[str, str]:
+    return dict(sorted(distributions([f"{folder}/site-packages"]).items()))
 
 
 def installed(order: Order, python: str, install: Callable[[str], object]) -> str:
-    """The folder of the packages, or "". `python` tells interpreters apart."""
-    if not (wanted := order.provisions.get("requirements")):
+    """The folder of the packages, or "". `install` is given a folder with the two lists in it."""
+    provisions = order.provisions
+    if not (wanted := provisions.get("requirements")):
         return ""
-    indexes = sorted(item for item in order.attempt.get("env", {}).items() if "PIP_" in item[0])
-    folder = f"{order.provisions['packages']}/{digest_of(repr((python, wanted, indexes)))}"
+    locked = provisions.get("locked")
+    constraints = provisions.get("constraints", [])
+
+    def place(*more: object) -> str:
+        words = [*wanted, *map(repr, more)]
+        return folder_of(provisions["packages"], python, words, order.attempt.get("env", {}))
+
+    folder = place(constraints) if constraints else place()
+    if locked is not None:
+        constraints = [*constraints, *(f"{name}=={version}" for name, version in locked.items())]
+        if not os.path.isdir(folder) or versions_in(folder) != locked:
+            folder = place(locked)
 
     def make() -> None:
         if not os.path.isdir(folder):
             partial = f"{folder}.{os.urandom(4).hex()}"
             order.undo.note("remove", partial)
-            os.makedirs(partial)
+            lists = {"requirements.txt": wanted, "constraints.txt": constraints}
+            for name, lines in lists.items():
+                files.write_whole(f"{partial}/{name}", "\n".join([*lines, ""]).encode())
             install(partial)
+            for name in lists:
+                os.unlink(f"{partial}/{name}")
+            if locked is not None and (extra := versions_in(partial).keys() - locked.keys()):
+                raise FailAttempt(
+                    "setup",
+                    f"its requirements need {', '.join(sorted(extra))}, which batchyard.lock "
+                    "lacks; run `batchyard lock --update`",
+                )
             try:
                 os.rename(partial, folder)
             except OSError:
@@ -41,6 +85,10 @@ def installed(order: Order, python: str, install: Callable[[str], object]) -> st
                 os.stat(folder)
 
     order.once(folder, make, shared=folder)
+    order.tell(installed=(versions := versions_in(folder)))
+    if folder not in (place(), place(versions)):
+        with suppress(FileExistsError):  # It is there for when these versions are locked.
+            os.symlink(os.path.basename(folder), place(versions))
     return f"{folder}/site-packages"
 
 
@@ -48,16 +96,18 @@ def install_here(order: Order, environment: dict[str, str]) -> str:
     """For a job with no image. The driver's own environment is left as it is."""
 
     def install(folder: str) -> None:
-        from shutil import which
+        from .uv import find_uv, pip_settings
 
-        command = [sys.executable, *pip_arguments(order, folder)]
+        command = [sys.executable, *pip_arguments(folder)]
+        flags, are_all = pip_settings(environment)
         # An environment that uv made has no pip.
-        if (uv := which("uv")) and not os.path.exists(f"{os.path.dirname(sys.executable)}/pip"):
-            wanted = command[command.index("--target") :]
-            command = [uv, "pip", "install", "--quiet", "--python", sys.executable, *wanted]
+        has_pip = os.path.exists(f"{os.path.dirname(sys.executable)}/pip")
+        if (uv := find_uv()) and (are_all or not has_pip):
+            command = [uv, "pip", "install", *flags, "--python", sys.executable]
+            command += _arguments(folder)
         output_of(command, "cannot install its requirements", env=environment)
 
-    return installed(order, f"{sys.version} {os.uname().machine}", install)
+    return installed(order, THIS_PYTHON, install)
 
 
 def search_paths(packages: str) -> dict[str, str]:

@@ -43,6 +43,11 @@ def _for_jobs(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in _OF_THIS_MACHINE}
 
 
+def _archive_of(attempt: Attempt) -> str:
+    conda = attempt.get("provisions", {}).get("conda")
+    return conda.get("archive", "") if conda else ""
+
+
 class BucketShipper(Shipper):
     """Ships attempts through a workdir in a bucket. Making one reaches nothing and writes nothing."""
 
@@ -93,6 +98,8 @@ class BucketShipper(Shipper):
 
     def weight(self, attempt: Attempt) -> float:
         """About how many bytes it needs uploaded. A directory may hold any number."""
+        if (archive := _archive_of(attempt)) and archive not in self._done:
+            return float("inf")
         return sum(
             float("inf") if digest.startswith(files.DIRECTORY) else int(stamp.partition(":")[0])
             for path, stamp, digest in attempt.get("reads", ())
@@ -118,6 +125,10 @@ class BucketShipper(Shipper):
             "buckets": {name: _for_jobs(b) for name, b in given.get("buckets", {}).items()},
             "logs": private,
         }
+        if archive := _archive_of(attempt):
+            staging["sources"][archive] = self._once(
+                archive, partial(self._upload_archive, archive)
+            )
         if "interval" in given:
             staging["interval"] = given["interval"]
         if "makes" in attempt:
@@ -167,6 +178,14 @@ class BucketShipper(Shipper):
             folder, _, name = self.runtime.rpartition("/")
             BucketWorkdir(folder, self.transfers).write(name, bundle.packed(self._scheme))
         return self.runtime
+
+    def _upload_archive(self, path: str) -> str:
+        """Its name says what it holds."""
+        if not (listing := self.transfers.listing(path)):
+            raise FailAttempt("setup", f'its environment "{path}" was removed; run the batch again')
+        return self._upload_once(
+            [os.path.basename(path)], partial(self.transfers.copy_all, listing)
+        )
 
     def _upload_blob(self, key: str) -> str:
         url = files.blob_path(f"{self.prefix}/blobs", key)
@@ -222,7 +241,7 @@ class BucketShipper(Shipper):
         # A listing does not show the x bits, so equal contents elsewhere are not the same.
         return self._upload_once([digest, url], copy)
 
-    def _upload_once(self, identity: list[str], copy: Callable[[str], None]) -> str:
+    def _upload_once(self, identity: list[str], copy: Callable[[str], object]) -> str:
         """The URL of an input's copy. `copy` is called to fill it, unless it is whole already."""
         key = sha256(os.fsencode("\0".join(identity))).hexdigest()[:40]
         transfers, folder = self.transfers, f"{self.prefix}/inputs/{key}"
