@@ -48,6 +48,7 @@ def test_json_is_one_document_on_standard_output(project):
         "state": "succeeded",
         "reason": None,
         "exit_code": 0,
+        "provider_id": None,
         "attempts": 1,
     }
     assert job.items() >= expected.items()

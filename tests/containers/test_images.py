@@ -149,6 +149,13 @@ def test_cores_are_enforced(batch_in, project, engine):
     assert project.read("out").split()[0] == ("1" if engine == "apptainer" else "50000")
 
 
+def test_a_script_that_exits_0_after_a_memory_kill_fails(batch_in):
+    batch = batch_in("podman")
+    job = batch.shell("dd if=/dev/zero of=/dev/null bs=48M count=1 & wait", memory="32MiB")
+    batch.run(check=False)
+    assert job.reason == "memory"
+
+
 def test_a_memory_kill_is_retried_with_more(batch_in):
     batch = batch_in("podman")
     job = batch.shell("dd if=/dev/zero of=/dev/null bs=48M count=1", memory="32MiB", retries=1)

@@ -67,6 +67,7 @@ def plain_cluster():
         "PartitionName=brief Nodes=n1 MaxTime=5",
         "PartitionName=closed Nodes=n1 State=DOWN",
         "PartitionName=urgent Nodes=n1 PriorityTier=9",
+        "PartitionName=gentle Nodes=n1 PreemptMode=CANCEL GraceTime=60",
         "PartitionName=spare Nodes=n1 PreemptMode=CANCEL",
     ]
     settings = {

@@ -222,3 +222,53 @@ def test_a_sites_submit_limit_makes_us_wait(accounted, project):
         limit(-1)
     assert "takes no more jobs for now" in done.stderr
     assert project.counts() == dict.fromkeys(map(str, range(9)), 1)
+
+
+STARVED_CHILD = '(head -c 200M /dev/zero | tail > /dev/null) & wait; echo half > "$out"'
+
+
+@ALSO_IN_A_WORKER
+def test_a_script_that_exits_0_after_a_memory_kill_is_not_published(accounted, project, workers):
+    batch = Batch("starved", memory="100MiB")
+    job = batch.shell(STARVED_CHILD, outputs={"out": "o"})
+    batch.run(check=False, workers=workers)
+    assert (job.reason, job.attempts, (project / "o").exists()) == ("memory", 1, False)
+
+
+def test_jobs_that_shared_a_worker_during_a_memory_kill_are_judged_apart(accounted, project):
+    batch = Batch("shared", memory="60MiB")
+    meet = 'until [ -e "$GATES/began" ]; do sleep 0.02; done'
+    guilty = batch.shell(f'{meet}; {STARVED_CHILD}; touch "$GATES/open"', outputs={"out": "o"})
+    innocent = batch.shell(f'touch "$GATES/began"; {Project.WAIT}')
+    accounted.configure("workers = 1", "worker_cpu = 2")
+    batch.run(check=False)
+    assert (guilty.reason, innocent.state) == ("memory", "succeeded")
+    assert not (project / "o").exists()
+
+
+def test_a_step_that_exits_0_in_a_preemptions_grace_time_is_not_believed(site, project):
+    site.configure('partition = "gentle"')
+    step = f'trap "exit 0" TERM; echo half > "$out"; {STALL_ONCE} & wait; echo whole > "$out"'
+    driver = project.start("map", f"srun bash -c '{step}'", "--count", "1", "--output", "out=o")
+    wait_for((project.gates / "once").exists)
+    site.slurm.run("sbatch", "-purgent", "-c16", "-o/dev/null", "--wrap", "true")
+    job, errors = only_job(project, driver)
+    assert (job["attempts"], "preempted" in errors, project.read("o")) == (2, True, "whole\n")
+
+
+@ALSO_IN_A_WORKER
+def test_slurms_job_id_is_shown(site, project, workers):
+    site.configure(f"workers = {workers}")
+    own = '"${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"'
+    script = f'echo {own} > "$GATES/$index"; {NOTE}; {Project.WAIT}; [ "$index" = 1 ]'
+    driver = project.start("map", script, "--count", "2")
+    wait_for(lambda: (project.gates / "0").exists() and (project.gates / "0").read_text())
+    id = (project.gates / "0").read_text().strip()
+    wait_for(lambda: f"(job id {id})" in project.cli("status").stdout)
+    project.open_gate()
+    assert f"job id: {id}\n" in project.finish(driver, 1).stderr
+    name, job = next(iter(project.jobs("status").items()))
+    assert job["provider_id"] == id
+    assert f"as job {id}, failed" in project.cli("why", name).stdout
+    project.cli("report", "-o", "report.html")
+    assert f'"{id}"' in project.read("report.html")

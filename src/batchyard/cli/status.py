@@ -106,6 +106,8 @@ class _Look:
         calls = present.arguments(dict(jobs))
         for job, report in jobs:
             detail = "  ".join(filter(None, [calls.get(job), _detail(present, job, report)]))
+            if report.provider_id and report.state is not State.REUSED:
+                detail = f"{detail} (job id {report.provider_id})".lstrip()
             yield f"  {report.state._value_:9}  {report.name:{width}}  {detail}".rstrip()
         if is_summary:
             yield f"  --all lists all {counted(total, 'job')}; a pattern or --state lists some"

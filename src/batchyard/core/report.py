@@ -49,6 +49,8 @@ class Report(Struct, gc=False):
     logged: bool = False
     waits: str = ""
     """While it is queued, the reason that its target gives."""
+    provider_id: str = ""
+    """The id of its last attempt at Slurm or a cloud."""
 
     @property
     def message(self) -> str | None:
@@ -65,6 +67,7 @@ class Report(Struct, gc=False):
             "attempts": self.attempts,
             "why": self.why or None,
             "message": self.message,
+            "provider_id": self.provider_id or None,
         }
 
 

@@ -83,6 +83,9 @@ def bring_up_to_date(
             report.state = State.QUEUED
             report.attempts += 1
             report.why = attempt.request.why
+        request = attempt.request
+        request.provider_id = news.get(attempt.key, {}).get("provider_id", request.provider_id)
+        report.provider_id = request.provider_id
         if report.state in (State.QUEUED, State.RUNNING) and attempt.key in news:
             if "reason" in news[attempt.key]:
                 report.state, report.waits = State.QUEUED, news[attempt.key]["reason"]

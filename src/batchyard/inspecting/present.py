@@ -40,6 +40,9 @@ class Present:
         journal = self._journal
         with journal.snapshot():
             self.jobs = journal.reports(self.run.id, most_failed=most_failed)
+            for job, id in journal.provider_ids(self.run.id).items():
+                if job in self.jobs:
+                    self.jobs[job][1].provider_id = id
             self._open = [] if self.run.ended else journal.open_attempts()
         if self._open:
             from batchyard.driver.inherited import bring_up_to_date

@@ -86,6 +86,7 @@ class Reasons:
             "attempt": number,
             "run": attempt.run,
             "target": _target_of(attempt),
+            "provider_id": attempt.request.provider_id or None,
             **{name: told[name] for name in ("state", "reason", "exit_code", "message")},
             "why": attempt.request.why,
             "submitted": attempt.submitted,
@@ -172,7 +173,10 @@ def _as_report(story: Story, attempt: AttemptRow) -> Report:
 def line_of(story: Story, attempt: AttemptRow) -> str:
     report, ending = _as_report(story, attempt), attempt.ending
     line = f"attempt {story.number_of(attempt)}, in run {attempt.run}"
-    line += f' on "{_target_of(attempt)}", {report.state}'
+    line += f' on "{_target_of(attempt)}"'
+    if attempt.request.provider_id:
+        line += f" as job {attempt.request.provider_id}"
+    line += f", {report.state}"
     if ending and ending.seconds is not None:
         line += f" after {format_duration(ending.seconds)}"
     return f"{line}: {cause_of(report)}" if report.failure else line

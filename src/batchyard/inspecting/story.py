@@ -69,6 +69,8 @@ def story_of(layout: Layout, job: int) -> Story:
         with journal.snapshot():
             number, report, record = journal.job(job)
             run, attempts = journal.run_by_id(number), journal.attempts_of(job)
+        named = (each.request.provider_id for each in attempts if each.key == report.key)
+        report.provider_id = next(named, "")
         story = Story(layout, job, report, run, is_driven(run, token), record, attempts, "")
         if attempts and (last := attempts[-1]).status is None:
             from batchyard.driver.inherited import bring_up_to_date

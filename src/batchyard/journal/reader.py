@@ -144,6 +144,19 @@ class JournalReader:
                 for number, job, run, key, request in rows
             ]
 
+    def provider_ids(self, run: int) -> dict[int, str]:
+        """By job, the provider's id for the attempt that its report in this run names."""
+        [(targets,)] = self._rows("SELECT targets FROM runs WHERE id = ?", run)
+        query = (
+            "SELECT job, request FROM attempts JOIN jobs ON jobs.id = job "
+            "WHERE jobs.run = ? AND attempts.key = jobs.key"
+        )
+        with explaining(self.layout.journal):
+            if all(target.backend == "local" for target in _decode_targets(targets).values()):
+                return {}
+            decode = json.Decoder(Request).decode
+            return {job: decode(request).provider_id for job, request in self._rows(query, run)}
+
     def target_of(self, attempt: OpenAttempt) -> Target:
         """The attempt's target as it was set then."""
         [(targets,)] = self._rows("SELECT targets FROM runs WHERE id = ?", attempt.run)

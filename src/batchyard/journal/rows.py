@@ -88,6 +88,8 @@ class Request(Struct, array_like=True, omit_defaults=True, gc=False):
     why: str
     causes: Sequence[Cause] = ()
     """If the job had changed: what `why` sums up."""
+    provider_id: str = ""
+    """The id of its job at the provider, or of its worker's. It is added once it is known."""
 
 
 class Ending(Struct, array_like=True, gc=False):

@@ -140,6 +140,12 @@ class Journal(JournalReader):
             self._opened.append(row)
         return self._last_attempt
 
+    def replace_request(self, attempt: int, request: Request) -> None:
+        """The attempt must have been committed."""
+        if self.durable:
+            update = "UPDATE attempts SET request = ? WHERE id = ?"
+            self._statements.append((update, (_encode(request), attempt)))
+
     def close_attempt(self, attempt: int, status: str, outcome: "Outcome") -> None:
         if self.durable:
             ending = Ending(

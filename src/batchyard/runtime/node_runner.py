@@ -10,7 +10,7 @@ import time
 
 from . import protocol
 from .attempt.folders import Folders
-from .attempt.on_node import blame_memory, signal_lag, unseen
+from .attempt.on_node import blame_memory, overrule, signal_lag, slurm_verdict, unseen
 from .attempt.runner import Runner
 from .base import files
 from .process.memory import memory_kills
@@ -115,11 +115,16 @@ class NodeRunner:
             runner.turn(60)
         runner.launcher.close()
         outcome: Outcome = next(r for r in runner.reports if "status" in r)  # type: ignore[assignment]
-        if outcome["status"] == "exit" and memory_kills() > kills:
+        # A script may exit 0 after the kernel has killed one of its children.
+        if outcome["status"] in ("ok", "exit", "missing-output") and memory_kills() > kills:
             blame_memory(outcome)
         self._await_signal(signal_lag(attempt, outcome))
         # Even a success is not believed: a job may catch TERM, and exit 0 with half an output.
-        if self._terminated and outcome["status"] != "timeout":
+        verdict = None if self._terminated else slurm_verdict(attempt, outcome)
+        if (verdict or self._terminated) and outcome["status"] != "timeout":
             outcome.pop("exit_code", None)
-            outcome["status"], outcome["message"] = "lost", "its node was told to stop it"
+            if verdict == "preempted":
+                overrule(outcome, verdict, "Slurm preempted it")
+            else:
+                overrule(outcome, "lost", "its node was told to stop it")
         return outcome

@@ -116,6 +116,8 @@ def _entry(kind: Sequence[Failed], layout: Layout) -> list[str]:
     lines += [f"  | {line}" for line in _excerpt(text)]
     if hint := hint_for(spec, report, layout):
         lines.append(f"  hint: {hint}")
+    if report.provider_id:
+        lines.append(f"  job id: {report.provider_id}")
     if report.key and os.path.isdir(folder := layout.attempt(report.key)):
         lines.append(f"  logs and files: {_from_here(folder)}")
     return lines

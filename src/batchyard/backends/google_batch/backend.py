@@ -55,6 +55,7 @@ class GoogleProvider(CloudProvider):
     """Translates arrays into Google Batch jobs, with a task for each attempt."""
 
     title = "Google Batch"
+    element_id = "{id}/taskGroups/group0/tasks/{index}"
     scheme = "gs"
     index_variable = "BATCH_TASK_INDEX"
     volume = VOLUME

@@ -215,6 +215,8 @@ class Provider(ABC):
 
     title: ClassVar[str]
     """Its name in messages."""
+    element_id: ClassVar[str] = "{id}:{index}"
+    """How the provider's own tools name an element of an array of several."""
     probe_patience: ClassVar[float] = 120.0
     """How many seconds `doctor` waits for a job."""
     limits: Limits

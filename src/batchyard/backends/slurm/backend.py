@@ -30,6 +30,7 @@ class SlurmProvider(Provider):
     """Translates arrays into Slurm job arrays, through Slurm's commands."""
 
     title = "Slurm"
+    element_id = "{id}_{index}"
     limits = Limits(array_size=1001)
     settings: SlurmSettings
 

@@ -19,6 +19,7 @@ from .settings import SlurmSettings
 
 EXIT_NO_FOLDER, EXIT_SETUP, EXIT_NO_PYTHON = 82, 83, 84
 _BOOT = "import sys; sys.path.append(sys.argv.pop()); import batchyard.runtime.node as n; n.main()"
+_OWN_ID = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 _MEMORY_OPTIONS = ("--mem-per-cpu", "--mem-per-gpu")
 
 
@@ -114,6 +115,7 @@ def script(array: Array, site: Site) -> str:
         f'exec >>"$batchyard_folder/{arrays.log_name("$batchyard_index")}" 2>&1',
         # Slurm 22.05 to 23.02 do not hand this down to an srun in the job.
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
+        f"export {arrays.SQUEUE}=$(command -v squeue) {arrays.SLURM_JOB}={_OWN_ID}",
     ]
     if settings.setup_lines:
         lines += [
@@ -123,8 +125,8 @@ def script(array: Array, site: Site) -> str:
         ]
     if any("pull" in submission.attempt for submission in array.submissions):
         # The limit may be the partition's, which only Slurm knows.
-        job = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
-        lines.append(f'export {TIME_LEFT}=$(squeue --noheader --jobs="{job}" --format=%L)')
+        ask = f'"${arrays.SQUEUE}" --noheader --jobs="${arrays.SLURM_JOB}" --format=%L'
+        lines.append(f"export {TIME_LEFT}=$({ask})")
     python, runtime = quote(site.python), quote(os.path.join(site.packages, "batchyard"))
     lines += [
         f"[ -x {python} ] && [ -d {runtime} ] || exit {EXIT_NO_PYTHON}",

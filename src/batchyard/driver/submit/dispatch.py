@@ -196,6 +196,10 @@ class Dispatch:
             return
         report = self._reports[live.job]
         report.waits = ""
+        report.provider_id = news.get("provider_id", live.request.provider_id)
+        if report.provider_id != live.request.provider_id:
+            live.request.provider_id = report.provider_id
+            self._journal.replace_request(live.id, live.request)
         if "reason" not in news:
             self._observer.heard(live.job, news)
         if "status" not in news:

@@ -39,7 +39,7 @@ def inheritable() -> dict[str, str]:
         name: text
         for name, text in os.environ.items()
         if name not in ("BATCHYARD_ATTEMPT", "BATCHYARD_CHECKPOINT", "BATCHYARD_MEMORY_MIB")
-        and not name.startswith(STAGING_PREFIX)
+        and not name.startswith((STAGING_PREFIX, "BATCHYARD_NODE_"))
     }
 
 

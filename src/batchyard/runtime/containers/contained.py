@@ -155,7 +155,7 @@ class Contained:
         # Without cgroups of its own, a container's counters are the whole machine's.
         usage, was_killed = entry.read_usage(order.box) if engine.enforces else ({}, False)
         order.tell(usage=usage, apart=engine.name != "apptainer")
-        if code and was_killed:
+        if was_killed:
             raise over_memory(memory)
         if "call" in attempt:
             calls.unpack(order)

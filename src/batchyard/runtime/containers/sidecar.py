@@ -163,7 +163,7 @@ class _Sidecar:
             entry.read_usage(order.box) if order.provisions["image"] else ({}, False)
         )
         order.tell(usage=usage, apart=True, provisional=code is None)
-        if code != 0 and was_killed:
+        if was_killed:
             raise over_memory(order.attempt.get("memory", 0))
         return 128 + signal.SIGKILL if code is None else code
 

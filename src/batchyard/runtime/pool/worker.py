@@ -73,9 +73,11 @@ class PoolWorker:
         self._devices = attempt.get("devices")
         self._intake = Intake(self, host, queues.connect(pull["queue"]), attempt)
         self._outcome = protocol.outcome(self.key)
-        self._attempts: dict[str, tuple[Attempt, float, int]] = {}
-        """The runner's attempts, each with its arrival time and the memory kills before that."""
-        self._kills_explained = 0
+        self._attempts: dict[str, tuple[Attempt, float]] = {}
+        """The runner's attempts, each with its arrival time."""
+        self._kills = memory_kills()
+        self._suspects: dict[str, bool] = {}
+        """The attempts that ran during a memory kill, and whether each was the only one."""
         self._held_back: list[tuple[float, str, Outcome, Attempt]] = []
         """A heap of outcomes that are held back, in case a signal to this worker caused them."""
         self._cancelled: dict[str, bool] = {}
@@ -103,9 +105,9 @@ class PoolWorker:
         self.runner.cancel(list(self.runner.running), force=False, status="lost")
 
     def line_up(self, attempts: list[Attempt]) -> None:
-        now, kills = time.monotonic(), memory_kills()
+        now = time.monotonic()
         for attempt in attempts:
-            self._attempts[attempt["key"]] = (attempt, now, kills)
+            self._attempts[attempt["key"]] = (attempt, now)
             if self._devices:
                 attempt["devices"] = self._devices
         self.runner.queue += attempts
@@ -128,23 +130,38 @@ class PoolWorker:
                     self.runner.cancel(keys, force)
             self._cancelled = orders["cancel"]
 
-    def _explain(self, failure: Outcome, earlier_kills: int) -> None:
-        """Jobs share a control group, so each of its memory kills goes to the next that fails."""
-        explained = max(earlier_kills, self._kills_explained)
-        if memory_kills() > explained:
-            self._kills_explained = explained + 1
-            on_node.blame_memory(failure)
+    def _note_memory_kills(self) -> None:
+        """Jobs share a control group, so a kill is held against all that ran at the time."""
+        if (kills := memory_kills()) > self._kills:
+            self._kills = kills
+            suspects = {*self.runner.running, *(report["key"] for report in self.runner.reports)}
+            for key in suspects:
+                self._suspects[key] = self._suspects.get(key, False) or len(suspects) == 1
+
+    def _judge(self, outcome: Outcome) -> None:
+        was_alone = self._suspects.pop(outcome["key"], None)
+        if was_alone is None or outcome["status"] not in ("ok", "exit", "missing-output"):
+            return
+        if was_alone or outcome.get("exit_code") == 137:
+            on_node.blame_memory(outcome)
+        else:
+            cause = "the kernel killed a process of its worker for lack of memory, perhaps its own"
+            on_node.overrule(outcome, "lost", cause)
+            outcome["needs_own_job"] = True
 
     def _pass_on(self, now: float) -> None:
+        self._note_memory_kills()
         for report in self.runner.reports:
             if "status" not in report:
                 report.pop("pid", None)
                 self.reporter.add(report)
                 continue
             outcome: Outcome = report  # type: ignore[assignment]
-            attempt, _, kills = self._attempts.pop(outcome["key"])
-            if outcome["status"] in ("exit", "memory"):
-                self._explain(outcome, kills)
+            attempt, _ = self._attempts.pop(outcome["key"])
+            self._judge(outcome)
+            # Only a step is signalled without the worker, and a call for each job would be dear.
+            if "srun" in attempt.get("script", "") and on_node.slurm_verdict(attempt, outcome):
+                self._stop("its node was told to stop it")
             self._intake.ended(attempt, outcome.get("seconds"), now)
             lag = on_node.signal_lag(attempt, outcome)
             # The driver explains the others, once the provider has said why the worker ended.

@@ -254,8 +254,12 @@ class Outcome(TypedDict):
     traceback: NotRequired[str]
     provisional: NotRequired[bool]
     """Whether the provider may know better why it failed."""
+    needs_own_job: NotRequired[bool]
+    """Whether its job's next attempt is to run outside a worker, where a memory kill is its own."""
     was_idle: NotRequired[bool]
     """Whether a worker left because its queue had nothing for it."""
+    provider_id: NotRequired[str]
+    """Only within the driver: the id of its job at the provider, or of its worker's."""
     lacks_program: NotRequired[bool]
     """Only within the driver: its container did not find the command that starts our runtime."""
     traces: NotRequired[list[str]]
@@ -267,6 +271,7 @@ class Wait(TypedDict):
 
     key: str
     reason: str
+    provider_id: NotRequired[str]
 
 
 class Start(TypedDict):
@@ -274,6 +279,7 @@ class Start(TypedDict):
 
     key: str
     started: float
+    provider_id: NotRequired[str]
     pid: NotRequired[int]
     ticks: NotRequired[int]
     """The process began no later than this, which tells it from a later one with its id."""

@@ -46,6 +46,7 @@ def script_data(facts: Facts) -> Markup:
             "run": [attempt.run for attempt in attempts],
             "status": numbered(attempt.status or "open" for attempt in attempts),
             "target": numbered(attempt.request.target for attempt in attempts),
+            "id": [printable(attempt.request.provider_id) for attempt in attempts],
             "submitted": _milliseconds(a.submitted - facts.starts[a.run] for a in attempts),
             "queued": _milliseconds(map(queue_seconds, attempts)),
             "ran": _milliseconds(ending.seconds for ending in endings),

@@ -12,7 +12,8 @@ function showJob(job) {
       duration(c[attempt]),
     );
     const ending = badge(endingOf(attempt), data.colours[stateOf(attempt)]);
-    const place = [attempts.run[attempt], texts[attempts.target[attempt]]];
+    const id = attempts.id[attempt] && `, job ${attempts.id[attempt]}`;
+    const place = [attempts.run[attempt], texts[attempts.target[attempt]] + id];
     rows.push(row("td", [...place, ending, ...times, coresText(attempt), memoryText(attempt)]));
   });
   const headings = [

@@ -44,7 +44,9 @@ class ArrayBackend(Layer):
         self._longest_gap = units.parse_duration(self.settings.poll_interval)
         self._records = ArrayRecords(provider)
         file_wait = 0.0 if self.context.read_only else units.parse_duration(self.settings.file_wait)
-        self._tracker = Tracker(provider.title, file_wait, provider.limits.start_lag)
+        self._tracker = Tracker(
+            provider.title, file_wait, provider.limits.start_lag, provider.element_id
+        )
         self._reading = callers.new("the workdir cannot be read")
         self._asking, self._cancelling, sending = (
             callers.new(f"{provider.title} cannot be reached") for _ in range(3)

@@ -74,7 +74,7 @@ class TrackedArray(Struct):
 class Tracker:
     """The unsettled arrays of one back end, and the reports that the driver has yet to get."""
 
-    def __init__(self, title: str, file_wait: float, start_lag: float = 0.0) -> None:
+    def __init__(self, title: str, file_wait: float, start_lag: float, element_id: str) -> None:
         self.arrays: dict[str, TrackedArray] = {}
         self.reports: list[Start | Wait | Outcome] = []
         self.places: dict[str, tuple[TrackedArray, int]] = {}
@@ -83,7 +83,7 @@ class Tracker:
         self.should_poll_soon = False
         """Set when there is a new reason to ask the provider soon."""
         self.may_have_cancellations = False
-        self._title = title
+        self._title, self._element_id = title, element_id
         self._file_wait = file_wait
         self._start_lag = start_lag
 
@@ -218,7 +218,7 @@ class Tracker:
             return
         elif seen != element.last_status:
             if seen.message or element.last_status:
-                self.reports.append(Wait(key=element.key, reason=seen.message))
+                self._report(Wait(key=element.key, reason=seen.message))
             self.should_poll_soon |= seen.patience is not None
         elif seen.patience is not None and began >= element.status_since + seen.patience:
             cancel_cause = "it can never start" if seen.patience else "it did not start in time"
@@ -248,14 +248,21 @@ class Tracker:
     def _note_start(self, element: Element, now: float) -> None:
         if element.started == _NEVER:
             element.started = now
-            self.reports.append(Start(key=element.key, started=time.time()))
+            self._report(Start(key=element.key, started=time.time()))
+
+    def _report(self, news: Start | Wait | Outcome) -> None:
+        array, index = self.places[news["key"]]
+        if array.id:
+            element = self._element_id.format(id=array.id, index=index)
+            news["provider_id"] = element if array.size > 1 else array.id
+        self.reports.append(news)
 
     def settle(self, key: str, outcome: Outcome) -> None:
+        self._report(outcome)
         array, index = self.places.pop(key)
         del array.elements[index]
         if not array.elements:
             del self.arrays[array.name]
-        self.reports.append(outcome)
 
     def _conclude(self, element: Element, is_hidden: bool, began: float) -> Outcome | None:
         record, seen = element.record, element.last_status

@@ -218,6 +218,7 @@ class PoolBackend(PoolSweeper):
     # Workers
 
     def _on_worker_report(self, pool: Pool, worker: WorkerState, report: Any, now: float) -> None:
+        worker.provider_id = report.get("provider_id", worker.provider_id)
         if "status" in report:
             if report["status"] not in ("ok", "cancelled", "unstarted") and worker.ended == NEVER:
                 self._tell_of_loss(report.get("message") or report["status"])

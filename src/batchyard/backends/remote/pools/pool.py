@@ -257,6 +257,8 @@ class Pool:
             for item in report["news"]:
                 if (key := item["key"]) not in self.sent:
                     continue
+                if worker.provider_id:
+                    item["provider_id"] = worker.provider_id
                 if "status" not in item:
                     self._shared.reports.append(item)
                 # An earlier driver may have moved the outputs away.
@@ -344,6 +346,8 @@ class Pool:
         key = outcome["key"]
         if sent := self.sent.pop(key, None):
             job = sent.jobs.pop(key)
+            if "needs_own_job" in outcome:
+                self._shared.losses[job] += MOST_LOSSES
             self._count(sent, -1)
             if not sent.jobs:
                 del (self._claimed if sent.holder else self.queued)[sent.name]

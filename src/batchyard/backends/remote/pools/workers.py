@@ -23,6 +23,7 @@ class WorkerState(Struct):
     """When it last showed life. Like all times here, it is on the driver's clock."""
     waits: str = ""
     """Why it has not started, in its provider's words."""
+    provider_id: str = ""
     has_worked: bool = False
     is_leaving: bool = False
     ended: float = NEVER
