@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .api.job import Job, JobFailed, Output
     from .api.run import BatchFailed, Run, TargetInfo
     from .api.sheets import read_sheet
+    from .api.task import JobOptions, Task
     from .core.errors import BatchBusy, BatchyardError, InvalidInput
 
 __version__ = "0.2.0.dev0"
@@ -26,9 +27,11 @@ __all__ = [
     "InvalidInput",
     "Job",
     "JobFailed",
+    "JobOptions",
     "Output",
     "Run",
     "TargetInfo",
+    "Task",
     "Temp",
     "read_sheet",
     "without_traceback",
@@ -44,9 +47,11 @@ _HOMES = {
     "InvalidInput": "core.errors",
     "Job": "api.job",
     "JobFailed": "api.job",
+    "JobOptions": "api.task",
     "Output": "api.job",
     "Run": "api.run",
     "TargetInfo": "api.run",
+    "Task": "api.task",
     "Temp": "api.files",
     "read_sheet": "api.sheets",
     "without_traceback": "api.exits",

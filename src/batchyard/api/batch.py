@@ -2,9 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from msgspec import structs
 
@@ -21,10 +21,13 @@ from .drafting.revisions import cell_of
 from .exits import no_tracebacks, without_traceback
 from .files import File, PathLike, base_name
 from .job import Job, Output
+from .task import JobOptions, Task
 
 if TYPE_CHECKING:
     from .run import Run, TargetInfo
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _COPY_OPTIONS = Options(cpu=250, given=frozenset({"cpu"}))
 
 
@@ -38,7 +41,7 @@ class Batch:
     >>> batch.run()  # doctest: +SKIP
     """
 
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, **options: Unpack[JobOptions]) -> None:
         self._open(name, os.getcwd(), options)
 
     @classmethod
@@ -101,8 +104,8 @@ class Batch:
         after: Iterable[Job] = (),
         log: PathLike | None = None,
         place: str | None = None,
-        **options: Any,
-    ) -> Job:
+        **options: Unpack[JobOptions],
+    ) -> Job[None]:
         """Add a script, which gets `inputs`, `outputs` and `params` as variables.
 
         `log` is a file for what it prints, which is published also when it fails.
@@ -118,6 +121,38 @@ class Batch:
             drafter.add_log(job, log)
         return Job(self, job)
 
+    @overload
+    def python(
+        self,
+        fn: Callable[..., Coroutine[Any, Any, _T]],
+        /,
+        *args: Any,
+        name: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        after: Iterable[Job] = (),
+        log: PathLike | None = None,
+        place: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[_T]: ...
+
+    @overload
+    def python(
+        self,
+        fn: Callable[..., _T],
+        /,
+        *args: Any,
+        name: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        after: Iterable[Job] = (),
+        log: PathLike | None = None,
+        place: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[_T]: ...
+
     def python(
         self,
         fn: Callable[..., object],
@@ -130,7 +165,7 @@ class Batch:
         after: Iterable[Job] = (),
         log: PathLike | None = None,
         place: str | None = None,
-        **options: Any,
+        **options: Unpack[JobOptions],
     ) -> Job:
         """Add a call, which gets `inputs`, `outputs` (as paths) and `params` as keyword arguments.
 
@@ -139,19 +174,49 @@ class Batch:
         >>> batch = Batch("example")
         >>> total = batch.python(sum, [batch.python(pow, 2, n) for n in range(3)])
         """
-        drafter = self._drafter
-        parsed = drafter.options(options)
-        place = place or self._here()
         if options:
             warn_of_shadowing(fn, options, len(args), inputs, outputs, params)
+        given = {"name": name, "inputs": inputs, "outputs": outputs, "after": after, "log": log}
+        return self._python(fn, args, params, {**options, **given}, place or self._here())
+
+    def _python(
+        self,
+        fn: Callable[..., object],
+        args: tuple[object, ...],
+        params: object,
+        options: dict[str, Any],
+        place: str,
+    ) -> Job:
+        """It takes out of `options` what belongs to one job alone."""
+        drafter, take = self._drafter, options.pop
+        name, after, log = take("name", None), take("after", ()), take("log", None)
+        inputs, outputs = take("inputs", None), take("outputs", None)
+        parsed = drafter.options(options)
         job = drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
         if log is not None:
             drafter.add_log(job, log)
         return Job(self, job)
 
+    @overload
+    def task(
+        self, fn: Callable[_P, Coroutine[Any, Any, _T]], /, **options: Unpack[JobOptions]
+    ) -> Task[_P, _T]: ...
+
+    @overload
+    def task(self, fn: Callable[_P, _T], /, **options: Unpack[JobOptions]) -> Task[_P, _T]: ...
+
+    def task(self, fn: Callable[..., object], /, **options: Any) -> Task[..., Any]:
+        """`fn` with these options: a callable that takes its arguments, and adds a job.
+
+        >>> power = Batch("example").task(pow, time="1m")
+        >>> power(power(2, 3).value, exp=2).arguments  # doctest: +ELLIPSIS
+        'pow(base=<result of "pow/...">, exp=2)'
+        """
+        return Task(self, fn, options)
+
     def save(
         self, file: Output | File | PathLike, destination: PathLike, *, place: str | None = None
-    ) -> Job:
+    ) -> Job[None]:
         """Copy an output or an input to one more place. A destination that ends in / is its folder.
 
         >>> Batch("example").save("config.yml", "results/").name

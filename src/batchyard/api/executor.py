@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from itertools import islice
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, Unpack
 
 from msgspec import structs
 
@@ -27,6 +27,7 @@ from .drafting.variables import function_faults
 from .exits import no_tracebacks, without_traceback
 from .futures import CallFuture, Calls
 from .targets import target_finder
+from .task import CallOptions
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -70,11 +71,11 @@ class Executor(concurrent.futures.Executor):
         parallel: int | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[object] = (),
-        **options: Any,
+        **options: Unpack[CallOptions],
     ) -> None:
         root = os.getcwd()
         drafter = Batch("executor")._drafter
-        parsed, faults = drafter.standalone_options({"isolate": False} | options)
+        parsed, faults = drafter.standalone_options({"isolate": False, **options})
         if max_workers and parallel and max_workers != parallel:
             faults.append("max_workers is another name for parallel; give only one of them")
         if max_workers is None and parallel is None:

@@ -1,7 +1,7 @@
 """The handles that users hold: a job, and its outputs."""
 
 import os
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 from batchyard.core.errors import BatchyardError, InvalidInput, nearest
 from batchyard.core.fingerprint import shown
@@ -12,11 +12,18 @@ from batchyard.runtime.protocol import is_url
 
 from .exits import without_traceback
 from .files import Url
+from .value import Value
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    import typing_extensions
+
     from .batch import Batch
+
+    _T = typing_extensions.TypeVar("_T", covariant=True, default=Any)
+else:
+    _T = TypeVar("_T", covariant=True)
 
 
 class JobFailed(BatchyardError):
@@ -80,8 +87,8 @@ def error_of(report: Report) -> BaseException:
     return error
 
 
-class Job:
-    """One shell script or Python call in a batch. `Batch.shell` and `Batch.python` make them.
+class Job(Generic[_T]):
+    """One shell script or Python call in a batch. Its type names that of its result: `Job[float]`.
 
     >>> from batchyard import Batch
     >>> job = Batch("example").shell('date > "$out"', name="now", outputs={"out": "now.txt"})
@@ -122,6 +129,14 @@ class Job:
     def arguments(self) -> str:
         """A Python job's call, shortened, as in `train(lr=0.9, depth=3)`. A script has none."""
         return str(self._spec.shown or "")
+
+    @property
+    def value(self) -> _T:
+        """Stands for the result among another job's arguments, as `job.value["a"]` does for a part.
+
+        To a type checker it is the result. Any other use of it raises an error.
+        """
+        return cast(_T, Value(self))
 
     @property
     def state(self) -> str:
@@ -195,7 +210,7 @@ class Job:
         except FileNotFoundError:
             return ""
 
-    def result(self) -> Any:
+    def result(self) -> _T:
         """A Python job's return value, or None for a shell job.
 
         For a job that failed, this raises its own exception, or else `JobFailed`.
@@ -204,7 +219,7 @@ class Job:
 
         report = self._require_done()
         try:
-            return load_result(self._batch._layout, report.result) if report.result else None
+            return cast(_T, report.result and load_result(self._batch._layout, report.result))
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise without_traceback(BatchyardError(unloadable(report, cause))) from error

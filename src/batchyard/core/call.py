@@ -10,6 +10,16 @@ DOCSTRINGS = "a docstring"
 """The part of the fingerprint of a call whose code reads docstrings."""
 Roots = frozenset[tuple[str, tuple[str, ...]]]
 """Names in the user's modules: each a module, and a name in it with the attributes taken."""
+Keys = tuple[object, ...]
+"""The subscripts that lead from a job's result to a part of it."""
+
+
+def spelt(keys: Keys) -> str:
+    """
+    >>> spelt(("train", 0))
+    "['train'][0]"
+    """
+    return "".join(f"[{key!r}]" for key in keys)
 
 
 class Blob(Struct, frozen=True, gc=False):
@@ -43,6 +53,7 @@ class Need(Struct, frozen=True, gc=False):
     """Whether it appears only in lists and dicts, from which a failed job is left out."""
     behind: tuple[str, ...] = ()
     """Digests of the user's code that the result may lead to, by what `code_in` says of it."""
+    keys: Keys = ()
 
 
 class Call(Struct, frozen=True, gc=False):

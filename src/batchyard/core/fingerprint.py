@@ -6,6 +6,7 @@ from hashlib import sha256
 
 from msgspec import json
 
+from .call import Need
 from .options import OPTIONS, Options
 from .spec import STATE_FOLDER, JobSpec, ResultOf, Variable, files_of
 
@@ -58,7 +59,7 @@ def _layout(variables: tuple[Variable, ...]) -> str:
 def fingerprint(
     spec: JobSpec,
     content: Callable[[str], str],
-    result: Callable[[int], str],
+    result: Callable[[Need | ResultOf], str],
     code_in: Callable[[int], int | None],
 ) -> Fingerprint:
     """Describe `spec`, given the digest of each input's `content` and of each job's `result`.
@@ -68,7 +69,7 @@ def fingerprint(
     if call := spec.call:
         parts = {"function": call.function.digest, "arguments": call.digest}
         for index, need in enumerate(call.needs, 1):
-            parts[f"result {index}"] = result(need.job)
+            parts[f"result {index}"] = result(need)
             if need.behind and (kind := code_in(need.job)) is not None and need.behind[kind]:
                 parts[f"the code behind result {index}"] = need.behind[kind]
         if call.extra:
@@ -76,7 +77,7 @@ def fingerprint(
     else:
         parts = {"script": _script_digest(spec.script)}
     for param in spec.params:
-        items = [[result(i.job)] if type(i) is ResultOf else i for i in param.items]
+        items = [[result(i)] if type(i) is ResultOf else i for i in param.items]
         parts[f'param "{param.name}"'] = digest((param.shape, param.keys, items))
     if spec.inputs:
         for _, _, path in files_of(spec.inputs):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from .arguments import ShownCall
-from .call import Call
+from .call import Call, Keys
 from .options import Options
 
 STATE_FOLDER = ".batchyard"
@@ -53,6 +53,7 @@ class ResultOf(Struct, frozen=True, gc=False):
     """A Python job's return value among a script's params."""
 
     job: int
+    keys: Keys = ()
 
 
 class Variable(Struct, frozen=True, gc=False):

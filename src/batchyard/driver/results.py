@@ -4,7 +4,8 @@ import io
 from binascii import a2b_base64
 from typing import TYPE_CHECKING
 
-from batchyard.core.call import Blob
+from batchyard.core.call import Blob, Keys, spelt
+from batchyard.core.fingerprint import digest
 from batchyard.core.report import Report
 from batchyard.core.states import State
 from batchyard.journal.layout import Layout
@@ -47,6 +48,33 @@ def load_result(layout: Layout, result: "Result") -> object:
         return load_value(a2b_base64(result["data"]))
     with open(files.blob_path(layout.blobs, result["digest"]), "rb") as file:
         return load_value(file.read())
+
+
+class PartDigests:
+    """Digests of the parts of results that jobs take. It keeps the last result that it loaded."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._loaded: tuple[str, object] = ("", None)
+        self._known: dict[tuple[str, str], str] = {}
+
+    def digest(self, result: "Result", keys: Keys) -> str:
+        """Where a part cannot be judged alone, the whole result counts."""
+        known = result["digest"], spelt(keys)
+        if known not in self._known:
+            self._known[known] = digest((known[1], self._of_part(result, keys) or known[0]))
+        return self._known[known]
+
+    def _of_part(self, result: "Result", keys: Keys) -> str:
+        from batchyard.runtime.pickles.results import part_of
+        from batchyard.snapshot.objects.values import digest_of_data
+
+        try:
+            if self._loaded[0] != result["digest"]:
+                self._loaded = result["digest"], load_result(self._layout, result)
+            return digest_of_data(part_of(self._loaded[1], keys), self._layout.root)
+        except Exception:  # noqa: BLE001 (the job that reads it may have packages that we lack)
+            return ""
 
 
 def code_in_result(layout: Layout, result: "Result") -> int | None:

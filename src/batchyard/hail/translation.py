@@ -103,7 +103,9 @@ class Translation:
             script = script_of(job, placing)
             inputs |= {input_variable(n): source for n, source in enumerate(sources.values())}
             name = self._name(job, claims, "job", (script, reads))
-            handle = self.batch.shell(script, name=name, inputs=inputs, strict=False, **common)
+            handle: batchyard.Job = self.batch.shell(
+                script, name=name, inputs=inputs, strict=False, **common
+            )
             self.scripts[name] = script
         else:
             assert isinstance(job, PythonJob)

@@ -10,7 +10,8 @@ from typing import Any
 from zlib import crc32
 
 from batchyard.core.call import NO_PARTS, Call, Need
-from batchyard.runtime.pickles.loading import FILE, LINKED, OBJECT
+from batchyard.core.spec import ResultOf
+from batchyard.runtime.pickles.loading import FILE, LINKED, OBJECT, PART
 from batchyard.runtime.pickles.pickling import home_of
 from batchyard.runtime.pickles.results import SCALARS
 from batchyard.snapshot.code_blobs import CodeBlob, Packer
@@ -62,8 +63,8 @@ class Handles:
     """The classes whose instances stand for something else among the arguments."""
 
     kinds: tuple[type, ...]
-    job_of: Callable[[object], int | None]
-    """The id of the job for whose return value a handle stands."""
+    job_of: Callable[[object], ResultOf | None]
+    """The job's return value, or the part of it, that a handle stands for."""
     files: tuple[type, ...] = ()
     """Those among `kinds` that stand for an input file."""
 
@@ -104,7 +105,7 @@ class ArgumentWriter(ValueWriter):
         self._objects = objects or {}
         self._scale = packer.scale()
         self._code_blobs: dict[int, tuple[object, CodeBlob, tuple[str, int]]] = {}
-        self._needs: dict[int, int] = {}
+        self._needs: dict[ResultOf, int] = {}
         self._need_of: dict[int, int] = {}
         self._occurrences: Counter[int] = Counter()
         self._place_of: dict[int, str] = {}
@@ -127,8 +128,8 @@ class ArgumentWriter(ValueWriter):
             holders = self._holders([*args, *params.values()])
             listed = Counter(need for _, places in holders for _, need in places)
             written.needs = tuple(
-                Need(job, listed[need] == self._occurrences[need])
-                for job, need in self._needs.items()
+                Need(result.job, listed[need] == self._occurrences[need], keys=result.keys)
+                for result, need in self._needs.items()
             )
             written.data = self.dumps(holders)
         written.code_blobs = [code_blob for _, code_blob, _ in self._code_blobs.values()]
@@ -176,7 +177,7 @@ class ArgumentWriter(ValueWriter):
         home = None if isinstance(value, ModuleType) else home_of(value)
         return home is not None and self._packer.library.modules.get(home.__name__) is None
 
-    def _need(self, handle: object) -> int:
+    def _need(self, handle: object) -> object:
         try:
             job = self._handles.job_of(handle)
         except ValueError as error:
@@ -187,7 +188,7 @@ class ArgumentWriter(ValueWriter):
             )
         need = self._need_of[id(handle)] = self._needs.setdefault(job, len(self._needs))
         self._occurrences[need] += 1
-        return need
+        return (PART, need, job.keys) if job.keys else need
 
     def _holders(self, waiting: list[Any]) -> list[tuple[object, list[tuple[object, int]]]]:
         """The plain lists and dicts that hold jobs, each with the places where it does."""

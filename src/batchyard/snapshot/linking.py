@@ -68,7 +68,7 @@ class Linker:
         behind = {roots: self._behind(roots, any_module) for roots in set(earlier)}
         digests = {roots: _digests(found, reads_docs) for roots, found in behind.items()}
         needs = tuple(
-            Need(need.job, need.listed, digests[roots])
+            Need(need.job, need.listed, digests[roots], need.keys)
             for need, roots in zip(arguments.needs, earlier, strict=True)
         )
         data = arguments.data

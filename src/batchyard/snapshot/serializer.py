@@ -15,6 +15,7 @@ from msgspec import structs
 
 from batchyard.core.annotations import annotations_of
 from batchyard.core.call import NO_PARTS, Call, Function, Roots
+from batchyard.core.spec import ResultOf
 from batchyard.runtime.pickles.pickling import culprit
 from batchyard.snapshot.arguments import (
     Arguments,
@@ -67,7 +68,7 @@ def _name_nothing(values: tuple[object, ...]) -> bool:
 class Serializer:
     """Turns functions and their arguments into `Call`s, with the values they have at that moment.
 
-    `job_of` gives the id of the job for whose return value an instance of `handles` stands, unless
+    `job_of` gives the job's return value that an instance of `handles` stands for, unless
     it is one of the `files`. `roots_of` gives the `roots` of that job's call.
 
     >>> serializer = Serializer(".", lambda handle: None, ())
@@ -78,7 +79,7 @@ class Serializer:
     def __init__(
         self,
         root: str,
-        job_of: Callable[[object], int | None],
+        job_of: Callable[[object], ResultOf | None],
         handles: tuple[type, ...],
         *,
         hashing: bool = True,
@@ -261,7 +262,7 @@ class Serializer:
         self, error: Exception, fn: object, args: tuple[object, ...], params: dict[str, object]
     ) -> str:
         def with_handles(value: object) -> None:
-            handles = replace(self._handles, job_of=lambda handle: 0)
+            handles = replace(self._handles, job_of=lambda handle: ResultOf(0))
             ArgumentWriter(self._packer, self._packer.pack, handles).dump(value)
 
         suspects: list[tuple[str, object, Callable[[object], object]]]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from batchyard.core.arguments import ShownCall
-from batchyard.core.call import Call, Roots
+from batchyard.core.call import Call, Keys, Roots
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options, parse_options
 from batchyard.core.spec import (
@@ -28,6 +28,7 @@ from batchyard.runtime.protocol import is_url, is_web
 
 from ..files import File, Temp, Url, file_spec, normal_path
 from ..job import Job, Output
+from ..value import Value
 from .arguments import shown_call
 from .hints import with_hints
 from .naming import TEMP, Namer
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 
 _LONGEST_NAME = 1000
 _NAME_AND_SHAPE = attrgetter("name", "shape")
-_SINGLE = frozenset({str, int, float, bool, Output, Temp, File})
+_SINGLE = frozenset({str, int, float, bool, Output, Temp, File, Value})
 
 
 class Drafter:
@@ -186,7 +187,7 @@ class Drafter:
         if call and call.paths and place not in self._warned:
             self._check_paths(call, ins + outs, options, place)
         if call and options.cache and (cause := call.function.unstable or call.unstable):
-            warnings.warn(f'"{call.function.label}" is never reused: {cause}', stacklevel=3)
+            warnings.warn(f'"{call.function.label}" is never reused: {cause}', stacklevel=4)
         label = "" if call else str(getattr(function, "__name__", "python")).strip("<>")
         shown = shown_call(call.function.label, function, args, keywords) if call else None
         return self._add(name, options, label, call, ins, outs, (), after, place, shown)
@@ -206,7 +207,7 @@ class Drafter:
                     f'"{call.function.label}" gets the path of "{path}", which is not one of its '
                     f'inputs, so a change to that file will not run it again; pass File("{path}"), '
                     "or pass text if the file's content does not matter",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
                 return
 
@@ -251,7 +252,7 @@ class Drafter:
     def _make_serializer(self) -> "Serializer":
         from batchyard.snapshot.serializer import Serializer
 
-        handles = (Job, Output, Temp, File, type(self._batch))
+        handles = (Job, Value, Output, Temp, File, type(self._batch))
         self._serializer = Serializer(
             self._root, self._result_of, handles, files=(File, Output), roots_of=self._roots_of
         )
@@ -312,6 +313,8 @@ class Drafter:
                 f'"{value.name}" is a job; name one of its outputs, as in job["out"], '
                 "or pass it in params for its return value"
             )
+        if isinstance(value, Value):
+            raise ValueError(f"{value!r} is not a file; pass it as an argument or in params")
         if isinstance(value, Temp):
             raise ValueError(
                 'a Temp is an output; take it from the job that makes it, as job["out"]'
@@ -353,8 +356,8 @@ class Drafter:
             return str(value)
         if type(value) is str:
             return checked(value)
-        if isinstance(value, Job | Output | File | Temp):
-            return ResultOf(self._result_of(value))
+        if isinstance(value, Job | Value | Output | File | Temp):
+            return self._result_of(value)
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if _is_collection(value) or isinstance(value, bytes) or callable(value):
@@ -363,7 +366,10 @@ class Drafter:
             )
         return "" if value is None else checked(str(value))
 
-    def _result_of(self, value: object) -> int:
+    def _result_of(self, value: object) -> ResultOf:
+        keys: Keys = ()
+        if isinstance(value, Value):
+            keys, value = value._keys, value._job
         if not isinstance(value, Job):
             raise ValueError(f"{value!r} cannot be an argument; files go in inputs and outputs")
         if value._batch is not self._batch:
@@ -373,7 +379,7 @@ class Drafter:
                 f'"{value.name}" is a shell job and returns no value; '
                 "take one of its outputs as an input"
             )
-        return value._index
+        return ResultOf(value._index, keys)
 
     def _after(self, written: Any) -> tuple[int, ...]:
         jobs = list(written) if _is_collection(written) else [written]
@@ -422,7 +428,7 @@ def _is_name(name: object) -> bool:
 
 
 def _is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | os.PathLike)
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | os.PathLike | Value)
 
 
 def _key(key: object) -> str:

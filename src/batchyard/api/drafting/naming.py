@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from hashlib import sha256
 
-from batchyard.core.call import Call
+from batchyard.core.call import Call, Need, spelt
 from batchyard.core.fingerprint import digest, option_parts
 from batchyard.core.options import Options
 from batchyard.core.spec import JobSpec, ResultOf, Variable
@@ -30,6 +30,9 @@ class Namer:
         self._specs, self._would_replace = specs, would_replace
         self._counts: dict[str, int] = {}
 
+    def _taken(self, result: Need | ResultOf) -> str:
+        return self._specs[result.job].name + spelt(result.keys)
+
     def name(
         self,
         options: Options,
@@ -50,12 +53,12 @@ class Namer:
         if not name:
             what = call.function.identity + call.digest if call else script
             if inputs or outputs or params or options.given or (call and call.needs):
-                results = [self._specs[need.job].name for need in call.needs] if call else []
+                results = [self._taken(need) for need in call.needs] if call else []
                 values = [
                     (
                         v.name,
                         v.keys,
-                        [self._specs[i.job].name if type(i) is ResultOf else i for i in v.items],
+                        [self._taken(i) if type(i) is ResultOf else i for i in v.items],
                     )
                     for v in params
                 ]

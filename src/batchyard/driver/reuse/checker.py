@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec import json
 
-from batchyard.core.call import NO_PARTS
+from batchyard.core.call import NO_PARTS, Need
 from batchyard.core.fingerprint import ABSENT, Fingerprint, digest, fingerprint, shown
 from batchyard.core.machine import Decision
 from batchyard.core.report import Failure
-from batchyard.core.spec import JobSpec, files_of, matcher
+from batchyard.core.spec import JobSpec, ResultOf, files_of, matcher
 from batchyard.core.states import DONE, State
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record
@@ -21,7 +21,7 @@ from batchyard.storage.contents import Seen
 
 from ..observer import RunSettings
 from ..plan.plan import Plan
-from ..results import code_in_result, load_result
+from ..results import PartDigests, code_in_result, load_result
 from ..state import Check
 from ..temps.removed import RemovedTemps
 from .alterations import Alterations
@@ -47,6 +47,7 @@ class ReuseChecker:
         self._is_forced, self._earlier = matcher(settings.force), settings.earlier
         self._earlier_calls = EarlierCalls(plan.graph, journal)
         self._plan = plan
+        self._parts = PartDigests(journal.layout)
         self._writable: set[str] = set()
         self.alterations = Alterations(plan.graph, plan.contents, plan.reports, self._look)
 
@@ -185,8 +186,10 @@ class ReuseChecker:
         result = self._reports[job].result
         return code_in_result(self._journal.layout, result) if result else None
 
-    def _result_digest(self, job: int) -> str:
-        result = self._reports[job].result
+    def _result_digest(self, taken: Need | ResultOf) -> str:
+        result = self._reports[taken.job].result
+        if result and taken.keys:
+            return self._parts.digest(result, taken.keys)
         return result["digest"] if result else ABSENT
 
     def _never_reused(self, job: int, spec: JobSpec, parent_failed: bool) -> str:

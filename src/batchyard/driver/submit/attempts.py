@@ -125,15 +125,17 @@ class AttemptWriter:
         return _value(variable, items, left_out)
 
     def _param(self, variable: Variable) -> "Value":
-        items = [self._text(i.job) if type(i) is ResultOf else i for i in variable.items]
+        items = [self._text(i) if type(i) is ResultOf else i for i in variable.items]
         return _value(variable, items, [index for index, item in enumerate(items) if item is None])
 
-    def _text(self, job: int) -> str | None:
-        report = self._reports[job]
+    def _text(self, taken: ResultOf) -> str | None:
+        from batchyard.runtime.pickles.results import part_of
+
+        report = self._reports[taken.job]
         if report.result is None:
             return None
         try:
-            value = load_result(self._layout, report.result)
+            value = part_of(load_result(self._layout, report.result), taken.keys)
             return "" if value is None else checked(str(value))
         except Exception as error:  # noqa: BLE001 (the user's own classes are at work)
             raise ValueError(

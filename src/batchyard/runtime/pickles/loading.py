@@ -24,6 +24,7 @@ from .results import (
     forget_classes,
     load_value,
     needs_unpickler,
+    part_of,
 )
 from .settings import Merger, Undo, configure
 from .sources import Importer, Snapshot, relocated, show_lines, stamp_of
@@ -36,6 +37,8 @@ NESTED_FILES = "files among the arguments"
 """The name of the input that holds them, by their numbers."""
 FILE, OBJECT, SETTING = "file", "object", "setting"
 """With a number, links to a nested file, to an object of the function's, and to a setting."""
+PART = "part"
+"""With the number of a result and some keys, a link to a part of that result."""
 _BYTES_KEPT = 64 << 20
 _CODE_BLOBS_KEPT = 256
 
@@ -100,10 +103,12 @@ class Links:
     def merger(self) -> Merger:
         return Merger(self._undo)
 
-    def load(self, link: int | tuple[str, int]) -> Any:
+    def load(self, link: int | tuple[Any, ...]) -> Any:
         if link not in self._values:
             if isinstance(link, tuple) and link[0] == FILE:
                 value = self._files.get(link[1])
+            elif isinstance(link, tuple) and link[0] == PART:
+                value = self._results[link[1]] and part_of(self.load(link[1]), link[2])
             elif isinstance(link, tuple):
                 value = self._open(self._code_blobs[link[0]], is_function=link[1] == 0)
             elif (data := self._results[link]) is None:

@@ -194,6 +194,23 @@ def dump_exception(error: BaseException) -> bytes | None:
     return data if same and type(copy) is type(error) else None
 
 
+def part_of(result: Any, keys: tuple[object, ...]) -> object:
+    """What `job.value[...]` stands for.
+
+    >>> part_of({"loss": [3, 2]}, ("loss", -1))
+    2
+    """
+    for key in keys:
+        try:
+            result = result[key]
+        except (LookupError, TypeError):
+            raise LookupError(
+                f"it takes [{key!r}] of another job's result, and that {type(result).__name__} "
+                "has no such part"
+            ) from None
+    return result
+
+
 def load_value(data: bytes) -> object:
     """The value that `dump_result` or `dump_exception` pickled.
 

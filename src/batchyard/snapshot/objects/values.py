@@ -7,10 +7,10 @@ import marshal
 import os
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any, ForwardRef, TypeVar
 
-from batchyard.runtime.pickles.pickling import Pickler
+from batchyard.runtime.pickles.pickling import Pickler, home_of
 from batchyard.runtime.pickles.references import module_label, singleton_name
 from batchyard.runtime.pickles.results import SCALARS
 from batchyard.snapshot.objects.libraries import reduce_value, without_noise
@@ -165,3 +165,21 @@ class Hasher:
         except Exception as error:  # noqa: BLE001 - a value's own __reduce__ may raise anything
             self.failure = f"a {kind.__name__} cannot be hashed ({error})"
             return "opaque", kind
+
+
+def digest_of_data(value: object, root: str) -> str:
+    """Empty if it has no canonical form, or holds code that travels by value and not by name.
+
+    >>> digest_of_data([lambda: 0], "/p")
+    ''
+    """
+
+    def note_code(part: Any) -> None:
+        if isinstance(part, CODE):
+            home = None if isinstance(part, ModuleType) else home_of(part)
+            if home is None or home.__name__ == "__main__":
+                hasher.failure = "it holds code"
+
+    hasher = Hasher(root, note_code)
+    found = token(hasher.value(value)).hex()
+    return "" if hasher.failure else found
