@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .api.job import Job, JobFailed, Output
     from .api.run import BatchFailed, Run, TargetInfo
     from .api.sheets import read_sheet
+    from .api.started import StartedRun
     from .api.task import JobOptions, Task
     from .core.errors import BatchBusy, BatchyardError, InvalidInput
 
@@ -30,6 +31,7 @@ __all__ = [
     "JobOptions",
     "Output",
     "Run",
+    "StartedRun",
     "TargetInfo",
     "Task",
     "Temp",
@@ -50,6 +52,7 @@ _HOMES = {
     "JobOptions": "api.task",
     "Output": "api.job",
     "Run": "api.run",
+    "StartedRun": "api.started",
     "TargetInfo": "api.run",
     "Task": "api.task",
     "Temp": "api.files",

@@ -2,12 +2,12 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
-from msgspec import structs
-
+from batchyard.core.annotations import signature_of
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.report import Report
@@ -25,10 +25,21 @@ from .task import JobOptions, Task
 
 if TYPE_CHECKING:
     from .run import Run, TargetInfo
+    from .started import StartedRun
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _COPY_OPTIONS = Options(cpu=250, given=frozenset({"cpu"}))
+
+
+def _with_parameters_of(
+    model: Callable[_P, object],
+) -> Callable[[Callable[..., _T]], Callable[_P, _T]]:
+    def decorate(function: Any) -> Any:
+        function.__wrapped__ = model  # For `help` and `inspect.signature`.
+        return function
+
+    return decorate
 
 
 class Batch:
@@ -62,6 +73,8 @@ class Batch:
         self._reports: dict[int, Report] = {}
         self._running: dict[int, Report] = {}
         """The reports of the run that is under way."""
+        self._started: StartedRun | None = None
+        self._adding = threading.RLock()
         self._last_collection: tuple[object, list[Output] | dict[str | int, Output]] | None = None
         self._globbed: dict[int, dict[tuple[FileSpec, str], int]] = {}
         """By job: a hash of each answer that `files()` gave, from which jobs may be planned."""
@@ -114,11 +127,18 @@ class Batch:
         >>> job = Batch("example").shell('echo "$word"', params={"word": "it's text"}, time="1m")
         """
         drafter = self._drafter
-        parsed = drafter.options(options)
-        place = place or self._here()
-        job = drafter.shell(script, name, inputs, outputs, params, after, parsed, place)
+        with self._adding:
+            parsed = drafter.options(options)
+            place = place or self._here()
+            job = drafter.shell(script, name, inputs, outputs, params, after, parsed, place)
+            return self._added(job, log)
+
+    def _added(self, job: int, log: PathLike | None = None) -> Job:
         if log is not None:
-            drafter.add_log(job, log)
+            self._drafter.add_log(job, log)
+        if self._started:
+            with no_tracebacks():
+                self._started._join(job)
         return Job(self, job)
 
     @overload
@@ -191,11 +211,10 @@ class Batch:
         drafter, take = self._drafter, options.pop
         name, after, log = take("name", None), take("after", ()), take("log", None)
         inputs, outputs = take("inputs", None), take("outputs", None)
-        parsed = drafter.options(options)
-        job = drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
-        if log is not None:
-            drafter.add_log(job, log)
-        return Job(self, job)
+        with self._adding:
+            parsed = drafter.options(options)
+            job = drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
+            return self._added(job, log)
 
     @overload
     def task(
@@ -240,9 +259,9 @@ class Batch:
         params = {"suffixes": source.suffixes or [""]}
         inputs, outputs = {"source": file}, {"copy": copy}
         place = place or self._here()
-        return Job(
-            self, drafter.shell(COPY, name, inputs, outputs, params, (), _COPY_OPTIONS, place)
-        )
+        with self._adding:
+            job = drafter.shell(COPY, name, inputs, outputs, params, (), _COPY_OPTIONS, place)
+            return self._added(job)
 
     def target(self, default: str | None = None) -> "TargetInfo":
         """The target that `run()` would use. `default` replaces the one in the settings files.
@@ -293,13 +312,27 @@ class Batch:
             "on": on,
             "parallel": parallel,
             "workers": workers,
-            "dry_run": dry_run or None,
+            "dry_run": dry_run,
             "fail_fast": fail_fast,
-            "force": [force] if isinstance(force, str) else force,
-            "only": [only] if isinstance(only, str) else only,
+            "force": force,
+            "only": only,
             "quiet": quiet,
             "locked": locked,
         }
-        changes = {name: value for name, value in given.items() if value is not None}
         with no_tracebacks():
-            return run_batch(self, structs.replace(session.current, **changes), check)
+            return run_batch(self, session.with_choices(given), check)
+
+    @_with_parameters_of(run)
+    def start(self, **given: Any) -> "StartedRun":
+        """Like `run`, but the driver goes on beside this code, and takes jobs as they are added.
+
+        >>> with batch.start(parallel=4) as run:  # doctest: +SKIP
+        ...     print(batch.task(pow)(2, 3).result())
+        8
+        """
+        from .started import start_batch
+
+        signature_of(self.run).bind(**given)
+        check = given.pop("check", True)
+        with no_tracebacks():
+            return start_batch(self, session.with_choices(given), check)

@@ -1,6 +1,8 @@
 """The handles that users hold: a job, and its outputs."""
 
+import contextlib
 import os
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 from batchyard.core.errors import BatchyardError, InvalidInput, nearest
@@ -140,7 +142,7 @@ class Job(Generic[_T]):
 
     @property
     def state(self) -> str:
-        """`waiting`, `succeeded`, `reused`, `failed`, `skipped` or `cancelled`."""
+        """`waiting`, `queued`, `running`, `succeeded`, `reused`, `failed`, `skipped` or `cancelled`."""
         return self._report.state.value
 
     @property
@@ -187,7 +189,9 @@ class Job(Generic[_T]):
             batch._last_collection = (variable, named if variable.shape == "dict" else files)
         return batch._last_collection[1]
 
-    def _require_done(self) -> Report:
+    def _require_done(self, timeout: float | None = None) -> Report:
+        if started := self._batch._started:
+            started._wait_for(self._index, timeout)
         report = self._report
         if report.state in DONE:
             return report
@@ -196,7 +200,7 @@ class Job(Generic[_T]):
             raise without_traceback(NotRun(cause))
         if report.state is State.WAITING:
             cause = f'job "{self.name}" has not run, so its results are not there yet'
-            step = "" if self._batch._reports else "; call run() first"
+            step = "" if self._batch._reports or started else "; call run() first"
             raise without_traceback(NotRun(cause + step))
         raise error_of(report)
 
@@ -210,19 +214,47 @@ class Job(Generic[_T]):
         except FileNotFoundError:
             return ""
 
-    def result(self) -> _T:
+    def result(self, timeout: float | None = None) -> _T:
         """A Python job's return value, or None for a shell job.
 
-        For a job that failed, this raises its own exception, or else `JobFailed`.
+        For a job that failed, this raises its own exception, or else `JobFailed`. In a started
+        batch it waits for the job, and raises `TimeoutError` after `timeout` seconds.
         """
         from batchyard.driver.results import load_result, unloadable
 
-        report = self._require_done()
+        report = self._require_done(timeout)
         try:
             return cast(_T, report.result and load_result(self._batch._layout, report.result))
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise without_traceback(BatchyardError(unloadable(report, cause))) from error
+
+    def cancel(self) -> bool:
+        """End this job of a started batch, and skip what needs it. False if it had ended.
+
+        It does not wait for the job's processes to go. One that finishes first has succeeded.
+        """
+        if started := self._batch._started:
+            return started._cancel_job(self._index)
+        if self._report.state is State.WAITING:
+            cause = f'job "{self.name}" cannot be cancelled, as its batch is not started'
+            raise without_traceback(NotRun(cause))
+        return False
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        """`await job` is `job.result()`, and lets the event loop go on meanwhile."""
+        import asyncio
+
+        if started := self._batch._started:
+            loop, is_over = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake() -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(is_over.set)
+
+            started._background.when_over(self._index, wake)
+            yield from is_over.wait().__await__()
+        return self.result()
 
 
 class Output:

@@ -54,7 +54,7 @@ class Run:
     def _repr_html_(self) -> str:
         from batchyard.ui.notebook import table_of_jobs
 
-        return table_of_jobs(self._reports.values())
+        return table_of_jobs(list(self._reports.values()))
 
     @property
     def ok(self) -> bool:
@@ -68,13 +68,15 @@ class Run:
 
     @property
     def failed(self) -> list[Job]:
-        failed = (job for job, report in self._reports.items() if report.state is State.FAILED)
+        failed = (
+            job for job, report in list(self._reports.items()) if report.state is State.FAILED
+        )
         return [Job(self._batch, job) for job in sorted(failed)]
 
     @property
     def counts(self) -> dict[str, int]:
         """How many jobs ended in each state."""
-        counts = Counter(report.state for report in self._reports.values())
+        counts = Counter(report.state for report in list(self._reports.values()))
         return {state.value: counts[state] for state in State if state in counts}
 
 

@@ -3,12 +3,19 @@
 import contextlib
 import gc
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from batchyard.backends.base import Context
-from batchyard.core.errors import BatchyardError, Interrupted, InvalidInput, explained, nearest
+from batchyard.core.errors import (
+    BatchBusy,
+    BatchyardError,
+    Interrupted,
+    InvalidInput,
+    explained,
+    nearest,
+)
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec, matcher
 from batchyard.core.states import DONE, State
@@ -31,6 +38,8 @@ if TYPE_CHECKING:
     from batchyard.driver.driver import Driver
 
     from .batch import Batch
+
+_T = TypeVar("_T")
 
 
 @contextlib.contextmanager
@@ -101,15 +110,38 @@ def _is_news(report: Report, before: Report | None) -> bool:
     return not before or before.state is not report.state or report.attempts > 0
 
 
-def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
+def run_batch(batch: "Batch", session: Session, check: bool, will_grow: bool = False) -> Run:
+    def carry_out(running: Running) -> Run:
+        batch._running = running.settings.reports
+        with contextlib.closing(Loop()) as loop, running.display:
+            try:
+                return running.foresee(loop) if session.dry_run else running.drive(loop, check)
+            finally:
+                batch._running = {}
+
+    display = Display(batch.name, session.quiet)
+    return with_accepted_jobs(batch, session, carry_out, display, will_grow)
+
+
+def with_accepted_jobs(
+    batch: "Batch",
+    session: Session,
+    action: Callable[["Running"], _T],
+    display: Display,
+    will_grow: bool = True,
+) -> _T:
+    """Try `action`, and again without the jobs that an earlier run has refused already."""
+    if batch._started:
+        raise BatchBusy(f'batch "{batch.name}" is started already; jobs that you add join that run')
     _check_types(session)
     revisions = batch._drafter.revisions
     left_out = revisions.superseded
     while True:
         left_out = revisions.with_dependents(left_out, batch._layout.absolute)
-        running = _Running(batch, session, left_out)
+        running = Running(batch, session, left_out, display, will_grow)
         try:
-            return _carry_out(batch, running, session, check)
+            with running.explaining():
+                return action(running)
         except InvalidInput as error:
             refused = revisions.raised_before(error.faults) - left_out
             if running.settings.reports or not refused:
@@ -118,29 +150,28 @@ def run_batch(batch: "Batch", session: Session, check: bool) -> Run:
         left_out = left_out | refused
 
 
-def _carry_out(batch: "Batch", running: "_Running", session: Session, check: bool) -> Run:
-    batch._running = running.settings.reports
-    with contextlib.closing(Loop()) as loop, running.display:
-        try:
-            return running.foresee(loop) if session.dry_run else running.drive(loop, check)
-        except OSError as error:
-            raise BatchyardError(f"{explained(error)}; nothing published is lost") from None
-        finally:
-            batch._running = {}
-
-
-class _Running:
+class Running:
     """What a real run and a dry one both start from."""
 
-    def __init__(self, batch: "Batch", session: Session, left_out: set[int]) -> None:
-        self._batch, self._session = batch, session
+    def __init__(
+        self,
+        batch: "Batch",
+        session: Session,
+        left_out: set[int],
+        display: Display,
+        will_grow: bool,
+    ) -> None:
+        """A run that `will_grow` may get the jobs that its patterns name later."""
+        self._batch, self._session, self.display = batch, session, display
+        self._began, self._will_grow = time.monotonic(), will_grow
+        self.is_cancelled_by_program = self.has_cancelled_jobs = False
         batch._drafter.finish()
         self._specs, self._faults = batch._drafter.revisions.without(left_out)
         parallel, only = session.parallel, session.only
         if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
             self._faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
             parallel = None
-        if session.force or only or _overridden(session):
+        if not will_grow and (session.force or only or _overridden(session)):
             unmatched, is_for_later = _unmatched(batch, session, self._specs)
             self._faults += unmatched
             only = () if is_for_later else only
@@ -154,7 +185,13 @@ class _Running:
             locked=session.locked,
             to_lock=session.to_lock,
         )
-        self.display = Display(batch.name, session.quiet)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BatchyardError(f"{explained(error)}; nothing published is lost") from None
 
     def _accepted(self) -> None:
         revisions = self._batch._drafter.revisions
@@ -184,11 +221,13 @@ class _Running:
             self.display.say(summaries.of_dry_run(batch.name, plan.reports.values()))
             return self._noted(Run(batch, plan.reports, ()))
 
-    def drive(self, loop: Loop, check: bool) -> Run:
+    @contextlib.contextmanager
+    def driver(self, loop: Loop) -> Iterator["Driver"]:
+        """A driver that has the batch's lock, and has accepted its jobs."""
         from batchyard.driver.driver import Driver
         from batchyard.journal.writer import Journal
 
-        batch, began = self._batch, time.monotonic()
+        batch = self._batch
         open_state_folder(batch._layout.root)
         with Journal(batch._layout, batch.name) as journal:
             with without_collection():
@@ -198,18 +237,40 @@ class _Running:
             self.display.old_failures = {
                 r.name for r in self.settings.earlier.values() if r.failure
             }
-            with on_interrupt(lambda: loop.post(driver.interrupt)):
-                if on_start := self._session.on_start:
-                    driver.save()
-                    on_start(batch._layout)
-                driver.run()
-        return self._conclude(driver, time.monotonic() - began, check)
+            yield driver
 
-    def _conclude(self, driver: "Driver", seconds: float, check: bool) -> Run:
-        batch, was_shown = self._batch, not self._session.quiet
+    def announce(self, driver: "Driver") -> None:
+        if self._will_grow or self._session.on_start:
+            driver.save()
+        if on_start := self._session.on_start:
+            on_start(self._batch._layout)
+
+    def drive(self, loop: Loop, check: bool) -> Run:
+        with self.driver(loop) as driver, on_interrupt(lambda: loop.post(driver.interrupt)):
+            self.announce(driver)
+            driver.run()
+        return self.conclude(driver, check)
+
+    def faulty(self, reports: Mapping[int, Report], only_failed: bool = False) -> list[int]:
+        """The jobs that spoil the run. What the program has cancelled does not."""
+        only_failed |= self.is_cancelled_by_program or self.has_cancelled_jobs
+        return [
+            job
+            for job, report in reports.items()
+            if _is_news(report, self.settings.earlier.get(job)) and not report.tolerated
+            if report.state is State.FAILED or not only_failed
+        ]
+
+    def conclude(self, driver: "Driver", check: bool) -> Run:
+        """Say how the run went, and raise what `Batch.run` promises."""
+        session, seconds = self._session, time.monotonic() - self._began
+        batch, was_shown = self._batch, not session.quiet
         reports, jobs = driver.plan.reports, driver.plan.graph.jobs
+        if self._will_grow and (session.force or session.only or _overridden(session)):
+            for fault in _unmatched(batch, session, jobs)[0]:
+                self.display.tell(f"warning: {fault}", "warning")
         news = [job for job, r in reports.items() if _is_news(r, self.settings.earlier.get(job))]
-        run = self._noted(Run(batch, reports, [job for job in news if not reports[job].tolerated]))
+        run = self._noted(Run(batch, reports, self.faulty({job: reports[job] for job in news})))
         failed = [(jobs[job], reports[job]) for job in news if reports[job].state is State.FAILED]
         summary = summaries.of_run(batch.name, driver.state.tally, seconds)
         details = []
@@ -220,7 +281,7 @@ class _Running:
         self.display.say([*details, summary])
         if driver.fault:
             raise driver.fault
-        if driver.machine.cancelled:
+        if driver.machine.cancelled and not self.is_cancelled_by_program:
             raise briefly(Interrupted(summary), was_shown=was_shown)
         if check and not run.ok:
             error = BatchFailed("\n".join([summary, *details]))

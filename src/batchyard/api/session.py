@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from batchyard.journal.layout import Layout
 
 if TYPE_CHECKING:
+    from contextlib import ExitStack
+
     from batchyard.backends.base import Request
     from batchyard.driver.software.software import Software
     from batchyard.readers.settings import Setting
@@ -39,6 +41,18 @@ class Session(Struct):
     """A list collects every run, failed ones too."""
     on_start: Callable[[Layout], None] | None = None
     """Called when a run has accepted its jobs."""
+    on_exit: "ExitStack | None" = None
+    """Ends the started runs that the script leaves without waiting for them."""
 
 
 current = Session()
+
+
+def with_choices(given: Mapping[str, object]) -> Session:
+    """The current session, with the arguments that `run()` or `start()` was given."""
+    changes = {name: value for name, value in given.items() if value is not None}
+    for name, value in changes.items():
+        if isinstance(value, str) and getattr(Session(), name) == ():
+            changes[name] = [value]
+    changes["dry_run"] = bool(changes.get("dry_run") or current.dry_run)
+    return structs.replace(current, **changes)

@@ -149,7 +149,8 @@ def carry_out(
     assert runs is not None
     status, message = 0, None
     try:
-        work()
+        with contextlib.ExitStack() as session.on_exit:
+            work()
         if not runs and "batchyard.api.executor" not in sys.modules:
             raise InvalidInput(f"{title} ran no batch; it must call run() on a Batch")
     except SystemExit as stop:

@@ -1,8 +1,17 @@
 """Works out which job needs which, from their files, and finds what is wrong with the whole."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
+from .footprint import Footprint, upward
 from .spec import FileSpec, JobSpec, files_of
+
+_FEW = 100
+"""Fewer jobs than this are not worth a pass over all the paths of the graph."""
+
+
+def _read_by(spec: JobSpec) -> list[str]:
+    return [*(path for _, _, path in files_of(spec.inputs)), *spec.options.files]
 
 
 class Graph:
@@ -30,6 +39,9 @@ class Graph:
         self._output_folders: dict[str, list[int]] = {}
         self._children: list[list[int]] = []
         self._logs: dict[str, int] = {}
+        self._written, self._sourced = Footprint(), Footprint()
+        self._traced = 0
+        """How many jobs those two cover."""
 
     def extend(self, specs: Sequence[JobSpec]) -> list[str]:
         """Add jobs. Returns the faults; with any, the new jobs must not be run."""
@@ -41,9 +53,11 @@ class Graph:
                 faults.append(spec.fault(f"another job has this name{self._at(twin)}"))
             if spec.outputs:
                 self._claim_outputs(job, spec, faults)
-        self._makers_below.clear()
-        faults += self._nested_outputs(first)
-        faults += self._outputs_already_read()
+        may_clash = not first or len(specs) > _FEW or self._touches_others(first)
+        if may_clash:
+            self._makers_below.clear()
+            faults += self._nested_outputs(first)
+            faults += self._outputs_already_read()
         backward = True
         for job, spec in enumerate(specs, first):
             parents = self._find_parents(job, spec, faults)
@@ -51,11 +65,53 @@ class Graph:
             if parents and parents[-1] > job:
                 backward = False
         faults += self._claim_logs(first)
+        if self._logs and (may_clash or self._reads_a_log(first)):
+            faults += self._misplaced_logs()
         if backward:
             self.order += range(first, len(self.jobs))
         else:
             faults += self._sort(first)
         return faults
+
+    def retract(self, first: int) -> None:
+        """Take out the jobs from `first` on, which were refused."""
+        del self.jobs[first:], self.parents[first:]
+        self.order[:] = [job for job in self.order if job < first]
+        for claims in (self._names, self._makers, self._logs):
+            for key in [key for key, job in claims.items() if job >= first]:
+                del claims[key]
+        for path in [path for path, (job, _) in self.sources.items() if job >= first]:
+            del self.sources[path]
+        folders = (
+            (f, [job for job in jobs if job < first]) for f, jobs in self._output_folders.items()
+        )
+        self._output_folders = {folder: jobs for folder, jobs in folders if jobs}
+        self._makers_below.clear()
+        self._traced = min(self._traced, first)
+
+    def sources_from(self, number: int) -> list[tuple[str, tuple[int, FileSpec]]]:
+        """The items of `sources` from this one on, without a walk through the earlier ones."""
+        return list(islice(reversed(self.sources.items()), len(self.sources) - number))[::-1]
+
+    def _touches_others(self, first: int) -> bool:
+        """Whether a job from `first` on writes at, in or around a path that is used already."""
+        touches = False
+        for job in range(self._traced, len(self.jobs)):
+            spec = self.jobs[job]
+            for path in _read_by(spec):
+                if job < first and path in self.sources:
+                    self._sourced.add(self._locate(path))
+            for path in [*(p for _, _, p in files_of(spec.outputs)), *filter(None, [spec.log])]:
+                where = self._locate(path)
+                if job >= first:
+                    touches |= self._written.overlaps(where) or self._sourced.overlaps(where)
+                self._written.add(where)
+        self._traced = first  # Which inputs of the new jobs are sources is not known yet.
+        return touches
+
+    def _reads_a_log(self, first: int) -> bool:
+        paths = (path for spec in self.jobs[first:] for path in _read_by(spec))
+        return any(self._locate(path) in self._logs for path in paths)
 
     @property
     def output_folders(self) -> Mapping[str, Sequence[int]]:
@@ -97,16 +153,17 @@ class Graph:
                 children[parent].append(child)
         return children[job]
 
-    def with_ancestors(self, jobs: Iterable[int]) -> list[int]:
-        """`jobs` and all that they need, parents first."""
+    def with_ancestors(self, jobs: Iterable[int], but: Container[int] = ()) -> list[int]:
+        """`jobs` and all that they need, parents first. The search stops at those in `but`."""
         found = set(jobs)
         stack = list(found)
         while stack:
             for parent in self.parents[stack.pop()]:
-                if parent not in found:
+                if parent not in found and parent not in but:
                     found.add(parent)
                     stack.append(parent)
-        return [job for job in self.order if job in found]
+        latest = (job for job in reversed(self.order) if job in found)
+        return list(islice(latest, len(found)))[::-1]
 
     def _at(self, job: int) -> str:
         place = self.jobs[job].place
@@ -124,6 +181,8 @@ class Graph:
                     folders[folder].append(job)
                 else:
                     folders[folder] = [job]
+                for above in upward(folder) if self._makers_below else ():
+                    self._makers_below.setdefault(above, []).append(job)
             elif other == job:
                 faults.append(spec.fault(f'"{path}" is named twice among its outputs'))
             else:
@@ -134,7 +193,9 @@ class Graph:
         for job, spec in enumerate(self.jobs[first:], first):
             if spec.log and (twin := self._logs.setdefault(self._locate(spec.log), job)) != job:
                 yield spec.fault(f'"{spec.log}" is also the log of job "{self.jobs[twin].name}"')
-        read = set(map(self._locate, self.sources)) if self._logs else ()
+
+    def _misplaced_logs(self) -> Iterator[str]:
+        read = set(map(self._locate, self.sources))
         for where, job in self._logs.items():
             if where in read or self._makers_at(where):
                 yield self.jobs[job].fault(
@@ -157,7 +218,8 @@ class Graph:
             if makers := self._makers_at(self._locate(path)):
                 yield self.jobs[reader].fault(
                     f'it reads "{path}", where "{self.jobs[makers[0]].name}" writes, which came up '
-                    "only during the run; name that output with from or all, not by its path"
+                    "only during the run; name that output with from or all, not by its path, "
+                    "or in Python add the writer first"
                 )
 
     def _owner(self, where: str) -> int | None:

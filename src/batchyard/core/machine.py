@@ -128,6 +128,8 @@ class Machine:
         """Jobs that were ready and wait again, but are still in their pool's queue."""
         self._overtaken: set[int] = set()
         """Jobs that were being published when an ancestor was reopened."""
+        self._unwanted: set[int] = set()
+        """Jobs that were cancelled one by one."""
         self._submitted = 0
         self._now = 0.0
         self._out: list[Instruction] = []
@@ -270,6 +272,22 @@ class Machine:
         self.cancelled, self._cause = True, "the run was cancelled"
         self._halt()
 
+    def cancel_job(self, job: int) -> bool:
+        """End one job, so that what needs it is skipped. False if it is too late for that."""
+        node = self.nodes[job]
+        if node.phase in (Phase.PUBLISHING, Phase.SETTLED):
+            return False
+        if not self._is_halted(job) or node.phase is Phase.BLOCKED:
+            self._unwanted.add(job)
+            self._cause = "it was cancelled"
+            if node.phase is Phase.SUBMITTED and node.attempt:
+                self._out.append(Cancel(job, node.attempt.key))
+            elif node.phase is not Phase.CLEARING:
+                if node.phase is Phase.READY:
+                    self._recalled.add(job)
+                self._conclude(job, node, State.CANCELLED)
+        return True
+
     def instructions(self, now: float) -> list[Instruction]:
         """The instructions that are due. Room is granted last, so that the most urgent jobs win."""
         self._now = now
@@ -310,7 +328,9 @@ class Machine:
         return self._rounds.get(self._graph.jobs[job].group, 0)
 
     def _is_halted(self, job: int) -> bool:
-        return self.cancelled or (self._failing and not self._graph.jobs[job].options.always_run)
+        if self.cancelled or job in self._unwanted:
+            return True
+        return self._failing and not self._graph.jobs[job].options.always_run
 
     def _check(self, job: int, node: JobNode) -> None:
         self._enter(job, node, Phase.CHECKING)

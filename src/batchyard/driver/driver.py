@@ -96,8 +96,21 @@ class Driver:
 
     def add(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> None:
         """Take on jobs, before or during the run. Raises `InvalidInput` and takes none."""
+        first = len(self._specs)
+        self._enter(self.plan.take(specs, faults), first)
+
+    def offer(self, specs: Sequence[JobSpec]) -> None:
+        """Like `add`, but jobs that are refused leave the graph, so that others can follow them."""
+        first = len(self._specs)
+        try:
+            jobs = self.plan.take(specs)
+        except BatchyardError:
+            self.plan.graph.retract(first)
+            raise
+        self._enter(jobs, first)
+
+    def _enter(self, jobs: list[int], first: int) -> None:
         plan = self.plan
-        jobs = plan.take(specs, faults)
         if not self._journal.run:
             self._journal.begin_run()
         nodes = self.state.enter(jobs)
@@ -110,7 +123,7 @@ class Driver:
         for destination in plan.destinations:
             self.machine.set_target(destination.name, destination.capacity)
             self._journal.put_target(destination.name, destination.target)
-        if not self._cleanup and not all(options.keep_temps for options in plan.placements):
+        if not self._cleanup and not all(spec.options.keep_temps for spec in self._specs[first:]):
             from .temps.cleanup import TempCleanup
 
             self._cleanup = TempCleanup(self.state, plan, self._removed, self._loop, self._observer)
@@ -134,13 +147,13 @@ class Driver:
         for destination, theirs in keys.items():
             destination.backend.withdraw(theirs)
 
-    def interrupt(self) -> None:
+    def interrupt(self, by_hand: bool = True) -> None:
         """Cancel the run. A second call does not wait for jobs to end gracefully."""
         if not self.machine.cancelled:
             self.machine.cancel()
             if buckets := self.plan.buckets:
                 buckets.stop()
-            if self._live:
+            if self._live and by_hand:
                 self._observer.tell(
                     f"cancelling {counted(len(self._live), 'job')}; Ctrl-C again kills at once"
                 )
@@ -160,14 +173,12 @@ class Driver:
         try:
             self._observer.began(self.state.tally)
             Partials(self._layout.partials).remove_left()
-            left = self.plan.left.values()
-            if others := sum(attempt.run == self._journal.run - 1 for attempt in left):
-                self._observer.tell(
-                    f"the last run left {counted(others, 'attempt')} of jobs that are not in "
-                    "this one; `batchyard cancel` ends any that still run"
-                )
+            if not (may_grow := self.expects_more):
+                self._tell_of_others()
             while self._step():
                 self._wait()
+            if may_grow:
+                self._tell_of_others()
             self._journal.put_tally(self.state.tally, ended=True)
             self.state.commit()
             open_keys = [attempt.key for attempt in self._journal.open_attempts()]
@@ -183,6 +194,14 @@ class Driver:
                 buckets.stop()
                 if open_keys == []:  # An open attempt may still be reading a download.
                     self._downloads.remove_all()
+
+    def _tell_of_others(self) -> None:
+        left = self.plan.left.values()
+        if others := sum(attempt.run == self._journal.run - 1 for attempt in left):
+            self._observer.tell(
+                f"the last run left {counted(others, 'attempt')} of jobs that are not in "
+                "this one; `batchyard cancel` ends any that still run"
+            )
 
     @cached_property
     def _downloads(self) -> "Downloads":

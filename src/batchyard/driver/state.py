@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from hashlib import sha256
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct, json
@@ -122,15 +123,18 @@ class RunState:
     def _graph_part(self, jobs: Sequence[int]) -> GraphPart:
         placements, specs = self._plan.placements, self.specs
         placed = []
+        numbers = dict.fromkeys(islice(placements, 1), 0)
         if len(placements) > 1:
-            numbers = {options: number for number, options in enumerate(placements)}
-            placed = [numbers[specs[job].options] for job in jobs]
+            placed = [numbers.setdefault(specs[job].options, len(numbers)) for job in jobs]
         shown = [specs[job].shown for job in jobs]
         return GraphPart(
             jobs,
             list(map(self.ids.__getitem__, jobs)),
             list(map(self._plan.graph.parents.__getitem__, jobs)),
-            [(destination.name, demand) for destination, demand in placements.values()],
+            [
+                (destination.name, demand)
+                for destination, demand in map(placements.__getitem__, numbers)
+            ],
             placed,
             list(map(Raw, map(json.encode, shown))) if any(shown) else [],
         )

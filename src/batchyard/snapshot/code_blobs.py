@@ -91,6 +91,7 @@ class Packer:
         self.handles = handles
         self.library = Library(root, hashing, handles)
         self._hashing = hashing
+        self.checks_every_use = self.has_seen_change = False
         self._shared: dict[int, Shared] = {}
         self._blobs: dict[str, Blob] = {}
         self._snapshots: dict[tuple[Module, ...], Blob] = {}
@@ -215,8 +216,10 @@ class Packer:
         for each in {id(each): each for each in large}.values():
             each.uses += 1
             is_due = each.uses * len(each.code_blob.blob.data) < _BYTES_RECHECKED
+            is_due |= self.checks_every_use
             if self._hashing and each.uses > 1 and (is_due or each.uses.bit_count() == 1):
                 each.has_changed = self._has_changed(each)
+                self.has_seen_change |= each.has_changed
 
     def digest_of(self, value: object) -> str:
         """The digest that `value` would have if it were packed, which it need not allow."""

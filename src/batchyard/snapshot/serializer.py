@@ -3,7 +3,7 @@
 import marshal
 import os
 import pickle
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
@@ -91,6 +91,8 @@ class Serializer:
         self._handles = Handles(handles, job_of, files)
         self._roots_of = roots_of
         self._hashing = hashing
+        self.environment: Mapping[str, str] | None = None
+        """Set while jobs start as they are added: their variables. Each call is then checked."""
         self._start()
 
     def _start(self) -> None:
@@ -103,7 +105,9 @@ class Serializer:
     ) -> Call:
         """The call `fn(*args, **params)`. A ValueError names a value that cannot be sent."""
         try:
-            return self._serialize(fn, args, params)
+            if self.environment is None:
+                return self._serialize(fn, args, params)
+            return self._serialize_checked(fn, args, params, self.environment)
         except Refused as refusal:
             raise refusal.__cause__ or refusal from None
         except Exception as error:
@@ -111,6 +115,24 @@ class Serializer:
         finally:
             if not self._hashing:
                 self._packer.release()
+
+    def _serialize_checked(
+        self, fn: Any, args: tuple[object, ...], params: dict[str, object], given: Mapping[str, str]
+    ) -> Call:
+        self._packer.checks_every_use = True
+        call = self._serialize(fn, args, params)
+        counted = self._packer.library.variables
+        if self._packer.has_seen_change or any(os.environ.get(n) != text for n, text in counted):
+            self._start()
+            call = self._serialize(fn, args, params)
+        for name, text in self._packer.library.variables:
+            if text != given.get(name):
+                self._start()
+                raise Refused from ValueError(
+                    f"it reads the variable {name}, which the script changed after start(); "
+                    f'give the job env={{"{name}": ...}} instead'
+                )
+        return call
 
     def forget(self, blobs: Container[str]) -> None:
         """Let go of the callables stored under these keys, but for a module's own functions."""

@@ -96,7 +96,7 @@ class Display(Observer):
 
             self._notebook, self._tally = NotebookTable(self._batch), tally
             self.progress(tally)
-        elif not self.is_terminal:
+        elif not self.is_terminal and tally.groups:
             self.tell(f"{self._batch}: {counted(tally.count(*State), 'job')}")
 
     def settled(self, job: int, report: Report) -> None:

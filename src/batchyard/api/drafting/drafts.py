@@ -1,8 +1,9 @@
 """Turns the arguments of `Batch.shell` and `Batch.python` into a spec, noting each fault."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,8 @@ class Drafter:
         self._groups: dict[str, str] = {}
         self._serializer: Serializer | None = None
         self._warned: set[str] = set()
+        self._environment: Mapping[str, str] | None = None
+        self._old_faults = 0
         self._has_temp = False
         self._last_script = "true"
         self._last_sound: list[object] = []
@@ -80,6 +83,27 @@ class Drafter:
             self.revisions.add_faults_of_large_values(self._serializer.finish(), self._unfinished)
             self._unfinished = []
         return self.faults
+
+    @contextlib.contextmanager
+    def one_at_a_time(self) -> Iterator[None]:
+        """While a run is under way, each job is checked in full when it is added."""
+        self._environment, self._old_faults = dict(os.environ), len(self.faults)
+        self._serializer, self.revisions.is_under_way = None, True
+        try:
+            yield
+        finally:
+            self._environment = self._serializer = None
+            self._unfinished, self.revisions.is_under_way = [], False
+
+    @property
+    def faults_since_start(self) -> list[str]:
+        return self.faults[self._old_faults :]
+
+    def retract(self, first: int) -> None:
+        """Take out the jobs from `first` on, which the started run has refused."""
+        del self.faults[self._old_faults :]
+        while len(self.specs) > first:
+            self._namer.give_back(self.revisions.pop().name)
 
     def options(self, written: Mapping[str, object]) -> Options:
         if not written:
@@ -256,6 +280,7 @@ class Drafter:
         self._serializer = Serializer(
             self._root, self._result_of, handles, files=(File, Output), roots_of=self._roots_of
         )
+        self._serializer.environment = self._environment
         return self._serializer
 
     def _roots_of(self, job: int) -> Roots:

@@ -30,6 +30,13 @@ class Namer:
         self._specs, self._would_replace = specs, would_replace
         self._counts: dict[str, int] = {}
 
+    def give_back(self, name: str) -> None:
+        """The job that got this name last was refused."""
+        if self._counts.get(name) == 1:
+            del self._counts[name]
+        elif self._counts.get(stem := name.rpartition("#")[0]):
+            self._counts[stem] -= 1
+
     def _taken(self, result: Need | ResultOf) -> str:
         return self._specs[result.job].name + spelt(result.keys)
 

@@ -48,6 +48,8 @@ class Revisions:
         """Whether a job was added since."""
         self._shared_faults: dict[str, list[int]] = {}
         self._reported: set[int] = set()
+        self.is_under_way = False
+        """Whether a started run holds the jobs, so that none can be replaced."""
 
     def _follow_cells(self) -> None:
         if shell := _shell():
@@ -60,6 +62,8 @@ class Revisions:
         """A name is a job's own if it was given, or is the path of an output."""
         if "IPython" in sys.modules:
             self._follow_cells()
+        if self.is_under_way:
+            return False
         return name in self._refused or (is_its_own and name in self._in_earlier_cells)
 
     def add(self, spec: JobSpec) -> int:
@@ -79,6 +83,13 @@ class Revisions:
             if job not in (twins := self._in_this_cell.setdefault(name, [])):
                 twins.append(job)
         return job
+
+    def pop(self) -> JobSpec:
+        """Take out the last job."""
+        spec = self._specs.pop()
+        if len(self._specs) in (twins := self._in_this_cell.get(spec.name, [])):
+            twins.pop()
+        return spec
 
     def _forget(self, job: int) -> None:
         self._raised.pop(job, None)

@@ -17,7 +17,7 @@ _MOST_SUGGESTIONS = 40
 def missing_inputs(graph: Graph, layout: Layout, first: int) -> Iterator[str]:
     """A fault for each of the graph's sources, from number `first` on, that cannot be read."""
     missing = 0
-    for path, (job, file) in islice(graph.sources.items(), first, None):
+    for path, (job, file) in graph.sources_from(first):
         where = layout.absolute(path)
         if is_url(where) or os.access(where + "/" * file.directory, os.R_OK):
             continue
@@ -47,14 +47,11 @@ def occupied_outputs(
 
     `unfinished` names the jobs that an earlier driver may have been publishing.
     """
-    # Nothing can be in the way in a folder that does not exist yet.
-    writers = {
-        job
-        for folder, jobs in graph.output_folders.items()
-        if jobs[-1] >= first and os.access(folder + "/", os.F_OK)
-        for job in jobs
-        if job >= first
-    }
+    writers: Collection[int] = range(first, len(graph.jobs))
+    if not first:
+        # Nothing can be in the way in a folder that does not exist yet.
+        folders = graph.output_folders.items()
+        writers = {job for path, jobs in folders if os.access(path + "/", os.F_OK) for job in jobs}
     for spec in map(graph.jobs.__getitem__, sorted(writers)):
         for _, file, path in files_of(spec.outputs):
             is_folder = not contents.made(path) and os.access(layout.absolute(path) + "/", os.F_OK)

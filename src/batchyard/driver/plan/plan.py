@@ -82,6 +82,9 @@ class Plan:
         if any(destination.provisioners for destination in self.destinations):
             found += self._open_software().read(specs)
         found += occupied_outputs(graph, layout, self.contents, first, self.left)
+        for job in range(first, len(graph.jobs)) if first and self._left_out else ():
+            if any(parent in self._left_out for parent in graph.parents[job]):
+                found.append(graph.jobs[job].fault("it needs a job that was refused"))
         if found:
             raise InvalidInput(*found)
         return range(first, len(graph.jobs))
@@ -108,7 +111,7 @@ class Plan:
         new = self.admit(specs, faults)
         if self._only:
             wanted = (job for job in new if self._may_be_wanted(graph.jobs[job]))
-            jobs = [job for job in graph.with_ancestors(wanted) if job not in self.reports]
+            jobs = graph.with_ancestors(wanted, but=self.reports)
         else:
             jobs = graph.order[new.start :]
         if self._left_out:
