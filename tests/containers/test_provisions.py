@@ -13,8 +13,10 @@ from batchyard.backends.abilities import Abilities, ContainerSettings
 from batchyard.core.options import parse_options
 from batchyard.driver.plan.provisions import DEFAULT_IMAGE, Provisioner
 from batchyard.journal.layout import Layout
+from batchyard.runtime.base.errors import FailAttempt
 from batchyard.runtime.containers import engines
 from batchyard.runtime.containers.binds import Binds
+from batchyard.runtime.containers.engines import first_working
 from batchyard.runtime.setup import mounts
 from batchyard.runtime.setup.redaction import Redactor
 
@@ -167,3 +169,10 @@ def test_a_batch_without_provisions_imports_none_of_their_code(project):
         "batch.run(); print([name for name in sys.modules if 'runtime.setup' in name or 'provis' in name])"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).stdout == b"[]\n"
+
+
+def test_an_engine_that_is_too_old_is_named(project, monkeypatch):
+    project.write("singularity", "#!/bin/sh\necho singularity version 3.8.7-1.el7\n").chmod(0o755)
+    monkeypatch.setenv("PATH", str(project.folder))
+    with pytest.raises(FailAttempt, match=r"singularity 3\.8 is too old; batchyard needs 3\.10"):
+        first_working(["apptainer"])

@@ -8,6 +8,7 @@ import pytest
 
 from batchyard import Batch
 from support import PAIR_OF_HOGS, Project, peak_mebibytes, wait_for
+from testbeds.slurm import Slurm
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-mishaps")]
 
@@ -272,3 +273,13 @@ def test_slurms_job_id_is_shown(site, project, workers):
     assert f"as job {id}, failed" in project.cli("why", name).stdout
     project.cli("report", "-o", "report.html")
     assert f'"{id}"' in project.read("report.html")
+
+
+def test_a_job_held_after_a_failed_prolog_is_tried_on_another_node(project, monkeypatch):
+    prolog = project.write("prolog", f'#!/bin/sh\n! mkdir "{project.gates}/once"\n')
+    prolog.chmod(0o755)
+    with Slurm(settings={"Prolog": prolog}) as slurm:
+        monkeypatch.setenv("SLURM_CONF", str(slurm.conf))
+        driver = project.start("map", NOTE, "--count", "1", "--on", "slurm")
+        job, errors = only_job(project, driver)
+    assert (job["attempts"], "prolog" in errors, project.ledger()) == (2, True, ["0"])

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 from batchyard import Batch
+from batchyard.backends.slurm.backend import SlurmProvider
+from batchyard.cli.doctor import doctor
 from support import BATCHYARD, REPOSITORY, Project, needs, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-running")]
@@ -36,12 +38,14 @@ def test_options_and_settings_become_the_allocation(site, project):
 def test_a_job_sees_the_gpus_that_slurm_gave_it(site, project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     batch = Batch("gpus")
-    script = 'echo "[$CUDA_VISIBLE_DEVICES]" > "$out"'
+    script = 'echo "[${CUDA_VISIBLE_DEVICES-unset}]" > "$out"'
+    batch.shell(script, outputs={"out": "whole"}, settings={"sbatch": "--exclusive -w n2"})
     batch.shell(script, outputs={"out": "none"})
     batch.shell(script, outputs={"out": "typed"}, gpus=0.5, settings={"gpu_type": "big"})
     batch.shell(script, outputs={"out": "raw"}, settings={"sbatch": "--gres=gpu:small:1"})
     batch.run()
     assert [project.read(name) for name in ("none", "typed", "raw")] == ["[]\n", "[1]\n", "[0]\n"]
+    assert project.read("whole") == "[unset]\n"
 
 
 def test_like_jobs_are_one_array_and_a_failed_element_is_retried_alone(site, project):
@@ -193,3 +197,22 @@ def test_a_local_batch_loads_nothing_of_this(project):
     loaded = project.cli("-c", code + "print(*sys.modules)", command=[sys.executable]).stdout
     assert "backends.local" in loaded
     assert not [word for word in ("remote", "slurm", "arrays", "runtime.node") if word in loaded]
+
+
+def test_doctors_probe_has_the_targets_defaults_and_may_stay_queued(site, monkeypatch, capsys):
+    site.configure('partition = "closed"', 'defaults = { memory = "64MiB", time = "7m" }')
+    monkeypatch.setattr(SlurmProvider, "probe_patience", 4.0)
+    with pytest.raises(SystemExit, match="0"):
+        doctor([])
+    assert "still queued after 4" in capsys.readouterr().out
+    assert "--mem=64M --time=7" in site.calls("sbatch")[-1]
+
+
+def test_setup_lines_that_drop_our_pythons_libraries_do_so_only_for_scripts(site, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/module/python/lib")
+    site.configure('setup = "export LD_LIBRARY_PATH=/module/bwa/lib"')
+    batch = Batch("purged")
+    script = batch.shell('[ "$LD_LIBRARY_PATH" = /module/bwa/lib ]')
+    call = batch.python(os.getenv, "LD_LIBRARY_PATH")
+    batch.run()
+    assert (script.state, call.result()) == ("succeeded", "/module/bwa/lib:/module/python/lib")

@@ -25,18 +25,21 @@ done
 exec >>"$batchyard_folder/log-$batchyard_index" 2>&1
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 export BATCHYARD_NODE_SQUEUE=$(command -v squeue) BATCHYARD_NODE_JOB=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+batchyard_libraries=${LD_LIBRARY_PATH-}
 trap 'exit 83' EXIT; set -e
 eval 'module load bwa'
-set +e; trap - EXIT
+set +eu; trap - EXIT
+[[ -z $batchyard_libraries || :$LD_LIBRARY_PATH: = *":$batchyard_libraries:"* ]] ||
+    export BATCHYARD_NODE_LIBRARIES="$LD_LIBRARY_PATH" LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$batchyard_libraries"
 [ -x /opt/env/bin/python ] && [ -d /opt/env/lib/batchyard ] || exit 84
 exec /opt/env/bin/python -I -S -c 'import sys; sys.path.append(sys.argv.pop()); import batchyard.runtime.node as n; n.main()' \
-    "$batchyard_folder" "$batchyard_index" '{"grace": 5.0, "file_wait": 60.0, "gpus": 2, "scratch": "$TMPDIR"}' /opt/env/lib
+    "$batchyard_folder" "$batchyard_index" '{"grace": 5.0, "file_wait": 60.0, "gpus": 2, "unmasked": true, "scratch": "$TMPDIR"}' /opt/env/lib
 """  # noqa: E501
 
 
 def array_of(jobs, settings, **written):
     options, _ = parse_options(written)
-    attempt = {"cpu": options.cpu, "memory": options.memory_bytes}
+    attempt = {"cpu": options.cpu * options.all_ranks, "memory": options.memory_bytes}
     settings = SlurmBackend.parse_settings(settings)
     submissions = [Submission(attempt | {"job": job}, settings, options) for job in jobs]
     return Array("run-1", "/shared/run-1", requests.shape_of(submissions[0]), submissions)
@@ -154,7 +157,9 @@ def printed(*rows):
     ],
 )
 def test_a_state_has_its_meaning(state, exit, phase, status, words):
-    [row] = answers.rows("CLUSTER: west\n" + printed(("7_3", state, "None", exit, "", "n1", "/a")))
+    [row] = answers.rows(
+        "CLUSTER: west\n" + printed(("7_3", state, "None", exit, "", "n1", "p", "/a"))
+    )
     provider_status = answers.status_of(row, SITE)
     assert (row.indexes, provider_status.phase, provider_status.status) == ([3], phase, status)
     assert words in provider_status.message
@@ -162,9 +167,9 @@ def test_a_state_has_its_meaning(state, exit, phase, status, words):
 
 def test_a_memory_kill_may_show_only_on_a_step():
     text = printed(
-        ("7_1", "FAILED", "", "1:0", "cpu=1,mem=1.50G", "n1", "/a"),
-        ("7_1.batch", "OUT_OF_MEMORY", "", "0:125", "", "n1", ""),
-        ("7_2", "FAILED", "", "0:9", "", "n1", "/a"),
+        ("7_1", "FAILED", "", "1:0", "cpu=1,mem=1.50G", "n1", "p", "/a"),
+        ("7_1.batch", "OUT_OF_MEMORY", "", "0:125", "", "n1", "", ""),
+        ("7_2", "FAILED", "", "0:9", "", "n1", "p", "/a"),
     )
     seen = [answers.status_of(row, SITE) for row in answers.with_steps([*answers.rows(text)])]
     assert [(each.status, each.memory) for each in seen] == [("memory", 3 << 29), ("lost", 0)]
@@ -185,3 +190,43 @@ def test_a_failed_command_is_logged_without_the_values_that_it_assigns(caplog):
     [line] = caplog.messages
     assert line.startswith("/absent/sbatch --mem=4G --export=ALL,TOKEN=... KEY=... failed in ")
     assert "BatchyardError: cannot run" in line
+
+
+@pytest.mark.parametrize(
+    ("options", "sbatch", "ours"),
+    [
+        ({"nodes": 2, "ranks": 5}, "", "--nodes=2 --ntasks=5 --ntasks-per-node=3"),
+        ({"nodes": 2}, "", "--nodes=2 --ntasks=2 --ntasks-per-node=1"),
+        ({"ranks": 4}, "", "--nodes=1 --ntasks=4"),
+        ({}, "--ntasks-per-node=4", ""),
+        ({}, "-N 2", ""),
+        ({}, "--nodelist=a,b", ""),
+        ({"nodes": 2}, "-n8", "--nodes=2"),
+        ({"ranks": 8}, "--nodes=2-4", "--ntasks=8"),
+    ],
+)
+def test_the_users_counts_of_tasks_and_nodes_replace_ours(options, sbatch, ours):
+    words = requests.arguments(array_of(["a"], {"sbatch": sbatch}, cpu=2, **options))
+    assert " ".join(words[2 : words.index("--cpus-per-task=2")]) == ours
+
+
+def test_each_step_has_arrays_of_its_own_but_unrelated_names_share_one():
+    names = ["align/a", "align/b", "call-1", "call-2", "index", "plot"]
+    shapes = [array_of([name], {}).shape for name in names]
+    assert [shapes.index(shape) for shape in shapes] == [0, 0, 2, 2, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("reason", "partition", "words", "is_hopeless"),
+    [
+        ("JobHeldUser", "a", "you can release it with `scontrol release 7`", False),
+        ("JobHeldAdmin", "a", "only an administrator", False),
+        ("PartitionTimeLimit", "a", "over the partition's limit", True),
+        ("PartitionTimeLimit", "a,b", "in one of a,b", False),
+        ("DependencyNeverSatisfied", "a,b", "Dependency", True),
+    ],
+)
+def test_a_reason_for_waiting_has_its_meaning(reason, partition, words, is_hopeless):
+    [row] = answers.rows(printed(("7", "PENDING", reason, "0", "", "", partition, "/a")))
+    seen = answers.status_of(row, SITE)
+    assert (words in seen.message, seen.patience is not None) == (True, is_hopeless)

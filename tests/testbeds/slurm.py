@@ -187,6 +187,10 @@ class Slurm:
             "ReturnToService": 2,
             "KillWait": 2,
         }
+        # Set up by .ci/current-slurm, a release is not where it was built to be.
+        plugins = Path(shutil.which("slurmctld", path=_PATH)).parent.parent / "plugins"
+        if plugins.is_dir():
+            settings["PluginDir"] = plugins
         if cgroups:
             settings |= {
                 "ProctrackType": "proctrack/cgroup",
@@ -245,6 +249,7 @@ class Slurm:
         settings = {
             "DbdHost": "localhost",
             "DbdPort": port,
+            **{name: self.settings[name] for name in self.settings.keys() & {"PluginDir"}},
             "CommunicationParameters": "NoInAddrAny",
             "SlurmUser": getpass.getuser(),
             "AuthInfo": self.settings["AuthInfo"],

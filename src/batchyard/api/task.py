@@ -33,6 +33,8 @@ class CallOptions(TypedDict, total=False):
     """All but `on`, which an `Executor` takes as a parameter of its own."""
 
     cpu: float | str | None
+    nodes: int | None
+    ranks: int | None
     gpus: float | str | None
     memory: float | str | Sequence[float | str] | None
     disk: float | str | None

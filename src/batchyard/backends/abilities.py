@@ -30,6 +30,10 @@ class Abilities(Struct, frozen=True):
     """Whether they run on this very machine, so that its engines are theirs."""
     confines: bool = False
     """Whether the provider holds a job to its cores and memory."""
+    ranks: bool = False
+    """Whether a job may have several ranks."""
+    nodes: bool = False
+    """Whether a job may have several machines."""
 
 
 class ContainerSettings(Struct, frozen=True, kw_only=True):

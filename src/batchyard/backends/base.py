@@ -35,6 +35,8 @@ class Context(Struct, frozen=True):
     """For `status`: polling must then change nothing."""
     tell: Callable[[str], None] = lambda message: None
     """Shows a message to the user. It must be called on the loop."""
+    defaults: Options = Options()
+    """For `doctor`: the target's default options, which its probe job is to have."""
 
 
 class Submission(Struct, gc=False):

@@ -31,6 +31,7 @@ def run_alone(
     folder = tempfile.mkdtemp(prefix="doctor-", dir=context.layout.state)
     layout = Layout(context.layout.root, "probe", state=folder)
     notes: list[str] = []
+    is_queued = False
     token = os.urandom(4).hex()
     own = {"layout": layout, "token": token, "durable": False, "read_only": False}
     backend = make(structs.replace(context, tell=notes.append, **own))
@@ -39,6 +40,7 @@ def run_alone(
     attempt["script"] = "true"
 
     def wait(seconds: float) -> Outcome | None:
+        nonlocal is_queued
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             context.loop.turn(0.05)
@@ -46,6 +48,7 @@ def run_alone(
             for report in backend.poll():
                 if "status" in report:
                     return report  # type: ignore[no-any-return]
+                is_queued = "reason" in report
                 notes.append(report.get("reason", "it is running"))
         return None
 
@@ -56,6 +59,7 @@ def run_alone(
             outcome = wait(patience)
         finally:
             cause = f": {notes[-1]}" if notes else ""
+            was_queued = is_queued
             if not outcome:
                 backend.cancel([key])
                 wait(_PATIENCE_TO_CANCEL)
@@ -63,6 +67,9 @@ def run_alone(
         backend.close([])
         with contextlib.suppress(OSError):
             files.remove(folder)
+    if not outcome and was_queued:
+        message = f"it was still queued after {format_duration(patience)}{cause}"
+        return protocol.outcome(key, "unstarted", message)
     return outcome or f"a probe job did not end within {format_duration(patience)}{cause}"
 
 

@@ -13,6 +13,7 @@ from batchyard.api.targets import Traced, trace_target
 from batchyard.backends import backend_class
 from batchyard.backends.base import Context
 from batchyard.core.errors import BatchyardError
+from batchyard.core.options import parse_options
 from batchyard.core.text import printable
 from batchyard.journal.layout import Layout
 from batchyard.readers.settings import read_settings
@@ -71,8 +72,9 @@ def _rows(traced: Traced) -> list[tuple[str, Any, str]]:
 
 def _checks(traced: Traced, root: str) -> list[tuple[bool, str]]:
     kind = backend_class(traced.target.backend)
+    defaults = parse_options(traced.target.defaults)[0]
     with contextlib.closing(Loop()) as loop:
-        context = Context(Layout(root, "doctor"), loop, read_only=True)
+        context = Context(Layout(root, "doctor"), loop, read_only=True, defaults=defaults)
         try:
             return kind(kind.parse_settings(traced.target.settings), context).check()
         except (BatchyardError, OSError) as error:

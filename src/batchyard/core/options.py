@@ -27,6 +27,9 @@ class Options(Struct, frozen=True, cache_hash=True):
     """Options as parsed. `OPTIONS` describes each; counts of cores and GPUs are in thousandths."""
 
     cpu: int = 1000
+    nodes: int = 1
+    ranks: int = 0
+    """In all. 0 is one on each node."""
     gpus: int = 0
     memory: int | str = 0
     disk: int = 0
@@ -68,9 +71,17 @@ class Options(Struct, frozen=True, cache_hash=True):
     """The names of the options that were set, which a default does not replace."""
 
     @property
+    def all_ranks(self) -> int:
+        return self.ranks or self.nodes
+
+    @property
+    def ranks_per_node(self) -> int:
+        return -(-self.all_ranks // self.nodes)
+
+    @property
     def memory_bytes(self) -> int:
         if isinstance(self.memory, str):
-            return _MEMORY_PER_CORE[self.memory] * self.cpu // 1000
+            return _MEMORY_PER_CORE[self.memory] * self.cpu * self.ranks_per_node // 1000
         return self.memory
 
     @property
@@ -239,6 +250,8 @@ class Option(NamedTuple):
 
 OPTIONS = {
     "cpu": Option(_above_zero(units.parse_thousandths), str, "Cores: 2, 0.5 or 250m."),
+    "nodes": Option(_above_zero(_count), str, "Machines to run on together, on Slurm."),
+    "ranks": Option(_above_zero(_count), str, "Processes for srun or mpirun, each with cpu cores."),
     "gpus": Option(_gpus, str, "GPUs: 2, or a share of one."),
     "memory": Option(
         _memory,
@@ -333,6 +346,8 @@ def _parse(name: str, value: object) -> dict[str, object]:
 # What other runners call the same thing.
 ALIASES = {
     "threads": "cpu",
+    "ntasks": "ranks",
+    "tasks": "ranks",
     "cores": "cpu",
     "mem": "memory",
     "mem_mb": "memory",

@@ -18,6 +18,12 @@ from .protocol import NewerFormat, arrays
 def main() -> None:
     """The arguments are the array's folder, the index, and the orders as JSON."""
     folder, index, orders = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
+    if leader := os.environ.get("SLURMD_NODENAME"):
+        # Such as "2(x3),1". SLURM_NTASKS is not set for every way of asking for tasks.
+        runs = os.environ.get("SLURM_TASKS_PER_NODE", "1").replace(")", "").split(",")
+        counts = [(int(n), int(times or 1)) for n, _, times in (r.partition("(x") for r in runs)]
+        ranks = int(os.environ.get("SLURM_NTASKS") or sum(n * times for n, times in counts))
+        orders["allocation"] = (sum(times for _, times in counts), ranks, leader)
     if missing := wait_for([f"{folder}/{arrays.attempts_name(index)}"], orders["file_wait"]):
         sys.exit(f'"{missing}" cannot be seen; it must be on a shared file system')
     try:

@@ -54,7 +54,9 @@ class NodeRunner:
     """
 
     def __init__(self, work: str, orders: dict[str, Any], host: Host | None = None) -> None:
-        """`orders` has `grace` and `file_wait` in seconds, and may have `gpus` and `scratch`."""
+        """`orders` has `grace` and `file_wait` in seconds, and may have `gpus`, `scratch`,
+        `unmasked` and `allocation`.
+        """
         self._work, self._orders, self._host = work, orders, host
         self._terminated = False
         _signal.signal(_signal.SIGTERM, self._terminate)
@@ -66,7 +68,12 @@ class NodeRunner:
     def run(self, attempt: Attempt) -> Outcome:
         scratch, base = f"{self._work}/job", ""
         problem = None
-        if written := self._orders.get("scratch"):
+        written = self._orders.get("scratch")
+        if (allocation := self._orders.get("allocation")) and "pull" not in attempt:
+            attempt["allocation"] = allocation
+            if allocation[0] > 1:
+                written = None  # The other nodes could not see this one's disk.
+        if written:
             base = os.path.expandvars(written)
             scratch = f"{base}/batchyard-{attempt['key']}"
             if "$" in base or not os.path.isabs(base):
@@ -79,6 +86,8 @@ class NodeRunner:
             attempt["devices"] = granted.split(",")
         elif gpus := self._orders.get("gpus"):
             attempt["devices"] = list(map(str, range(gpus)))
+        if "unmasked" in self._orders:
+            attempt["unmasked"] = True
         # After an error here the runner meets the same, and makes an outcome of it.
         with contextlib.suppress(OSError):
             os.makedirs(scratch, mode=0o700 if written else 0o777)

@@ -79,6 +79,7 @@ class LocalBackend(Backend):
         mounts=("folder", "gs", "s3", "nfs"),
         shares_files=True,
         is_here=True,
+        ranks=True,
     )
 
     def __init__(self, settings: LocalSettings, context: Context) -> None:

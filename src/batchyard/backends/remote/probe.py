@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 
+from msgspec import structs
+
 from batchyard.backends.base import Backend, Context, Submission
 from batchyard.backends.lone import cause_of, run_alone
 from batchyard.core.options import Options
@@ -19,11 +21,26 @@ def probe(
         # A worker runs in its jobs' image, which must therefore have Python.
         if settings.workers and (image := getattr(settings, "image", "")):
             attempt["provisions"] = {"image": image}
-        return Submission(attempt, settings, Options(time=patience))
+        given = context.defaults
+        attempt["cpu"] = given.cpu
+        if given.memory_bytes:
+            attempt["memory"] = given.memory_bytes
+        own = {name: v for name, v in given.settings if name in settings.__struct_fields__}
+        options = Options(
+            cpu=given.cpu,
+            gpus=given.gpus,
+            memory=given.memory_bytes,
+            disk=given.disk,
+            time=given.time or patience,
+            spot=given.spot,
+        )
+        return Submission(attempt, structs.replace(settings, **own), options)
 
     outcome = run_alone(make, context, submission, patience)
     if isinstance(outcome, str):
         return [(False, outcome)]
+    if outcome["status"] == "unstarted" and "message" in outcome:
+        return [(True, f"a probe job was accepted, but no machine was tried: {cause_of(outcome)}")]
     if outcome["status"] != "ok":
         return [(False, f"a probe job failed: {cause_of(outcome)}")]
     place = getattr(settings, "workdir", "") or context.layout.state

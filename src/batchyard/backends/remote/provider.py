@@ -129,7 +129,8 @@ class ProviderStatus(Struct, frozen=True, gc=False):
     message: str = ""
     """Why it waits, or how it ended."""
     status: Status | None = None
-    """The cause of its end. None if nothing should have kept it from writing its outcome."""
+    """The cause of its end. None if nothing should have kept it from writing its outcome.
+    A queued element with a status will never leave the queue, and is cancelled for that cause."""
     memory: int = 0
     """The memory that it was granted."""
     patience: float | None = None

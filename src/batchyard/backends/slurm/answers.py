@@ -19,9 +19,28 @@ from batchyard.runtime.protocol.records import Status
 
 from .requests import EXIT_NO_FOLDER, EXIT_NO_PYTHON, EXIT_SETUP, Site
 
+OLDEST = "22.05"
 SEPARATOR = "|~|"
-SQUEUE_FIELDS = ("JobArrayID", "State", "Reason", "exit_code", "tres-alloc", "NodeList", "WorkDir")
-SACCT_FIELDS = ("JobID", "State", "Reason", "ExitCode", "AllocTRES", "NodeList", "WorkDir")
+SQUEUE_FIELDS = (
+    "JobArrayID",
+    "State",
+    "Reason",
+    "exit_code",
+    "tres-alloc",
+    "NodeList",
+    "Partition",
+    "WorkDir",
+)
+SACCT_FIELDS = (
+    "JobID",
+    "State",
+    "Reason",
+    "ExitCode",
+    "AllocTRES",
+    "NodeList",
+    "Partition",
+    "WorkDir",
+)
 
 _QUEUED = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _CAUSES: dict[str, tuple[Status, str]] = {
@@ -39,7 +58,13 @@ _HOPELESS = re.compile(
     r"|(Account|QOS)NotAllowed|InvalidQOS|JobHoldMaxRequeue|QOSMin\w+"
     r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?"
 )
+_HOPELESS_ANYWHERE = ("DependencyNeverSatisfied", "JobHoldMaxRequeue")
+"""Of several partitions, Slurm gives the reason of just one. These hold for them all."""
 _GLOSSES = {
+    "JobHeldUser": "it is held; you can release it with `scontrol release {id}`",
+    "JobHeldAdmin": "it is held, and only an administrator can release it",
+    "job requeued in held state": "you or an administrator can `scontrol release {id}`",
+    "ReservationDeleted": "it is held; you can give it another reservation and release it",
     "PartitionTimeLimit": "its time is over the partition's limit",
     "PartitionConfig": "no node of the partition has what it asks for",
     "Priority": "other jobs come first",
@@ -65,6 +90,7 @@ class Row(Struct, frozen=True):
     exit: str
     resources: str
     nodes: str
+    partition: str
     name: str
     """The last part of its folder. For a step, it is empty."""
 
@@ -130,9 +156,10 @@ def rows(printed: str) -> Iterator[Row]:
     # A folder's name may hold a line break, so a row goes on to its last separator.
     field = f"((?:(?!{re.escape(SEPARATOR)}).)*){re.escape(SEPARATOR)}"
     for match in re.finditer(rf"^(\d+)_?{field * len(SQUEUE_FIELDS)}", printed, re.M | re.S):
-        id, elements, state, reason, exit, resources, nodes, folder = match.groups()
+        id, elements, state, reason, exit, resources, nodes, partition, folder = match.groups()
         indexes = indexes_in(elements.partition(".")[0])
-        yield Row(id, indexes, state, reason, exit, resources, nodes, os.path.basename(folder))
+        name = os.path.basename(folder)
+        yield Row(id, indexes, state, reason, exit, resources, nodes, partition, name)
 
 
 def with_steps(accounts: list[Row]) -> Iterator[Row]:
@@ -157,13 +184,31 @@ def _memory_of(resources: str) -> int:
     return int(float(match[1]) * 1024 ** ("KMGT".index(match[2] or "M") + 1)) if match else 0
 
 
+def _queued(row: Row) -> ProviderStatus:
+    reason = "" if row.reason == "None" else row.reason.replace("_", " ")
+    if reason.endswith("requeued held"):
+        cause = f"Slurm could not start it on its node, as when a prolog fails ({reason})"
+        return ProviderStatus("queued", cause, "lost")
+    is_final = "," not in row.partition or reason in _HOPELESS_ANYWHERE
+    patience = 1.0 if is_final and _HOPELESS.fullmatch(reason) else None
+    gloss = f" ({_GLOSSES[reason].format(id=row.id)})" if reason in _GLOSSES else ""
+    where = "" if is_final or not _HOPELESS.fullmatch(reason) else f", in one of {row.partition}"
+    return ProviderStatus("queued", reason + gloss + where, patience=patience)
+
+
+def is_too_old(version: str) -> bool:
+    """
+    >>> is_too_old("slurm-wlm 21.08.5"), is_too_old("slurm 22.05.8"), is_too_old("a wrapper")
+    (True, False, False)
+    """
+    found = re.search(r"\b(\d\d\.\d\d)\.\d", version)
+    return found is not None and found[1] < OLDEST
+
+
 def status_of(row: Row, site: Site) -> ProviderStatus:
     state, _, by = row.state.partition(" ")
     if state in _QUEUED:
-        reason = "" if row.reason == "None" else row.reason
-        patience = 1.0 if _HOPELESS.fullmatch(reason) else None
-        gloss = f" ({_GLOSSES[reason]})" if reason in _GLOSSES else ""
-        return ProviderStatus("queued", reason + gloss, patience=patience)
+        return _queued(row)
     if state == "CONFIGURING":
         return ProviderStatus("queued", "its node is starting")
     if state in ("RUNNING", "SUSPENDED", "STOPPED"):

@@ -15,6 +15,7 @@ from batchyard.backends.base import Context, Request, Submission
 from batchyard.backends.remote.backend import RemoteBackend
 from batchyard.backends.remote.provider import Array, Limits, Provider, ProviderStatus, SentArray
 from batchyard.core.errors import BatchyardError, InvalidInput, nearest
+from batchyard.core.options import Options
 from batchyard.runtime.base.errors import CallFailed, CheckIfArrived, DoNotRetry, RetryLater
 from batchyard.runtime.base.workdir import FolderWorkdir, Workdir
 
@@ -49,6 +50,18 @@ class SlurmProvider(Provider):
         if code:
             raise RetryLater(answers.gist(stderr) or f"{command} ended with exit code {code}")
         return stdout
+
+    def refusal(self, options: Options, settings: SlurmSettings) -> str | None:
+        if options.nodes > 1 and (options.image or settings.containers_only):
+            return (
+                "a job on several nodes cannot have an image, as its script needs srun; "
+                "start the containers in the script, as in `srun apptainer exec ...`"
+            )
+        if options.nodes > 1 and any(mount.kind != "folder" for mount in options.mounts):
+            return (
+                "a job on several nodes cannot mount a bucket or an export: only one would see it"
+            )
+        return None
 
     def shape(self, submission: Submission) -> requests.Shape:
         return requests.shape_of(submission)
@@ -145,6 +158,10 @@ class SlurmProvider(Provider):
         found = [
             (True, f"{', '.join(_COMMANDS)} are there ({version}), and the controller answers")
         ]
+        if answers.is_too_old(version):
+            found.append(
+                (False, f"{version} is too old; batchyard needs {answers.OLDEST} or later")
+            )
         names = [name.rstrip("*") for name in partitions]
         default = [name[:-1] for name in partitions if name.endswith("*")]
         chosen = str(self.settings.partition or os.environ.get("SBATCH_PARTITION", ""))
@@ -164,4 +181,6 @@ class SlurmBackend(RemoteBackend):
         mounts=("folder", "gs", "s3", "nfs"),
         shares_files=True,
         confines=True,
+        ranks=True,
+        nodes=True,
     )

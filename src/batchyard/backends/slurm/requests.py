@@ -26,7 +26,13 @@ _MEMORY_OPTIONS = ("--mem-per-cpu", "--mem-per-gpu")
 class Shape(Struct, frozen=True, cache_hash=True):
     """All that sbatch is told of an attempt, in Slurm's units."""
 
+    step: str
+    """The group of its job, if the name has one. Slurm's accounts can then be summed by name."""
+    nodes: int
+    ranks: int
+    """0 if the job does not say."""
     cpus: int
+    """For each rank."""
     mebibytes: int
     gpus: int
     minutes: int
@@ -45,8 +51,13 @@ class Site(Struct, frozen=True):
 
 def shape_of(submission: Submission) -> Shape:
     attempt, options, settings = submission.attempt, submission.options, submission.settings
+    group = group_of(attempt["job"])
     return Shape(
-        math.ceil(attempt["cpu"] / 1000),
+        # Jobs with unrelated names are no steps, and would each take an sbatch call.
+        "" if group == attempt["job"] else group,
+        options.nodes,
+        options.ranks,
+        math.ceil(attempt["cpu"] / options.all_ranks / 1000),
         math.ceil(attempt.get("memory", 0) / 2**20),
         math.ceil(options.gpus / 1000),
         math.ceil(options.time / 60),
@@ -61,15 +72,29 @@ def _job_name(array: Array) -> str:
     return re.sub(r"[^\w.+-]+", "_", "+".join(groups), flags=re.ASCII)[:60]
 
 
+def _has(settings: SlurmSettings, *beginnings: str) -> bool:
+    return any(argument.startswith(beginnings) for argument in settings.extra_arguments)
+
+
+def _tasks(shape: Shape) -> dict[str, int]:
+    """Slurm would combine our counts with the user's, so those replace ours."""
+    sets_nodes = _has(shape.settings, "--nodes", "-N")
+    sets_tasks = _has(shape.settings, "--ntasks", "--tasks-per-node", "-n")
+    is_open = sets_nodes or sets_tasks or _has(shape.settings, "--nodel", "--nodef", "-w", "-F")
+    nodes = 0 if sets_nodes or (is_open and shape.nodes == 1) else shape.nodes
+    ranks = 0 if sets_tasks else shape.ranks or nodes
+    each = math.ceil(ranks / nodes) if nodes > 1 else 0
+    return {"nodes": nodes, "ntasks": ranks, "ntasks-per-node": each}
+
+
 def arguments(array: Array) -> list[str]:
     shape: Shape = array.shape
     settings, extra = shape.settings, shape.settings.extra_arguments
     gpu = f"gpu:{settings.gpu_type}" if settings.gpu_type else "gpu"
-    sets_memory = any(argument.startswith(_MEMORY_OPTIONS) for argument in extra)
+    sets_memory = _has(settings, *_MEMORY_OPTIONS)
     options = {
         "job-name": _job_name(array),
-        "nodes": 1,
-        "ntasks": 1,
+        **_tasks(shape),
         "cpus-per-task": shape.cpus,
         "mem": shape.mebibytes and not sets_memory and f"{shape.mebibytes}M",
         "gres": shape.gpus and f"{gpu}:{shape.gpus}",
@@ -102,7 +127,9 @@ def script(array: Array, site: Site) -> str:
     settings = shape.settings
     file_wait = parse_duration(settings.file_wait)
     orders = {"grace": parse_duration(settings.grace), "file_wait": file_wait}
-    given = {name: v for name, v in (("gpus", shape.gpus), ("scratch", settings.scratch)) if v}
+    unmasked = bool(shape.gpus) or _has(settings, "--exclusive", "--gres=gpu", "--gpus", "-G")
+    extras = {"gpus": shape.gpus, "unmasked": unmasked, "scratch": settings.scratch}
+    given = {name: value for name, value in extras.items() if value}
     lines = [
         "#!/bin/bash",
         f"batchyard_folder={quote(array.location)}",
@@ -119,9 +146,14 @@ def script(array: Array, site: Site) -> str:
     ]
     if settings.setup_lines:
         lines += [
+            "batchyard_libraries=${LD_LIBRARY_PATH-}",
             f"trap 'exit {EXIT_SETUP}' EXIT; set -e",
             f"eval {quote(settings.setup_lines)}",
-            "set +e; trap - EXIT",
+            "set +eu; trap - EXIT",
+            # After `module purge`, our Python may not find its libraries. Scripts get the new value.
+            '[[ -z $batchyard_libraries || :$LD_LIBRARY_PATH: = *":$batchyard_libraries:"* ]] ||',
+            f'    export {arrays.SCRIPT_LIBRARIES}="$LD_LIBRARY_PATH" '
+            'LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$batchyard_libraries"',
         ]
     if any("pull" in submission.attempt for submission in array.submissions):
         # The limit may be the partition's, which only Slurm knows.

@@ -72,12 +72,19 @@ class Destination:
     def grant(self, options: Options, settings: Any) -> Demand:
         """The room that a job gets here. Raises ValueError if it cannot have its provisions."""
         containers, can = ContainerSettings.within(settings), self.backend.abilities
+        if options.all_ranks < options.nodes:
+            raise ValueError(f"its {options.nodes} nodes need at least as many ranks")
+        if options.nodes > 1 and not can.nodes:
+            raise ValueError(f"a job cannot have {options.nodes} nodes; use a Slurm target")
+        if options.ranks > 1 and not can.ranks:
+            raise ValueError("a job cannot have ranks; ask for all its cores with cpu")
         asks = options.given & PROVISIONS or is_url(options.cwd)
         if asks or can.images or containers.containers_only:
             from .provisions import Provisioner
 
             self.provisioners[options] = Provisioner(options, containers, can, self._layout)
-        cpu = containers.granted_cpu(options.cpu, options.memory_bytes, self.capacity.cpu)
+        ranks, memory = options.all_ranks, options.memory_bytes // options.ranks_per_node
+        cpu = ranks * containers.granted_cpu(options.cpu, memory, self.capacity.cpu // ranks)
         return Demand(cpu, options.memory_bytes, options.gpus, options.limit)
 
     def bucket_workdir(self, options: Options) -> str:

@@ -87,7 +87,8 @@ class Placements(dict[Options, tuple[Destination, Demand]]):
             self._refusals[written] = "; ".join(error.faults)
             return written
         options = written.over(destination.defaults)
-        demand = Demand(options.cpu, options.memory_bytes, options.gpus, options.limit)
+        cpu = options.cpu * options.all_ranks
+        demand = Demand(cpu, options.memory_bytes, options.gpus, options.limit)
         destination.needs_gpus |= bool(options.gpus)
         self[options] = (destination, demand)
         try:

@@ -167,6 +167,8 @@ class AttemptWriter:
                 for path in options.files
                 if (seen := check.seen.get(path))
             ]
+        if options.all_ranks > 1:
+            attempt["ranks"] = options.all_ranks
         if options.time:
             attempt["time"] = options.time
         if options.env:

@@ -138,6 +138,8 @@ class Dispatch:
         if self._log:
             attempt["verbose"] = True
             self._log.debug('%s is for job "%s": %s', order.key, spec.name, check.why)
+        if (call := spec.call) and not destination.backend.abilities.is_here:
+            attempt["call"]["shared"] = [blob.key for blob in (*call.function.shared, *call.shared)]
         if order.job in self._voided:
             attempt["after_void"] = True
         if destination.provisioners and spec.options in destination.provisioners:

@@ -38,7 +38,8 @@ def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
 def _likeness(attempt: Attempt) -> _Likeness:
     """Equal for attempts whose `script.surroundings` are."""
     devices, env = attempt.get("devices", ()), attempt.get("env", {})
-    return (attempt["cpu"], attempt.get("memory"), "checkpoint" in attempt, *devices, *env.items())
+    size = (attempt["cpu"], attempt.get("ranks"), attempt.get("memory"))
+    return (size, "checkpoint" in attempt, "script" in attempt, *devices, *env.items())
 
 
 class _Interpreter:

@@ -28,6 +28,8 @@ def _needed(attempt: Attempt) -> list[str]:
         return []
     paths = [file[0] for file in (*attempt.get("reads", ()), *attempt.get("files", ()))]
     paths += [files.blob_path(attempt["call"]["blobs"], key) for key in files.blobs_read(attempt)]
+    if (image := attempt.get("provisions", {}).get("image", "")).startswith("/"):
+        paths.append(image)
     return [path for path in paths if not is_url(path)]
 
 

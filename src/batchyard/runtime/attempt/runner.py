@@ -16,6 +16,7 @@ from ..process.memory import Meter
 from ..process.trees import MemoryKills, Table, ticks
 from ..process.ulimits import make_room
 from ..protocol import STAGING_PREFIX
+from ..protocol.arrays import SLURM_JOB, SQUEUE
 from .execution import Execution
 from .launcher import Launcher
 from .steps import steps_of
@@ -39,7 +40,8 @@ def inheritable() -> dict[str, str]:
         name: text
         for name, text in os.environ.items()
         if name not in ("BATCHYARD_ATTEMPT", "BATCHYARD_CHECKPOINT", "BATCHYARD_MEMORY_MIB")
-        and not name.startswith((STAGING_PREFIX, "BATCHYARD_NODE_"))
+        and name not in (SQUEUE, SLURM_JOB)
+        and not name.startswith(STAGING_PREFIX)
     }
 
 

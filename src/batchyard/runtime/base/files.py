@@ -182,8 +182,9 @@ def blob_path(blobs: str, key: str) -> str:
 
 
 def blobs_read(attempt: Attempt) -> set[str]:
-    """The keys of those that its call reads. Without an image, shared values are not among them."""
+    """The keys of those that its call reads."""
     if not (call := attempt.get("call")):
         return set()
     results = [r["digest"] for r in call.get("results", ()) if r and "data" not in r]
-    return {call["function"], *attempt.get("provisions", {}).get("blobs", ()), *results}
+    shared = (*call.get("shared", ()), *attempt.get("provisions", {}).get("blobs", ()))
+    return {call["function"], *shared, *results}

@@ -42,7 +42,9 @@ def shows(path: str) -> bool:
         return True
     folder = os.path.dirname(path)
     try:
-        return shows(folder) and os.path.basename(path) in os.listdir(folder)
+        is_listed = shows(folder) and os.path.basename(path) in os.listdir(folder)
+        # Other caches list a name while they still deny it to `open`.
+        return is_listed and os.path.lexists(path)
     except OSError:
         return False
 

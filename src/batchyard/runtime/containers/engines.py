@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from shutil import which
 
 from ..base import files
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 ENGINES = ("docker", "podman", "apptainer")
 """In the order in which they are tried."""
 _SOURCES = ("oras:", "library:", "shub:", "docker-archive:", "docker-daemon:", "oci-archive:")
+_OLDEST = {"apptainer": (1, 1), "singularity": (3, 10), "podman": (3, 4), "docker": (20, 10)}
 _LEAST_MEMORY = 6 << 20
 _PATIENCE = 60.0
 
@@ -54,11 +56,21 @@ def qualified(image: str) -> str:
     return image if "." in head or ":" in head or head == "localhost" else f"docker.io/{image}"
 
 
+def _require_recent(program: str) -> None:
+    """An older engine would refuse one of our flags, in words that do not name the cause."""
+    printed = output_of([program, "--version"], f"{program} does not answer", _PATIENCE)
+    found = re.search(r"(\w+)\S* version (\d+)\.(\d+)", printed.lower())
+    if found and (int(found[2]), int(found[3])) < (least := _OLDEST.get(found[1], (0, 0))):
+        cause = f"{found[1]} {found[2]}.{found[3]} is too old"
+        raise FailAttempt("setup", f"{cause}; batchyard needs {least[0]}.{least[1]} or later")
+
+
 def examine(engine: str) -> dict[str, Any]:
     """What an engine can do here. Raises `FailAttempt` if it does not work."""
     if not (program := program_of(engine)):
         raise FailAttempt("setup", f"{engine} is not on PATH")
     facts: dict[str, Any] = {"name": engine, "program": program, "enforces": []}
+    _require_recent(program)
     if engine == "apptainer":
         return facts
     command = [program, "info", "--format", "{{json .}}"]

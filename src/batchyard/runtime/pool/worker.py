@@ -70,7 +70,7 @@ class PoolWorker:
             self.reporter.next["life"] = self.life
         self.is_leaving = False
         self._is_terminated = is_terminated
-        self._devices = attempt.get("devices")
+        self._devices, self._is_unmasked = attempt.get("devices"), "unmasked" in attempt
         self._intake = Intake(self, host, queues.connect(pull["queue"]), attempt)
         self._outcome = protocol.outcome(self.key)
         self._attempts: dict[str, tuple[Attempt, float]] = {}
@@ -110,6 +110,8 @@ class PoolWorker:
             self._attempts[attempt["key"]] = (attempt, now)
             if self._devices:
                 attempt["devices"] = self._devices
+            if self._is_unmasked:
+                attempt["unmasked"] = True
         self.runner.queue += attempts
         if self._is_stopped:
             self.runner.drop()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ..protocol.arrays import SCRIPT_LIBRARIES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -33,10 +35,19 @@ def quote(text: str) -> str:
 
 def surroundings(attempt: Attempt, inherited: dict[str, str]) -> dict[str, str]:
     """The environment that like attempts have in common."""
-    cpus = str(-(-attempt["cpu"] // 1000))
+    ranks = attempt.get("ranks", 1)
+    cpus = str(-(-attempt["cpu"] // (1000 * ranks)))
     environment = dict.fromkeys(_THREAD_COUNTS, cpus) | inherited
     environment["BATCHYARD_CPUS"] = cpus
-    environment["CUDA_VISIBLE_DEVICES"] = ",".join(attempt.get("devices", ()))
+    names = ("BATCHYARD_NODES", "BATCHYARD_RANKS", "BATCHYARD_LEADER")
+    allocation = attempt.get("allocation", (1, ranks, "localhost"))
+    environment.update(zip(names, map(str, allocation), strict=True))
+    if "unmasked" not in attempt:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(attempt.get("devices", ()))
+    if (libraries := environment.pop(SCRIPT_LIBRARIES, None)) is not None and "script" in attempt:
+        environment["LD_LIBRARY_PATH"] = libraries
+        if not libraries:
+            del environment["LD_LIBRARY_PATH"]
     if "memory" in attempt:
         environment["BATCHYARD_MEMORY_MIB"] = str(attempt["memory"] >> 20)
     return environment | attempt.get("env", {})

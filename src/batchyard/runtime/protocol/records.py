@@ -32,6 +32,8 @@ class Call(TypedDict):
     results: NotRequired[list[Result | None]]
     initializer: NotRequired[tuple[str, str]]
     """The `function` and `arguments` of a call that each process makes once, before any other."""
+    shared: NotRequired[list[str]]
+    """On another machine: the keys of the modules and large values that it reads."""
     blobs: str
     root: str
     python: str
@@ -177,7 +179,12 @@ class Attempt(TypedDict):
     makes: NotRequired[list[tuple[str, bool | None, bool]]]
     """Each single output: relative path, whether a directory (None: either), whether optional."""
     cpu: int
-    """In thousandths."""
+    """In thousandths, for all its ranks together."""
+    ranks: NotRequired[int]
+    allocation: NotRequired[tuple[int, int, str]]
+    """Added on a Slurm node: how many nodes and ranks it was given, and the first node's name."""
+    unmasked: NotRequired[bool]
+    """Added on a node: `CUDA_VISIBLE_DEVICES` is to stay as the provider left it."""
     memory: NotRequired[int]
     devices: NotRequired[list[str]]
     time: NotRequired[float]

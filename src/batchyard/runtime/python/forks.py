@@ -42,7 +42,7 @@ _PATIENCE = 20.0
 def _kind(attempt: Attempt) -> tuple[object, ...]:
     """Equal for attempts that can share a server."""
     devices, env = attempt.get("devices", ()), attempt.get("env", {})
-    return (attempt["call"]["python"], attempt["cpu"], *devices, *env.items())
+    return (attempt["call"]["python"], attempt["cpu"], attempt.get("ranks"), *devices, *env.items())
 
 
 class Server:

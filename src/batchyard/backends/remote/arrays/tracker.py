@@ -216,6 +216,8 @@ class Tracker:
             )
         elif element.started != _NEVER:
             return
+        elif seen.status:
+            self.mark_for_cancellation(element.key, seen.status, seen.message)
         elif seen != element.last_status:
             if seen.message or element.last_status:
                 self._report(Wait(key=element.key, reason=seen.message))

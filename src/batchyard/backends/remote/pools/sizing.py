@@ -24,7 +24,7 @@ def worker_options(
     One of `sizes` is taken if it is near enough, or each amount of memory would make a pool.
     """
     time = units.parse_duration(settings.worker_time or 0)
-    if not settings.workers or (time and options.time > USABLE * time):
+    if not settings.workers or options.all_ranks > 1 or (time and options.time > USABLE * time):
         return None
     # Only the provider can keep jobs to their own GPUs, so those take turns.
     if not options.gpus:
