@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .api.exits import without_traceback
     from .api.files import File, Temp
     from .api.job import Job, JobFailed, Output
+    from .api.past import PastBatch, PastJob, load
     from .api.run import BatchFailed, Run, TargetInfo
     from .api.sheets import read_sheet
     from .api.started import StartedRun
@@ -30,11 +31,14 @@ __all__ = [
     "JobFailed",
     "JobOptions",
     "Output",
+    "PastBatch",
+    "PastJob",
     "Run",
     "StartedRun",
     "TargetInfo",
     "Task",
     "Temp",
+    "load",
     "read_sheet",
     "without_traceback",
 ]
@@ -51,11 +55,14 @@ _HOMES = {
     "JobFailed": "api.job",
     "JobOptions": "api.task",
     "Output": "api.job",
+    "PastBatch": "api.past",
+    "PastJob": "api.past",
     "Run": "api.run",
     "StartedRun": "api.started",
     "TargetInfo": "api.run",
     "Task": "api.task",
     "Temp": "api.files",
+    "load": "api.past",
     "read_sheet": "api.sheets",
     "without_traceback": "api.exits",
     # Private, but users get hold of instances, so stored results may name them.

@@ -48,6 +48,7 @@ PAGES = {
     "README.md": {"printed": "3 words\n", "told": 'would run words/b: input "texts/b.txt" changed'},
     "docs/reference.md": {"sizes.txt": "4 4 2\n"},
     "docs/executor.md": {"printed": "[0, 1, 4, 9, 16]"},
+    "docs/experiments.md": {"printed": "train(lr=0.25, depth=1) 1.0\n", "told": "10 succeeded"},
     "docs/isolation.md": {"printed": "[0, 1, 4, 9]"},
     "docs/batch-files.md": {
         "results/total.txt": "5\n",

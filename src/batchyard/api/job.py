@@ -10,6 +10,7 @@ from batchyard.core.fingerprint import shown
 from batchyard.core.report import Failure, Report
 from batchyard.core.spec import FileSpec, JobSpec, Variable
 from batchyard.core.states import DONE, State
+from batchyard.journal.layout import Layout
 from batchyard.runtime.protocol import is_url
 
 from .exits import without_traceback
@@ -87,6 +88,17 @@ def error_of(report: Report) -> BaseException:
     if remote := failure.traceback or failure.stderr:
         error.__cause__ = RemoteTraceback(remote)
     return error
+
+
+def result_of(layout: Layout, report: Report) -> object:
+    """The return value of a job that is done."""
+    from batchyard.driver.results import load_result, unloadable
+
+    try:
+        return load_result(layout, report.result) if report.result else None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise without_traceback(BatchyardError(unloadable(report, cause))) from error
 
 
 class Job(Generic[_T]):
@@ -206,13 +218,9 @@ class Job(Generic[_T]):
 
     def log(self, stream: Literal["stdout", "stderr"] = "stdout") -> str:
         """What its last attempt printed. For a reused job, that is the attempt that was reused."""
-        key = self._report.key
-        try:
-            path = f"{self._batch._layout.attempt(key)}/{stream}" if key else os.devnull
-            with open(path, errors="replace", newline="") as log:
-                return log.read()
-        except FileNotFoundError:
-            return ""
+        from batchyard.inspecting.results import log_of
+
+        return log_of(self._batch._layout, self._report, stream)
 
     def result(self, timeout: float | None = None) -> _T:
         """A Python job's return value, or None for a shell job.
@@ -220,14 +228,7 @@ class Job(Generic[_T]):
         For a job that failed, this raises its own exception, or else `JobFailed`. In a started
         batch it waits for the job, and raises `TimeoutError` after `timeout` seconds.
         """
-        from batchyard.driver.results import load_result, unloadable
-
-        report = self._require_done(timeout)
-        try:
-            return cast(_T, report.result and load_result(self._batch._layout, report.result))
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise without_traceback(BatchyardError(unloadable(report, cause))) from error
+        return cast(_T, result_of(self._batch._layout, self._require_done(timeout)))
 
     def cancel(self) -> bool:
         """End this job of a started batch, and skip what needs it. False if it had ended.

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -10,7 +11,8 @@ from batchyard.core.errors import BatchyardError
 from batchyard.core.report import Report
 from batchyard.core.states import State
 
-from .job import Job
+from .exits import no_tracebacks
+from .job import Job, result_of
 
 if TYPE_CHECKING:
     from .batch import Batch
@@ -78,6 +80,19 @@ class Run:
         """How many jobs ended in each state."""
         counts = Counter(report.state for report in list(self._reports.values()))
         return {state.value: counts[state] for state in State if state in counts}
+
+    def table(self, pattern: str | None = None) -> list[dict[str, Any]]:
+        """A row for each job that matches: name, state, arguments, result and time in seconds.
+
+        Each argument also has a column of its own, such as `arguments.lr`.
+        """
+        from batchyard.inspecting.results import Entry, matching, table_of
+
+        specs, reports = self._batch._drafter.specs, self._reports
+        entries = [Entry(reports[job], specs[job].shown) for job in sorted(reports)]
+        with no_tracebacks():
+            entries = matching(entries, [] if pattern is None else [pattern])
+        return table_of(entries, partial(result_of, self._batch._layout))
 
 
 class BatchFailed(BatchyardError):

@@ -55,6 +55,7 @@ class CallOptions(TypedDict, total=False):
     track: str | Sequence[str] | None
     retries: int | None
     retry_on: int | str | Sequence[int | str] | None
+    machine_retries: int | None
     spot: bool | None
     checkpoint: bool | None
     allow_failure: bool | None

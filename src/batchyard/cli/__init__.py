@@ -19,6 +19,7 @@ _COMMANDS = {
     "status": "Show the state of the last run's jobs.",
     "logs": "Print what a job printed.",
     "why": "Say why a job ran, was reused or was skipped.",
+    "results": "Print jobs' arguments and results as a table.",
     "debug": "Open a shell or pdb in a failed job.",
     "cancel": "End all that a batch has running.",
     "report": "Write an HTML page about the last run.",

@@ -46,6 +46,8 @@ class Report(Struct, gc=False):
     failure: Failure | None = None
     tolerated: bool = False
     result: "Result | None" = None
+    seconds: float | None = None
+    """How long the attempt behind its success ran."""
     logged: bool = False
     waits: str = ""
     """While it is queued, the reason that its target gives."""

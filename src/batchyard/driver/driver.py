@@ -81,6 +81,7 @@ class Driver:
         )
         self._remaking, self._publisher = remaking, publishing.publisher
         self._now = self._ticked = self._saved = time.monotonic()
+        self._is_whole = not settings.only
         self._give_up_at: float | None = None
         self._cleanup: TempCleanup | None = None
         self._log_files: LogFiles | None = None
@@ -112,7 +113,7 @@ class Driver:
     def _enter(self, jobs: list[int], first: int) -> None:
         plan = self.plan
         if not self._journal.run:
-            self._journal.begin_run()
+            self._journal.begin_run(self._is_whole)
         nodes = self.state.enter(jobs)
         found: dict[Destination, list[str]] = {}
         for job in jobs if plan.left else ():

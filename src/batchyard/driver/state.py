@@ -155,7 +155,7 @@ class RunState:
         outcome, check, report = live.outcome, live.check, self.reports[live.job]
         assert outcome and check
         report.result, report.exit_code, report.failure = outcome.get("result"), 0, None
-        seconds = outcome.get("seconds", 0.0)
+        seconds = report.seconds = outcome.get("seconds", 0.0)
         record = Record(Raw(check.fingerprint), outcome["key"], seconds, result=report.result)
         record.shown = spec.shown
         if "outputs" in outcome:

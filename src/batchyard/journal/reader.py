@@ -202,6 +202,21 @@ class JournalReader:
             places.update(zip(part.ids, map(part.places.__getitem__, placed), strict=True))
         return places
 
+    def every_report(self) -> dict[int, tuple[Report, Record | None]]:
+        """By id: what became of each job in its last run, and its last success."""
+        rows = self._rows(f"SELECT id, record, {_REPORT} FROM jobs")
+        return {id: (_report(*report), self.record(stored)) for id, stored, *report in rows}
+
+    def listed_jobs(self) -> dict[int, tuple[int, ShownCall | None]]:
+        """By id, the index and the arguments of each job since the last whole run began."""
+        listed: dict[int, tuple[int, ShownCall | None]] = {}
+        with explaining(self.layout.journal):
+            for (stored,) in self._rows("SELECT part FROM graphs ORDER BY run"):
+                part = json.decode(stored, type=GraphPart)
+                calls = map(_decode_shown, part.shown) if part.shown else [None] * len(part.ids)
+                listed.update(zip(part.ids, zip(part.indexes, calls, strict=True), strict=True))
+        return listed
+
     def shown_calls(self, run: int, jobs: Container[int]) -> dict[int, ShownCall]:
         """By id, the arguments of the Python jobs among `jobs`, if the run's graph is kept."""
         with explaining(self.layout.journal):

@@ -75,7 +75,8 @@ class Journal(JournalReader):
         with self._held:
             self._database.close()
 
-    def begin_run(self) -> None:
+    def begin_run(self, is_whole: bool = True) -> None:
+        """A run of only some jobs keeps the graphs back to the last whole run."""
         now, last = time.time(), self.last_run()
         self.run = last.id + 1 if last else 1
         if group_of(self.layout.state) is not None:
@@ -85,7 +86,8 @@ class Journal(JournalReader):
         row = (self.run, self._batch, self.token, os.uname().nodename, boot_id(), os.getpid())
         insert = "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)"
         self._statements.append((insert, (*row, now, now, _encode(Tally()), b"{}")))
-        self._statements.append(("DELETE FROM graphs", ()))
+        if is_whole:
+            self._statements.append(("DELETE FROM graphs", ()))
 
     def put_graph(self, part: GraphPart) -> None:
         self._statements.append(("INSERT INTO graphs VALUES (?, ?)", (self.run, _encode(part))))

@@ -88,6 +88,7 @@ class Checking:
         report = self._reports[job]
         if check.decision is Decision.REUSE and check.record:
             report.result, report.key = check.record.result, check.record.key
+            report.seconds = check.record.seconds
             report.exit_code, report.failure = 0 if report.attempts else None, None
             if check.record.packages and not report.attempts:
                 self._compare_packages(job, check.record.packages)
