@@ -78,6 +78,8 @@ class Batch:
         self._last_collection: tuple[object, list[Output] | dict[str | int, Output]] | None = None
         self._globbed: dict[int, dict[tuple[FileSpec, str], int]] = {}
         """By job: a hash of each answer that `files()` gave, from which jobs may be planned."""
+        self._matches: Mapping[str, Sequence[tuple[str, ...]]] = {}
+        """For each glob of a batch file, the rows that it gave. Each begins with a path."""
         self._place: str | None = None
         """Where the next jobs were written, if not at the line of Python that adds them."""
         self._places: dict[tuple[int, int], tuple[str, CodeType]] = {}
@@ -296,6 +298,7 @@ class Batch:
         check: bool = True,
         force: str | Sequence[str] | None = None,
         only: str | Sequence[str] | None = None,
+        accept: str | Sequence[str] | None = None,
         quiet: bool | None = None,
         locked: bool | None = None,
     ) -> "Run":
@@ -316,6 +319,7 @@ class Batch:
             "fail_fast": fail_fast,
             "force": force,
             "only": only,
+            "accept": accept,
             "quiet": quiet,
             "locked": locked,
         }

@@ -228,7 +228,11 @@ class Job(Generic[_T]):
         For a job that failed, this raises its own exception, or else `JobFailed`. In a started
         batch it waits for the job, and raises `TimeoutError` after `timeout` seconds.
         """
-        return cast(_T, result_of(self._batch._layout, self._require_done(timeout)))
+        report, spec = self._require_done(timeout), self._batch._drafter.specs[self._index]
+        if report.is_accepted and spec.call and not report.result:
+            cause = "was accepted, so it has no return value; --force runs it"
+            raise without_traceback(BatchyardError(f'job "{report.name}" {cause}'))
+        return cast(_T, result_of(self._batch._layout, report))
 
     def cancel(self) -> bool:
         """End this job of a started batch, and skip what needs it. False if it had ended.

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from msgspec import structs
+
 from batchyard.backends.base import Context
 from batchyard.core.errors import (
     BatchBusy,
@@ -17,11 +19,13 @@ from batchyard.core.errors import (
     nearest,
 )
 from batchyard.core.report import Report
-from batchyard.core.spec import JobSpec, matcher
+from batchyard.core.spec import JobSpec, files_of, matcher
 from batchyard.core.states import DONE, State
+from batchyard.core.text import printable
 from batchyard.core.units import counted
 from batchyard.driver.observer import RunSettings
 from batchyard.journal.layout import layouts_in
+from batchyard.journal.outputs import makers_of, spellings
 from batchyard.journal.reader import JournalReader
 from batchyard.readers.settings import from_flags
 from batchyard.runtime.base.loop import Loop
@@ -59,6 +63,21 @@ def _matches_any(pattern: str, names: Sequence[str]) -> bool:
     return any(map(matcher([pattern]), names)) or pattern.startswith(tuple(stems))
 
 
+def _by_name(patterns: Sequence[str], batch: "Batch", specs: Sequence[JobSpec]) -> Sequence[str]:
+    """`patterns`, with its maker's name for each that matches no job and is an output's path."""
+    layout, names = batch._layout, [spec.name for spec in specs]
+    found = []
+    for pattern in patterns:
+        makers: list[str] = []
+        if not _matches_any(pattern, names):
+            paths = spellings(pattern, layout)
+            makers = [s.name for s in specs if any(p in paths for _, _, p in files_of(s.outputs))]
+            # A job that comes up during the run is known only from earlier runs.
+            makers = makers or makers_of(pattern, layout)
+        found.append(makers[0] if makers else pattern)
+    return found
+
+
 def _overridden(session: Session) -> list[str]:
     """The patterns in `--set jobs.PATTERN.OPTION=...`. A site's file may name other batches' jobs."""
     return [key[1] for key in from_flags(session.settings) if key[0] == "jobs" and len(key) > 2]
@@ -73,6 +92,7 @@ def _unmatched(
     """
     names = [spec.name for spec in specs]
     patterns = [("force", p) for p in session.force] + [("only", p) for p in session.only]
+    patterns += [("accept", pattern) for pattern in session.accept]
     patterns += [("set", pattern) for pattern in _overridden(session)]
     absent = [(flag, pattern) for flag, pattern in patterns if not _matches_any(pattern, names)]
     is_for_later = sum(flag == "only" for flag, _ in absent) == len(session.only)
@@ -98,7 +118,8 @@ def _check_types(session: Session) -> None:
         raise InvalidInput(f"workers must be a whole number from 0, not {session.workers!r}")
     if not isinstance(session.fail_fast, int) or session.fail_fast < 0:
         raise InvalidInput(f"fail_fast must be True, False or a count, not {session.fail_fast!r}")
-    for name, patterns in (("force", session.force), ("only", session.only)):
+    for name in ("force", "only", "accept"):
+        patterns = getattr(session, name)
         if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
             raise InvalidInput(f"{name} must be a pattern or a list of them, not {patterns!r}")
 
@@ -167,11 +188,14 @@ class Running:
         self.is_cancelled_by_program = self.has_cancelled_jobs = False
         batch._drafter.finish()
         self._specs, self._faults = batch._drafter.revisions.without(left_out)
+        if session.force or session.only:
+            force, only = (_by_name(p, batch, self._specs) for p in (session.force, session.only))
+            session = structs.replace(session, force=force, only=only)
         parallel, only = session.parallel, session.only
         if parallel is not None and (not isinstance(parallel, int) or parallel < 1):
             self._faults.append(f"parallel must be a whole number from 1, not {parallel!r}")
             parallel = None
-        if not will_grow and (session.force or only or _overridden(session)):
+        if not will_grow and (session.force or only or session.accept or _overridden(session)):
             unmatched, is_for_later = _unmatched(batch, session, self._specs)
             self._faults += unmatched
             only = () if is_for_later else only
@@ -184,6 +208,7 @@ class Running:
             left_out=left_out,
             locked=session.locked,
             to_lock=session.to_lock,
+            accept=session.accept,
         )
 
     @contextlib.contextmanager
@@ -204,8 +229,19 @@ class Running:
                 "warning",
             )
 
+    def _compare_matches(self, journal: JournalReader) -> dict[str, list[str]]:
+        """Warn of each glob that has lost files. Returns the matches of those that have changed."""
+        changed = {}
+        for pattern, rows in self._batch._matches.items():
+            before, now = journal.glob_matches(printable(pattern)), [printable(r[0]) for r in rows]
+            if lost := sorted(set(before).difference(now)):
+                self.display.tell(summaries.of_lost_matches(pattern, lost), "warning")
+            if now != before:
+                changed[printable(pattern)] = now
+        return changed
+
     def foresee(self, loop: Loop) -> Run:
-        from batchyard.driver.dry_run import dry_run, requests_of
+        from batchyard.driver.dry_run import dry_run, moved_aside, requests_of
 
         batch, session = self._batch, self._session
         context = Context(batch._layout, loop, parallel=self.settings.parallel, read_only=True)
@@ -215,10 +251,13 @@ class Running:
                 self._accepted()
                 if session.requests is not None:
                     session.requests += requests_of(plan, journal)
+                self._compare_matches(journal)
             if software := plan.software:
                 due = [job for job, r in plan.reports.items() if r.state is State.WAITING]
                 self.display.say(software.foreseen([plan.graph.jobs[job] for job in due]))
-            self.display.say(summaries.of_dry_run(batch.name, plan.reports.values()))
+            reports, aside = plan.reports.values(), moved_aside(plan, batch._layout)
+            notes = summaries.of_reuse(reports, list(plan.gone), is_dry=True)
+            self.display.say(summaries.of_dry_run(batch.name, reports, notes, aside))
             return self._noted(Run(batch, plan.reports, ()))
 
     @contextlib.contextmanager
@@ -234,6 +273,8 @@ class Running:
                 driver = Driver(journal, loop, self.settings, self.display)
                 driver.add(self._specs, self._faults)
             self._accepted()
+            for pattern, paths in self._compare_matches(journal).items():
+                journal.put_glob(pattern, paths)
             self.display.old_failures = {
                 r.name for r in self.settings.earlier.values() if r.failure
             }
@@ -278,7 +319,8 @@ class Running:
             from batchyard.ui.failures import describe_failures
 
             details = describe_failures([p for p in failed if not p[0].expand], batch._layout)
-        self.display.say([*details, summary])
+        notes = summaries.of_reuse(reports.values(), list(driver.plan.gone), is_dry=False)
+        self.display.say([*details, *notes, summary])
         if driver.fault:
             raise driver.fault
         if driver.machine.cancelled and not self.is_cancelled_by_program:

@@ -33,6 +33,7 @@ class Session(Struct):
     fail_fast: int = False
     force: Sequence[str] = ()
     only: Sequence[str] = ()
+    accept: Sequence[str] = ()
     quiet: bool = False
     locked: bool = False
     to_lock: "list[Software] | None" = None

@@ -46,6 +46,7 @@ class Planner:
         self.batch, self._faults, self._members = batch, top.faults, top.members
         order = self.order = Order(top.members)
         self._sources = Sources(top.root, Sheets(order.expected_columns, self._sheets_made))
+        batch._matches = self._sources.globs
         self._rows = Rows(batch._layout, lambda: order.may_be_empty)
         self.made: dict[str, Made] = {}
         """The entries whose variables are known."""

@@ -7,6 +7,7 @@ import click
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.core.spec import matcher
 from batchyard.journal.layout import Layout, folder_name, layouts_in
+from batchyard.journal.outputs import output_at
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import RunRow
 from batchyard.journal.sharing import creating_for_group
@@ -51,9 +52,14 @@ def find_batches(name: str | None) -> list[tuple[Layout, RunRow]]:
 
 
 def find_job(job: str, batch: str | None) -> tuple[Layout, int]:
-    """By its name, in the latest batch that has it; or by a pattern that matches one job."""
-    known, exact = [], []
-    for layout, run in reversed(find_batches(batch)):
+    """By its name, in the latest batch that has it; by a pattern for one job; or by an output."""
+    return find_subject(job, batch)[:2]
+
+
+def find_subject(job: str, batch: str | None) -> tuple[Layout, int, tuple[int, str] | None]:
+    """`find_job`, and for a path the id of its origin and the output that it is or lies in."""
+    known, exact, batches = [], [], find_batches(batch)[::-1]
+    for layout, run in batches:
         with JournalReader(layout) as journal:
             names = journal.names()
         if job in names:
@@ -63,14 +69,20 @@ def find_job(job: str, batch: str | None) -> tuple[Layout, int]:
     if len(exact) > 1:
         tell(f'this is "{job}" of batch "{exact[0][2]}"; "{exact[1][2]}" has one too: see --batch')
     if exact:
-        return exact[0][:2]
+        return *exact[0][:2], None
     is_match = matcher([job])
     matches = [entry for entry in known if is_match(entry[2])]
     if len(matches) == 1:
-        return matches[0][:2]
+        return *matches[0][:2], None
     if matches:
         some = ", ".join(f'"{name}"' for _, _, name in matches[:5])
         raise InvalidInput(f'"{job}" matches {len(matches):,} jobs, such as {some}; name one')
+    for layout, _ in batches:
+        with JournalReader(layout) as journal:
+            if found := output_at(job, journal):
+                return layout, found[0], found[1:]
+    if os.path.exists(job):
+        raise InvalidInput(f'there is no job "{job}", and no job is known to have made that file')
     raise InvalidInput(
         f'there is no job "{job}"{nearest(job, [entry[2] for entry in known[:5000]])}'
     )

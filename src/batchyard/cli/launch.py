@@ -67,6 +67,12 @@ _FLAGS = [
         "--only", metavar="PATTERN", multiple=True, help="Run only these jobs, and what they need."
     ),
     click.option("--locked", is_flag=True, help="Refuse software that batchyard.lock lacks."),
+    click.option(
+        "--accept",
+        metavar="PATTERN",
+        multiple=True,
+        help="Take these jobs' existing outputs as their results, and do not run them.",
+    ),
     click.option("--fail-fast", is_flag=True, help="Cancel the other jobs at the first failure."),
     click.option("--detach", is_flag=True, help="Return at once. Run again to follow the batch."),
     click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
@@ -109,7 +115,7 @@ def launch(
         raise InvalidInput("--dry-run and --detach do not go together")
     if not current.dry_run:
         choices = (current.on, current.settings, current.workers, current.force, current.only)
-        detached = Detached(root, title, (identity, *choices))
+        detached = Detached(root, title, (identity, *choices, *current.accept))
         if detached.is_running():
             sys.exit(detached.attach(as_json))
         if detach:

@@ -9,8 +9,8 @@ import click
 from batchyard.core.report import Tally
 from batchyard.core.states import State
 from batchyard.core.units import counted, format_duration
+from batchyard.inspecting.lineage import moment
 from batchyard.inspecting.present import Present, driver_token, is_driven
-from batchyard.inspecting.reasons import moment
 from batchyard.journal.layout import Layout
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import RunRow

@@ -25,7 +25,7 @@ def digest(value: object) -> str:
 
 _HAIL_OUTPUT = "hb_out"
 """Marks a job of the Hail layer, whose `stage_in` must not count: 0.1.0 ran it without that."""
-_script_digest = lru_cache(maxsize=256)(digest)
+script_digest = lru_cache(maxsize=256)(digest)
 
 
 @lru_cache(maxsize=256)
@@ -75,7 +75,7 @@ def fingerprint(
         if call.extra:
             parts |= call.extra
     else:
-        parts = {"script": _script_digest(spec.script)}
+        parts = {"script": script_digest(spec.script)}
     for param in spec.params:
         items = [[result(i)] if type(i) is ResultOf else i for i in param.items]
         parts[f'param "{param.name}"'] = digest((param.shape, param.keys, items))

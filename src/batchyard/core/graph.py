@@ -118,6 +118,9 @@ class Graph:
         """Each folder that holds outputs, by its absolute spelling, with their makers."""
         return self._output_folders
 
+    def has(self, name: str) -> bool:
+        return name in self._names
+
     def makers_of(self, path: str) -> Sequence[int]:
         """The job that makes `path` or a directory around it, or those that write into it."""
         if (maker := self._makers.get(path)) is not None:

@@ -1,5 +1,6 @@
 """What became of each job in a run, and the running totals by group."""
 
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -13,6 +14,18 @@ _MOST_GROUPS = 12
 OTHER_GROUPS = "(others)"
 UNPUBLISHED = "the next run publishes its outputs"
 """The `why` of a job that succeeded with no driver."""
+
+
+class Via(StrEnum):
+    """How a job that would have had to run came to be reused."""
+
+    ACCEPTED = "accepted"
+    ASSUMED = "assumed"
+    """It makes only Temps, for jobs that were accepted."""
+    RENAMED = "renamed"
+    EARLIER = "earlier"
+    """It went back to arguments or code that it had before."""
+    RESTORED = "restored"
 
 
 class Failure(Struct, gc=False):
@@ -53,6 +66,14 @@ class Report(Struct, gc=False):
     """While it is queued, the reason that its target gives."""
     provider_id: str = ""
     """The id of its last attempt at Slurm or a cloud."""
+    origin: int = 0
+    """Once it is done: the journal's id for what made its result."""
+    via: str = ""
+    """If it was reused by other than its own last record: a `Via`."""
+    is_accepted: bool = False
+    """Whether its outputs were accepted, in this run or before, and not made by an attempt."""
+    may_be_reused: bool = False
+    """In a dry run: whether it runs only if what it reads turns out different."""
 
     @property
     def message(self) -> str | None:

@@ -127,6 +127,11 @@ def files_of(variables: Sequence[Variable]) -> list[tuple[Variable, FileSpec, st
     return found
 
 
+def is_temp(output: str) -> bool:
+    """Whether an output is a `Temp`, and so is not published."""
+    return output.startswith(STATE_FOLDER + "/")
+
+
 def group_of(name: str) -> str:
     """The group that a job is counted in.
 

@@ -77,7 +77,7 @@ class Driver:
         self._checking = Checking(state, plan, checker, remaking, settings.earlier, loop, observer)
         self._dispatch = Dispatch(state, plan, alterations, loop, observer)
         publishing = Publishing(
-            state, plan, alterations, removed.reopened, settings.has_other_files, loop, observer
+            state, plan, alterations, removed, settings.has_other_files, loop, observer
         )
         self._remaking, self._publisher = remaking, publishing.publisher
         self._now = self._ticked = self._saved = time.monotonic()

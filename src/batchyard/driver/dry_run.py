@@ -1,5 +1,7 @@
 """Says what a run would do, and changes nothing."""
 
+import contextlib
+import os
 from collections import deque
 from collections.abc import Sequence
 
@@ -9,10 +11,13 @@ from batchyard.backends.base import Context, Request, Submission
 from batchyard.core.errors import InvalidInput, explained
 from batchyard.core.instructions import Submit
 from batchyard.core.machine import Decision
-from batchyard.core.spec import JobSpec
+from batchyard.core.report import Via
+from batchyard.core.spec import JobSpec, files_of, is_temp
 from batchyard.core.states import State
+from batchyard.journal.layout import Layout
 from batchyard.journal.reader import JournalReader
 from batchyard.runtime.base.errors import WouldBlock
+from batchyard.runtime.protocol import is_url
 
 from .observer import RunSettings
 from .plan.destinations import Destination
@@ -52,13 +57,19 @@ def dry_run(
             report.why = f'its jobs are known when "{first}" has run'
         elif spec.refusal:
             report.why = spec.refusal
-        elif spec.name not in plan.stored:
+        elif spec.name not in plan.stored and not checker.may_substitute:
             report.why = NEW
         else:
             check = _predict(plan, checker, job, pending)
             if check.decision is Decision.REUSE and check.record:
                 report.state, report.result = State.REUSED, check.record.result
+                report.via, report.is_accepted = check.via, check.record.accepted
+                old = check.old_name and journal.layout.temp(check.old_name)
+                if old and os.path.isdir(journal.layout.absolute(old)):
+                    removed.unmoved[journal.layout.temp(spec.name)] = old
                 continue
+            checker.require_inputs(check)
+            report.may_be_reused = check.may_be_reused
             report.why = check.failure.message if check.failure else check.why
             if spec.name in plan.left:
                 report.why += "; an attempt that an earlier run left may serve"
@@ -66,6 +77,34 @@ def dry_run(
     for job, why in removed.remade_for(pending):
         reports[job].state, reports[job].why = State.WAITING, why
     return plan
+
+
+def moved_aside(plan: Plan, layout: Layout) -> list[str]:
+    """After `dry_run`: the outputs of jobs that would run whose places hold the user's files."""
+    contents, found = plan.contents, []
+    writers = {
+        job
+        for folder, jobs in plan.graph.output_folders.items()
+        if is_url(folder) or os.access(folder, os.F_OK)
+        for job in jobs
+    }
+    for job in sorted(writers.intersection(plan.reports)):
+        report = plan.reports[job]
+        is_written = report.state is State.WAITING or report.via == Via.RESTORED
+        for _, file, path in files_of(plan.graph.jobs[job].outputs) if is_written else ():
+            if is_temp(path) or report.name in plan.left:
+                continue
+            with contextlib.suppress(OSError, WouldBlock):
+                if is_url(path):
+                    seen, remote = contents.look(path), contents.remote
+                    if seen and remote and not remote.is_ours(path + "/" * file.directory, seen[0]):
+                        found.append(path)
+                elif made := contents.made(path):
+                    if (seen := contents.study(path)) and seen[1] != made:
+                        found.append(path)
+                elif os.path.isfile(where := layout.absolute(path)) or os.listdir(where):
+                    found.append(path)
+    return found
 
 
 def requests_of(plan: Plan, journal: JournalReader) -> list[Request]:

@@ -35,6 +35,7 @@ class RunSettings(Struct, frozen=True):
     """Refuse software that the lock file lacks, and solve nothing."""
     to_lock: "list[Software] | None" = None
     """For `batchyard lock`: a list collects what a dry run's jobs need. Inputs may be missing."""
+    accept: Sequence[str] = ()
 
 
 class Observer:

@@ -1,5 +1,6 @@
 """The state of a run, which all its phases share."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from hashlib import sha256
 from itertools import islice
@@ -11,13 +12,13 @@ from batchyard.core.call import DOCSTRINGS, NO_PARTS
 from batchyard.core.machine import Decision, JobNode, Machine
 from batchyard.core.priorities import priorities
 from batchyard.core.report import Failure, Tally
-from batchyard.core.spec import JobSpec
+from batchyard.core.spec import JobSpec, files_of
 from batchyard.core.states import REASONS, State
-from batchyard.journal.rows import Cause, GraphPart, Record, Request
+from batchyard.journal.rows import Cause, GraphPart, Origin, Record, Request
 from batchyard.journal.writer import Journal
 from batchyard.storage.contents import Seen
 
-from . import folders
+from . import folders, origins
 from .plan.destinations import Destination
 from .plan.plan import Plan
 
@@ -37,10 +38,22 @@ class Check(Struct, gc=False):
     record: Record | None = None
     failure: Failure | None = None
     causes: Sequence[Cause] = ()
+    via: str = ""
+    """A `Via`, if `record` is to be reused and is not yet the job's own."""
+    previous: Record | None = None
+    """The job's last record, if the next one takes something over from it."""
+    old_name: str = ""
+    """If it was renamed."""
+    may_be_reused: bool = False
+    """In a dry run: whether it runs only if what it reads turns out different."""
 
     @property
     def digest(self) -> str:
-        return sha256(self.fingerprint).hexdigest()[:32]
+        return _digest_of(self.fingerprint)
+
+
+def _digest_of(fingerprint: bytes) -> str:
+    return sha256(fingerprint).hexdigest()[:32]
 
 
 class LiveAttempt(Struct, gc=False):
@@ -81,6 +94,7 @@ class RunState:
         self.journal, self.layout, self.machine = journal, journal.layout, machine
         self.specs, self.reports, self._plan = plan.graph.jobs, plan.reports, plan
         self.tally = Tally()
+        self._user = os.geteuid()
         self.ids: dict[int, int] = {}
         """Each job's id in the journal."""
         self.checks: dict[int, tuple[Check, float]] = {}
@@ -157,16 +171,11 @@ class RunState:
         report.result, report.exit_code, report.failure = outcome.get("result"), 0, None
         seconds = report.seconds = outcome.get("seconds", 0.0)
         record = Record(Raw(check.fingerprint), outcome["key"], seconds, result=report.result)
-        record.shown = spec.shown
         if "outputs" in outcome:
             record.declared = {variable.name: variable.paths() for variable in spec.outputs}
             record.outputs = [made[1] if made else None for made in outcome["outputs"]]
             if (layout := self.layout).elsewhere:
                 record.temps = layout.elsewhere.get(layout.temp(spec.name), "")
-        if spec.call and spec.call.parts is not NO_PARTS and self.journal.durable:
-            from batchyard.snapshot.arguments import parts_of
-
-            record.arguments = parts_of(spec.call, self.layout.root)
         record.packages = outcome.get("packages")
         if self._plan.software and (need := self._plan.software.need_of(spec)):
             if listing := need.succeeded(outcome, record):
@@ -183,11 +192,50 @@ class RunState:
         if live.request.demand.memory > spec.options.memory_bytes and not spec.options.later_memory:
             record.memory = (spec.options.memory_bytes, live.request.demand.memory)
         self.tally.time(spec.group, seconds)
-        self.journal.put_record(self.ids[live.job], record)
+        self.put_record(live.job, record, check, self.origin_of(live))
         self.close(live, "ok")
         # At once, so that no commit can close the attempt without the record.
         self.move(live.job, State.SUCCEEDED)
         return record
+
+    def origin_of(self, live: LiveAttempt) -> Origin:
+        assert live.outcome
+        user = self.layout.owner_of(live.outcome["key"]) if live.inherited else self._user
+        return origins.of_attempt(live.outcome, user)
+
+    def put_record(self, job: int, record: Record, check: Check, origin: Origin | None) -> None:
+        """Make `record` the job's own. One that is new comes with who made it, where and when."""
+        spec, journal, number = self.specs[job], self.journal, self.ids[job]
+        if not journal.durable:
+            return
+        if origin:
+            record.shown = spec.shown
+            if spec.call and spec.call.parts is not NO_PARTS:
+                from batchyard.snapshot.arguments import parts_of
+
+                record.arguments = parts_of(spec.call, self.layout.root)
+            origins.add_definition(origin, self._plan.graph, self.reports, job, check.seen)
+            if record.outputs:
+                paths = (path for _, _, path in files_of(spec.outputs))
+                origin.outputs = list(zip(paths, record.outputs, strict=True))
+            if record.packages:
+                origin.packages = record.packages
+            record.origin = journal.put_origin(number, origin, spec.script)
+        if check.previous:
+            self._take_over(job, check.previous, record)
+        self.reports[job].origin = record.origin
+        journal.put_record(number, record)
+
+    def _take_over(self, job: int, previous: Record, record: Record) -> None:
+        spec, old = self.specs[job], bytes(previous.fingerprint)
+        is_same_job = old == bytes(record.fingerprint)
+        if spec.outputs:
+            if previous.outputs == record.outputs or (previous.accepted and is_same_job):
+                record.stand_ins = record.stand_ins or previous.stand_ins
+        elif not spec.options.cache:
+            self.journal.drop_earlier_results(self.ids[job])
+        elif not is_same_job:
+            self.journal.put_earlier_result(self.ids[job], _digest_of(old), previous)
 
     def close(self, live: LiveAttempt, status: str) -> None:
         assert live.outcome

@@ -1,6 +1,5 @@
 """Says why a job ran, was reused or did not run, from what was recorded when that was decided."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,14 +14,11 @@ from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import AttemptRow, Cause
 from batchyard.ui.failures import cause_of
 
+from .lineage import moment
 from .present import Present, some_of
 from .story import Story
 
 _MOST_LINES = 10
-
-
-def moment(when: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
 
 
 class Reasons:

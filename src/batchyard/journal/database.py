@@ -10,7 +10,7 @@ from batchyard.core.errors import BatchyardError, InvalidInput
 from .filesystem import Sharing, sharing_of
 from .layout import Layout
 from .lock import live_owner
-from .rows import SCHEMA, VERSION
+from .rows import ADDED_IN_2, MIGRATION, SCHEMA, VERSION
 from .sharing import require_access
 
 
@@ -18,7 +18,8 @@ def damaged(path: str, cause: object) -> BatchyardError:
     return BatchyardError(
         f'the journal "{path}" is damaged ({cause}). No published output is affected. '
         "Restore it from a copy, or move it away to start afresh: every job then runs again, "
-        "and an existing output that differs is moved aside, not overwritten"
+        "unless `run --accept '*'` keeps its outputs, and an existing output that differs is "
+        "moved aside, not overwritten"
     )
 
 
@@ -103,6 +104,8 @@ def open_to_write(path: str, sharing: Sharing) -> sqlite3.Connection:
     if not version:
         database.executescript(SCHEMA)
     database.execute(f"PRAGMA synchronous = {'NORMAL' if is_local else 'FULL'}")
+    if version == 1:
+        database.executescript(MIGRATION)
     return database
 
 
@@ -134,6 +137,10 @@ def open_to_read(layout: Layout, is_locked: bool = False) -> sqlite3.Connection:
             raise
         database = _connect(path, "immutable=1")
         version = _version(database, path)
+    if version == 1:
+        # A reader must not migrate it. Empty tables in memory stand in for those that it lacks.
+        database.execute("PRAGMA temp_store = MEMORY")
+        database.executescript("".join(f"CREATE TEMP TABLE {table};" for table in ADDED_IN_2))
     if version:
         return database
     database.close()

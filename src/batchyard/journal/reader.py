@@ -15,7 +15,7 @@ from batchyard.core.targets import Target
 
 from .database import explaining, open_to_read
 from .layout import Layout
-from .rows import AttemptRow, Ending, GraphPart, OpenAttempt, Record, Request, RunRow
+from .rows import AttemptRow, Ending, GraphPart, OpenAttempt, Origin, Record, Request, RunRow
 
 _AT_RISK = 600.0
 """Seconds for which a file may be in memory only, after it was written."""
@@ -135,6 +135,45 @@ class JournalReader:
         rows = self._rows("SELECT parts FROM functions WHERE digest = ?", digest)
         with explaining(self.layout.journal):
             return json.decode(rows[0][0], type=dict[str, str]) if rows else {}
+
+    def origins(self) -> dict[int, tuple[int, Origin]]:
+        """All, by id, each with the id of its job. The earliest is first."""
+        decode = json.Decoder(Origin).decode
+        with explaining(self.layout.journal):
+            rows = self._rows("SELECT id, job, origin FROM origins ORDER BY id")
+            return {number: (job, decode(origin)) for number, job, origin in rows}
+
+    def origin(self, number: int) -> tuple[int, Origin]:
+        """The id of its job, and the origin."""
+        [(job, origin)] = self._rows("SELECT job, origin FROM origins WHERE id = ?", number)
+        with explaining(self.layout.journal):
+            return job, json.decode(origin, type=Origin)
+
+    def script(self, digest: str) -> str:
+        rows = self._rows("SELECT script FROM scripts WHERE digest = ?", digest)
+        return rows[0][0] if rows else ""
+
+    def last_runs(self) -> dict[int, int]:
+        """By job id: the last run that the job was in."""
+        return dict(self._rows("SELECT id, run FROM jobs"))
+
+    def earlier_result(self, job: int, fingerprint: str) -> Record | None:
+        query = "SELECT record FROM results WHERE job = ? AND fingerprint = ?"
+        rows = self._rows(query, job, fingerprint)
+        return self.record(rows[0][0]) if rows else None
+
+    def has_earlier_results(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM results LIMIT 1"))
+
+    def replicates(self, key: str) -> dict[int, int]:
+        """By job id: its number among the batch's jobs that have had this key in the store."""
+        return dict(self._rows("SELECT job, number FROM replicates WHERE key = ?", key))
+
+    def glob_matches(self, pattern: str) -> list[str]:
+        """What a batch file's glob matched when it was last run."""
+        rows = self._rows("SELECT paths FROM globs WHERE pattern = ?", pattern)
+        with explaining(self.layout.journal):
+            return json.decode(rows[0][0], type=list[str]) if rows else []
 
     def open_attempts(self) -> list[OpenAttempt]:
         rows = self._rows("SELECT id, job, run, key, request FROM attempts WHERE status IS NULL")

@@ -9,7 +9,18 @@ from batchyard.core.arguments import ShownCall
 from batchyard.core.pool import Demand
 from batchyard.core.report import Tally
 
-VERSION = 1
+VERSION = 2
+
+ADDED_IN_2 = (
+    "origins (id INTEGER PRIMARY KEY, job INTEGER NOT NULL, origin BLOB NOT NULL)",
+    "scripts (digest TEXT PRIMARY KEY, script TEXT NOT NULL)",
+    "results (job INTEGER, fingerprint TEXT, record BLOB NOT NULL, PRIMARY KEY (job, fingerprint))",
+    "replicates (key TEXT, job INTEGER, number INTEGER NOT NULL, PRIMARY KEY (key, job))",
+    "globs (pattern TEXT PRIMARY KEY, paths BLOB NOT NULL)",
+)
+"""Tables. All else that version 2 adds are fields with defaults, at the ends of rows."""
+_NEW_TABLES = "".join(f"CREATE TABLE {table};" for table in ADDED_IN_2)
+MIGRATION = f"BEGIN; {_NEW_TABLES} PRAGMA user_version = {VERSION}; COMMIT;"
 
 SCHEMA = f"""
 BEGIN;
@@ -35,6 +46,7 @@ CREATE TABLE files (
 ) WITHOUT ROWID;
 CREATE TABLE graphs (run INTEGER NOT NULL, part BLOB NOT NULL);
 CREATE TABLE functions (digest TEXT PRIMARY KEY, parts BLOB NOT NULL) WITHOUT ROWID;
+{_NEW_TABLES}
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -68,6 +80,41 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     """The paths of its outputs by name, as `Variable.paths` gives them."""
     installed: tuple[str, str] | None = None
     """The platform of its `requirements`, and a digest of the versions that they came to."""
+    origin: int = 0
+    """The id of its `Origin`. A record of version 1 gets one when it is first reused."""
+    accepted: bool = False
+    """Whether `--accept` wrote it, with no attempt. Its `Temp` outputs were then never made."""
+    stand_ins: Sequence[str | None] = ()
+    """For each of `outputs` that is a Temp above accepted jobs: what counts as its digest in
+    fingerprints. So making that Temp at last, for a new reader, reruns no accepted job."""
+
+
+class Origin(Struct, omit_defaults=True, gc=False):
+    """What made one result. It is never changed, and outlives `clean` and later results."""
+
+    how: str = "ran"
+    """Or "accepted", "restored", or "assumed" for a job above accepted ones that did not run."""
+    key: str = ""
+    user: str = ""
+    host: str = ""
+    platform: str = ""
+    started: float = 0.0
+    seconds: float = 0.0
+    script: str = ""
+    """Its digest, in the table `scripts`."""
+    call: ShownCall | None = None
+    params: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    """Those that can change a result. `secrets` is not among them."""
+    image_digest: str = ""
+    packages: dict[str, str] = {}
+    inputs: list[tuple[str, str, bool]] = []
+    """Each path and digest, and whether it is a required input that no job makes."""
+    outputs: list[tuple[str, str | None]] = []
+    parents: list[int] = []
+    """The origins of the files and results that it read."""
+    made_in: tuple[str, str, str] | None = None
+    """If it was restored: the project, the batch and the job that made it."""
 
 
 class Cause(Struct, array_like=True, gc=False):

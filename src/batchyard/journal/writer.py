@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import json
@@ -17,7 +17,7 @@ from .database import explaining, in_memory, open_to_write
 from .layout import Layout, make_state_folder
 from .lock import Lock, boot_id
 from .reader import JournalReader
-from .rows import Ending, GraphPart, Record, Request
+from .rows import Ending, GraphPart, Origin, Record, Request
 from .sharing import creating_for_group, group_of
 
 if TYPE_CHECKING:
@@ -62,13 +62,17 @@ class Journal(JournalReader):
             self._last_job, self._last_attempt = self._rows(
                 "SELECT (SELECT coalesce(max(id), 0) FROM jobs), coalesce(max(id), 0) FROM attempts"
             )[0]
+            self._last_origin: int = self._rows("SELECT coalesce(max(id), 0) FROM origins")[0][0]
             self._held = stack.pop_all()
         self._jobs: dict[int, tuple[str, Report]] = {}
         self._records: dict[int, bytes] = {}
         self._opened: list[tuple[Any, ...]] = []
         self._closed: list[tuple[str, bytes, int]] = []
         self._statements: list[tuple[str, tuple[Any, ...]]] = []
+        self._origins: list[tuple[int, int, bytes]] = []
+        self._renamed: dict[int, int] = {}
         self._functions: set[str] = set()
+        self._scripts: set[str] = set()
         self._targets: dict[str, Target] = {}
 
     def __exit__(self, *exception: object) -> None:
@@ -110,6 +114,38 @@ class Journal(JournalReader):
             self._functions.add(digest)
             insert = "INSERT OR IGNORE INTO functions VALUES (?, ?)"
             self._statements.append((insert, (digest, _encode(parts))))
+
+    def put_origin(self, job: int, origin: Origin, script: str) -> int:
+        """Returns its id. `script` is the text of `origin.script`."""
+        if script and origin.script not in self._scripts:
+            self._scripts.add(origin.script)
+            insert = "INSERT OR IGNORE INTO scripts VALUES (?, ?)"
+            self._statements.append((insert, (origin.script, script)))
+        self._last_origin += 1
+        self._origins.append((self._last_origin, job, _encode(origin)))
+        return self._last_origin
+
+    def put_earlier_result(self, job: int, fingerprint: str, record: Record) -> None:
+        insert = "INSERT OR REPLACE INTO results VALUES (?, ?, ?)"
+        self._statements.append((insert, (job, fingerprint, _encode(record))))
+
+    def drop_earlier_results(self, job: int | None = None) -> None:
+        """Those of one job, or of all."""
+        which = ("", ()) if job is None else (" WHERE job = ?", (job,))
+        self._statements.append((f"DELETE FROM results{which[0]}", which[1]))
+
+    def put_replicate(self, key: str, job: int, number: int) -> None:
+        insert = "INSERT OR REPLACE INTO replicates VALUES (?, ?, ?)"
+        self._statements.append((insert, (key, job, number)))
+
+    def put_glob(self, pattern: str, paths: Sequence[str]) -> None:
+        insert = "INSERT OR REPLACE INTO globs VALUES (?, ?)"
+        self._statements.append((insert, (pattern, _encode(paths))))
+
+    def hand_over(self, old: int, new: int) -> None:
+        """Give all the history of a job to the one that it was renamed to, and forget the old."""
+        self._renamed[old] = new
+        self._statements.append(("DELETE FROM jobs WHERE id = ?", (old,)))
 
     def new_job(self) -> int:
         self._last_job += 1
@@ -172,6 +208,13 @@ class Journal(JournalReader):
                 reason, message = None, r.waits
             yield (job, r.name, run, group, r.state._value_, r.attempts, r.why, r.exit_code, r.key, reason, message, record(job, None))  # fmt: skip # noqa: E501
 
+    def _write_renames(self) -> None:
+        """In one pass over each table, as they have no index by job."""
+        self._database.create_function("renamed", 1, self._renamed.get)
+        for table in ("attempts", "origins", "results", "replicates"):
+            update = f"UPDATE OR REPLACE {table} SET job = renamed(job) WHERE renamed(job) NOT NULL"
+            self._database.execute(update)
+
     def commit(self, files: Iterable[tuple[str, str, str, str, float]] = ()) -> None:
         """Write all that was put, and what is newly known of `files`."""
         self.lock.check()
@@ -180,8 +223,12 @@ class Journal(JournalReader):
             database.execute("BEGIN")
             for statement, values in self._statements:
                 database.execute(statement, values)
+            if self._renamed:
+                self._write_renames()
             if self._jobs:
                 database.executemany(_PUT_JOB, self._job_rows())
+            if self._origins:
+                database.executemany("INSERT INTO origins VALUES (?, ?, ?)", self._origins)
             if self._opened:
                 insert = "INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)"
                 database.executemany(insert, self._opened)
@@ -195,3 +242,4 @@ class Journal(JournalReader):
             with explaining(self.layout.journal):
                 raise
         self._statements, self._jobs, self._opened, self._closed = [], {}, [], []
+        self._origins, self._renamed = [], {}

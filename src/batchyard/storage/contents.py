@@ -4,7 +4,7 @@ import os
 import stat
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from batchyard.runtime.base import files
@@ -174,6 +174,19 @@ class Contents:
             stamp, vouches = files.stamp_of(status), status.st_size > files.SMALL
             self._held.pop(path, None)
         self._note(path, (stamp, digest), vouches, time.time(), digest)
+
+    def last_seen(self, path: str) -> str:
+        """The digest of what was at `path` when a run last looked, if one has."""
+        known = self._known.get(path)
+        return known[1] if known else ""
+
+    def moved(self, old: str, new: str, names: Iterable[str]) -> None:
+        """The folder `old`, with the outputs of these `names` in it, is now `new`."""
+        for name in names:
+            self._held.pop(f"{old}/{name}", None)
+            self._held.pop(f"{new}/{name}", None)
+            if known := self._known.get(f"{old}/{name}"):
+                self._note(f"{new}/{name}", known[:2], bool(known[0]), time.time(), known[2])
 
     def take_changes(self) -> list[Row]:
         """Rows for the journal. Other threads may add more meanwhile."""

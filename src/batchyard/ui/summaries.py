@@ -1,11 +1,19 @@
 """The plain lines that sum up a run, a dry run or a state of progress."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from batchyard.core.report import UNSETTLED, Group, Report, Tally
+from batchyard.core.report import UNSETTLED, Group, Report, Tally, Via
+from batchyard.core.spec import group_of
 from batchyard.core.states import State
 from batchyard.core.units import counted, format_duration
 
+_MOST_NAMED, _MANY = 3, 20
+_WAYS = {
+    Via.ACCEPTED: ("accepted", "would accept"),
+    Via.RENAMED: ("only renamed", "only renamed"),
+    Via.RESTORED: ("restored from the store", "would restore from the store"),
+}
 _ORDER = (
     State.SUCCEEDED,
     State.REUSED,
@@ -37,11 +45,54 @@ def of_run(batch: str, tally: Tally, seconds: float) -> str:
     return f"{batch}: {of_counts(tally)} in {format_duration(seconds)}"
 
 
-def of_dry_run(batch: str, reports: Iterable[Report]) -> list[str]:
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED:,} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(f'"{item}"' for item in items[:_MOST_NAMED]) + more
+
+
+def of_reuse(reports: Iterable[Report], gone: Sequence[str], is_dry: bool) -> list[str]:
+    """A line for each unusual way in which jobs were reused, and one for inputs that are `gone`."""
+    counts = Counter(r.via for r in reports if r.via and r.state is State.REUSED)
+    lines = [
+        f"{phrases[is_dry]}: {counted(counts[via], 'job')}"
+        for via, phrases in _WAYS.items()
+        if counts[via]
+    ]
+    if gone:
+        lines.append(f"inputs that are gone, which stops only jobs that must run: {_some(gone)}")
+    return lines
+
+
+def of_lost_matches(pattern: str, lost: Sequence[str]) -> str:
+    return (
+        f'warning: "{pattern}" no longer matches {_some(lost)}, so their jobs have left the batch, '
+        "and jobs that gather them run without them"
+    )
+
+
+def of_dry_run(
+    batch: str, reports: Iterable[Report], notes: Sequence[str], moved_aside: Sequence[str]
+) -> list[str]:
     lines, reused = [], 0
+    groups: dict[str, list[int]] = {}  # How many jobs will run, and how many may.
     for report in reports:
         if report.state is State.REUSED:
             reused += 1
         else:
-            lines.append(f"would run {report.name}: {report.why}")
-    return [*lines, f"{batch}: {counted(len(lines), 'job')} would run, {reused:,} would be reused"]
+            lines.append(
+                f"{'may' if report.may_be_reused else 'would'} run {report.name}: {report.why}"
+            )
+            groups.setdefault(group_of(report.name), [0, 0])[report.may_be_reused] += 1
+    if len(lines) > _MANY and len(groups) <= len(lines) // 2:
+        lines += [f"  {group}: {_will_and_may(*counts)}" for group, counts in groups.items()]
+    lines += [
+        f'would move aside "{path}", unless its job makes the same bytes' for path in moved_aside
+    ]
+    if moved_aside:
+        lines.append("to keep such files as their jobs' results, run with --accept PATTERN")
+    will, may = (sum(counts[kind] for counts in groups.values()) for kind in (0, 1))
+    return [*lines, *notes, f"{batch}: {_will_and_may(will, may)}, {reused:,} would be reused"]
+
+
+def _will_and_may(will: int, may: int) -> str:
+    return f"{counted(will, 'job')} would run" + f", {may:,} more may" * bool(may)

@@ -29,7 +29,7 @@ class Sources:
 
     def __init__(self, root: str, sheets: Sheets) -> None:
         self._root, self._sheets = root, sheets
-        self._globs: dict[str, list[tuple[str, ...]]] = {}
+        self.globs: dict[str, list[tuple[str, ...]]] = {}
 
     def of(self, member: Member) -> list[Source] | None:
         """An entry's sources, or None after a fault."""
@@ -96,7 +96,7 @@ class Sources:
         return Source(identity, variables, len(rows), rows.__getitem__, naming, files=True)
 
     def _glob(self, pattern: str) -> Sequence[tuple[str, ...]]:
-        if pattern not in self._globs:
+        if pattern not in self.globs:
             full = os.path.expanduser(pattern)
             if is_url(pattern):
                 from batchyard.readers.urls import glob_url
@@ -112,9 +112,9 @@ class Sources:
                     if full.endswith("/") or not os.path.isdir(os.path.join(self._root, path))
                 )
                 folder = os.path.dirname(re.split(r"[*?[]", full.rstrip("/"))[0])
-            self._globs[pattern] = [file_row(p, p[len(folder) :].lstrip("/")) for p in paths]
-        if not self._globs[pattern]:
+            self.globs[pattern] = [file_row(p, p[len(folder) :].lstrip("/")) for p in paths]
+        if not self.globs[pattern]:
             hint = "a glob for directories ends in a slash"
             place = "" if is_url(pattern) else f" in {self._root}"
             raise InvalidInput(f"no file matches {quoted(pattern)}{place}; {hint}")
-        return self._globs[pattern]
+        return self.globs[pattern]

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from batchyard.core.errors import nearest
 from batchyard.core.graph import Graph
@@ -45,7 +45,11 @@ class Buckets:
         """Where an attempt can import the clouds' SDKs from."""
 
     def faults(
-        self, graph: Graph, workdirs: Iterable[str], unfinished: Collection[str]
+        self,
+        graph: Graph,
+        workdirs: Iterable[str],
+        may_be_gone: Callable[[str], bool],
+        may_occupy: Callable[[JobSpec], bool],
     ) -> Iterator[str]:
         """List all URLs of the graph in bulk, and yield a fault for each that cannot be used."""
         jobs, remote = graph.jobs, self.remote
@@ -76,17 +80,18 @@ class Buckets:
                     errors.add(kind)
                     yield spec.fault(f"{what} {error}")
                 continue
-            if what == "input" and not seen and not file.optional:
+            if what == "input" and not seen and not file.optional and not may_be_gone(path):
                 missing += 1
                 hint = self._hint(path, file) if missing <= _MOST_SUGGESTIONS else ""
                 yield spec.fault(f'input "{path}" does not exist, and no job makes it{hint}')
-            elif what == "output" and file.directory and spec.name not in unfinished:
+            elif what == "output" and file.directory and not may_occupy(spec):
                 names = [f"{path}/{name}" for name in remote.listings.get(path, ())]
                 is_full = any(url[-1] != "/" and not remote.was_ours(url) for url in names)
                 if is_full and not remote.was_ours(path + "/"):
                     yield spec.fault(
                         f'directory output "{path}/" would replace objects that this batch did '
-                        "not make; move them away, or choose another place"
+                        "not make; move them away, choose another place, or keep them as the "
+                        "job's result with --accept"
                     )
 
     def _hint(self, url: str, file: FileSpec) -> str:

@@ -1,7 +1,7 @@
 """Checks a batch's local paths before any job starts: missing inputs and occupied outputs."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
 from batchyard.core.errors import explained, nearest
@@ -14,7 +14,9 @@ from batchyard.storage.contents import Contents
 _MOST_SUGGESTIONS = 40
 
 
-def missing_inputs(graph: Graph, layout: Layout, first: int) -> Iterator[str]:
+def missing_inputs(
+    graph: Graph, layout: Layout, first: int, may_be_gone: Callable[[str], bool]
+) -> Iterator[str]:
     """A fault for each of the graph's sources, from number `first` on, that cannot be read."""
     missing = 0
     for path, (job, file) in graph.sources_from(first):
@@ -27,7 +29,7 @@ def missing_inputs(graph: Graph, layout: Layout, first: int) -> Iterator[str]:
             os.stat(where)
             cause = "is not a directory" if os.access(where, os.R_OK) else "cannot be read"
         except (FileNotFoundError, NotADirectoryError):
-            if file.optional:
+            if file.optional or (what == "input" and may_be_gone(path)):
                 continue
             missing += 1
             cause = "does not exist, and no job makes it"
@@ -41,11 +43,15 @@ def missing_inputs(graph: Graph, layout: Layout, first: int) -> Iterator[str]:
 
 
 def occupied_outputs(
-    graph: Graph, layout: Layout, contents: Contents, first: int, unfinished: Collection[str]
+    graph: Graph,
+    layout: Layout,
+    contents: Contents,
+    first: int,
+    may_occupy: Callable[[JobSpec], bool],
 ) -> Iterator[str]:
     """A fault for each output, from job `first` on, whose place holds a folder of the user's.
 
-    `unfinished` names the jobs that an earlier driver may have been publishing.
+    `may_occupy` tells the jobs whose folders are known to be their outputs.
     """
     writers: Collection[int] = range(first, len(graph.jobs))
     if not first:
@@ -55,7 +61,7 @@ def occupied_outputs(
     for spec in map(graph.jobs.__getitem__, sorted(writers)):
         for _, file, path in files_of(spec.outputs):
             is_folder = not contents.made(path) and os.access(layout.absolute(path) + "/", os.F_OK)
-            if is_folder and spec.name not in unfinished and not is_url(path):
+            if is_folder and not is_url(path) and not may_occupy(spec):
                 yield from _occupied(layout, spec, file, path)
 
 
@@ -67,7 +73,8 @@ def _occupied(layout: Layout, spec: JobSpec, file: FileSpec, path: str) -> Itera
     elif not path.startswith(STATE_FOLDER + "/") and _has_entries(layout.absolute(path)):
         yield spec.fault(
             f'directory output "{path}/" would replace a folder whose contents this batch '
-            "did not make; move that away, or choose another place"
+            "did not make; move that away, choose another place, or keep it as the job's result "
+            "with --accept"
         )
 
 

@@ -1,20 +1,23 @@
 """The plan of a run: its graph, and the jobs chosen from it. A dry run has one too."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from msgspec import structs
+from msgspec import json, structs
 
 from batchyard.backends.base import Context
 from batchyard.core.errors import InvalidInput
+from batchyard.core.fingerprint import ABSENT
 from batchyard.core.graph import Graph
 from batchyard.core.pool import Demand
 from batchyard.core.report import Report
-from batchyard.core.spec import JobSpec, files_of, matcher
+from batchyard.core.spec import FileSpec, JobSpec, files_of, is_temp, matcher
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record
+from batchyard.runtime.base.errors import CallFailed, WouldBlock
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents
 from batchyard.storage.listings import Listings
@@ -60,7 +63,10 @@ class Plan:
         """By job name, the attempts that earlier drivers left and this one has not taken over."""
         self._layout, self._is_dry = layout, context.read_only
         self._only, self._left_out = settings.only, settings.left_out
-        self._is_wanted = matcher(settings.only)
+        self._is_wanted, self.is_to_accept = matcher(settings.only), matcher(settings.accept)
+        self.gone: dict[str, str] = {}
+        """The required raw inputs that an earlier run read and that are gone, with their digests."""
+        self._journal = journal
 
     def admit(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> range:
         """Add jobs to the graph, and return their indexes. Raises `faults` and all others found."""
@@ -69,7 +75,7 @@ class Plan:
         specs = placements.place(specs)
         found = [*faults, *graph.extend(specs)]
         needs_inputs = self._settings.to_lock is None
-        found += missing_inputs(graph, layout, sources) if needs_inputs else ()
+        found += missing_inputs(graph, layout, sources, self._may_be_gone) if needs_inputs else ()
         found += placements.clashes(specs)
         if self._locator.has_met_url or placements.bucket_workdirs or layout.elsewhere:
             buckets = self._open_buckets()
@@ -77,17 +83,57 @@ class Plan:
             if not first and needs_inputs:
                 # A dry run needs no credentials for a workdir.
                 workdirs = () if self._is_dry else placements.bucket_workdirs
-                found += buckets.faults(graph, workdirs, self.left)
+                found += buckets.faults(graph, workdirs, self._may_be_gone, self._may_occupy)
         found += placements.refusals(specs)
         if any(destination.provisioners for destination in self.destinations):
             found += self._open_software().read(specs)
-        found += occupied_outputs(graph, layout, self.contents, first, self.left)
+        found += occupied_outputs(graph, layout, self.contents, first, self._may_occupy)
         for job in range(first, len(graph.jobs)) if first and self._left_out else ():
             if any(parent in self._left_out for parent in graph.parents[job]):
                 found.append(graph.jobs[job].fault("it needs a job that was refused"))
         if found:
             raise InvalidInput(*found)
         return range(first, len(graph.jobs))
+
+    def _may_be_gone(self, path: str) -> bool:
+        """Whether an earlier run has read a missing input. If so, it is noted in `gone`."""
+        held = self.contents.last_seen(path)
+        if is_url(path):  # Only fingerprints have the digests of other people's objects.
+            reader = self.graph.jobs[self.graph.sources[path][0]]
+            record = self._journal.record(self.record_of(reader.name))
+            held = json.decode(record.fingerprint).get(f'input "{path}"', "") if record else ""
+        if held not in ("", ABSENT):
+            self.gone[path] = held
+        return path in self.gone
+
+    def _may_occupy(self, spec: JobSpec) -> bool:
+        """Whether the job's folders are or will be accepted, or were being published in a crash."""
+        record = self._journal.record(self.record_of(spec.name))
+        return (
+            spec.name in self.left or bool(record and record.accepted) or self.is_acceptable(spec)
+        )
+
+    def is_acceptable(self, spec: JobSpec) -> bool:
+        """Whether `--accept` names the job, and its published outputs are there."""
+        if not self.is_to_accept(spec.name):
+            return False
+        published = [(file, path) for _, file, path in files_of(spec.outputs) if not is_temp(path)]
+        there = [self._is_there(file, path) for file, path in published]
+        return any(there) and all(
+            found or file.optional for found, (file, _) in zip(there, published, strict=True)
+        )
+
+    def _is_there(self, file: FileSpec, path: str) -> bool:
+        if is_url(where := self._layout.absolute(path)):
+            try:
+                return bool(self.contents.look(path))
+            except CallFailed:
+                return False
+            except WouldBlock:
+                return True  # The job came up during the run. Its check will look.
+        if os.path.isdir(where):
+            return (file.directory or file.either) and bool(os.listdir(where))
+        return not file.directory and os.path.exists(where)
 
     def _open_buckets(self) -> "Buckets":
         if self.buckets is None:

@@ -1,7 +1,7 @@
 """Answers `Publish`: puts an attempt's outputs in place, and records its success."""
 
 import contextlib
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from functools import cached_property, partial
 
 from batchyard.core import instructions as orders
@@ -22,6 +22,7 @@ from ..observer import Observer
 from ..plan.plan import Plan
 from ..reuse.alterations import Alterations
 from ..state import RunState
+from ..temps.removed import RemovedTemps
 
 _OTHER_FILES = (
     "it ran again after a Temp was removed, and made other files than those that jobs were "
@@ -37,13 +38,14 @@ class Publishing:
         state: RunState,
         plan: Plan,
         alterations: Alterations,
-        reopened: Container[int],
+        removed: RemovedTemps,
         has_other_files: Callable[[int], bool],
         loop: Loop,
         observer: Observer,
     ) -> None:
         self._state, self._plan, self._alterations = state, plan, alterations
-        self._reopened, self._has_other_files = reopened, has_other_files
+        self._removed, self._reopened = removed, removed.reopened
+        self._has_other_files = has_other_files
         self._loop, self._observer = loop, observer
         self._journal, self._machine, self._live = state.journal, state.machine, state.live
         layout = self._layout = state.layout
@@ -119,6 +121,8 @@ class Publishing:
             record = self._state.succeed(live, spec)
             if record.outputs:
                 self._alterations.expect(spec, record.outputs)
+            if record.stand_ins:
+                self._removed.note_stand_ins(spec, record)
             if spec.options.checkpoint:
                 drop_checkpoints(self._layout, self._loop, spec.name)
             if job in self._reopened and self._has_other_files(job):

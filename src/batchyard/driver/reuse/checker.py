@@ -9,7 +9,7 @@ from msgspec import json
 from batchyard.core.call import NO_PARTS, Need
 from batchyard.core.fingerprint import ABSENT, Fingerprint, digest, fingerprint, shown
 from batchyard.core.machine import Decision
-from batchyard.core.report import Failure
+from batchyard.core.report import Failure, Via
 from batchyard.core.spec import JobSpec, ResultOf, files_of, matcher
 from batchyard.core.states import DONE, State
 from batchyard.journal.reader import JournalReader
@@ -24,10 +24,14 @@ from ..plan.plan import Plan
 from ..results import PartDigests, code_in_result, load_result
 from ..state import Check
 from ..temps.removed import RemovedTemps
+from .accepting import Accepting
 from .alterations import Alterations
 from .causes import EarlierCalls, changes, traced
+from .renames import Renames, under_name
 
 NEW = "it has not succeeded before"
+GONE = "gone"
+"""The stamp of a raw input that is no longer there, with the digest that it had."""
 _MOST_CAUSES = 3
 _OF_RESULTS = ("the code behind ", "the text of the result ")
 _encode = json.Encoder(order="sorted").encode
@@ -48,6 +52,9 @@ class ReuseChecker:
         self._earlier_calls = EarlierCalls(plan.graph, journal)
         self._plan = plan
         self._parts = PartDigests(journal.layout)
+        self._accepting = Accepting(plan, journal.layout, self._look)
+        self._renames, self._accepts = Renames(plan, journal), bool(settings.accept)
+        self._gone, self._stored = plan.gone, plan.stored
         self._writable: set[str] = set()
         self.alterations = Alterations(plan.graph, plan.contents, plan.reports, self._look)
 
@@ -61,6 +68,8 @@ class ReuseChecker:
         if spec.inputs or spec.options.files:
             dropped = self._dropped(spec) if parent_failed else ()
             seen = self._look(path for path in _read_by(spec) if path not in dropped)
+            if self._gone:
+                self._stand_in_for_gone(spec, seen)
             if None in seen.values() and (path := _first_missing(spec, seen, dropped)):
                 message = f'its input "{shown(path)}" does not exist'
                 return Check(Decision.FAIL, failure=Failure("setup", message))
@@ -72,6 +81,10 @@ class ReuseChecker:
         check = Check(
             Decision.RUN, NEW, _encode(parts), seen, dropped, self._journal.record(stored)
         )
+        if (last := check.record) and (last.stand_ins or (spec.call and not spec.outputs)):
+            # A job is forced because it may make other bytes, which accepted readers must notice.
+            if not (last.accepted and self._is_forced(spec.name)):
+                check.previous = last
         earlier = self._earlier.get(job)
         if earlier and earlier.failure and earlier.failure.fingerprint == check.digest:
             check.decision, check.failure = Decision.FAIL, earlier.failure
@@ -92,25 +105,98 @@ class ReuseChecker:
                 self._explain(spec, check, news)
             elif cause := self._never_reused(job, spec, parent_failed):
                 check.decision, check.why = Decision.REPEAT, cause
-            elif causes := self._stale_files(spec, record):
+            elif causes := self._stale_files(spec, record) or self._unaccepted(job, record):
                 self._explain(spec, check, causes)
             elif record.removed and job in self._removed.to_remake:
                 check.decision, check.why = Decision.REPEAT, self._removed.to_remake[job]
             else:
-                check.decision, check.why = Decision.REUSE, ""
-                self.alterations.expect(spec, record.outputs)
-                if record.removed:
-                    self._removed.note(job, record)
+                self.reuse(job, check, record)
                 return
         elif spec.call and spec.call.parts is not NO_PARTS:
             check.why += self._earlier_calls.difference(spec, parts)
+        if (record or self.may_substitute) and self.may_skip(job, parent_failed):
+            if job not in self._removed.to_remake and self._substitute(job, spec, check):
+                return
         if spec.outputs and (obstacle := self._obstacle(spec)):
             check.decision, check.failure = Decision.FAIL, Failure("setup", obstacle)
 
+    @property
+    def may_substitute(self) -> bool:
+        """Whether a job with no record of its own might be reused."""
+        return self._accepts or self._renames.are_possible
+
+    def may_skip(self, job: int, parent_failed: bool) -> bool:
+        """Whether anything but running will do for the job."""
+        spec = self._graph.jobs[job]
+        return not (parent_failed or self._never_reused(job, spec, False) or _unstable(spec))
+
+    def reuse(self, job: int, check: Check, record: Record, via: str = "") -> None:
+        """Decide for `record`, and let the job's readers count on it."""
+        spec = self._graph.jobs[job]
+        check.decision, check.why, check.record, check.via = Decision.REUSE, "", record, via
+        self.alterations.expect(spec, record.outputs)
+        if record.removed:
+            self._removed.note(job, record)
+        if record.stand_ins:
+            self._removed.note_stand_ins(spec, record)
+        if self._gone and (self.gone_inputs(check) or self._reads_irreplaceable(job, check)):
+            self._removed.irreplaceable.add(job)
+
+    def _reads_irreplaceable(self, job: int, check: Check) -> bool:
+        return not self._removed.irreplaceable.isdisjoint(self._removed.makers_for(job, check.seen))
+
+    def _substitute(self, job: int, spec: JobSpec, check: Check) -> bool:
+        """Reuse a job that would run, if it was renamed, has gone back, or is to be accepted."""
+        if not check.record:
+            for name, record in self._renames.candidates(job, check.fingerprint):
+                before = under_name(spec, name, self._journal.layout)
+                # After a crash, its Temps may already have been moved.
+                for owner in (before, spec):
+                    if self._still_holds(job, owner, record):
+                        self._renames.take(name)
+                        check.old_name = name
+                        self._journal.layout.place_temps(spec.name, record.temps)
+                        self.reuse(job, check, record, Via.RENAMED)
+                        return True
+        elif (
+            spec.call and not spec.outputs and bytes(check.record.fingerprint) != check.fingerprint
+        ):
+            earlier = self._journal.earlier_result(self._stored[spec.name][0], check.digest)
+            if earlier and self._still_holds(job, spec, earlier):
+                self.reuse(job, check, earlier, Via.EARLIER)
+                return True
+        if self._accepts and (accepted := self._accepting.accept(job, check)):
+            check.previous = None
+            self.reuse(job, check, *accepted)
+            return True
+        return False
+
+    def _still_holds(self, job: int, owner: JobSpec, record: Record) -> bool:
+        """Whether a record with the job's fingerprint has its software, and `owner`'s files."""
+        _, news = self._as_made(self._graph.jobs[job], record, json.decode(record.fingerprint))
+        return not (news or self._stale_files(owner, record) or self._unaccepted(job, record))
+
+    def _unaccepted(self, job: int, record: Record) -> list[str]:
+        cause = record.accepted and self._accepting.shortfall(job, bool(record.result))
+        return [cause] if cause else []
+
+    def _stand_in_for_gone(self, spec: JobSpec, seen: dict[str, Seen | None]) -> None:
+        for _, file, path in files_of(spec.inputs):
+            if path in self._gone and not file.optional and not seen[path]:
+                seen[path] = (GONE, self._gone[path])
+
+    def gone_inputs(self, check: Check) -> list[str]:
+        looked = check.seen.items() if self._gone else ()
+        return [path for path, seen in looked if seen and seen[0] == GONE]
+
+    def require_inputs(self, check: Check) -> None:
+        """Fail a job that must run, if one of its inputs is gone."""
+        if check.decision in (Decision.RUN, Decision.REPEAT) and (gone := self.gone_inputs(check)):
+            message = f'its input "{gone[0]}" does not exist, and it must run: {check.why}'
+            check.decision, check.failure = Decision.FAIL, Failure("setup", message)
+
     def predict(self, job: int, stored: bytes | None, pending: Collection[int]) -> Check:
         """The check of a dry run, in which the jobs in `pending` would have run first."""
-        if not stored:
-            return Check(Decision.RUN, NEW)
         graph, spec = self._graph, self._graph.jobs[job]
         feeders = []
         if any(parent in pending for parent in graph.parents[job]):
@@ -118,9 +204,17 @@ class ReuseChecker:
         if not feeders:
             return self.check(job, stored, parent_failed=False)
         record = self._journal.record(stored)
-        assert record
+        if self._accepts and self.may_skip(job, False):
+            check = Check(Decision.RUN, record=record)
+            if accepted := self._accepting.accept(job, check):
+                self.reuse(job, check, *accepted)
+                return check
+        if not record:
+            return Check(Decision.RUN, NEW)
         unknown = {p for p in _read_by(spec) if any(m in pending for m in graph.makers_of(p))}
-        parts = self._describe(spec, self._look(p for p in _read_by(spec) if p not in unknown))
+        seen = dict.fromkeys(unknown) | self._look(p for p in _read_by(spec) if p not in unknown)
+        self._stand_in_for_gone(spec, seen)
+        parts = self._describe(spec, seen)
         old = json.decode(record.fingerprint)
         unsure = {f'{kind} "{shown(path)}"' for path in unknown for kind in ("input", "file")}
         if any(parent in pending for parent, _ in spec.results_needed()):
@@ -135,7 +229,8 @@ class ReuseChecker:
         if cause := self._never_reused(job, spec, parent_failed=False):
             return Check(Decision.REPEAT, cause)
         names = _summary([f'"{graph.jobs[parent].name}"' for parent in feeders])
-        return Check(Decision.RUN, f"if what it reads from {names} turns out different")
+        why = f"if what it reads from {names} turns out different"
+        return Check(Decision.RUN, why, may_be_reused=True)
 
     def _as_made(
         self, spec: JobSpec, record: Record, parts: Fingerprint
@@ -149,12 +244,13 @@ class ReuseChecker:
         return others if old is None else others | {need.PART: old}, news
 
     def _look(self, paths: Iterable[str]) -> dict[str, Seen | None]:
-        seen, unread = {}, []
+        seen = {}
+        unread: list[str] = []
         for path in paths:
             try:
                 seen[path] = self._removed.look(path)
-            except WouldBlock:
-                unread.append(path)
+            except WouldBlock as blocked:
+                unread += blocked.args
         if unread:
             raise WouldBlock(*unread)
         return seen
@@ -169,7 +265,7 @@ class ReuseChecker:
     def _describe(self, spec: JobSpec, seen: Mapping[str, Seen | None]) -> Fingerprint:
         def content(path: str) -> str:
             found = seen.get(path)
-            return found[1] if found else ABSENT
+            return self._removed.counted_digest(path, found[1]) if found else ABSENT
 
         parts = fingerprint(spec, content, self._result_digest, self._code_in)
         # A script gets a result as text, which the code of the result's class makes.

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping
 from batchyard.core.call import Blob
 from batchyard.core.errors import explained
 from batchyard.core.machine import Decision, Phase
-from batchyard.core.report import Failure, Report
+from batchyard.core.report import Failure, Report, Via
 from batchyard.core.spec import JobSpec
+from batchyard.journal.rows import Origin, Record
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import WouldBlock
 from batchyard.runtime.base.loop import Loop
 
+from .. import origins
 from ..observer import Observer
 from ..plan.plan import Plan
 from ..plan.versions import has_own_packages
@@ -19,6 +21,7 @@ from ..results import store_blob
 from ..state import Check, LiveAttempt, RunState
 from ..temps.remaking import Remaking
 from .checker import ReuseChecker
+from .renames import move_temps
 from .single_flight import SingleFlight
 
 
@@ -35,6 +38,7 @@ class Checking:
         loop: Loop,
         observer: Observer,
     ) -> None:
+        self._state = state
         self._plan, self._checker, self._remaking = plan, checker, remaking
         self._earlier, self._observer = earlier, observer
         self._journal, self._layout, self._machine = state.journal, state.layout, state.machine
@@ -68,6 +72,9 @@ class Checking:
             inherited = live.request.fingerprint if live else ""
             stored = self._plan.record_of(spec.name)
             check = self._checker.check(job, stored, node.parent_failed, inherited)
+            self._checker.require_inputs(check)
+            if check.old_name:
+                move_temps(spec, check.old_name, self._layout, self._plan.contents)
             if self._remaking.holds_back(job, check):
                 return
             if check.decision in (Decision.RUN, Decision.REPEAT):
@@ -90,6 +97,7 @@ class Checking:
             report.result, report.key = check.record.result, check.record.key
             report.seconds = check.record.seconds
             report.exit_code, report.failure = 0 if report.attempts else None, None
+            self._keep(job, check, check.record)
             if check.record.packages and not report.attempts:
                 self._compare_packages(job, check.record.packages)
         elif check.decision is Decision.FAIL:
@@ -101,10 +109,25 @@ class Checking:
             live.check, report.why = check, live.request.why
         else:
             report.why = report.why or check.why
-            check.record = None
+            check.record, report.via, report.is_accepted = None, "", False
             self._checks[job] = (check, time.monotonic())
             self._plan.destinations[self._machine.nodes[job].target].backend.warm_up()
         self._machine.decided(job, check.decision)
+
+    def _keep(self, job: int, check: Check, record: Record) -> None:
+        """Write a reused job's record, unless the journal has it as it is."""
+        report, origin = self._reports[job], None
+        report.origin, report.is_accepted = record.origin, record.accepted
+        report.via = report.via or check.via
+        if check.old_name:
+            self._journal.hand_over(self._plan.stored.pop(check.old_name)[0], self._state.ids[job])
+        if check.via in (Via.ACCEPTED, Via.ASSUMED):
+            origin = origins.of_acceptance(check.via)
+        elif not record.origin:
+            origin = Origin(key=record.key, seconds=record.seconds)
+        if origin or check.via:
+            self._state.put_record(job, record, check, origin)
+            self._journal.put_job(self._state.ids[job], self._specs[job].group, report)
 
     def _compare_packages(self, job: int, imported: dict[str, str]) -> None:
         """Note in a reused job's report which of its packages have changed, and warn once."""

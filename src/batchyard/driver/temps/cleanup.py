@@ -111,6 +111,7 @@ class TempCleanup:
             temp
             for temp in self._due.pop(maker, ())
             if temp in self._makers
+            and maker not in self._removed.irreplaceable
             and not self._removed.makers_for(maker, [temp])
             and self._are_spent(maker, [temp])
         ]

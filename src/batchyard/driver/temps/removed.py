@@ -1,10 +1,10 @@
 """Stands in for removed `Temp` outputs, so that the jobs that read them can still be reused."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
-from batchyard.core.fingerprint import shown
+from batchyard.core.fingerprint import digest, shown
 from batchyard.core.graph import Graph
-from batchyard.core.spec import STAMP, JobSpec, files_of
+from batchyard.core.spec import STAMP, STATE_FOLDER, JobSpec, files_of
 from batchyard.journal.layout import Layout
 from batchyard.journal.rows import Record
 from batchyard.runtime.base import files
@@ -12,6 +12,15 @@ from batchyard.storage.contents import Contents, Seen
 
 REMOVED = "removed"
 """The stamp of a removed file. It is also its digest, if no job ever read it."""
+UNMADE = "unmade:"
+"""How the digest of a Temp begins that was never made, as its readers were accepted."""
+
+
+def _around(path: str, temps: Container[str]) -> str:
+    """The one of `temps` that `path` is or lies in, or ""."""
+    while path.startswith(STATE_FOLDER) and path not in temps:
+        path = path.rpartition("/")[0]
+    return path if path in temps else ""
 
 
 class RemovedTemps:
@@ -24,6 +33,14 @@ class RemovedTemps:
         self._paths: dict[int, list[str]] = {}
         self._directories: dict[int, list[str]] = {}
         """By job: where its removed directory outputs were."""
+        self._stand_ins: dict[str, str] = {}
+        """By Temp: what counts as its digest in fingerprints, from `Record.stand_ins`."""
+        self.foreseen: dict[str, str] = {}
+        """In a dry run: the digests of the files that a real run would restore."""
+        self.unmoved: dict[str, str] = {}
+        """In a dry run: for a renamed job's `Temp` folder, the one that a real run would move."""
+        self.irreplaceable: set[int] = set()
+        """The jobs that could not run again, as an input is gone."""
         self.removing: dict[int, list[Callable[[], None]]] = {}
         """The jobs whose Temps are being deleted right now, with what to call afterwards."""
         self.to_remake: dict[int, str] = {}
@@ -37,44 +54,69 @@ class RemovedTemps:
         names = [p[len(folder) :] for _, _, p in files_of(spec.outputs) if p.startswith(folder)]
         return [folder + name for name in names if name in removed or name + "/" in removed]
 
+    def note_stand_ins(self, spec: JobSpec, record: Record) -> None:
+        for (_, _, path), stand_in in zip(files_of(spec.outputs), record.stand_ins, strict=False):
+            if stand_in:
+                self._stand_ins[path] = stand_in
+
+    def counted_digest(self, path: str, content: str) -> str:
+        """What a fingerprint has for the input `path`, whose digest is `content`."""
+        if self._stand_ins and (temp := _around(path, self._stand_ins)):
+            stand_in = self._stand_ins[temp]
+            return stand_in if temp == path else digest((stand_in, shown(path)))
+        return content
+
+    def _entry(self, path: str) -> tuple[int, str] | None:
+        """The names in a directory that was never made are not known, so it may hold any."""
+        if path in self._digests or not self._stand_ins:
+            return self._digests.get(path)
+        entry = self._digests.get(_around(path, self._digests))
+        return entry if entry and entry[1].startswith(UNMADE) else None
+
     def note(self, job: int, record: Record) -> None:
         """Stand in for the outputs that a done job's record lists as removed."""
         spec, layout = self._graph.jobs[job], self._layout
         folder, removed = layout.temp(spec.name), record.removed or {}
-        digests = {f"{folder}/{name}".rstrip("/"): digest for name, digest in removed.items()}
+        digests = {f"{folder}/{name}".rstrip("/"): held for name, held in removed.items()}
         paths = (path for _, _, path in files_of(spec.outputs))
-        for path, digest in zip(paths, record.outputs, strict=True):
-            if digest and path in digests:
-                digests[path] = digest
-                if digest.startswith(files.DIRECTORY):
+        for path, made in zip(paths, record.outputs, strict=True):
+            if made and path in digests:
+                digests[path] = made
+                if made.startswith(files.DIRECTORY):
                     stem = path[len(folder) + 1 :] + "/"
                     inside = [n[len(stem) :] for n in removed if n.startswith(stem) and n != stem]
                     layout.listings[where := layout.absolute(path)] = inside
                     self._directories.setdefault(job, []).append(where)
         self._paths[job] = list(digests)
-        self._digests |= {path: (job, digest or REMOVED) for path, digest in digests.items()}
+        self._digests |= {path: (job, held or REMOVED) for path, held in digests.items()}
 
     def withdraw(self, job: int) -> None:
         """Stop standing in for the outputs of a job that was reopened."""
         for path in self._paths.pop(job, ()):
             del self._digests[path]
+        for _, _, path in files_of(self._graph.jobs[job].outputs) if self._stand_ins else ():
+            self._stand_ins.pop(path, None)
         for where in self._directories.pop(job, ()):
             self._layout.listings.pop(where, None)
 
     def look(self, path: str) -> Seen | None:
         """`Contents.look`, with recorded digests for removed files."""
-        if path not in self._digests:
+        if path in self.foreseen:
+            return "", self.foreseen[path]
+        if not (entry := self._entry(path)):
+            if self.unmoved and (folder := _around(path, self.unmoved)):
+                path = self.unmoved[folder] + path[len(folder) :]
             return self._contents.look(path)
         spared = self._contents.look(path) if path.endswith("/" + STAMP) else None
-        return spared or (REMOVED, self._digests[path][1])
+        return spared or (REMOVED, entry[1])
 
     def makers_for(self, job: int, paths: Iterable[str]) -> dict[int, str]:
         """The jobs that must run before `job` can read `paths`, each with the reason."""
         name = self._graph.jobs[job].name
         return {
-            self._digests[path][0]: f'its Temp "{shown(path)}" was removed, and "{name}" needs it'
+            entry[0]: f'its Temp "{shown(path)}" was removed, and "{name}" needs it'
             for path in paths
-            if path in self._digests
+            if (entry := self._entry(path))
         }
 
     def remade_for(self, jobs: Iterable[int]) -> Iterator[tuple[int, str]]:

@@ -56,6 +56,10 @@ def clean(layout: Layout, batch: str, agreed: Collection[str] | None = None) -> 
             records = {}
         _remove(found)
         _write(layout, batch, lock, records)
+        if lock and found.has_earlier_results:
+            with Journal(layout, batch, lock=lock) as journal:
+                journal.drop_earlier_results()
+                journal.commit()
     return found
 
 

@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 from batchyard.core.report import Report
-from batchyard.core.spec import STATE_FOLDER
+from batchyard.core.spec import STATE_FOLDER, is_temp
 from batchyard.journal.history import History
 from batchyard.journal.layout import Layout, layouts_in
 from batchyard.runtime.protocol import SPEC, is_url
@@ -68,3 +69,27 @@ def _linked(location: str, places: list[str]) -> set[str]:
         more = _folders(top, link_targets(top + name.removeprefix("temp") for name in more))
         more -= linked
     return linked
+
+
+def irreplaceable(history: History, exists: Callable[[str], bool]) -> dict[int, str]:
+    """By job id, for those with Temps that could not run again: a raw input that is gone."""
+    origins, exists = history.origins(), cache(exists)
+    records = {job.id: job.record for job in history.every_job() if job.record}
+    latest = {job: origins[record.origin][1] for job, record in records.items() if record.origin}
+    makers = {job: o for job, o in latest.items() if any(is_temp(path) for path, _ in o.outputs)}
+    gone: dict[int, str] = {}
+    readers: dict[int, list[int]] = {}
+    for job, origin in makers.items():
+        if path := next((p for p, _, is_raw in origin.inputs if is_raw and not exists(p)), ""):
+            gone[job] = path
+        for parent in origin.parents:
+            readers.setdefault(origins[parent][0], []).append(job)
+    # Where such a job's Temps were removed before, their readers cannot run again either.
+    stack = list(gone)
+    while stack:
+        job = stack.pop()
+        for reader in readers.get(job, ()) if records[job].removed else ():
+            if reader not in gone:
+                gone[reader] = gone[job]
+                stack.append(reader)
+    return gone

@@ -1,7 +1,9 @@
 """Decides what of a batch's workdirs can go. It changes nothing."""
 
+import os
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -14,11 +16,12 @@ from batchyard.journal.lock import boot_id
 from batchyard.runtime.base.workdir import FolderWorkdir
 from batchyard.runtime.protocol import is_url
 from batchyard.runtime.transfer import log_uploads
+from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.contents import Contents
 from batchyard.storage.temps import Stock
 
 from .moved import MovedInputs
-from .spared import needed_elsewhere
+from .spared import irreplaceable, needed_elsewhere
 from .targets import transfers_for
 from .views import BucketView, WorkdirView
 
@@ -73,6 +76,8 @@ class Survey:
         self._failed = [r for _, r in reports.values() if r.state is State.FAILED and r.key]
         self._targets = history.every_target()
         self._contents = Contents(layout.absolute, history.files(boot_id()))
+        self._history = history
+        self.has_earlier_results = history.has_earlier_results()
         self._moved = MovedInputs(layout, self._contents.records[0])
         self._attempts = {self._name(layout.attempt(a.key)): a for a in history.every_attempt()}
         self._live_run = run.id if run and has_driver else None
@@ -148,6 +153,9 @@ class Survey:
             return
         layout = self._layout
         needed = needed_elsewhere(layout, view.location, self._files, self._failed)
+        for number, path in irreplaceable(self._history, self._exists).items():
+            name = self._name(layout.absolute(layout.temp(self.jobs[number].name)))
+            needed[name] = f'they could not be made again, as "{path}" is gone'
         for job in self.jobs.values():
             folder = layout.temp(job.name)
             if (name := self._name(layout.absolute(folder))) not in sizes:
@@ -163,6 +171,18 @@ class Survey:
                 self.kept.append(f'the Temps of "{job.name}": they were altered, in {where}')
             else:
                 yield Piece(Kind.TEMPS, view, [name], stock.size, stock, job.id)
+
+    @cached_property
+    def _transfers(self) -> Transfers:
+        return transfers_for(self._layout, "", self._targets)
+
+    def _exists(self, path: str) -> bool:
+        if not is_url(path):
+            return os.path.exists(self._layout.absolute(path))
+        try:
+            return bool(self._transfers.stat(path) or self._transfers.page(path + "/")[0])
+        except OSError:
+            return False
 
     def _others(self, view: WorkdirView) -> Iterator[Piece]:
         sizes = self._spare_blobs(view) | self._spent_checkpoints(view)

@@ -60,6 +60,7 @@ class Execution:
         """The same, with the paths at which the job finds its inputs here."""
         self.outcome = protocol.outcome(attempt["key"])
         self.outcome["started"] = round(time.time(), 3)
+        self.outcome["machine"] = protocol.machine()
         self.began = time.monotonic()
         self.inputs_ready = 0.0
         """When its inputs were in place, on the wall clock."""

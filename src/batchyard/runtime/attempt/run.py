@@ -111,6 +111,7 @@ class Run(Step):
         assert execution.child
         outcome = protocol.outcome(self.attempt["key"])
         outcome["started"] = execution.outcome["started"]
+        outcome["machine"] = execution.outcome["machine"]
         outcome.update(reply)  # type: ignore[typeddict-item]
         execution.logs.close()
         if execution.logs.used:

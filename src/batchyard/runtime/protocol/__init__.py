@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import os
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -100,3 +102,9 @@ def is_url(location: str) -> bool:
 def is_web(location: str) -> bool:
     """Whether it is on a web server, which can be read but neither listed nor written."""
     return scheme_of(location).lower() in ("http", "https")
+
+
+def machine() -> tuple[str, str]:
+    """This host's name, and its platform, as in "linux-x86_64"."""
+    system = os.uname()
+    return system.nodename, f"{system.sysname.lower()}-{system.machine}"

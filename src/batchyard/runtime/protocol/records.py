@@ -226,6 +226,8 @@ class Outcome(TypedDict):
     started: NotRequired[float]
     seconds: NotRequired[float]
     cpu_seconds: NotRequired[float]
+    machine: NotRequired[tuple[str, str]]
+    """The host's name and its platform."""
     peak_memory: NotRequired[int]
     granted: NotRequired[dict[str, object]]
     """To its container: `engine`, `image` as the engine knows it, `cpu`, `memory` and `devices`."""
