@@ -2,8 +2,10 @@
 
 import pytest
 
+from batchyard.backends.aws_batch import checks
 from batchyard.backends.aws_batch.answers import end_of
 from batchyard.backends.aws_batch.diagnosis import Need, Queue, diagnose
+from batchyard.backends.aws_batch.settings import AwsBatchSettings
 
 EXITED = "Essential container in task exited"
 OOM = {"exitCode": 137, "reason": "OutOfMemoryError: Container killed due to memory usage"}
@@ -36,11 +38,18 @@ def unable(cause):
         (failed("Job attempt duration exceeded timeout", isTerminated=True), "timeout", "timeout"),
         (failed("Host EC2 (instance i-0abc) terminated."), "preempted", "i-0abc"),
         (failed("Your Spot Task was interrupted.") | {"status": "SUCCEEDED"}, "preempted", "Spot"),
-        (unable("CannotPullContainerError: toomanyrequests"), "setup", "use a copy in ECR"),
-        (unable("CannotPullContainerError: toomanyrequests: Rate exceeded"), "lost", "machine"),
-        (unable("CannotPullContainerError: dial tcp: i/o timeout"), "setup", "set public_ip"),
+        (unable("CannotPullContainerError: toomanyrequests"), "lost", "use a copy in ECR"),
+        (unable("CannotPullContainerError: toomanyrequests: Rate exceeded"), "lost", "Rate"),
+        (unable("CannotPullContainerError: dial tcp: i/o timeout"), "lost", "set public_ip"),
         (unable("DockerTimeoutError: Could not transition"), "lost", "machine failed"),
-        (failed("ResourceInitializationError: unable to pull secrets"), "setup", "its secrets"),
+        (failed("ResourceInitializationError: AccessDeniedException"), "setup", "its secrets"),
+        (failed("ResourceInitializationError: unable to pull secrets"), "lost", "its secrets"),
+        (failed("CgroupError: Agent could not create task's platform resources"), "lost", "Cgroup"),
+        (unable("CannotPullContainerError: context canceled"), "lost", "cannot be pulled"),
+        (unable("CannotPullContainerError: sha256:403e: 429 Too Many Requests"), "lost", "429"),
+        (unable("CannotPullContainerError: manifest unknown"), "setup", "cannot be pulled"),
+        (unable("CannotPullContainerError: pull access denied"), "setup", "cannot be pulled"),
+        (unable("SomeNewError: it broke"), "lost", "SomeNewError"),
         (failed("ECS was unable to assume the role"), "setup", "unable to assume"),
         (failed("Canceled by JobStateTimeLimit action", isCancelled=True), "setup", "gave up"),
         (failed("too dear", isTerminated=True), "killed", "too dear"),
@@ -71,6 +80,8 @@ def environment(**changes):
         ([environment(state="DISABLED")], 0, "", True, '"e" is disabled'),
         ([environment(maxvCpus=4)], 0, "", True, "allows 4 vCPUs, and the job needs 5 vCPUs"),
         ([environment(instanceTypes=["m5.xlarge"])], 0, "", True, "has only m5.xlarge"),
+        ([environment(instanceTypes=["c5.2xlarge", "r5.xlarge"])], 0, "", True, "less memory"),
+        ([environment(instanceTypes=["c5n.2xlarge"])], 0, "", False, "has not asked"),
         ([environment()], 1, "", True, "no instance type with GPUs"),
         ([environment()], 0, "MISCONFIGURATION:JOB_RESOURCE_REQUIREMENT - x", True, "less memory"),
         ([environment()], 0, "CAPACITY:INSUFFICIENT_INSTANCE_CAPACITY - x", False, "quota"),
@@ -79,6 +90,22 @@ def environment(**changes):
     ],
 )
 def test_a_wait_is_explained_from_the_queue(environments, gpus, reason, is_hopeless, words):
-    found = diagnose(Queue({"jobQueueName": "q"}, environments), Need(5, 1024, gpus), reason)
+    found = diagnose(Queue({"jobQueueName": "q"}, environments), Need(5, 16384, gpus), reason)
     assert found.is_hopeless == is_hopeless
     assert words in found.message
+
+
+@pytest.mark.parametrize(("words", "lasts"), [("HTTP Error 403", True), ("timed out", False)])
+def test_a_stager_that_cannot_reach_its_workdir_is_tried_again_unless_it_was_refused(words, lasts):
+    job = failed(EXITED, {"exitCode": 82}, {"exitCode": 0})
+    assert end_of(job, job, words).is_lasting == lasts
+
+
+@pytest.mark.parametrize(
+    ("queue", "changes"),
+    [({"jobQueueType": "ECS_MANAGED_INSTANCES"}, {}), ({}, {"containerOrchestrationType": "EKS"})],
+)
+def test_a_queue_that_takes_other_definitions_is_refused(queue, changes):
+    found = Queue({"jobQueueName": "q", "state": "ENABLED"} | queue, [environment(**changes)])
+    settings = AwsBatchSettings(queue="q", workdir="s3://b/w")
+    assert "takes other job definitions" in checks._misfit(found, settings)

@@ -71,6 +71,29 @@ def test_what_keeps_a_job_from_starting_is_named(aws):
         assert expected[name] in message
 
 
+def test_an_array_outlasts_a_failed_start_and_gets_its_log_group(aws, project):
+    aws.configure(log_group="/new/group")
+    faults = ["CgroupError: Agent could not create task's platform resources"] * 2
+    aws.batch.fate = lambda job: faults and faults.pop()
+    batch = Batch("flaky")
+    jobs = [batch.shell(NOTED, name=name) for name in "ab"]
+    batch.run()
+    assert ([job.attempts for job in jobs], project.counts()) == ([2, 2], {"a": 1, "b": 1})
+    assert aws.batch.streams["/new/group"] and aws.count("CreateLogGroup") == 1
+
+
+@pytest.mark.parametrize("size", [2, 150])
+def test_children_that_were_never_made_take_their_parents_end(aws, size):
+    aws.configure(gather="5s")
+    aws.batch.spawns_children = False
+    aws.batch.fate = lambda job: "Canceled by JobStateTimeLimit action"
+    batch = Batch("childless")
+    for number in range(size):
+        batch.shell("true", params={"n": number})
+    assert {job.reason for job in batch.run(check=False).jobs} == {"setup"}
+    assert any("arrayProperties" in each for each in aws.sent("SubmitJob"))
+
+
 def test_a_job_leaves_spot_after_two_preemptions(aws, project):
     aws.configure(spot_queue="spot")
     driver = gated(project, ["a"], spot=True)

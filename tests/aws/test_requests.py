@@ -151,3 +151,35 @@ def test_what_batch_cannot_give_is_refused_with_the_reason(project, options, set
 def test_a_wrong_setting_is_named(settings, cause):
     with pytest.raises(ValueError, match=cause):
         AwsBatchBackend.parse_settings(settings)
+
+
+@pytest.mark.slow
+def test_the_stager_has_settings_of_its_own_and_docker_names_work(project):
+    project.write(
+        "batchyard.toml",
+        f"""{TARGET}
+stager_memory = "1GiB"
+overrides.stager.environment = [{{ name = "HTTPS_PROXY", value = "http://proxy:3128" }}]
+overrides.stager.repositoryCredentials.credentialsParameter = "arn:login"
+""",
+    )
+    flags = ["--count=1", "--image=docker://ubuntu", "-n", "--show-requests", "--json"]
+    body = json.loads(project.cli("map", "true", *flags).stdout)["requests"][0]["body"]
+    stager, job = body["ecsProperties"]["taskProperties"][0]["containers"]
+    assert rules.asked(stager, "MEMORY") == 1024 and "repositoryCredentials" in stager
+    assert [each["name"] for each in stager["environment"]] == ["AWS_DEFAULT_REGION", "HTTPS_PROXY"]
+    assert job["image"] == "ubuntu" and "ARRAY_INDEX" not in "".join(job["command"])
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("buckets")
+def test_inputs_that_cannot_fit_on_a_shared_disk_are_warned_of(project, s3, capsys):
+    project.write("batchyard.toml", f'{TARGET}instance_disk = "1000B"')
+    s3.put("far", "x" * 200), project.write("near", "x" * 100)
+    for cpu, is_warned in ((4, True), (8, False)):
+        batch = Batch("full", cpu=cpu)
+        for number in range(9):
+            batch.shell("true", name=f"j{number}", inputs={"a": s3 / "far", "b": "near"})
+        batch.run(dry_run=True)
+        assert ("and 3 like jobs that may share" in (said := capsys.readouterr().err)) == is_warned
+        assert ("of disk" in said) == is_warned

@@ -111,6 +111,10 @@ def test_doctor_examines_the_target_and_leaves_nothing(aws, project):
     for words in ("user/ada", 'queue "main" takes', "can be listed", "trusts ECS", "probe job ran"):
         assert words in said
     assert not aws.bucket.keys()
+    probes = {
+        ("ecsPropertiesOverride" in s, s["arrayProperties"]["size"]) for s in aws.sent("SubmitJob")
+    }
+    assert probes == {(True, 2), (False, 2)}
 
 
 def test_doctor_names_each_fault(aws, project):

@@ -38,8 +38,8 @@ def reported(job_state, *tasks, events=()):
         ("RUNNING", "FAILED", "ended", "lost"),
         ("RUNNING", "STATE_UNSPECIFIED", "unclear", None),
         ("SUCCEEDED", None, "ended", None),
-        ("FAILED", None, "ended", "setup"),
-        ("FAILED", "UNEXECUTED", "ended", "setup"),
+        ("FAILED", None, "ended", "lost"),
+        ("FAILED", "UNEXECUTED", "ended", "lost"),
         ("FAILED", "RUNNING", "ended", "lost"),
         ("CANCELLATION_IN_PROGRESS", "RUNNING", "unclear", None),
         ("CANCELLED", "RUNNING", "ended", "killed"),
@@ -146,6 +146,7 @@ def test_a_task_that_could_not_start_names_what_its_events_leave_in_doubt(ends, 
 def test_a_sibling_is_tried_again_unless_nothing_could_start():
     assert reported("FAILED", ("UNEXECUTED",), ("FAILED", 50005)).status == "lost"
     assert reported("FAILED", ("UNEXECUTED",), ("FAILED", 1), ("SUCCEEDED",)).status == "lost"
+    assert reported("FAILED", ("UNEXECUTED",), ("FAILED", 127), ("RUNNING",)).status == "lost"
     assert "could not be pulled" in reported("FAILED", ("UNEXECUTED",), ("FAILED", 1)).unclaimed
 
 
@@ -154,6 +155,7 @@ def test_a_sibling_is_tried_again_unless_nothing_could_start():
     [
         (QUOTA, "the quota CPUS of 24 is used up", False),
         (DELAY, "the quota SSD_TOTAL_GB of 500 is used up", False),
+        (DELAY.replace("30.", "600."), "needs 600 of the quota SSD_TOTAL_GB, which is 500", True),
         (QUOTA.replace("24.0", "0.0"), "the project has no quota of CPUS there", True),
         (
             "code - CODE_GCE_ZONE_RESOURCE_POOL_EXHAUSTED, error count is 3",
@@ -177,3 +179,35 @@ def test_a_job_that_never_had_a_vm_says_why_and_what_to_do():
             f"its Batch job failed: {cause[:-1]}; the service account needs "
             "roles/batch.agentReporter, and the VMs a route to Google's APIs"
         )
+
+
+@pytest.mark.parametrize(
+    ("event", "status"),
+    [
+        (QUOTA, "lost"),
+        ("Batch Error: code - CODE_GCE_ZONE_RESOURCE_POOL_EXHAUSTED", "lost"),
+        ("Something new", "lost"),
+        (QUOTA.replace("24.0", "0.0"), "setup"),
+        ("Batch Error: code - CODE_GCE_RESOURCE_NOT_FOUND", "setup"),
+        ("No VM has agent reporting correctly", "setup"),
+    ],
+)
+def test_a_job_that_never_had_a_vm_is_tried_again_unless_its_cause_lasts(event, status):
+    assert reported("FAILED", events=[event, FAILED]).status == status
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "lasts"),
+    [("pull", 125, False), ("stager", 1, False), ("pull", 127, True), ("mine", 1, True)],
+)
+def test_a_failed_pull_may_pass_and_a_missing_program_does_not(name, code, lasts):
+    assert after("FAILED", (name, code), code).is_lasting == lasts
+
+
+def test_events_count_in_the_order_of_their_times():
+    events = [
+        {"task_execution": {"exit_code": code}, "event_time": {"seconds": time}}
+        for code, time in ((50005, 20), (50001, 10))
+    ]
+    task = api.Task(name="tasks/0", status={"state": "FAILED", "status_events": events})
+    assert answers.tasks_of([task])[0].code == 50005

@@ -166,8 +166,10 @@ def test_a_wait_for_quota_is_shown(aim, gcp, project):
     project.finish(driver)
 
 
-def test_what_cannot_start_fails_at_once_and_says_why(aim, gcp, project, capsys):
-    batch = Batch("unfit")
+def test_what_cannot_start_is_tried_again_unless_it_was_refused_and_says_why(
+    aim, gcp, project, capsys
+):
+    batch = Batch("unfit", machine_retries=1)
     jobs = [
         batch.shell("true", image="no-such-image"),
         batch.shell("true", mounts=["A=nfs://10.0.0.9/none"]),
@@ -175,11 +177,35 @@ def test_what_cannot_start_fails_at_once_and_says_why(aim, gcp, project, capsys)
         batch.shell("true", settings={"job_json": {"priority": 100}}),
     ]
     batch.run(check=False)
-    assert [(job.reason, job.attempts) for job in jobs] == [("setup", 1)] * 4
+    assert [(job.reason, job.attempts) for job in jobs] == [("lost", 2)] * 3 + [("setup", 1)]
     said = capsys.readouterr().err
     assert 'the image "no-such-image" could not be pulled; ' in said
     for words in ("secrets/absent", "10.0.0.9:/none", "job_uid", "priority is out of range"):
         assert words in said
+
+
+def test_a_round_of_polling_many_jobs_takes_a_few_listings(aim, gcp, project):
+    gcp.shortage = QUOTA
+    lines = "for n in range(30): batch.shell('true', name=f'j{n}', cpu=n + 1)"
+    project.write(
+        "x.py", f"import batchyard\nbatch = batchyard.Batch('many')\n{lines}\nbatch.run()"
+    )
+    driver = project.start("run", "x.py")
+
+    def counts():
+        calls = (len(gcp.requests(name)) for name in ("ListJobs", "GetJob"))
+        return (*calls, gcp.bucket.relay.count("list"))
+
+    def after_rounds(count):
+        start = counts()[0]
+        wait_for(lambda: counts()[0] >= start + 3 * count)
+        return counts()
+
+    wait_for(lambda: len(gcp.jobs) == 30)
+    before, after = after_rounds(2), after_rounds(2)
+    assert after[1] == before[1] and after[2] - before[2] < 30
+    driver.send_signal(signal.SIGINT)
+    project.finish(driver, 130)
 
 
 def test_without_credentials_nothing_is_uploaded(aim, gcp, project, tmp_path):

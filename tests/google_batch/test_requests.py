@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from batchyard.backends.base import Context, Submission
 from batchyard.backends.google_batch import names, raw
 from batchyard.backends.google_batch.backend import GoogleBackend
 from batchyard.backends.remote.shipping import bundle
-from batchyard.core.options import Options
+from batchyard.core.options import Options, parse_options
 from batchyard.journal.layout import Layout
 from testbeds.google_batch import rules
 
@@ -42,10 +43,13 @@ def check_rules(body):
     rules.check(batch_v1.CreateJobRequest.pb(batch_v1.CreateJobRequest.from_json(json.dumps(body))))
 
 
-def job_for(options=Options(), batch="b", job="j", count=1, **settings):  # noqa: B008
+def job_for(options=Options(), batch="b", job="j", count=1, root="/nonexistent", **settings):  # noqa: B008
     settings = GoogleBackend.parse_settings(LEAST | settings)
-    context = Context(Layout("/nonexistent", batch), None, read_only=True)
+    context = Context(Layout(root, batch), None, read_only=True)
     asked = {"job": job, "cpu": options.cpu, "memory": options.memory_bytes}
+    if options.given:
+        mounts = [{"source": mount.source, "path": mount.path} for mount in options.mounts]
+        asked |= {"script": "true", "provisions": {"image": options.image, "mounts": mounts}}
     attempts = [asked | {"key": f"0a1b2c3d-{n}"} for n in range(count)]
     submissions = [Submission(attempt, settings, options) for attempt in attempts]
     [request] = GoogleBackend(settings, context).requests(submissions)
@@ -163,6 +167,67 @@ def test_raw_json_has_the_last_word_in_either_spelling():
         assert job["taskGroups"][0]["taskCount"] == 2
 
 
+def spec_for(options, **settings):
+    spec = job_for(parse_options(options)[0], **settings)["taskGroups"][0]["taskSpec"]
+    return spec | {runnable["displayName"]: runnable for runnable in spec["runnables"]}
+
+
+def test_a_mount_serves_any_user_and_names_who_pays(project):
+    project.write("batchyard.toml", '[buckets."gs://dear"]\nrequester_pays = true')
+    asked = {"image": "docker://ubuntu", "mounts": ["gs://dear/x:/a", "gs://free:/b"]}
+    spec = spec_for(asked, root=str(project.folder))
+    dear, free = (set(volume["mountOptions"]) for volume in spec["volumes"])
+    assert dear - free == {"--billing-project my-project"} and "-o allow_other" in free
+    assert spec["job"]["container"]["imageUri"] == "ubuntu"
+    assert spec["stager"]["container"]["imageUri"] == f"mirror.gcr.io/library/{DEFAULT_IMAGE}"
+
+
+def test_a_gpu_job_finds_the_driver_after_its_images_own_libraries():
+    job = spec_for({"image": "ubuntu", "gpus": 1}, accelerator="nvidia-l4")["job"]["container"]
+    command = [job["entrypoint"], *job["commands"][:3], "printenv", "LD_LIBRARY_PATH"]
+    for own, start in (({}, ""), ({"LD_LIBRARY_PATH": "/own"}, "/own:")):
+        said = subprocess.check_output(command, env={"PATH": "/usr/bin:/bin"} | own, text=True)
+        assert said == f"{start}/usr/local/nvidia/lib64\n"
+
+
+def test_the_jobs_container_takes_raw_fields_and_sees_raw_volumes():
+    volume = {"deviceName": "d", "mountPath": "/mnt/disks/d"}
+    fields = {"username": "me", "options": "--init", "volumes": ["/a:/b"]}
+    patch = {"taskGroups": [{"taskSpec": {"volumes": [volume]}}]}
+    spec = spec_for({"image": "private/tool", "memory": "1GiB"}, container=fields, job_json=patch)
+    job, pull, stager = (spec[name]["container"] for name in ("job", "pull", "stager"))
+    assert job["username"] == pull["username"] == "me" and "username" not in stager
+    assert job["volumes"][1:] == ["/mnt/disks/d:/mnt/disks/d", "/a:/b"]
+    assert re.fullmatch("--memory=1024m .* --init", job["options"])
+
+
+def test_commands_go_around_a_script_with_no_image():
+    text = spec_for({"image": ""}, commands="echo around")["job"]["script"]["text"]
+    assert subprocess.check_output(["sh", "-c", text], text=True).startswith("around sh -c w=")
+
+
+def test_a_network_or_a_subnetwork_may_stand_alone():
+    def interface(**settings):
+        return job_for(**settings)["allocationPolicy"]["network"]["networkInterfaces"][0]
+
+    subnetwork = "projects/my-project/regions/us-central1/subnetworks/n"
+    assert interface(network="n")["subnetwork"] == subnetwork
+    assert interface(subnetwork="n") == {"subnetwork": subnetwork}
+
+
+@pytest.mark.parametrize(
+    ("machine", "tasks"), [("c4-standard-16", 3), ("z9-highmem-16", 6), ("z9-odd", 1)]
+)
+def test_no_machine_type_is_overbooked(machine, tasks):
+    job = job_for(Options(memory=16 << 30), count=99, machine_type=machine)
+    assert job["taskGroups"][0]["taskCountPerNode"] == tasks
+
+
+def test_googles_own_switches_are_labels_of_the_job_alone():
+    job = job_for(labels={"goog-batch-skip-quota-check": "true"})
+    assert job["labels"].keys() - job["allocationPolicy"]["labels"] == {names.SWITCHES[0]}
+
+
 def test_runnables_keep_their_order():
     entries = [
         {"script": {"text": t}, "order": n} for t, n in zip("abcd", (1, -1, 0, "-2"), strict=True)
@@ -183,8 +248,8 @@ def test_runnables_keep_their_order():
         ({"workdir": "s3://b/w"}, 'must be like "gs://my-bucket/work"'),
         ({"allowed_locations": ["zones/us-west1-a"]}, 'not a zone of the region "us-central1"'),
         ({"service_account": "me"}, "NAME@PROJECT"),
-        ({"network": "n"}, "needs a subnetwork"),
-        ({"subnetwork": "s"}, "needs a network"),
+        ({"container": {"imageUri": "x"}}, "imageUri cannot be given"),
+        ({"container": {"user": "x"}}, "has no field 'user'"),
         ({"network": "n", "subnetwork": "regions/us-west1/subnetworks/s"}, "not in the region"),
         ({"instance_template": "t", "machine_type": "e2-micro"}, "keep one of the two"),
         ({"boot_disk": "10GiB"}, "at least 30 GB"),
@@ -225,6 +290,7 @@ def test_a_wrong_setting_is_refused_with_its_cause(settings, message):
     ("options", "message"),
     [
         ({"gpus": 1}, "its gpus need the setting accelerator"),
+        ({"gpus": 2, "settings": {"machine_type": "g2-standard-4"}}, "which has 1 GPU"),
         ({"time": "15d"}, "over the 14 days"),
         ({"cpu": 4, "settings": {"machine_type": "n2-standard-2"}}, "has 2 cores and 8"),
         ({"secrets": {"A": "env:A"}}, "only gcp: references"),

@@ -244,7 +244,13 @@ class Running:
         from batchyard.driver.dry_run import dry_run, moved_aside, requests_of
 
         batch, session = self._batch, self._session
-        context = Context(batch._layout, loop, parallel=self.settings.parallel, read_only=True)
+        context = Context(
+            batch._layout,
+            loop,
+            parallel=self.settings.parallel,
+            read_only=True,
+            tell=self.display.tell,
+        )
         with without_collection():
             with JournalReader(batch._layout) as journal:
                 plan = dry_run(journal, self.settings, context, self._specs, self._faults)

@@ -99,6 +99,10 @@ class Backend(ABC):
         """Why a job with these options, and the settings that they give, cannot run here."""
         return None
 
+    def shared_disk(self, options: Options, settings: Any) -> tuple[int, int] | None:
+        """Where inputs are copied to a machine: its disk's bytes, and how many such jobs it takes."""
+        return None
+
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         """Defaults for the `[buckets]` tables that follow from its settings, such as a profile."""
         return {}

@@ -1,6 +1,8 @@
 """Reads the next part of an attempt's logs, from its own files or from their copies in a bucket workdir."""
 
+import contextlib
 import os
+import time
 from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,6 +19,8 @@ Stream = Literal["stdout", "stderr", "both"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 _MOST = 1 << 22
 """The most bytes of one stream in one answer."""
+_ASKED: dict[str, float] = {}
+"""When this process last asked for prompt copies, by the attempt's URL."""
 
 
 class Printed(Struct):
@@ -39,13 +43,28 @@ def read_files(
 
     `buckets` is the back end's `bucket_settings`.
     """
+    workdir, folder = getattr(settings, "workdir", None) or "", layout.attempt(key)
+    if is_url(workdir) and not os.path.isdir(folder):
+        url = layout.in_workdir(folder, layout.prefix_in(workdir, create=False))
+        ask_for_prompt_copies(url, transfers_for(layout.root, buckets or {}))
     offsets, pieces = dict(position or {}), []
     for stream in STREAMS:
         start = offsets.get(stream, 0)
-        if data := read_file(layout, settings, f"{layout.attempt(key)}/{stream}", start, buckets):
+        if data := read_file(layout, settings, f"{folder}/{stream}", start, buckets):
             offsets[stream] = start + len(data)
             pieces.append((stream, data))
     return Printed(pieces, offsets)
+
+
+def ask_for_prompt_copies(url: str, transfers: "Transfers") -> None:
+    """Tell the attempt at `url` that its logs are being read. The reader may lack the right to."""
+    from batchyard.runtime.transfer.bucket_workdir import BucketWorkdir
+    from batchyard.runtime.transfer.log_uploads import FOLLOW_GAP, FOLLOWED
+
+    if (now := time.time()) >= _ASKED.get(url, 0) + FOLLOW_GAP:
+        _ASKED[url] = now
+        with contextlib.suppress(OSError):
+            BucketWorkdir(url, transfers).write(FOLLOWED, str(now).encode())
 
 
 def read_file(

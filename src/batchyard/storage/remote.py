@@ -36,6 +36,8 @@ class Remote:
         """Filled with the names in each directory that is looked at."""
         self.enlarged: dict[str, tuple[str, str]] = {}
         """For a directory output that objects were added to: its digest, and that without them."""
+        self.sizes: dict[str, int] = {}
+        """The bytes at each URL that has been looked at."""
         self._known, self._changes = known, changes
         self._held: dict[str, Seen | CallFailed | None] = {}
         self._wanted: deque[str] = deque()
@@ -91,6 +93,7 @@ class Remote:
     def hold(self, location: str, listing: Listing) -> None:
         """Take `listing` as what is there, for the rest of the run."""
         url = location.removesuffix("/")
+        self.sizes[url] = sum(max(entry.size, 0) for entry in listing.values())
         if url != location:
             for name in self.listings.get(url, ()):
                 self._held.pop(location + name, None)

@@ -94,6 +94,8 @@ class Batch:
         self.variables, self.machine_credentials, self.shared_paths = {}, {}, []
         self.slots = 4
         self.is_paused = False
+        self.spawns_children = True
+        """Without it, an array's parent is accepted and its children are never made."""
         self.fate = lambda job: None
         """Is asked as each job gets its machine. Text is the statusReason with which it fails."""
         self.lock = threading.RLock()
@@ -244,6 +246,7 @@ class Batch:
         rules.check_submission(body, active[-1], queue, "FARGATE" in kinds[0])
         job = Job(body, active[-1], queue)
         size = body.get("arrayProperties", {}).get("size", 0)
+        size *= self.spawns_children
         job.children = [Job(body, active[-1], queue, job, index) for index in range(size)]
         self.jobs |= {each.id: each for each in (job, *job.children)}
         self._waiting += job.children or [job]

@@ -208,6 +208,12 @@ class FakeAws:
             f"<AssumeRolePolicyDocument>{policy}</AssumeRolePolicyDocument></Role>"
         )
 
+    def CreateLogGroup(self, body):
+        if body["logGroupName"] in self.batch.streams:
+            raise Fault("The specified log group already exists", "ResourceAlreadyExistsException")
+        self.batch.streams[body["logGroupName"]] = {}
+        return {}
+
     def GetLogEvents(self, body):
         """Every other page is empty, and only an unchanged token says that there is no more."""
         streams = self.batch.streams.get(body["logGroupName"])

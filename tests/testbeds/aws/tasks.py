@@ -123,11 +123,15 @@ class Task:
         point = efs.get("authorizationConfig", {}).get("accessPointId")
         if folder := self.batch.file_systems.get(point or efs["fileSystemId"]):
             return f"{folder}/{efs.get('rootDirectory', '')}"
-        raise LookupError("ResourceInitializationError: failed to invoke EFS utils commands")
+        raise LookupError(
+            'ResourceInitializationError: failed to invoke EFS utils commands: Failed to resolve "fs-'
+        )
 
     def _variables(self, container):
         properties, batch = container.properties, self.batch
         variables = batch.variables | self.job.variables()
+        if not properties.get("essential", True):
+            variables.pop("AWS_BATCH_JOB_ARRAY_INDEX", None)  # No source says that it gets one.
         variables["ECS_CONTAINER_METADATA_URI_V4"] = f"{batch.url}/v4/{self.id}"
         if "taskRoleArn" in self.properties:
             variables["AWS_CONTAINER_CREDENTIALS_FULL_URI"] = f"{batch.url}/credentials"
@@ -140,7 +144,7 @@ class Task:
             if secret["valueFrom"] not in batch.secrets:
                 raise LookupError(
                     "ResourceInitializationError: unable to pull secrets or registry auth: "
-                    f"failed to fetch secret {secret['valueFrom']}"
+                    f"failed to fetch secret {secret['valueFrom']}: ResourceNotFoundException"
                 )
             variables[secret["name"]] = batch.secrets[secret["valueFrom"]]
         return variables

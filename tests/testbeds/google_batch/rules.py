@@ -73,6 +73,7 @@ def _check_group(group):
     _need(len(set(paths)) == len(paths), "two volumes have the same mount_path")
     for volume in spec.volumes:
         _need(volume.mount_path.startswith("/"), "mount_path must be absolute")
+        _need("," not in "".join(volume.mount_options), "a mount option has a comma")
         _need(volume.WhichOneof("source"), "a volume needs a source")
         _need("://" not in volume.gcs.remote_path, "remote_path must begin with a bucket's name")
 
@@ -83,7 +84,7 @@ def _check_allocation(allocation, group, region):
         is_inside = re.fullmatch(f"regions/{region}|zones/{region}-[a-z]", place)
         _need(is_inside, f'allowed location "{place}" is not in the region {region}')
     for interface in allocation.network.network_interfaces:
-        _need(re.search(r"(^|/)global/networks/[^/]+$", interface.network), "network is invalid")
+        _need(re.search(r"^$|(^|/)global/networks/[^/]+$", interface.network), "network is invalid")
         is_here = re.search(f"(^|/)regions/{region}/subnetworks/[^/]+$", interface.subnetwork)
         _need(is_here, "subnetwork is invalid")
     for policy in (instance.policy for instance in allocation.instances):

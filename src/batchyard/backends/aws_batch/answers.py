@@ -1,5 +1,7 @@
 """Reads what AWS Batch says of a job, and tells the ways to fail apart. Pure functions."""
 
+import re
+
 from batchyard.backends.remote.provider import ProviderStatus
 from batchyard.runtime.cloud import EXIT_UNFIT
 from batchyard.runtime.protocol import arrays
@@ -21,23 +23,31 @@ _CANNOT_START = {
     "CannotPull": "its image cannot be pulled",
     "CannotStart": "its container cannot start",
     "CannotCreate": "its container cannot be made",
+    "DockerTimeoutError": "its machine failed to start it",
+    "CannotInspect": "its machine failed to start it",
+    "CgroupError": "its machine failed to start it",
     "ResourceInitializationError": "its secrets, mounts or logs cannot be set up",
 }
-_PASSING = (
-    "DockerTimeoutError",
-    "CannotInspectContainerError",
-    "Timeout waiting for",
-    "Rate limit",
-    "Rate exceeded",  # ECR's limit is for each second, unlike Docker Hub's.
-)
-"""Faults of one machine, which another attempt is likely to avoid."""
 _NOT_FOUND = "executable file not found"
+_LASTING = re.compile(
+    r"not found|manifest unknown|name unknown|does not exist|invalid reference"
+    r"|no match for platform|no matching manifest"
+    r"|denied|unauthorized|not authorized|forbidden|no basic auth|authentication required"
+    r"|exec format error|exec: .*no such file|unable to find user|unable to assume"
+    r'|ResourceNotFound|invalid ssm|Failed to resolve "fs-|must be at most',
+    re.IGNORECASE,
+)
+"""Words of a failed start that another attempt would meet too. Any other may pass."""
+_PASSING = re.compile(r"CgroupError|Too ?Many ?Requests|context canceled", re.IGNORECASE)
+"""Causes that may be wrapped in the words above."""
+_UNFIT = re.compile(r"Error 40[34]|3\.11 or later|may not|not accepted|no bucket|newer")
+"""The last words of a runtime that would never get to its workdir."""
 _ADVICE = {
     "no space left": "the machine's disk is full",
     "toomanyrequests": "the registry limits pulls, so use a copy in ECR",
     "i/o timeout": "it has no route there, so give its subnet a NAT gateway, or set public_ip",
     _NOT_FOUND: "the image needs sh, and python3 to stage or to be a worker",
-    "log group does not exist": "create the group that log_group names",
+    "log group does not exist": "create the group that log_group names, or allow logs:CreateLogGroup",
 }
 
 
@@ -103,7 +113,8 @@ def end_of(job: Json, parent: Json, last_words: str = "") -> ProviderStatus:
         return _killed(reason)
     codes = [each["exitCode"] for each in containers if "exitCode" in each]
     if job["status"] == "FAILED" and not codes and "startedAt" not in job:
-        return ProviderStatus("ended", f"AWS Batch could not start it: {reason}", "setup")
+        said = "; ".join(dict.fromkeys(filter(None, [reason, *(cause for cause, _ in causes)])))
+        return ProviderStatus("ended", f"AWS Batch could not start it: {said}", _start_status(said))
     if reason not in ("", _EXITED):
         return ProviderStatus("ended", f"AWS Batch says: {reason}")
     exits = [
@@ -114,7 +125,14 @@ def end_of(job: Json, parent: Json, last_words: str = "") -> ProviderStatus:
     message = " and ".join(exits) or "its task ended"
     staging = staging_container(job)
     unclaimed, is_absent = _unclaimed(staging, last_words), staging.get("exitCode") == 127
-    return ProviderStatus("ended", message, unclaimed=unclaimed, lacks_program=is_absent)
+    is_lasting = staging.get("exitCode") != EXIT_UNFIT or bool(_UNFIT.search(last_words))
+    return ProviderStatus(
+        "ended", message, unclaimed=unclaimed, is_lasting=is_lasting, lacks_program=is_absent
+    )
+
+
+def _start_status(words: str) -> Status:
+    return "setup" if _LASTING.search(words) and not _PASSING.search(words) else "lost"
 
 
 def _unclaimed(container: Json, last_words: str) -> str:
@@ -145,8 +163,6 @@ def _out_of_memory(container: Json) -> ProviderStatus:
 
 
 def _unable(cause: str, container: Json) -> ProviderStatus | None:
-    if any(words in cause for words in _PASSING):
-        return ProviderStatus("ended", f"its machine failed to start it: {cause}", "lost")
     for start, meaning in _CANNOT_START.items():
         if cause.startswith(start):
             if container.get("name") == "stager":
@@ -154,5 +170,7 @@ def _unable(cause: str, container: Json) -> ProviderStatus | None:
             advice = "".join(f"; {text}" for words, text in _ADVICE.items() if words in cause)
             image = f' ("{container["image"]}")' if "image" in container else ""
             message = f"{meaning}{image}: {cause}{advice}"
-            return ProviderStatus("ended", message, "setup", lacks_program=_NOT_FOUND in cause)
+            return ProviderStatus(
+                "ended", message, _start_status(cause), lacks_program=_NOT_FOUND in cause
+            )
     return None

@@ -1,6 +1,7 @@
 """The AWS Batch back end: a definition for each shape, and a job or an array for each call."""
 
 import contextlib
+import math
 import os
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
@@ -17,17 +18,20 @@ from batchyard.backends.remote.provider import Array, Limits, ProviderStatus, Se
 from batchyard.core.arrays import chunks
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
-from batchyard.core.units import parse_duration
+from batchyard.core.units import GIB, parse_duration, parse_size
 from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
+from batchyard.runtime.filesystems.base import split
 from batchyard.runtime.protocol.arrays import folder_of
 
-from . import answers, checks, requests
+from . import answers, checks, requests, sizes
 from .client import Client, Identity, Json, Sqs, StopAndAskForAccess
 from .logs import Stream
 from .polling import Poller, job_id
 from .settings import AwsBatchSettings
 
 _TERMINATED_AT_ONCE = 50
+_VCPUS_ON_A_DISK = 16
+"""Batch chooses the machine. `infra` gives larger ones than this a larger disk."""
 
 
 class AwsBatchProvider(CloudProvider):
@@ -37,6 +41,7 @@ class AwsBatchProvider(CloudProvider):
     scheme = "s3"
     index_variable = "AWS_BATCH_JOB_ARRAY_INDEX"
     volume = requests.VOLUME
+    has_own_volume = True
     # An account may submit 50 times a second, and its reads are only eventually consistent.
     # It never requeues our jobs, so a started job that seems queued is a stale answer.
     limits = Limits(array_size=10_000, submit_gap=0.05, poll_gap=2.0, lag=10.0, start_lag=600.0)
@@ -50,6 +55,7 @@ class AwsBatchProvider(CloudProvider):
         self._revisions: dict[str, str] = {}
         """The ARN for each definition's name."""
         self._shown: set[str] = set()
+        self._log_groups: set[str] = set()
 
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         given = {
@@ -57,7 +63,21 @@ class AwsBatchProvider(CloudProvider):
             "credentials_file": self.credentials_file,
             "region": self.settings.region or os.environ.get("AWS_REGION"),
         }
-        return {"s3://": {name: value for name, value in given.items() if value}}
+        usual = {name: value for name, value in given.items() if value}
+        own = split(self.settings.workdir)[0]
+        return {"s3://": usual | {"may_be_public": True}, own: {"may_be_public": False}}
+
+    def identity(self, settings: AwsBatchSettings) -> tuple[str, str]:
+        who = f'the job role "{settings.job_role}"' if settings.job_role else "the machine's role"
+        return who, "allow it s3:GetObject and s3:ListBucket, as `infra aws up --read-bucket` does"
+
+    def shared_disk(self, options: Options, settings: AwsBatchSettings) -> tuple[int, int]:
+        if settings.fargate:
+            return (sizes.fargate_disk(options.disk) or sizes.USUAL_DISK_GIB) * GIB, 1
+        image = options.image or settings.image
+        has_stager = bool(image) and not (settings.self_staging or settings.workers)
+        vcpus = math.ceil(options.cpu / 1000) + has_stager
+        return parse_size(settings.instance_disk), max(_VCPUS_ON_A_DISK // vcpus, 1)
 
     def refusal(self, options: Options, settings: Any) -> str | None:
         return requests.refusal(options, settings) or super().refusal(options, settings)
@@ -97,9 +117,10 @@ class AwsBatchProvider(CloudProvider):
         # The queue is checked once, or one wrong setting would fail every job and its retries.
         settings = self.settings
         with contextlib.suppress(StopAndAskForAccess, DoNotRetry):
-            is_fit, cause = checks.queue(self._client, settings.queue, settings, must_run=False)
-            if not is_fit:
-                raise InvalidInput(cause)
+            for name in filter(None, (settings.queue, settings.spot_queue)):
+                is_fit, cause = checks.queue(self._client, name, settings, must_run=False)
+                if not is_fit:
+                    raise InvalidInput(cause)
         return self.limits
 
     def _revision(self, body: Json) -> str:
@@ -115,8 +136,16 @@ class AwsBatchProvider(CloudProvider):
             self._revisions[name] = oldest["jobDefinitionArn"]
         return self._revisions[name]
 
+    def _make_log_group(self, name: str) -> None:
+        if name and name not in self._log_groups:
+            # It may exist. If it does not and we may not make it, the job's failure says so.
+            with contextlib.suppress(DoNotRetry, StopAndAskForAccess):
+                self._client.call("logs", "CreateLogGroup", logGroupName=name)
+            self._log_groups.add(name)
+
     def submit(self, array: Array) -> str:
         try:
+            self._make_log_group(array.submissions[0].settings.log_group)
             definition = self._definition(array, self._client.identity())
             was_known = definition["jobDefinitionName"] in self._revisions
             body = self._submission(array, self._revision(definition))

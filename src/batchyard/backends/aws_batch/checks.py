@@ -15,6 +15,11 @@ from .polling import describe_queues
 from .settings import AwsBatchSettings
 
 Finding = tuple[bool, str]
+_FOREIGN = {
+    "EKS": "EKS",
+    "ECS_MANAGED_INSTANCES": "ECS Managed Instances",
+    "SAGEMAKER_TRAINING": "SageMaker",
+}
 
 
 def examine(client: Client, settings: AwsBatchSettings, workdir: Workdir) -> Iterator[Finding]:
@@ -64,6 +69,10 @@ def _misfit(found: Queue, settings: AwsBatchSettings) -> str | None:
     name = f'queue "{found.name}"'
     if found.detail["state"] != "ENABLED":
         return f"{name} is disabled"
+    kinds = {found.detail.get("jobQueueType"), *found.kinds}
+    kinds |= {each.get("containerOrchestrationType") for each in found.environments}
+    if foreign := [title for kind, title in _FOREIGN.items() if kind in kinds]:
+        return f"{name} runs on {foreign[0]}, which takes other job definitions; use EC2 or Fargate"
     if (
         found.kinds
         and (is_fargate := any("FARGATE" in kind for kind in found.kinds)) != settings.fargate

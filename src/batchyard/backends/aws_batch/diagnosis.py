@@ -70,6 +70,13 @@ def _vcpus_of(instance_type: str) -> float:
     return _SMALL.get(size, float("inf"))
 
 
+def _mebibytes_of(instance_type: str) -> float:
+    """At most, as it is sold. ECS has less to give."""
+    match = re.match(r"c\d+g?n|[cmr](?=\d)", instance_type)
+    each = {"c": 2, "m": 4, "r": 8}.get(match[0], 3) if match else float("inf")
+    return 1024 * each * _vcpus_of(instance_type)
+
+
 def obstacle(environment: Json, need: Need) -> str | None:
     """Why it will never run such a job."""
     name = f'compute environment "{environment["computeEnvironmentName"]}"'
@@ -83,8 +90,10 @@ def obstacle(environment: Json, need: Need) -> str | None:
         return f"{name} allows {resources['maxvCpus']} vCPUs, and the job needs {need}"
     if types and need.gpus and not any(map(_WITH_GPUS.match, types)):
         return f"{name} has no instance type with GPUs ({', '.join(types)})"
-    if types and need.vcpus > max(map(_vcpus_of, types)):
-        return f"{name} has only {', '.join(types)}, and the job needs {need}"
+    large = [each for each in types if need.vcpus <= _vcpus_of(each)]
+    if types and not any(need.mebibytes < _mebibytes_of(each) for each in large):
+        hint = "; a machine has less memory than it is sold with, and the default is 2 GiB a core"
+        return f"{name} has only {', '.join(types)}, and the job needs {need}{hint * bool(large)}"
     return None
 
 

@@ -10,6 +10,10 @@ from .client import Json
 
 _PARTS = {
     "container": ("TaskContainerProperties", "name image command essential dependsOn"),
+    "stager": (
+        "TaskContainerProperties",
+        "name image command essential dependsOn resourceRequirements",
+    ),
     "task": ("EcsTaskProperties", "containers"),
     "definition": (
         "RegisterJobDefinitionRequest",

@@ -106,8 +106,12 @@ class Poller:
     def _children(self, arrays: Sequence[SentArray], parents: dict[str, Json]) -> dict[str, Json]:
         """The arrays' jobs by id: from ListJobs where that is cheaper and enough, else described."""
         jobs, few, ended = dict(parents), [], []
+        ended_parents: dict[str, Json] = {}
+        """For each child of a parent that has ended, that parent."""
         for array in (array for array in arrays if array.size > 1):
             ids = [job_id(array, index) for index in array.indexes]
+            if parents[array.id]["status"] in answers.ENDED:
+                ended_parents |= dict.fromkeys(ids, parents[array.id])
             counts = parents[array.id].get("arrayProperties", {}).get("statusSummary", {})
             pages = {state: math.ceil(counts.get(state, 0) / _LISTED) for state in _WORTH_LISTING}
             if len(ids) <= _DESCRIBED * max(sum(pages.values()), 1):
@@ -116,11 +120,19 @@ class Poller:
             listed = self._list(array.id, [state for state, count in pages.items() if count])
             jobs |= listed
             ended += [listed[id] for id in ids if id in listed and _needs_details(listed[id])]
+            ended += [
+                {"jobId": id, "status": ""}
+                for id in ids
+                if id in ended_parents and id not in listed
+            ]
         jobs |= self._describe(few)
         # Most that succeeded have an outcome, which is about to be read.
         ended.sort(key=lambda job: job["status"] != "FAILED")
         room = _DESCRIBED * max(_REQUESTS_A_ROUND - self._requests, 1)
-        return jobs | self._describe([job["jobId"] for job in ended[:room]])
+        asked = [job["jobId"] for job in ended[:room]]
+        jobs |= self._describe(asked)
+        # A parent that ends early may never get children.
+        return {id: ended_parents[id] for id in (*few, *asked) if id in ended_parents} | jobs
 
     def _list(self, id: str, states: list[str]) -> dict[str, Json]:
         found: dict[str, Json] = {}

@@ -58,7 +58,13 @@ def refusal(options: Options, settings: AwsBatchSettings) -> str | None:
     if options.gpus:
         return "Fargate has no GPUs; use a queue of EC2 machines"
     try:
-        sizes.sizes(options.cpu, options.memory_bytes, has_stager=True, fargate=True)
+        sizes.sizes(
+            options.cpu,
+            options.memory_bytes,
+            has_stager=True,
+            fargate=True,
+            staging=settings.stager_mebibytes,
+        )
         sizes.fargate_disk(options.disk)
     except ValueError as error:
         return str(error)
@@ -113,7 +119,11 @@ def _containers(launch: Launch, submission: Submission, who: Identity) -> list[J
     """The containers: the stager's if there is one, and then the job's."""
     attempt, settings = submission.attempt, submission.settings
     own, stagers = sizes.sizes(
-        attempt["cpu"], attempt.get("memory", 0), bool(launch.job), settings.fargate
+        attempt["cpu"],
+        attempt.get("memory", 0),
+        bool(launch.job),
+        settings.fargate,
+        settings.stager_mebibytes,
     )
     job = _container(launch.image, launch.job or launch.stager, own, settings, who)
     if gpus := math.ceil(submission.options.gpus / 1000):
@@ -164,6 +174,7 @@ def definition(launch: Launch, submission: Submission, who: Identity) -> Json:
     settings: AwsBatchSettings = submission.settings
     raw = overrides.checked(settings.overrides)
     *stager, job = _containers(launch, submission, who)
+    stager = [merged(each, raw.get("stager", {})) for each in stager]
     job = merged(job, raw.get("container", {}))
     task = merged(_task(launch, submission, who), raw.get("task", {}))
     body: Json = {

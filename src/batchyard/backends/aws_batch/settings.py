@@ -9,7 +9,7 @@ from msgspec import field
 from batchyard.backends.remote.cloud import CloudSettings
 from batchyard.core import units
 
-from . import overrides
+from . import overrides, sizes
 
 _ARN = r"arn:aws[a-z-]*:"
 _QUEUE = (
@@ -29,6 +29,7 @@ _FORMS = {
     "profile": (r"[^\x00-\x1f]+", "a profile's name"),
     "credentials_file": (r"[^\x00-\x1f]+", "a path"),
 }
+_LEAST_FOR_A_STAGER = 128
 _MOST_TAGS = 45
 """AWS allows 50 tags, and Batch adds its own to a task."""
 
@@ -53,6 +54,7 @@ class AwsBatchSettings(CloudSettings, frozen=True):
     """Fargate needs a public address to pull images, in a subnet without a NAT gateway."""
     instance_disk: str | int = "30GiB"
     """The disk of the queue's EC2 machines. Batch has no way to ask for disk there."""
+    stager_memory: str | int = f"{sizes.STAGER_MEBIBYTES}MiB"
     overrides: dict[str, Any] = field(default_factory=dict)
 
     OF_THE_TARGET: ClassVar[tuple[str, ...]] = (
@@ -70,6 +72,7 @@ class AwsBatchSettings(CloudSettings, frozen=True):
         checks = {
             "queue_wait": units.parse_duration,
             "instance_disk": units.parse_size,
+            "stager_memory": _mebibytes,
             "tags": _check_tags,
             "overrides": overrides.checked,
         }
@@ -80,6 +83,16 @@ class AwsBatchSettings(CloudSettings, frozen=True):
                 raise ValueError(f"{name}: {error}") from None
         advice = "; `batchyard infra aws up` makes a queue and a bucket"
         self.require(advice, queue="my-queue", workdir="s3://my-bucket/work")
+
+    @property
+    def stager_mebibytes(self) -> int:
+        return _mebibytes(self.stager_memory)
+
+
+def _mebibytes(size: object) -> int:
+    if (mebibytes := units.parse_size(size) >> 20) < _LEAST_FOR_A_STAGER:
+        raise ValueError(f"must be at least {_LEAST_FOR_A_STAGER}MiB")
+    return mebibytes
 
 
 def _check_tags(tags: Mapping[str, str | int]) -> None:

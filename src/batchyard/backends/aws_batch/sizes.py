@@ -23,7 +23,7 @@ _FARGATE_GIB = {
 }
 _FARGATE_SIZES = [(vcpus, int(gib * 1024)) for vcpus, all in _FARGATE_GIB.items() for gib in all]
 _FARGATE_STAGER_VCPUS = 0.25
-_IMAGE_GIB, _USUAL_DISK_GIB, _MOST_DISK_GIB = 10, 20, 200
+_IMAGE_GIB, USUAL_DISK_GIB, _MOST_DISK_GIB = 10, 20, 200
 
 
 class Size(NamedTuple):
@@ -31,9 +31,12 @@ class Size(NamedTuple):
     mebibytes: int
 
 
-def sizes(cpu: int, memory: int, has_stager: bool, fargate: bool) -> tuple[Size, Size | None]:
+def sizes(
+    cpu: int, memory: int, has_stager: bool, fargate: bool, staging: int = STAGER_MEBIBYTES
+) -> tuple[Size, Size | None]:
     """The sizes of the job's container and the stager's, for thousandths of a core and bytes.
 
+    `staging` is the stager's MiB.
     On Fargate only the sum is a limit, so the stager's share comes out of the job's cores.
 
     >>> sizes(1500, 3 << 30, has_stager=True, fargate=False)
@@ -47,8 +50,8 @@ def sizes(cpu: int, memory: int, has_stager: bool, fargate: bool) -> tuple[Size,
         mebibytes = max(_MEBIBYTES_A_CORE * cpu // 1000, _LEAST_MEBIBYTES)
     if not fargate:
         job = Size(math.ceil(cpu / 1000), mebibytes)
-        return job, Size(1, STAGER_MEBIBYTES) if has_stager else None
-    stager = Size(_FARGATE_STAGER_VCPUS, STAGER_MEBIBYTES) if has_stager else Size(0, 0)
+        return job, Size(1, staging) if has_stager else None
+    stager = Size(_FARGATE_STAGER_VCPUS, staging) if has_stager else Size(0, 0)
     for vcpus, total in _FARGATE_SIZES:
         if vcpus >= cpu / 1000 and vcpus > stager.vcpus and total >= mebibytes + stager.mebibytes:
             job = Size(vcpus - stager.vcpus, total - stager.mebibytes)
@@ -70,4 +73,4 @@ def fargate_disk(disk: int) -> int:
         raise ValueError(
             f"Fargate gives at most {_MOST_DISK_GIB} GiB of disk; use a queue of EC2 machines"
         )
-    return 0 if gib + _IMAGE_GIB <= _USUAL_DISK_GIB else min(gib + _IMAGE_GIB, _MOST_DISK_GIB)
+    return 0 if gib + _IMAGE_GIB <= USUAL_DISK_GIB else min(gib + _IMAGE_GIB, _MOST_DISK_GIB)

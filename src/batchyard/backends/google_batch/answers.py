@@ -12,7 +12,7 @@ from msgspec import structs
 from batchyard.backends.remote.provider import ProviderStatus
 from batchyard.runtime.protocol.records import Status
 
-from .starts import why_not_started
+from .starts import is_lasting, why_not_started
 
 MACHINE_FAULTS: Mapping[int, tuple[Status, str]] = {
     50001: ("preempted", "its Spot VM was preempted"),
@@ -35,9 +35,14 @@ _ADVICE = {
     "trustedImageProjects": "set boot_image to one that is allowed",
     "CODE_SERVICE_ACCOUNT_MISMATCH": "set service_account to the instance template's",
 }
-_QUOTAS = (
-    r"Quota '?(\w+)'? exceeded\.\s+Limit: ([\d.]*\d)",
-    r"Quota: (\w+), limit: ([\d.]*\d)",
+_LASTING = re.compile(
+    r"CODE_\w*(?:BAD_REQUEST|PERMISSION_DENIED|NOT_FOUND|INVALID|UNSUPPORTED|MISMATCH)"
+    r"|does not exist|[Pp]ermission denied|access denied|" + "|".join(_ADVICE)
+)
+"""Words of a job that failed without a VM, which another would meet too. Any other may pass."""
+_QUOTA = re.compile(
+    r"Quota:? '?(\w+)'?(?: exceeded\.\s+Limit|, limit): (\d+(?:\.\d+)?)"
+    r"(?:, usage: [\d.]+, wanted: (\d+(?:\.\d+)?))?"
 )
 _RUNNABLE_END = re.compile(r"with display name \[(.*)\] finished with exit code (\d+)")
 _DRAGGED = "its Batch job ended, as another of its tasks had failed"
@@ -71,12 +76,17 @@ def state_of(message: Any) -> str:
     return str(getattr(message.status.state, "name", "STATE_UNSPECIFIED"))
 
 
+def _events(message: Any) -> list[Any]:
+    """Oldest first, which the service does not promise. The plain message is read far faster."""
+    events = type(message).pb(message).status.status_events
+    return sorted(events, key=lambda event: (event.event_time.seconds, event.event_time.nanos))
+
+
 def tasks_of(messages: Iterable[Any]) -> dict[int, Task]:
     found = {}
     for task in messages:
         code, ends = 0, {}
-        # The plain message is read many times faster.
-        for event in type(task).pb(task).status.status_events:
+        for event in _events(task):
             if end := _RUNNABLE_END.search(event.description):
                 ends[end[1]] = int(end[2])
                 continue
@@ -90,19 +100,31 @@ def tasks_of(messages: Iterable[Any]) -> dict[int, Task]:
 def _notes(job: Any) -> list[str]:
     """What its events say beside changes of state, oldest first."""
     change = r"^Job state is set from \w+ to \w+ for job \S+?\.(?=[A-Z ]|$) ?"
-    texts = (" ".join(event.description.split()) for event in job.status.status_events)
+    texts = (" ".join(event.description.split()) for event in _events(job))
     return [re.sub(change, "", text).rstrip(".")[:_LONGEST_MESSAGE] for text in texts]
+
+
+def _beyond_quota(note: str) -> str:
+    """What no wait will give, if the note names such a thing."""
+    for name, limit, wanted in _QUOTA.findall(note):
+        if not float(limit):
+            return f"the project has no quota of {name} there; ask Google for some"
+        if float(wanted or 0) > float(limit):
+            return (
+                f"it needs {float(wanted):g} of the quota {name}, which is {float(limit):g} in all; "
+                "ask for less, or ask Google for more"
+            )
+    return ""
 
 
 def _waiting(job: Any) -> ProviderStatus:
     """Why a job waits. The service repeats a reason with new counts, so only its gist is kept."""
     note = "".join(_notes(job)[-1:])
-    if quota := next(filter(None, (re.search(form, note) for form in _QUOTAS)), None):
-        name, limit = quota[1], quota[2].removesuffix(".0")
-        if limit == "0" and state_of(job) in BEFORE_TASKS:
-            message = f"the project has no quota of {name} there; ask Google for some"
-            return ProviderStatus("queued", message, patience=_PATIENCE_WITHOUT_QUOTA)
-        return ProviderStatus("queued", f"the quota {name} of {limit} is used up")
+    if state_of(job) in BEFORE_TASKS and (beyond := _beyond_quota(note)):
+        return ProviderStatus("queued", beyond, patience=_PATIENCE_WITHOUT_QUOTA)
+    if quota := _QUOTA.search(note):
+        limit = quota[2].removesuffix(".0")
+        return ProviderStatus("queued", f"the quota {quota[1]} of {limit} is used up")
     if "RESOURCE_POOL_EXHAUSTED" in note:
         return ProviderStatus("queued", "the allowed zones have no such machines free")
     code = re.search(r"code - (CODE_\w+)", note)
@@ -132,7 +154,10 @@ class Meaning:
             cause = why_not_started(code, runnables, dict(task.ends))
             unclaimed = f"its task could not start (exit code {code}): {cause}{self._logs}"
             message = f"its task ended with exit code {code}"
-            return ProviderStatus("ended", message, unclaimed=unclaimed, lacks_program=code == 127)
+            lasts = is_lasting(code, runnables, dict(task.ends))
+            return ProviderStatus(
+                "ended", message, unclaimed=unclaimed, is_lasting=lasts, lacks_program=code == 127
+            )
         status, message = _EXITS.get(code) or ("lost", f"its task ended with the code {code}")
         is_clear = code in MACHINE_FAULTS or status == "memory"
         return ProviderStatus("ended", message + ("" if is_clear else self._logs), status)
@@ -158,13 +183,17 @@ class Meaning:
     def _dragged_along(self, task: Task) -> ProviderStatus:
         """The status of a task that was not at fault, in a job that has failed."""
         tasks = self._tasks.values()
+        can_start = any(other.state in ("RUNNING", "SUCCEEDED") for other in tasks)
         if culprit := next((other for other in tasks if other.state == "FAILED"), None):
             cause = self._exit(culprit)
             # What kept the first from starting would keep each of the others, a VM at a time.
-            if cause.unclaimed and all(other.state != "SUCCEEDED" for other in tasks):
+            if cause.unclaimed and not can_start:
                 return structs.replace(cause, message=_DRAGGED)
             return ProviderStatus("ended", _DRAGGED, "lost")
         notes = list(filter(None, _notes(self._job)))
         message = f"its Batch job failed: {notes[-1] if notes else 'no cause was given'}"
         message += "".join(f"; {step}" for sign, step in _ADVICE.items() if sign in message)
-        return ProviderStatus("ended", message, "lost" if task.state == "RUNNING" else "setup")
+        if beyond := _beyond_quota(message):
+            message += f"; {beyond}"
+        lasts = not can_start and (beyond or _LASTING.search(message))
+        return ProviderStatus("ended", message, "setup" if lasts else "lost")

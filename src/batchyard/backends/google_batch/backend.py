@@ -17,9 +17,11 @@ from batchyard.backends.remote.cloud import CloudProvider
 from batchyard.backends.remote.pools.queues.pubsub import PubSub, PubSubQueue
 from batchyard.backends.remote.provider import Array, Limits, ProviderStatus, SentArray
 from batchyard.core import units
+from batchyard.core.errors import BatchyardError
 from batchyard.core.options import Options
 from batchyard.core.spec import group_of
 from batchyard.runtime.base.errors import DoNotRetry
+from batchyard.runtime.filesystems.base import split
 
 from . import answers, checks, machines, names, raw, requests
 from .client import Client
@@ -27,6 +29,11 @@ from .runnables import VOLUME
 from .settings import GoogleSettings
 
 _LIST_AGAIN_AFTER = 60.0
+_MOST_LISTED_AGAIN = 5
+"""Jobs in one round whose tasks are listed although their counts have not changed."""
+_FEW = 10
+"""So many jobs are asked about one by one."""
+_UNDER_WAY = ("QUEUED", "SCHEDULED", "RUNNING")
 _LONGEST_RUN = 14 * 86400
 _SECRET = r"(projects/[^/\s]+/(locations/[\w-]+/)?secrets/)?[\w-]+(/versions/[\w-]+)?"
 
@@ -44,6 +51,9 @@ def _machine_refusal(options: Options, settings: GoogleSettings) -> str | None:
     has_own_gpus = re.match(r"[ag]\d", settings.machine_type) or settings.instance_template
     if options.gpus and not (settings.accelerator or has_own_gpus or settings.job_json):
         return 'its gpus need the setting accelerator, such as "nvidia-l4", or such a machine_type'
+    if (gpus := machines.gpus_of(settings.machine_type)) and options.gpus > 1000 * gpus:
+        has = units.counted(gpus, "GPU")
+        return f'it does not fit the machine_type "{settings.machine_type}", which has {has}'
     size = machines.size_of(settings.machine_type)
     if size and (options.cpu > size[0] or options.memory_bytes > size[1]):
         has = f"{units.counted(size[0] / 1000, 'core')} and {units.format_size(size[1])}"
@@ -59,7 +69,7 @@ class GoogleProvider(CloudProvider):
     scheme = "gs"
     index_variable = "BATCH_TASK_INDEX"
     volume = VOLUME
-    fails_together = True
+    fails_together = runs_bare = True
     foreign_settings = ("engine", "ports", "image_cache")
     limits = Limits(array_size=100_000, start_lag=300.0)
     settings: GoogleSettings
@@ -70,6 +80,7 @@ class GoogleProvider(CloudProvider):
         self._prefix = names.id_prefix(settings.job_prefix or self._batch)
         self._encoded: dict[int, tuple[GoogleSettings, bytes]] = {}
         self._listings: dict[str, _Listing] = {}
+        self._stale: set[str] = set()
         self._unwanted: dict[str, set[int]] = {}
         """For each job, the tasks that have been cancelled so far."""
 
@@ -81,6 +92,17 @@ class GoogleProvider(CloudProvider):
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         given = {"project": self.settings.project, "credentials_file": self.credentials_file}
         return {"gs://": {name: value for name, value in given.items() if value}}
+
+    def identity(self, settings: GoogleSettings) -> tuple[str, str]:
+        who = f'the service account "{settings.service_account}"'
+        usual = "the VM's service account (Compute Engine's default, unless a template names one)"
+        return (
+            who if settings.service_account else usual,
+            "grant it roles/storage.objectViewer on that bucket",
+        )
+
+    def shared_disk(self, options: Options, settings: GoogleSettings) -> tuple[int, int] | None:
+        return requests.shared_disk(options, settings)
 
     def refusal(self, options: Options, settings: GoogleSettings) -> str | None:
         if options.time > _LONGEST_RUN:
@@ -99,9 +121,13 @@ class GoogleProvider(CloudProvider):
         settings = submission.settings
         if id(settings) not in self._encoded:
             self._encoded[id(settings)] = (settings, json.encode(settings, order="sorted"))
-        return requests.shape_of(
-            submission, self.launch(submission), self._encoded[id(settings)][1]
-        )
+        launch, payers = self.launch(submission), {}
+        sources = [mount.source for mount in launch.mounts]
+        for source in sources + [settings.workdir] * bool(settings.workdir_mount):
+            bucket = self.shipper.transfers.filesystems.settings_of(split(source)[0])
+            if bucket.get("requester_pays"):
+                payers[source] = bucket["project"]
+        return requests.shape_of(submission, launch, self._encoded[id(settings)][1], payers)
 
     def _labels(self, array: Array) -> dict[str, str]:
         groups = dict.fromkeys(group_of(each.attempt["job"]) for each in array.submissions)
@@ -143,14 +169,26 @@ class GoogleProvider(CloudProvider):
         state, now, last = answers.state_of(job), time.monotonic(), self._listings.get(id)
         groups = job.status.task_groups.values()
         summary = (state, {name: n for group in groups for name, n in group.counts.items()})
-        if not (last and last.summary == summary and now < last.time + _LIST_AGAIN_AFTER):
+        if not (last and last.summary == summary) or id in self._stale:
             has_none = state in answers.BEFORE_TASKS and summary[1].keys() <= {"PENDING"}
             tasks = {} if has_none and not last else answers.tasks_of(self.client.tasks(id))
             last = self._listings[id] = _Listing(summary, tasks, now)
         return last.tasks
 
-    def _statuses(self, array: SentArray) -> Mapping[int, ProviderStatus]:
-        if (job := self.client.get(array.id)) is None:
+    def _under_way(self) -> dict[str, Any]:
+        """The batch's jobs that have not ended, by their ids. A listing may leave any out."""
+        label, found = names.label_value(self._batch), {}
+        with contextlib.suppress(DoNotRetry, BatchyardError):  # Listing may not be allowed.
+            for state in _UNDER_WAY:
+                ours = f'labels.batchyard-batch="{label}" AND ' * bool(label)
+                for job in self.client.jobs(f'{ours}status.state="{state}"'):
+                    found[job.name.rpartition("/")[2]] = job
+        return found
+
+    def _statuses(
+        self, array: SentArray, listed: Mapping[str, Any]
+    ) -> Mapping[int, ProviderStatus]:
+        if (job := listed.get(array.id.rpartition("/")[2]) or self.client.get(array.id)) is None:
             last = self._listings.get(array.id)
             was_deleted = last and last.summary[0] == "DELETION_IN_PROGRESS"
             return dict.fromkeys(array.indexes, answers.DELETED) if was_deleted else {}
@@ -166,7 +204,11 @@ class GoogleProvider(CloudProvider):
 
     def poll(self, arrays: Sequence[SentArray]) -> Mapping[str, Mapping[int, ProviderStatus]]:
         self._listings = {a.id: self._listings[a.id] for a in arrays if a.id in self._listings}
-        return dict(self.workdir.each(lambda array: (array.name, self._statuses(array)), arrays))
+        old = time.monotonic() - _LIST_AGAIN_AFTER
+        stale = sorted((last.time, id) for id, last in self._listings.items() if last.time <= old)
+        self._stale = {id for _, id in stale[:_MOST_LISTED_AGAIN]}
+        listed = self._under_way() if len(arrays) > _FEW else {}
+        return dict(self.workdir.each(lambda a: (a.name, self._statuses(a, listed)), arrays))
 
     def _cancel(self, array: SentArray) -> None:
         """Cancel the whole job where possible, as a task with only a marker still takes a VM."""

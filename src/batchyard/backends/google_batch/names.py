@@ -8,6 +8,8 @@ import unicodedata
 LONGEST = 63
 LONGEST_PREFIX = 22
 """An array's name takes up to 40 characters of a job's id."""
+SWITCHES = ("goog-batch-skip-quota-check", "goog-batch-allow-insecure-linux-headers-installation")
+"""Google's own labels, which it documents for users to put on a job."""
 
 
 def label_value(text: str) -> str:
@@ -37,7 +39,8 @@ def user() -> str:
 
 def check_label(key: str, value: str) -> None:
     """Raises ValueError with a finished cause. Google takes lower-case letters of any script."""
-    if key.startswith(("goog-", "google-", "batch-job-")) or key == "batch-node":
+    is_reserved = key.startswith(("goog-", "google-", "batch-job-")) or key == "batch-node"
+    if is_reserved and key not in SWITCHES:
         raise ValueError(f"{key!r:.80} is among those that Google keeps for itself")
     if not key[:1].isalpha():
         raise ValueError(f"{key!r:.80} must begin with a letter")

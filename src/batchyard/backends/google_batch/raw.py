@@ -111,6 +111,20 @@ def job_patch(written: str | Mapping[str, Any]) -> Json:
     return patch
 
 
+def container(written: str | Mapping[str, Any]) -> Json:
+    """Fields for the job's own container."""
+    fields = (
+        _message(sdk().Runnable.Container.pb().DESCRIPTOR, _loaded(written), "") if written else {}
+    )
+    for name in fields.keys() & {"imageUri", "entrypoint", "commands"}:
+        raise ValueError(
+            f"{name} cannot be given: use image, or the settings entrypoint and commands"
+        )
+    if fields:
+        conform("Runnable", {"container": fields})
+    return fields
+
+
 def runnables(written: object) -> tuple[list[Json], list[Json]]:
     """The user's runnables: those that go before the job, and those that go after it."""
     if not isinstance(entries := _loaded(written or []), list):

@@ -68,6 +68,8 @@ class GoogleSettings(CloudSettings, frozen=True):
     entrypoint: str = ""
     commands: str | tuple[str, ...] = ()
     """Text is split as a shell would. `{lang}` and `{script}` are filled in."""
+    container: str | dict[str, Any] = ""
+    """More fields of the job's own container, in the API's form. Text is JSON."""
     runnables: str | tuple[dict[str, Any], ...] = ()
     """In the API's form, each with an `order`. Text is JSON."""
     job_json: str | dict[str, Any] = ""
@@ -107,10 +109,6 @@ class GoogleSettings(CloudSettings, frozen=True):
                 )
             case "allowed_locations":
                 self.locations()
-            case "network" if not self.subnetwork and value != "default":
-                raise ValueError("Google Batch needs a subnetwork with it")
-            case "subnetwork" if not self.network:
-                raise ValueError("Google Batch needs a network with it")
             case "subnetwork" if "/" in value and f"regions/{self.region}/" not in value:
                 raise ValueError(f'it is not in the region "{self.region}"')
             case "boot_disk" if units.parse_size(value) < _SMALLEST_DISK:
@@ -122,6 +120,8 @@ class GoogleSettings(CloudSettings, frozen=True):
                     names.check_label(key, str(text))
             case "commands":
                 self.words()
+            case "container":
+                raw.container(value)
             case "runnables":
                 raw.runnables(value)
             case "job_json":

@@ -33,6 +33,13 @@ def why_not_started(code: int, runnables: Sequence[Any], ends: Mapping[str, int]
     return "most likely " * bool(ours) + ", or ".join(dict.fromkeys(causes))
 
 
+def is_lasting(code: int, runnables: Sequence[Any], ends: Mapping[str, int]) -> bool:
+    """Whether another attempt would fail too. No event tells a missing image from a broken pull."""
+    suspects = _suspects(code, runnables, ends)
+    is_the_users = bool(suspects) and all(each.display_name not in _OURS for each in suspects)
+    return is_the_users or code in (EXIT_UNFIT, *_NO_PROGRAM)
+
+
 def _suspects(code: int, runnables: Sequence[Any], ends: Mapping[str, int]) -> list[Any]:
     """The runnable that ended with the task's code, or else all that are not known to have ended."""
     found = []

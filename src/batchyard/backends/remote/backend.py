@@ -59,5 +59,7 @@ class RemoteBackend(Wrapper):
         found = self.provider.check()
         if all(ok for ok, _ in found):
             make = partial(type(self), self.settings)
-            found += probe(make, self.context, self.provider.probe_patience)
+            found += probe(
+                make, self.context, self.provider.probe_patience, self.provider.probe_images()
+            )
         return found

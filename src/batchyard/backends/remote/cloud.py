@@ -30,6 +30,9 @@ from .shipping import bundle
 from .shipping.bucket import BucketShipper
 
 _CANCEL_GAP = 10.0
+_DOCKER = "docker://"
+_TIME_TO_BLAME = 1200.0
+"""Seconds. Google Batch names a silent VM after 1,080, and AWS a lack of machines after 600."""
 
 
 class CloudSettings(RemoteSettings, frozen=True):
@@ -119,7 +122,10 @@ class CloudProvider(Provider):
     """Whether the provider can only cancel a whole array, and may end one for a failed element.
     Then an element exits 0 once its outcome is stored, and watches for `cancel_by_marker`."""
     foreign_settings: ClassVar[tuple[str, ...]] = ("engine", "engine_args", "ports", "image_cache")
-    probe_patience = 900.0
+    has_own_volume: ClassVar[bool] = False
+    """Whether each element has `volume` to itself. Then the job's container needs no index."""
+    runs_bare: ClassVar[bool] = False
+    """As in its back end's `Abilities.bare`."""
     shipper: BucketShipper
 
     def __init__(self, settings: Any, context: Context) -> None:
@@ -127,6 +133,7 @@ class CloudProvider(Provider):
         file = os.path.expanduser(settings.credentials_file)
         self.credentials_file = file and os.path.join(context.layout.root, file)
         self.shipper = BucketShipper(settings.workdir, self.bucket_settings(), context)
+        self.probe_patience = _TIME_TO_BLAME + units.parse_duration(settings.start_wait)
 
     @cached_property
     def workdir(self) -> Workdir:
@@ -141,6 +148,19 @@ class CloudProvider(Provider):
                 return f'the setting "{name}" has no meaning, as {self.title} runs the containers'
         return None
 
+    def probe_images(self) -> list[str | None]:
+        """An array of two in the target's image with a stager, and one that stages for itself."""
+        settings = self.settings
+        if settings.workers:
+            return super().probe_images()
+        # Spelt with the prefix, the stager's own image is not taken for one that has Python.
+        usual = "" if self.runs_bare else _DOCKER + settings.stager_image.removeprefix(_DOCKER)
+        return [settings.image or usual] * 2 + [settings.stager_image] * 2
+
+    def identity(self, settings: Any) -> tuple[str, str] | None:
+        """Who a job acts as, and how that is given access to a bucket."""
+        return None
+
     def launch(self, submission: Submission) -> Launch:
         attempt, settings = submission.attempt, submission.settings
         provisions = attempt.get("provisions", {})
@@ -149,11 +169,12 @@ class CloudProvider(Provider):
         is_alone = bool(image) and bool(
             has_python or "packages" in provisions or "script" not in attempt
         )
-        waiter = waiting_command(self.volume, cloud.ARRAY, self.index_variable)
+        index = "" if self.has_own_volume else self.index_variable
+        waiter = waiting_command(self.volume, cloud.ARRAY, index)
         references = provisions.get("secrets", {}).values()
         return Launch(
-            image,
-            image if is_alone else settings.stager_image,
+            image.removeprefix(_DOCKER),
+            (image if is_alone else settings.stager_image).removeprefix(_DOCKER),
             ("python3", "-c", bundle.boot_program(self.scheme), "job" if is_alone else "stager"),
             () if is_alone else tuple(waiter),
             tuple((secret_variable(r), r.partition(":")[2]) for r in dict.fromkeys(references)),
@@ -164,7 +185,7 @@ class CloudProvider(Provider):
         )
 
     def variables(self, array: Array) -> Mapping[str, str]:
-        """The stager's variables, about 600 bytes. Elements share `launch`, settings and GPUs."""
+        """The stager's variables, about 800 bytes. Elements share `launch`, settings and GPUs."""
         first = array.submissions[0]
         orders: Orders = {
             "array": array.location,
@@ -175,6 +196,10 @@ class CloudProvider(Provider):
             "grace": units.parse_duration(first.settings.grace),
             "start_wait": units.parse_duration(first.settings.start_wait),
         }
+        if identity := self.identity(first.settings):
+            orders["identity"] = identity
+        if self.has_own_volume:
+            orders["own_volume"] = True
         if first.options.gpus:
             orders["gpus"] = -(-first.options.gpus // 1000)
         if self.fails_together:

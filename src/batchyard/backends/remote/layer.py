@@ -24,6 +24,9 @@ class Layer(Backend):
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         return self.provider.bucket_settings()
 
+    def shared_disk(self, options: Options, settings: Any) -> tuple[int, int] | None:
+        return self.provider.shared_disk(options, settings)
+
     @abstractmethod
     def abandon(self, keys: Collection[str]) -> None:
         """While closing: cancel the whole arrays of these attempts, and do not await their end."""

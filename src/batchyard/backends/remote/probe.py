@@ -1,7 +1,7 @@
-"""Runs one small job at a provider, for `doctor`."""
+"""Runs small jobs at a provider, for `doctor`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import structs
 
@@ -13,13 +13,16 @@ from batchyard.runtime.protocol.records import Attempt
 
 
 def probe(
-    make: Callable[[Context], Backend], context: Context, patience: float
+    make: Callable[[Context], Backend],
+    context: Context,
+    patience: float,
+    images: Sequence[str | None],
 ) -> list[tuple[bool, str]]:
-    settings, began = make(context).settings, time.monotonic()
+    """Run a job in each of `images`, and return the findings."""
+    settings, began, left = make(context).settings, time.monotonic(), iter(images)
 
     def submission(attempt: Attempt) -> Submission:
-        # A worker runs in its jobs' image, which must therefore have Python.
-        if settings.workers and (image := getattr(settings, "image", "")):
+        if (image := next(left)) is not None:
             attempt["provisions"] = {"image": image}
         given = context.defaults
         attempt["cpu"] = given.cpu
@@ -36,7 +39,7 @@ def probe(
         )
         return Submission(attempt, structs.replace(settings, **own), options)
 
-    outcome = run_alone(make, context, submission, patience)
+    outcome = run_alone(make, context, submission, patience, len(images))
     if isinstance(outcome, str):
         return [(False, outcome)]
     if outcome["status"] == "unstarted" and "message" in outcome:

@@ -138,6 +138,8 @@ class ProviderStatus(Struct, frozen=True, gc=False):
     0 says that it might still start, but has used up the time that the user allows."""
     unclaimed: str = ""
     """Why it could not be set up, should it turn out to have ended without claiming its attempt."""
+    is_lasting: bool = True
+    """Whether `unclaimed` would hold for another attempt too. If not, this one was lost."""
     lacks_program: bool = False
     """Whether its container's command seems to be missing from the image."""
 
@@ -218,7 +220,7 @@ class Provider(ABC):
     """Its name in messages."""
     element_id: ClassVar[str] = "{id}:{index}"
     """How the provider's own tools name an element of an array of several."""
-    probe_patience: ClassVar[float] = 120.0
+    probe_patience: float = 120.0
     """How many seconds `doctor` waits for a job."""
     limits: Limits
     """Its limits, as far as they are known without a call."""
@@ -236,6 +238,10 @@ class Provider(ABC):
 
     def refusal(self, options: Options, settings: Any) -> str | None:
         """Why a job with these options cannot run here, if so."""
+        return None
+
+    def shared_disk(self, options: Options, settings: Any) -> tuple[int, int] | None:
+        """See `Backend.shared_disk`."""
         return None
 
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
@@ -284,6 +290,11 @@ class Provider(ABC):
         A provider without a log service returns None, and the log is read from the workdir.
         """
         return None
+
+    def probe_images(self) -> list[str | None]:
+        """The image of each job that `doctor` runs, or None for one without."""
+        # A worker runs in its jobs' image, which must therefore have Python.
+        return [(self.settings.workers and getattr(self.settings, "image", "")) or None]
 
     def check(self) -> list[tuple[bool, str]]:
         """For `doctor`. If all is in order, a probe job follows."""

@@ -62,6 +62,7 @@ class Plan:
         )
         """By job name, the attempts that earlier drivers left and this one has not taken over."""
         self._layout, self._is_dry = layout, context.read_only
+        self._tell = context.tell
         self._only, self._left_out = settings.only, settings.left_out
         self._is_wanted, self.is_to_accept = matcher(settings.only), matcher(settings.accept)
         self.gone: dict[str, str] = {}
@@ -93,6 +94,12 @@ class Plan:
                 found.append(graph.jobs[job].fault("it needs a job that was refused"))
         if found:
             raise InvalidInput(*found)
+        if self.buckets and placements.bucket_workdirs and not first:
+            from .disks import disk_warnings
+
+            remote = self.buckets.remote
+            for warning in disk_warnings(specs, graph.sources, placements, layout.absolute, remote):
+                self._tell(warning)
         return range(first, len(graph.jobs))
 
     def _may_be_gone(self, path: str) -> bool:

@@ -71,8 +71,9 @@ class Transfer:
 
     def _keep_uploading_logs(self) -> None:
         """Its machine may vanish, and until then nobody else can read its logs."""
+        began = time.monotonic()
         while not self._syncs.flow.stopped.wait(self.log_uploads.gap):
-            self.log_uploads.copy(self._syncs)
+            self.log_uploads.refresh(self._syncs, time.monotonic() - began)
 
     def _keep_syncing(self) -> None:
         while True:

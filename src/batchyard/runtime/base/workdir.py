@@ -47,6 +47,10 @@ class Workdir(ABC):
     def names(self, folder: str) -> list[str]:
         """The names directly in `folder`, which need not exist."""
 
+    def names_in(self, folders: list[str]) -> list[list[str]]:
+        """`names` for each of many folders, which hold only files."""
+        return list(map(self.names, folders))
+
     @abstractmethod
     def sizes(self, folder: str, depth: int) -> dict[str, int]:
         """The bytes at or below each name that lies `depth` levels down in `folder`."""

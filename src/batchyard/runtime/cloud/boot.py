@@ -28,14 +28,14 @@ def boot() -> None:
             "this image has Python " + sys.version.split()[0] + ", and staging needs 3.11 or later"
         )
     orders = json.loads(os.environ.pop("BATCHYARD_ORDERS"))
-    for pause in (1, 2, 4, 8, 0):
+    for pause in (1, 2, 4, 8, 15, 30, 30, 0):
         try:
             bundle = zipfile.ZipFile(io.BytesIO(fetch(orders)))
             break
         except Exception as error:  # noqa: BLE001
             if not pause or getattr(error, "code", 0) in (403, 404):
                 stop("the job's identity cannot read " + orders["runtime"] + ": " + str(error))
-            time.sleep(pause)
+            time.sleep(pause * (0.5 + os.urandom(1)[0] / 255))
     home = tempfile.mkdtemp(prefix="batchyard-")
     bundle.extractall(home)
     del bundle

@@ -54,7 +54,8 @@ class CloudHost(Host):
         # Our SDK goes before the image's packages, whose versions may not work with it.
         sys.path.insert(0, library)
         self._root = split(orders["runtime"])[0]
-        self._bucket = {"retries": _RETRIES} | orders["bucket"]
+        self._identity = {"identity": orders["identity"]} if "identity" in orders else {}
+        self._bucket = {"retries": _RETRIES} | orders["bucket"] | self._identity
         filesystems = FileSystems(
             {"gs://": {"rest": True}, self._root: self._bucket}, of_a_job=True
         )
@@ -88,6 +89,8 @@ class CloudHost(Host):
         buckets = staging["buckets"] = dict(staging.get("buckets", {}))
         buckets["gs://"] = buckets.get("gs://", {}) | {"rest": True}
         buckets[self._root] = self._bucket
+        kind = f"{scheme_of(self._root)}://"
+        buckets[kind] = buckets.get(kind, {}) | self._identity
         if scheme_of(self._root) == "s3" and "region" in self._bucket:
             buckets["s3://"] = {"region": self._bucket["region"]} | buckets.get("s3://", {})
         if "call" in attempt:

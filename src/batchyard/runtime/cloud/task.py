@@ -54,7 +54,8 @@ def _run(orders: Orders, index: int, folder: str, is_stager: bool) -> int:
 def main(orders: Orders, role: str) -> None:
     """`role` is "stager", beside the job's container, or "job", inside it."""
     index = int(os.environ.get(orders["index"]) or 0)
-    folder = f"{orders['volume']}/{orders['array'].rpartition('/')[2]}-{index}"
+    number = 0 if orders.get("own_volume") else index
+    folder = f"{orders['volume']}/{orders['array'].rpartition('/')[2]}-{number}"
     if role == "stager":
         os.umask(0)  # The job's user is its image's, whoever that may be.
     elif not os.access(orders["volume"], os.W_OK | os.X_OK):

@@ -61,8 +61,9 @@ exit 0
 
 
 def waiting_command(volume: str, array_variable: str, index_variable: str) -> list[str]:
-    """What the job's container is started with."""
-    waiter = f'{quote(volume)}/"${array_variable}-${{{index_variable}:-0}}/meeting/waiter"'
+    """What the job's container is started with. On a volume of its own it needs no index."""
+    index = f"${{{index_variable}:-0}}" if index_variable else "0"
+    waiter = f'{quote(volume)}/"${array_variable}-{index}/meeting/waiter"'
     nap = "sleep 0.2 2>/dev/null || sleep 1 || exit"
     # A container's first process ignores TERM without a trap, and would be paid for until KILL.
     wait = f'trap exit TERM; until [ -e "$w" ]; do {nap}; done'

@@ -170,6 +170,9 @@ class FileSystem(ABC):
             return AskForAccess(
                 f'"{url}": no credentials were found, and it is not public; {login}'
             )
+        if (identity := self.settings.get("identity")) and not self.settings.get("anonymous"):
+            who, how = identity
+            return AskForAccess(f'"{url}": {who} may not {action} it ({words}); {how}')
         hint = ""
         if self.settings.get("anonymous"):
             hint = "; its bucket is set to be anonymous"

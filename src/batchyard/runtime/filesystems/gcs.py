@@ -16,6 +16,7 @@ from . import base
 from .base import Changed, FileInfo, FileSystem
 from .flow import REQUESTS, Flow
 
+_RESTARTS = 3
 MOST_AT_ONCE = 8 << 20
 """Up to this size the SDK sends an object in one request."""
 CHUNK = 32 << 20
@@ -65,10 +66,20 @@ def _crc32c(path: str) -> str:
     return b64encode(checksum.digest()).decode()
 
 
+class UploadExpired(CallFailed):
+    """The service has dropped a resumable upload, which must start again."""
+
+
 class Gcs(FileSystem):
     """The part of a GCS bucket that reads the service's answers, with the SDK or without."""
 
     _is_lacking = False
+
+    def _restarting(self, upload: Callable[[], FileInfo]) -> FileInfo:
+        for _ in range(_RESTARTS):
+            with contextlib.suppress(UploadExpired):
+                return upload()
+        return upload()
 
     def _payer(self, otherwise: str | None) -> str:
         payer = self.settings.get("project") or os.environ.get("GOOGLE_CLOUD_PROJECT") or otherwise
@@ -86,6 +97,8 @@ class Gcs(FileSystem):
             return CallFailed(f'"{url}": the credentials were not accepted ({words}); {_LOGIN}')
         if status in (401, 403) or "requester pays" in words.lower():
             return self._denied(url, action, words, self._is_lacking, _LOGIN)
+        if status == 410 and action == "write":
+            return UploadExpired(f'"{url}": its upload expired ({words})')
         is_passing = status in (408, 429) or status >= 500 or "match calculated" in words
         return (RetryLater if is_passing else CallFailed)(f'"{url}": cannot {action} it ({words})')
 
@@ -233,7 +246,7 @@ class GcsSdk(Gcs):
             return self._entry(blob)
 
         with flow.holding(long_uploads) if is_long else contextlib.nullcontext():
-            entry = flow.tried(self, upload)
+            entry = self._restarting(partial(flow.tried, self, upload))
         count(source.size)
         return entry
 

@@ -92,7 +92,9 @@ class GcsRest(Gcs):
         query = {"ifGenerationMatch": over.version if over else "0"} | self._common
         if source.size > MOST_AT_ONCE:
             with flow.holding(long_uploads):
-                return self._write_in_chunks(source, url, facts, query, flow)
+                return self._restarting(
+                    partial(self._write_in_chunks, source, url, facts, query, flow)
+                )
 
         def upload() -> FileInfo:
             border = os.urandom(16).hex()

@@ -22,6 +22,8 @@ _COPIED_PART = 512 << 20
 _MOST_COPIED_WHOLE = 5 * 10**9
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 8
+_ROLE_PATIENCE = _ROLE_TRIES = 10
+_READS = ("head_object", "get_object", "list_objects_v2")
 _MD5_ETAG = re.compile(r'"?([0-9a-f]{32})(?:-(\d+))?"?')
 _LOGIN = "set AWS_PROFILE or the access key variables, or run `aws configure`"
 _PASSING = {"RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "OperationAborted"}
@@ -36,8 +38,9 @@ def _connect(
     profile: str | None,
     credentials_file: str | None,
     anonymous: bool,
+    is_in_cloud: bool = False,
 ) -> tuple[Any, bool]:
-    """A client, and whether it lacks credentials."""
+    """A client, and whether it lacks credentials. A machine in the cloud must have some."""
     import botocore.session
     from botocore.config import Config
 
@@ -53,7 +56,13 @@ def _connect(
         core.set_config_variable("profile", profile)
     if key and secret:
         core.set_credentials(key, secret, token)
+    if is_in_cloud:
+        # Many jobs that start together swamp the service that has the role's credentials.
+        core.set_config_variable("metadata_service_timeout", _ROLE_PATIENCE)
+        core.set_config_variable("metadata_service_num_attempts", _ROLE_TRIES)
     is_lacking = not anonymous and core.get_credentials() is None
+    if is_lacking and is_in_cloud:
+        raise RetryLater("the machine's role gave no credentials")
     config = Config(
         signature_version=botocore.UNSIGNED if anonymous or is_lacking else None,
         max_pool_connections=REQUESTS,
@@ -119,6 +128,7 @@ class S3(FileSystem):
                 _connect,
                 *map(settings.get, ("endpoint", "region", "profile", "credentials_file")),
                 settings.get("anonymous", False),
+                "identity" in settings,
             )
         self._endpoint = self._client.meta.endpoint_url
         self._common = {"Bucket": root.removeprefix("s3://")}
@@ -163,10 +173,20 @@ class S3(FileSystem):
         return (RetryLater if is_passing else CallFailed)(f'"{url}": cannot {action} it ({words})')
 
     def _call(self, operation: str, url: str, action: str, **arguments: Any) -> Any:
-        with self._explaining(url, action):
-            return getattr(self._client, operation)(
-                **self._common, Key=base.split(url)[1], **arguments
-            )
+        return self._send(operation, url, action, Key=base.split(url)[1], **arguments)
+
+    def _send(self, operation: str, url: str, action: str, **arguments: Any) -> Any:
+        try:
+            with self._explaining(url, action):
+                return getattr(self._client, operation)(**self._common, **arguments)
+        except AskForAccess:
+            # A role needs a policy of its own to read even a public bucket, unless it does not sign.
+            if operation in _READS and self.settings.get("may_be_public"):
+                with contextlib.suppress(AskForAccess), self._explaining(url, action):
+                    place = map(self.settings.get, ("endpoint", "region"))
+                    unsigned = self._shared(_connect, *place, None, None, True)[0]
+                    return getattr(unsigned, operation)(**self._common, **arguments)
+            raise
 
     def _call_if(self, over: FileInfo | None, operation: str, url: str, **arguments: Any) -> Any:
         """Write or delete on condition, where both the SDK and the service know how."""
@@ -210,8 +230,7 @@ class S3(FileSystem):
             before = 0xD7FF if last == 0xE000 else last - 1
             arguments["StartAfter"] = key + (chr(before) + "\U0010ffff" if last > 1 else "")
         while True:
-            with self._explaining(prefix, "list"):
-                answer = self._client.list_objects_v2(**self._common, **arguments)
+            answer = self._send("list_objects_v2", prefix, "list", **arguments)
             if "Contents" in answer or not answer["IsTruncated"]:
                 break
             arguments["ContinuationToken"] = answer["NextContinuationToken"]

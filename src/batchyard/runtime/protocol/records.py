@@ -130,6 +130,10 @@ class Orders(TypedDict):
     """The variable in which the provider gives the index."""
     volume: str
     """The folder to work in, which a stager shares with its job."""
+    own_volume: NotRequired[bool]
+    """No other element sees it."""
+    identity: NotRequired[tuple[str, str]]
+    """For messages: who the job acts as, and how that is given access to a bucket."""
     grace: float
     start_wait: float
     gpus: NotRequired[int]

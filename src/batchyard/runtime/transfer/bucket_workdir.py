@@ -76,6 +76,20 @@ class BucketWorkdir(Workdir):
         self._listed = listed
         return list(names)
 
+    def names_in(self, folders: list[str]) -> list[list[str]]:
+        if len(folders) < 2:
+            return super().names_in(folders)
+        urls = [self._url(folder) + "/" for folder in folders]
+        surveyed, names = self._transfers.survey(urls), []
+        listed: dict[str, FileInfo] = {}
+        for url in urls:
+            if isinstance(listing := surveyed[url], OSError):
+                raise listing
+            names.append(list(listing))
+            listed |= {entry.location: entry for entry in listing.values()}
+        self._listed = listed
+        return names
+
     def sizes(self, folder: str, depth: int) -> dict[str, int]:
         found: dict[str, list[FileInfo]] = {}
         levels = folder.count("/") + 1 + depth

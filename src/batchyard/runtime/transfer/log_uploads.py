@@ -16,7 +16,12 @@ KEPT = "kept.zip"
 """The files of a failed attempt whose machine is about to go."""
 _MOST_KEPT = 64 << 20
 _MOST_KEPT_FILES = 2000
-_GAP = 10.0
+FOLLOWED = "followed"
+"""An object beside the copies, which a reader of the logs rewrites every `FOLLOW_GAP` seconds."""
+FOLLOW_GAP = 60.0
+_GAP, _LONGEST_GAP = 10.0, 300.0
+_GAP_PER_SECOND = 0.1
+_LOOK_GAP = 30.0
 _GAP_PER_BYTE = 1e-6
 
 
@@ -26,11 +31,30 @@ class LogUploads:
     def __init__(self, folder: str, url: str) -> None:
         self._folder, self._url = folder, url
         self.copies: dict[str, FileInfo] = {}
+        self._copied = self._looked = 0.0
+        self._followed = -float("inf")
+        self._marker: FileInfo | None = None
 
     @property
     def gap(self) -> float:
-        """Seconds until the next copy while it runs. An object can only be sent whole."""
+        """Seconds until the next `refresh` while it runs. An object can only be sent whole."""
         return _GAP + _GAP_PER_BYTE * sum(copy.size for copy in self.copies.values())
+
+    def refresh(self, transfers: Transfers, age: float) -> None:
+        """Copy the logs if that is due. Each copy is billed, so an old job's are rare unless read."""
+        with contextlib.suppress(OSError):
+            sizes = {name: copy.size for name, copy in self.copies.items()}
+            files = {name: transfers.stat(f"{self._folder}/{name}") for name in LOGS}
+            if all(not file or file.size == sizes.get(name) for name, file in files.items()):
+                return
+            is_due = age >= self._copied + min(_GAP_PER_SECOND * age, _LONGEST_GAP)
+            if not is_due and age >= self._looked + _LOOK_GAP:
+                self._looked, marker = age, transfers.stat(f"{self._url}/{FOLLOWED}")
+                if marker != self._marker:
+                    self._marker, self._followed = marker, age
+            if is_due or age < self._followed + 2 * FOLLOW_GAP:
+                self._copied = age
+                self.copy(transfers)
 
     def copy(self, transfers: Transfers, names: tuple[str, ...] = LOGS) -> None:
         with contextlib.suppress(OSError):

@@ -226,7 +226,9 @@ class Transfers:
                 return filesystem.copy(source, url, over, self.flow)
             except AskForAccess:
                 # The two buckets may be open to different credentials.
-                if origin.settings == filesystem.settings:
+                if origin.settings == filesystem.settings and not origin.settings.get(
+                    "may_be_public"
+                ):
                     raise
         self.flow.expect(source.size)
         with tempfile.TemporaryDirectory(dir=self._spare) as folder:

@@ -253,7 +253,7 @@ class ArrayBackend(Layer):
     def _read(self) -> None:
         self._must_read = False
         if wanted := self._tracker.to_read():
-            self._reading.call(lambda: [(w, self._records.read(w)) for w in wanted], self._found)
+            self._reading.call(lambda: self._records.read(wanted), self._found)
 
     def _found(self, news: list[tuple[Wanted, Found]], began: float) -> None:
         now, before = time.monotonic(), len(self._tracker.reports)

@@ -98,9 +98,14 @@ class ArrayRecords(Records):
         if record := self._parse(f"{folder_of(name)}/{arrays.KEYS}"):
             self.withdraw(name, {index: record["keys"][index] for index in indexes})
 
-    def read(self, wanted: Wanted) -> Found:
+    def read(self, all_wanted: Sequence[Wanted]) -> list[tuple[Wanted, Found]]:
+        """In a bucket, one page of a listing serves many arrays."""
+        news = self._workdir.names_in([f"{folder_of(w.name)}/{arrays.NEWS}" for w in all_wanted])
+        return [(w, self._read(w, names)) for w, names in zip(all_wanted, news, strict=True)]
+
+    def _read(self, wanted: Wanted, news: list[str]) -> Found:
         workdir, folder, found = self._workdir, folder_of(wanted.name), Found()
-        there = {f"{arrays.NEWS}/{name}" for name in workdir.names(f"{folder}/{arrays.NEWS}")}
+        there = {f"{arrays.NEWS}/{name}" for name in news}
         indexes = wanted.indexes if there else []
 
         def collect(index: int) -> None:

@@ -282,7 +282,7 @@ class Tracker:
         elif record:
             return record
         elif seen.unclaimed and element.started == _NEVER:
-            status, message = "setup", seen.unclaimed
+            status, message = "setup" if seen.is_lasting else "lost", seen.unclaimed
         elif began >= element.status_since + self._file_wait:
             cause = seen.message or f"{self._title} no longer knows it"
             status, message = "lost", f"{cause}, and it left no outcome"
