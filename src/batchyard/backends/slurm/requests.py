@@ -12,7 +12,7 @@ from batchyard.backends.base import Submission
 from batchyard.backends.remote.provider import Array
 from batchyard.core.spec import group_of
 from batchyard.core.units import parse_duration
-from batchyard.runtime.protocol import arrays
+from batchyard.runtime.protocol import SCRIPT_LIBRARIES, SLURM_JOB, SQUEUE, arrays
 from batchyard.runtime.protocol.pools import TIME_LEFT
 
 from .settings import SlurmSettings
@@ -142,7 +142,7 @@ def script(array: Array, site: Site) -> str:
         f'exec >>"$batchyard_folder/{arrays.log_name("$batchyard_index")}" 2>&1',
         # Slurm 22.05 to 23.02 do not hand this down to an srun in the job.
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
-        f"export {arrays.SQUEUE}=$(command -v squeue) {arrays.SLURM_JOB}={_OWN_ID}",
+        f"export {SQUEUE}=$(command -v squeue) {SLURM_JOB}={_OWN_ID}",
     ]
     if settings.setup_lines:
         lines += [
@@ -152,12 +152,12 @@ def script(array: Array, site: Site) -> str:
             "set +eu; trap - EXIT",
             # After `module purge`, our Python may not find its libraries. Scripts get the new value.
             '[[ -z $batchyard_libraries || :$LD_LIBRARY_PATH: = *":$batchyard_libraries:"* ]] ||',
-            f'    export {arrays.SCRIPT_LIBRARIES}="$LD_LIBRARY_PATH" '
+            f'    export {SCRIPT_LIBRARIES}="$LD_LIBRARY_PATH" '
             'LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$batchyard_libraries"',
         ]
     if any("pull" in submission.attempt for submission in array.submissions):
         # The limit may be the partition's, which only Slurm knows.
-        ask = f'"${arrays.SQUEUE}" --noheader --jobs="${arrays.SLURM_JOB}" --format=%L'
+        ask = f'"${SQUEUE}" --noheader --jobs="${SLURM_JOB}" --format=%L'
         lines.append(f"export {TIME_LEFT}=$({ask})")
     python, runtime = quote(site.python), quote(os.path.join(site.packages, "batchyard"))
     lines += [

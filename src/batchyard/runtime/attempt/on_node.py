@@ -6,8 +6,7 @@ import os
 
 from ..base import files
 from ..base.shared_folder import wait_for
-from ..protocol import is_url
-from ..protocol.arrays import SLURM_JOB, SQUEUE
+from ..protocol import SLURM_JOB, SQUEUE, is_url
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

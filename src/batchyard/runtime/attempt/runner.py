@@ -15,8 +15,7 @@ from ..base.loop import Loop
 from ..process.memory import Meter
 from ..process.trees import MemoryKills, Table, ticks
 from ..process.ulimits import make_room
-from ..protocol import STAGING_PREFIX
-from ..protocol.arrays import SLURM_JOB, SQUEUE
+from ..protocol import SLURM_JOB, SQUEUE, STAGING_PREFIX
 from .execution import Execution
 from .launcher import Launcher
 from .steps import steps_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..protocol.arrays import SCRIPT_LIBRARIES
+from ..protocol import SCRIPT_LIBRARIES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

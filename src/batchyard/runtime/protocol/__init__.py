@@ -22,6 +22,10 @@ SPEC = "attempt.json"
 """In a failed attempt's folder: the attempt itself, from which `debug` rebuilds it."""
 SIDE_BY_SIDE = "inputs"
 """In an attempt's slot: the folder of the option `stage_in`."""
+SQUEUE, SLURM_JOB = "BATCHYARD_NODE_SQUEUE", "BATCHYARD_NODE_JOB"
+"""Variables that a Slurm script sets: the path of squeue, and the element's id."""
+SCRIPT_LIBRARIES = "BATCHYARD_NODE_LIBRARIES"
+"""`LD_LIBRARY_PATH` as a target's setup left it, if our Python needed more."""
 
 
 class NewerFormat(Exception):

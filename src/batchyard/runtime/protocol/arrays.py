@@ -29,10 +29,6 @@ EXIT_RECORDED = 80
 """The job failed, and its outcome says how."""
 EXIT_CLAIMED = 81
 """An earlier execution has claimed the attempt, so this one did nothing."""
-SQUEUE, SLURM_JOB = "BATCHYARD_NODE_SQUEUE", "BATCHYARD_NODE_JOB"
-"""Variables that a Slurm script sets: the path of squeue, and the element's id."""
-SCRIPT_LIBRARIES = "BATCHYARD_NODE_LIBRARIES"
-"""`LD_LIBRARY_PATH` as a target's setup left it, if our Python needed more."""
 
 
 def folder_of(array: str) -> str:
