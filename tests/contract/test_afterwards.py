@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from batchyard import Batch, Temp
+from batchyard import Batch, Temp, load
 from support import ran
 
 pytestmark = pytest.mark.slow
@@ -40,3 +40,12 @@ def test_a_run_is_reported_and_cleaned_and_a_temp_is_made_again_only_when_needed
     assert site.cli("logs", "make").stdout == "said\n"
     assert run("; true") == ({"make", "use"}, 300_000)
     assert site.read("out") == "a\n"
+
+
+def test_a_started_batch_takes_jobs_as_results_come_and_is_read_afterwards(site):
+    batch = Batch("started", **site.equipped)
+    with batch.start() as run:
+        first = batch.task(dict)(rate=2, padding=bytes(100_000))
+        assert next(run.as_completed()).result()["rate"] == 2
+        batch.task(pow)(first.value["rate"], 3)
+    assert [row["result"] for row in load("started").table("pow")] == [8]

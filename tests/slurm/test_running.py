@@ -216,3 +216,15 @@ def test_setup_lines_that_drop_our_pythons_libraries_do_so_only_for_scripts(site
     call = batch.python(os.getenv, "LD_LIBRARY_PATH")
     batch.run()
     assert (script.state, call.result()) == ("succeeded", "/module/bwa/lib:/module/python/lib")
+
+
+def test_jobs_that_join_a_started_batch_go_in_arrays_and_one_is_cancelled_alone(site):
+    batch = Batch("started")
+    with batch.start() as run:
+        held = batch.shell('echo held >> "$LEDGER"; sleep 600', time="20m")
+        site.project.wait_for_ledger(1)
+        for n in range(12):
+            batch.shell(f"echo {n}")
+        held.cancel()
+    assert run.counts == {"succeeded": 12, "cancelled": 1}
+    assert len(site.calls("sbatch")) <= 4
