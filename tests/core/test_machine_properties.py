@@ -117,6 +117,7 @@ class World(RuleBasedStateMachine):
         self.machine.set_target("t", CAPACITY)
         self.checking, self.publishing, self.states = [], [], {}
         self.tries, self.wanted, self.succeeded = Counter(), set(), set()
+        self.unwanted = set()
         # Jobs may join while it runs, as long as they bring no attempt.
         first = max([count - split % count, *(real.job + 1 for real in self.open.values())])
         self.late = range(first, count)
@@ -128,7 +129,7 @@ class World(RuleBasedStateMachine):
             for order in instructions:
                 getattr(self, "on_" + type(order).__name__.lower())(order)
 
-    def on_judge(self, order):
+    def on_checkreuse(self, order):
         self.checking.append(order.job)
 
     def on_submit(self, order):
@@ -137,7 +138,7 @@ class World(RuleBasedStateMachine):
             if self.states[parent] not in DONE and not spec.options.always_run:
                 assert self.machine.nodes[parent].tolerated
                 assert parent not in self.graph.feeders(job, required=True)
-        assert not self.machine.cancelled
+        assert not self.machine.cancelled and job not in self.unwanted
         assert order.key not in self.history
         assert all(real.job != job for real in self.open.values()), "two attempts at once"
         is_remade = job in self.wanted and job in self.removed
@@ -271,6 +272,13 @@ class World(RuleBasedStateMachine):
         self.machine.cancel()
         self.obey()
 
+    @rule(pick=PICK)
+    def cancel_job(self, pick):
+        job = pick % len(self.machine.nodes)
+        if self.machine.cancel_job(job):
+            self.unwanted.add(job)
+        self.obey()
+
     @invariant()
     def capacity_is_never_exceeded(self):
         running = [self.open[key] for key in self.running()]
@@ -305,7 +313,7 @@ class World(RuleBasedStateMachine):
         for job, state in self.states.items():
             if state in DONE:
                 assert self.published[job] == self.version(job), "it stands on bytes that are gone"
-        if not self.machine.cancelled and not self.fail_fast:
+        if not (self.machine.cancelled or self.fail_fast or self.unwanted):
             assert State.CANCELLED not in self.states.values()
 
 
@@ -366,6 +374,8 @@ def test_a_revival_may_come_whatever_the_jobs_below_it_are_doing(monkeypatch):
                 world.publish(pick) if pick % 5 else world.lose_outputs(pick)
             elif 0.87 < luck < 0.9:
                 world.let_time_pass()
+            elif 0.9 < luck < 0.92:
+                world.cancel_job(pick)
             elif 0.94 < luck < 0.99:
                 running = [real.job for real in world.open.values()]
                 world.restart(chance.choice([None, pick, *running * 2]), 0)
