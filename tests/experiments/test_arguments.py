@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def test_a_value_is_shown_as_short_text(project, value, text):
 
 def test_arguments_are_shown_as_they_were_when_the_job_was_added(project):
     layers = [1]
-    job = Batch("b").python(max, layers, [0], params={"key": sum})
+    job = Batch("b").python(partial(max, layers, key=sum), [0])
     layers.append(2)
     assert job.arguments == "max([1], [0], key=<built-in function sum>)"
 

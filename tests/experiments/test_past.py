@@ -96,8 +96,11 @@ def test_a_job_is_read_beside_its_driver_and_after_that_was_killed(project):
 
 
 VALUES = """
-    import numpy, shapes
+    import enum, numpy, pandas, shapes
     from batchyard import Batch
+
+    class Own: ...
+    Kind = enum.Enum("Kind", "a")
 
     def same(value):
         return value
@@ -109,7 +112,7 @@ VALUES = """
         "number": -1.5,
         "numpy": {"loss": numpy.float32(0.5), "n": numpy.int64(-3), "all": numpy.ones(2)},
         "nan": float("-inf"),
-        "class": [shapes.Box(), 1],
+        "class": [shapes.Box(), Own(), Kind.a, pandas.DataFrame({"a": [1]}), 1],
     }
     for name, value in values.items():
         batch.task(same).options(name=name)(value)
@@ -128,7 +131,7 @@ def test_results_prints_plain_values_without_their_code_and_without_formulas(pro
         "number": -1.5,
         "numpy": {"loss": 0.5, "n": -3, "all": "<ndarray>"},
         "nan": "-inf",
-        "class": ["<Box>", 1],
+        "class": ["<Box>", "<Own>", "<Kind>", "<DataFrame>", 1],
     }
     rows = list(csv.DictReader(io.StringIO(project.cli("results", "--csv").stdout)))
     assert [row["result"] for row in rows[:3]] == ["'=1+1", r"' @a;'-b\x1b[2J", "-1.5"]

@@ -117,6 +117,19 @@ def test_a_large_value_may_change_between_jobs(project):
             assert (first(weights).result(), held().result()) == (step, step)
 
 
+def test_a_variable_that_was_changed_after_the_start_is_refused(project):
+    script = """
+        import os
+        from batchyard import Batch
+        batch = Batch("b")
+        with batch.start():
+            os.environ["MODE"] = "late"
+            batch.task(lambda: os.environ.get("MODE"))()
+    """
+    project.write("main.py", script)
+    assert "MODE, which the script changed" in project.python("main.py", status=2).stderr
+
+
 def test_jobs_are_awaited_and_added_from_several_threads(project):
     batch = Batch("b", isolate=False)
     negate = batch.task(lambda x: -x)

@@ -26,6 +26,13 @@ def test_a_slip_in_a_task_names_the_line_of_the_call(project):
         batch.run()
 
 
+def test_an_argument_among_a_tasks_options_is_sent_to_the_call(project):
+    batch = Batch("b")
+    batch.task(lambda lr=1: lr, lr=2)()
+    with pytest.raises(InvalidInput, match="arguments go in the call"):
+        batch.run()
+
+
 @pytest.mark.parametrize(
     "use", ["bool(v)", "v > 1", "v == 1", "f'{v}'", "str(v[0])", "1 + v", "[*v]", "v.loss", "v[1:]"]
 )

@@ -208,6 +208,7 @@ class Batch:
         params: object,
         options: dict[str, Any],
         place: str,
+        is_task: bool = False,
     ) -> Job:
         """It takes out of `options` what belongs to one job alone."""
         drafter, take = self._drafter, options.pop
@@ -215,7 +216,9 @@ class Batch:
         inputs, outputs = take("inputs", None), take("outputs", None)
         with self._adding:
             parsed = drafter.options(options)
-            job = drafter.python(fn, args, name, inputs, outputs, params, after, parsed, place)
+            job = drafter.python(
+                fn, args, name, inputs, outputs, params, after, parsed, place, is_task
+            )
             return self._added(job, log)
 
     @overload

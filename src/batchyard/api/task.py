@@ -100,7 +100,9 @@ class Task(Generic[_P, _T]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Job[_T]:
         batch = self._batch
-        return batch._python(self._function, args, kwargs, dict(self._options), batch._here())
+        return batch._python(
+            self._function, args, kwargs, dict(self._options), batch._here(), is_task=True
+        )
 
     @overload
     def options(

@@ -30,10 +30,15 @@ class _StandIn:
     args: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *args: Any, **keywords: Any) -> "_StandIn":
+    def __new__(cls, *args: Any, **keywords: Any) -> Any:
+        if cls.origin[1].startswith("_make_skeleton_"):  # A class that travels by value.
+            return _stand_in("", str(args[1]))
         made = super().__new__(cls)
         made.args = args
         return made
+
+    def __call__(self, *args: object) -> "_StandIn":
+        return self
 
     def __setstate__(self, state: object) -> None:
         self.state = state
@@ -44,9 +49,13 @@ class _StandIn:
     append = extend = add = __setitem__ = _ignore
 
 
+def _stand_in(module: str, name: str) -> type:
+    return type("StandIn", (_StandIn,), {"origin": (module, name)})
+
+
 class _InertReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
-        return type("StandIn", (_StandIn,), {"origin": (module, name)})
+        return _stand_in(module, name)
 
 
 class _Copier:

@@ -123,7 +123,7 @@ class Reasons:
             yield f"its target says: {report.waits}"
         elif report.state is State.CANCELLED:
             has_failed = self._story.run.tally.count(State.FAILED)
-            yield "the run was cancelled" + ", or fail_fast ended it" * bool(has_failed)
+            yield "it or the run was cancelled" + ", or fail_fast ended it" * bool(has_failed)
         elif report.state is State.FAILED and report.failure:
             yield f"it {'failed' if report.key else 'could not start'}: {cause_of(report)}"
 

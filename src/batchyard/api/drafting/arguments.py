@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from math import isfinite
 from os import PathLike, fspath
@@ -41,6 +41,9 @@ def shown_call(
     >>> print(shown_call("fit", lambda data, lr: 0, ([*range(99)],), {"lr": 0.1, "api_key": "x"}))
     fit(data=[0, 1, 2, 3, 4, 5, 6, 7, ...], lr=0.1, api_key=<hidden>)
     """
+    if type(function) is partial:
+        given = {**function.keywords, **keywords}
+        return shown_call(label, function.func, function.args + args, given)
     if type(function) is FunctionType:
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
     else:

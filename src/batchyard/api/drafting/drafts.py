@@ -184,9 +184,10 @@ class Drafter:
         after: object,
         options: Options,
         place: str,
+        is_task: bool = False,
     ) -> int:
         if self._causes:
-            self._causes = with_hints(function, self._causes)
+            self._causes = with_hints(function, self._causes, is_task)
         ins = self._variables("input", inputs, self._input) if inputs else ()
         outs = self._variables("output", outputs, self._output) if outputs else ()
         keywords = dict(params) if params and self._is_table("param", params) else {}
@@ -436,7 +437,7 @@ class Drafter:
         if self._has_temp:
             self._has_temp = False
             outputs = _placed(outputs, self._layout.temp(name))
-        parents = self._after(after) if after else ()
+        parents = self._after(after) if isinstance(after, Value) or after else ()
         group = self._groups.setdefault(group, group)
         fields = (name, group, options, script, call, inputs, outputs, params, parents, place)
         job = self.revisions.add(JobSpec(*fields, shown=shown))

@@ -33,14 +33,17 @@ def _as_params(name: str) -> str:
     return f'to give it to the function, write params={{"{name}": ...}}'
 
 
-def with_hints(function: Callable[..., object], causes: list[str]) -> list[str]:
+def with_hints(function: Callable[..., object], causes: list[str], is_task: bool) -> list[str]:
     """The faults in a job's options, where each unknown option says how to pass an argument."""
     parameters = _parameters(function)
     hinted = []
     for cause in causes:
         start, _, rest = cause.partition('"')
         name, _, hint = rest.partition('"')
-        if start == "there is no option " and (name in parameters or not hint):
+        if start == "there is no option " and is_task:
+            if name in parameters or name == "params" or not hint:
+                cause = f'{start}"{name}"; the function\'s arguments go in the call of the task'
+        elif start == "there is no option " and (name in parameters or not hint):
             cause = f'{start}"{name}"; {_as_params(name)}'
         elif start == "there is no option " and "**" in parameters:
             cause += f" Or, {_as_params(name)}"
