@@ -61,6 +61,7 @@ class CallOptions(TypedDict, total=False):
     allow_failure: bool | None
     always_run: bool | None
     cache: bool | None
+    store: bool | None
     keep_temps: bool | None
     limit: Mapping[str, int] | None
     settings: Mapping[str, object] | None

@@ -24,6 +24,7 @@ _COMMANDS = {
     "cancel": "End all that a batch has running.",
     "report": "Write an HTML page about the last run.",
     "clean": "Remove old attempts and temporary files.",
+    "store": "List, verify or prune the store of results.",
     "doctor": "Show a target's settings, and check it.",
     "init": "Write a small working batch file.",
     "schema": "Print the JSON Schema of batch files.",

@@ -35,7 +35,12 @@ def logs(
     chosen = story.numbered(attempt) if attempt else None
     only = "" if stdout == stderr else "stdout" if stdout else "stderr"
     try:
-        if follow:
+        if not chosen and (key := following.restored_logs(story)):
+            printer = LogPrinter()
+            for name in [only] if only else STREAMS:
+                printer.copy(f"{story.layout.attempt(key)}/{name}", name)
+            tell("this is what the job printed where it was made; its result came from the store")
+        elif follow:
             printer = LogPrinter()
             for stream, data in following.follow(story, chosen, bool(only), tell):
                 if only in ("", stream):

@@ -60,6 +60,7 @@ class Options(Struct, frozen=True, cache_hash=True):
     allow_failure: bool = False
     always_run: bool = False
     cache: bool = True
+    store: bool = False
     keep_temps: bool = True
     stage_in: str = ""
     isolate: bool = True
@@ -302,6 +303,9 @@ OPTIONS = {
     "allow_failure": Option(parse_flag, bool, "Let the batch succeed even if this job fails."),
     "always_run": Option(parse_flag, bool, "Run even when a parent failed."),
     "cache": Option(parse_flag, bool, "Reuse the job when nothing has changed."),
+    "store": Option(
+        parse_flag, bool, "Share its result through the store, and take it from there."
+    ),
     "keep_temps": Option(parse_flag, bool, "Keep its Temp outputs when their readers are done."),
     "limit": Option(
         lambda v: _pairs(v, _above_zero(_count)), dict, "At most N jobs with a label at once."

@@ -80,6 +80,7 @@ class Driver:
             state, plan, alterations, removed, settings.has_other_files, loop, observer
         )
         self._remaking, self._publisher = remaking, publishing.publisher
+        self._checker, self._publishing = checker, publishing
         self._now = self._ticked = self._saved = time.monotonic()
         self._is_whole = not settings.only
         self._give_up_at: float | None = None
@@ -128,10 +129,22 @@ class Driver:
             from .temps.cleanup import TempCleanup
 
             self._cleanup = TempCleanup(self.state, plan, self._removed, self._loop, self._observer)
+        if not self._checking.exchange and any(options.store for options in plan.placements):
+            self._open_store()
         if self._cleanup:
             self._cleanup.add(jobs)
         self.machine.add(nodes)
         self._checking.build_ahead(jobs)
+
+    def _open_store(self) -> None:
+        from .storing.exchange import Exchange
+
+        def tell(message: str, kind: str) -> None:
+            self._loop.post(lambda: self._observer.tell(message, kind))
+
+        self._checking.exchange = self._publishing.exchange = Exchange(
+            self.state, self.plan, self._checker, self._removed, self._publisher, tell
+        )
 
     def forget(self, job: int, stand_in: JobSpec) -> None:
         """Free the memory of a settled job that no other will ever need."""
@@ -186,6 +199,8 @@ class Driver:
             self._layout.forget_owners(but=open_keys)
             if not open_keys:
                 folders.empty_lost(self._layout)
+                if exchange := self._checking.exchange:
+                    exchange.close()
         finally:
             for destination in self.plan.destinations:
                 destination.backend.close(open_keys)

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections import deque
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -27,6 +28,9 @@ from .state import Check
 from .submit.attempts import AttemptWriter
 from .temps.removed import RemovedTemps
 
+if TYPE_CHECKING:
+    from .storing.forecast import Forecast
+
 
 def dry_run(
     journal: JournalReader,
@@ -41,6 +45,7 @@ def dry_run(
     removed = RemovedTemps(graph, journal.layout, plan.contents)
     checker = ReuseChecker(plan, journal, settings, removed)
     pending: set[int] = set()
+    forecast = None
     jobs = deque(plan.take(specs, faults))
     while jobs:
         job = jobs.popleft()
@@ -49,18 +54,26 @@ def dry_run(
             for maker, why in removed.makers_for(job, spec.sheets).items():
                 reports[maker].state, reports[maker].why = State.WAITING, why
                 pending.add(maker)
-            if pending.isdisjoint(spec.after):
+            unmade = (
+                p
+                for p in spec.after
+                if p in pending or (p in reports and reports[p].via == Via.RESTORED)
+            )
+            if (first := next(unmade, None)) is None:
                 del reports[job]
                 jobs += plan.take(spec.expand())
                 continue
-            first = next(graph.jobs[parent].name for parent in spec.after if parent in pending)
-            report.why = f'its jobs are known when "{first}" has run'
+            report.why = f'its jobs are known when "{graph.jobs[first].name}" has run'
         elif spec.refusal:
             report.why = spec.refusal
-        elif spec.name not in plan.stored and not checker.may_substitute:
+        elif spec.name not in plan.stored and not (checker.may_substitute or spec.options.store):
             report.why = NEW
         else:
-            check = _predict(plan, checker, job, pending)
+            if spec.options.store and not forecast:
+                from .storing.forecast import Forecast
+
+                forecast = Forecast(plan, journal, checker, removed, context.tell)
+            check = _predict(plan, checker, forecast, job, pending)
             if check.decision is Decision.REUSE and check.record:
                 report.state, report.result = State.REUSED, check.record.result
                 report.via, report.is_accepted = check.via, check.record.accepted
@@ -74,7 +87,7 @@ def dry_run(
             if spec.name in plan.left:
                 report.why += "; an attempt that an earlier run left may serve"
         pending.add(job)
-    for job, why in removed.remade_for(pending):
+    for job, why in removed.remade_for(pending, forecast.has_temps_of if forecast else None):
         reports[job].state, reports[job].why = State.WAITING, why
     return plan
 
@@ -136,12 +149,17 @@ def requests_of(plan: Plan, journal: JournalReader) -> list[Request]:
     ]
 
 
-def _predict(plan: Plan, checker: ReuseChecker, job: int, pending: set[int]) -> Check:
+def _predict(
+    plan: Plan, checker: ReuseChecker, forecast: "Forecast | None", job: int, pending: set[int]
+) -> Check:
     spec = plan.graph.jobs[job]
     try:
         while True:
             try:
-                return checker.predict(job, plan.record_of(spec.name), pending)
+                check = checker.predict(job, plan.record_of(spec.name), pending)
+                if forecast and spec.options.store:
+                    forecast.amend(job, check)
+                return check
             except WouldBlock as blocked:
                 for study in plan.studies(job, blocked.args).values():
                     study()

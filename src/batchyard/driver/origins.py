@@ -22,11 +22,12 @@ if TYPE_CHECKING:
 _user_name = cache(user_name)
 
 
-def of_attempt(outcome: "Outcome", user: int) -> Origin:
+def of_attempt(outcome: "Outcome", user: int, provider_id: str) -> Origin:
     """Who ran an attempt, where and when."""
     host, platform = outcome.get("machine", ("", ""))
     started, seconds = outcome.get("started", 0.0), outcome.get("seconds", 0.0)
     origin = Origin("ran", outcome["key"], _user_name(user), host, platform, started, seconds)
+    origin.provider_id = provider_id
     if "granted" in outcome:
         origin.image_digest = str(outcome["granted"].get("image", ""))
     return origin

@@ -42,6 +42,10 @@ class Check(Struct, gc=False):
     """A `Via`, if `record` is to be reused and is not yet the job's own."""
     previous: Record | None = None
     """The job's last record, if the next one takes something over from it."""
+    origin: Origin | None = None
+    """Who made `record`, if it was restored."""
+    store_key: str = ""
+    """Where in the store its result belongs, if it does."""
     old_name: str = ""
     """If it was renamed."""
     may_be_reused: bool = False
@@ -172,14 +176,12 @@ class RunState:
         seconds = report.seconds = outcome.get("seconds", 0.0)
         record = Record(Raw(check.fingerprint), outcome["key"], seconds, result=report.result)
         if "outputs" in outcome:
-            record.declared = {variable.name: variable.paths() for variable in spec.outputs}
             record.outputs = [made[1] if made else None for made in outcome["outputs"]]
             if (layout := self.layout).elsewhere:
                 record.temps = layout.elsewhere.get(layout.temp(spec.name), "")
         record.packages = outcome.get("packages")
-        if self._plan.software and (need := self._plan.software.need_of(spec)):
-            if listing := need.succeeded(outcome, record):
-                self.journal.put_function(*listing)
+        origin = self.origin_of(live)
+        self.note_software(spec, outcome, record, origin)
         if "strays" in outcome:
             from batchyard.snapshot.source.syntax import with_syntax
 
@@ -192,16 +194,25 @@ class RunState:
         if live.request.demand.memory > spec.options.memory_bytes and not spec.options.later_memory:
             record.memory = (spec.options.memory_bytes, live.request.demand.memory)
         self.tally.time(spec.group, seconds)
-        self.put_record(live.job, record, check, self.origin_of(live))
+        self.inherit_stand_ins(check, record)
+        self.put_record(live.job, record, check, origin)
         self.close(live, "ok")
         # At once, so that no commit can close the attempt without the record.
         self.move(live.job, State.SUCCEEDED)
         return record
 
+    def note_software(
+        self, spec: JobSpec, outcome: "Outcome", record: Record, origin: Origin
+    ) -> None:
+        if self._plan.software and (need := self._plan.software.need_of(spec)):
+            if listing := need.succeeded(outcome, record):
+                self.journal.put_function(*listing)
+                origin.environment = listing[0]
+
     def origin_of(self, live: LiveAttempt) -> Origin:
         assert live.outcome
         user = self.layout.owner_of(live.outcome["key"]) if live.inherited else self._user
-        return origins.of_attempt(live.outcome, user)
+        return origins.of_attempt(live.outcome, user, live.request.provider_id)
 
     def put_record(self, job: int, record: Record, check: Check, origin: Origin | None) -> None:
         """Make `record` the job's own. One that is new comes with who made it, where and when."""
@@ -216,25 +227,33 @@ class RunState:
                 record.arguments = parts_of(spec.call, self.layout.root)
             origins.add_definition(origin, self._plan.graph, self.reports, job, check.seen)
             if record.outputs:
+                record.declared = {variable.name: variable.paths() for variable in spec.outputs}
                 paths = (path for _, _, path in files_of(spec.outputs))
                 origin.outputs = list(zip(paths, record.outputs, strict=True))
             if record.packages:
                 origin.packages = record.packages
             record.origin = journal.put_origin(number, origin, spec.script)
-        if check.previous:
-            self._take_over(job, check.previous, record)
+        if check.previous and not spec.outputs:
+            self._set_result_aside(job, check.previous, record)
         self.reports[job].origin = record.origin
         journal.put_record(number, record)
 
-    def _take_over(self, job: int, previous: Record, record: Record) -> None:
+    @staticmethod
+    def inherit_stand_ins(check: Check, record: Record) -> None:
+        """They hold for the Temps that an accepted job makes at last, and for the same bytes again."""
+        if last := check.previous:
+            is_first = last.accepted and bytes(last.fingerprint) == check.fingerprint
+            if is_first or last.outputs == record.outputs:
+                record.stand_ins = last.stand_ins
+
+    def release_after_commit(self, folder: str) -> None:
+        self._spent.append(folder)
+
+    def _set_result_aside(self, job: int, previous: Record, record: Record) -> None:
         spec, old = self.specs[job], bytes(previous.fingerprint)
-        is_same_job = old == bytes(record.fingerprint)
-        if spec.outputs:
-            if previous.outputs == record.outputs or (previous.accepted and is_same_job):
-                record.stand_ins = record.stand_ins or previous.stand_ins
-        elif not spec.options.cache:
+        if not spec.options.cache:
             self.journal.drop_earlier_results(self.ids[job])
-        elif not is_same_job:
+        elif old != bytes(record.fingerprint):
             self.journal.put_earlier_result(self.ids[job], _digest_of(old), previous)
 
     def close(self, live: LiveAttempt, status: str) -> None:

@@ -114,6 +114,13 @@ def follow(
             yield from follower.follow(attempt)
 
 
+def restored_logs(story: Story) -> str:
+    """The key of the logs that came with the job's result, if it stands restored from the store."""
+    key = story.report.key
+    is_own = any(attempt.key == key for attempt in story.attempts)
+    return key if story.report.state == "reused" and not is_own else ""
+
+
 def attempt_to_show(story: Story) -> AttemptRow | None:
     """The latest, unless the job stands reused and so on the work of an earlier one."""
     reused = (each for each in story.attempts if each.key == story.report.key)

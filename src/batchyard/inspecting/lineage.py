@@ -8,7 +8,7 @@ from msgspec import json
 
 from batchyard.core.fingerprint import shown
 from batchyard.core.spec import is_temp
-from batchyard.core.units import format_duration
+from batchyard.core.units import counted, format_duration
 from batchyard.driver.temps.removed import UNMADE
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
@@ -50,7 +50,7 @@ class Lineage:
             "job": self._names[job],
             "how": origin.how,
             "made_in": made_in,
-            "attempt_key": origin.key or None,
+            "provider_id": origin.provider_id or None,
             "user": origin.user or None,
             "host": origin.host or None,
             "platform": origin.platform or None,
@@ -62,6 +62,7 @@ class Lineage:
             "params": origin.params,
             "options": origin.options,
             "image_digest": origin.image_digest or None,
+            "environment": self._journal.function_parts(origin.environment),
             "packages": origin.packages,
             "inputs": [_file(path, digest) for path, digest, _ in origin.inputs],
             "outputs": [_file(path, digest) for path, digest in origin.outputs],
@@ -120,6 +121,8 @@ def _headline(facts: Facts) -> str:
     )
     if facts["platform"]:
         who += f" ({facts['platform']})"
+    if facts["provider_id"]:
+        who += f" as job {facts['provider_id']}"
     if facts["started"]:
         who += f" at {moment(facts['started'])}"
     if facts["how"] == "accepted":
@@ -152,6 +155,8 @@ def fact_lines(facts: Facts) -> Iterator[str]:
     lines += [f"param {name} = {_text(value)}" for name, value in facts["params"].items()]
     lines += [f"option {name} = {_text(value)}" for name, value in facts["options"].items()]
     lines += [f"image digest {facts['image_digest']}"] * bool(facts["image_digest"])
+    if locked := facts["environment"]:
+        lines.append(f"environment of {counted(len(locked), 'locked package')}, which --json lists")
     if packages := facts["packages"]:
         lines.append("packages " + ", ".join(map(" ".join, packages.items())))
     lines += [*_files("input", facts["inputs"]), *_files("output", facts["outputs"])]

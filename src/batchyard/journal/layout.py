@@ -168,6 +168,10 @@ class Layout:
         name = sha256(os.fsencode(self.folder) + b"\0" + job.encode()).hexdigest()[:16]
         return f"{self.job_folders}/{name}"
 
+    def restoring(self, job: str) -> str:
+        """The folder that holds a job's outputs on their way from the store, until it has a record."""
+        return f"{self.folder}/restoring/{sha256(job.encode()).hexdigest()[:16]}"
+
     def owner_of(self, key: str) -> int:
         """The id of the user whose run an attempt, or a token, belongs to."""
         if group_of(self.state) is None:

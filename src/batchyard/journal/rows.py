@@ -87,6 +87,8 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     stand_ins: Sequence[str | None] = ()
     """For each of `outputs` that is a Temp above accepted jobs: what counts as its digest in
     fingerprints. So making that Temp at last, for a new reader, reruns no accepted job."""
+    linked: str = ""
+    """The key of the store's entry, if its `Temp` outputs are links into that."""
 
 
 class Origin(Struct, omit_defaults=True, gc=False):
@@ -106,7 +108,10 @@ class Origin(Struct, omit_defaults=True, gc=False):
     params: dict[str, Any] = {}
     options: dict[str, Any] = {}
     """Those that can change a result. `secrets` is not among them."""
+    provider_id: str = ""
     image_digest: str = ""
+    environment: str = ""
+    """The digest of its locked packages, in the table `functions`."""
     packages: dict[str, str] = {}
     inputs: list[tuple[str, str, bool]] = []
     """Each path and digest, and whether it is a required input that no job makes."""

@@ -16,7 +16,7 @@ TARGET_VARIABLE = "BATCHYARD_ON"
 MOST_BYTES = MIB
 MOST_DEPTH = 20
 _KEY_PART = "\"[^\"]*\"|'[^']*'|[^.]+"
-_TOP_KEYS = ("default", "group", "targets", "buckets")
+_TOP_KEYS = ("default", "group", "store", "targets", "buckets")
 
 Key = tuple[str, ...]
 """A setting's path within its target: `("partition",)` or `("defaults", "memory")`."""
@@ -39,6 +39,8 @@ class Settings(NamedTuple):
     buckets: dict[Key, Setting]
     group: Setting | None = None
     """The Unix group that shares the project."""
+    store: Setting | None = None
+    """The store of results: an absolute path or a URL."""
 
     def choose(self, on: str | None, environ: Mapping[str, str]) -> Setting:
         """The name of a run's target."""
@@ -74,7 +76,7 @@ def _is_trusted(path: str, root: str) -> bool:
 def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
     paths = [path for path in (user_file(environ), project_file(root)) if path]
     files = [path for path in dict.fromkeys(paths) if os.path.isfile(path)]
-    default = group = None
+    default = group = store = None
     buckets: dict[Key, Setting] = {}
     faults: list[str] = []
     targets: dict[str, dict[Key, Setting]] = {}
@@ -85,6 +87,7 @@ def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
             faults += error.faults
             continue
         default, group = found.default or default, found.group or group
+        store = found.store or store
         buckets |= found.buckets
         for name, settings in found.targets.items():
             below = targets.get(name, {})
@@ -93,7 +96,7 @@ def read_settings(root: str, environ: Mapping[str, str]) -> Settings:
             targets[name] = settings if len(backends) > 1 else overlaid(below, settings)
     if faults:
         raise InvalidInput(*faults)
-    return Settings(files, default, targets, buckets, group)
+    return Settings(files, default, targets, buckets, group, store)
 
 
 def overlaid(below: Mapping[Key, Setting], above: Mapping[Key, Setting]) -> dict[Key, Setting]:
@@ -175,6 +178,12 @@ def _read_file(path: str, label: str) -> Settings:
     group = document.get("group")
     if type(group) not in (str, int, type(None)) or group == "":
         faults.append(f'{origin("group")}: group must name a Unix group, as in group = "lab"')
+    store = None
+    if "store" in document:
+        try:
+            store = Setting(_store_location(document["store"], path), origin("store"))
+        except ValueError as error:
+            faults.append(f"{origin('store')}: {error}")
     tables = document.get("targets", {})
     targets: dict[str, dict[Key, Setting]] = {}
     for name, table in tables.items() if isinstance(tables, dict) else [("NAME", None)]:
@@ -184,10 +193,10 @@ def _read_file(path: str, label: str) -> Settings:
         targets[name] = {
             key: Setting(value, origin("targets", name, *key)) for key, value in _leaves(table, ())
         }
-        if ("group",) in targets[name]:
-            place = targets[name]["group",].origin
+        for key in targets[name].keys() & {("group",), ("store",)}:
+            place = targets[name][key].origin
             faults.append(
-                f"{place}: group is for the whole project; move it above the first [table]"
+                f"{place}: {key[0]} is for the whole project; move it above the first [table]"
             )
         # TOML puts a line at the file's end in the last table, and jobs would run elsewhere.
         for key in targets[name].keys() & {("default",), ("defaults", "default")}:
@@ -201,7 +210,19 @@ def _read_file(path: str, label: str) -> Settings:
     buckets = {key[1:] or ("",): Setting(value, origin(*key)) for key, value in leaves}
     chosen = Setting(default, origin("default")) if default else None
     shared_by = None if group is None else Setting(group, origin("group"))
-    return Settings([path], chosen, targets, buckets, shared_by)
+    return Settings([path], chosen, targets, buckets, shared_by, store)
+
+
+def _store_location(value: object, file: str) -> str:
+    """A relative path starts at the folder of the settings `file`."""
+    is_text = isinstance(value, str) and value.strip() and value.isprintable()
+    if is_text and "://" not in str(value):
+        return os.path.abspath(os.path.join(os.path.dirname(file), os.path.expanduser(str(value))))
+    if is_text and re.match(r"(s3|gs)://[^/]", str(value)):
+        return str(value).rstrip("/")
+    raise ValueError(
+        'store must name a folder or an s3:// or gs:// prefix, as in store = "/lab/store"'
+    )
 
 
 def group_id(setting: Setting) -> int:

@@ -115,6 +115,8 @@ class Plan:
 
     def _may_occupy(self, spec: JobSpec) -> bool:
         """Whether the job's folders are or will be accepted, or were being published in a crash."""
+        if spec.options.store and os.path.isdir(self._layout.restoring(spec.name)):
+            return True
         record = self._journal.record(self.record_of(spec.name))
         return (
             spec.name in self.left or bool(record and record.accepted) or self.is_acceptable(spec)

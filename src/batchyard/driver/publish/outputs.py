@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from batchyard.core import instructions as orders
 from batchyard.core.errors import BatchyardError, explained
@@ -23,6 +24,9 @@ from ..plan.plan import Plan
 from ..reuse.alterations import Alterations
 from ..state import RunState
 from ..temps.removed import RemovedTemps
+
+if TYPE_CHECKING:
+    from ..storing.exchange import Exchange
 
 _OTHER_FILES = (
     "it ran again after a Temp was removed, and made other files than those that jobs were "
@@ -48,6 +52,7 @@ class Publishing:
         self._has_other_files = has_other_files
         self._loop, self._observer = loop, observer
         self._journal, self._machine, self._live = state.journal, state.machine, state.live
+        self.exchange: Exchange | None = None
         layout = self._layout = state.layout
         mover = Mover(Partials(layout.partials), group_of(layout.state))
         self.publisher = Publisher(
@@ -107,6 +112,10 @@ class Publishing:
         if isinstance(error, NotWhole):
             live.outcome["status"], live.outcome["message"] = "lost", str(error)
             self._machine.published(job, key, "lost")
+            return
+        if not error and self.exchange and (deposit := self.exchange.deposit(live)):
+            # Before the record: after a crash the attempt is still open, and this is repeated.
+            self._loop.offload(deposit, lambda _: self._published(order, None))
             return
         del self._live[key]
         report.key, report.logged = key, "logged" in live.outcome

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from batchyard.core.call import Blob
 from batchyard.core.errors import explained
@@ -23,6 +24,9 @@ from ..temps.remaking import Remaking
 from .checker import ReuseChecker
 from .renames import move_temps
 from .single_flight import SingleFlight
+
+if TYPE_CHECKING:
+    from ..storing.exchange import Exchange
 
 
 class Checking:
@@ -47,6 +51,8 @@ class Checking:
         self._tasks = SingleFlight(loop, self._resume)
         self.reading = self._tasks.waiting
         """The jobs that wait for files to be hashed, listed or stored."""
+        self.exchange: Exchange | None = None
+        """None until a job has `store=True`."""
         self._stored_blobs: set[str] = set()
         self._shown_changes: set[str] = set()
 
@@ -62,6 +68,8 @@ class Checking:
         if node.phase is not Phase.CHECKING:
             return
         live = self._live[node.attempt.key] if node.attempt and not node.attempt.given_up else None
+        if self.exchange and self.exchange.is_restoring(job):
+            return  # It is checked when that is over.
         if self._remaking.postpones(job, self.check):
             return
         software = self._plan.software
@@ -71,7 +79,12 @@ class Checking:
         try:
             inherited = live.request.fingerprint if live else ""
             stored = self._plan.record_of(spec.name)
-            check = self._checker.check(job, stored, node.parent_failed, inherited)
+            exchange = self.exchange if spec.options.store and not node.parent_failed else None
+            check = exchange.restored(job) if exchange else None
+            check = check or self._checker.check(job, stored, node.parent_failed, inherited)
+            if exchange and (task := exchange.task_for(job, check)):
+                self._tasks.wait_for(job, {f"store://{job}": task})
+                return
             self._checker.require_inputs(check)
             if check.old_name:
                 move_temps(spec, check.old_name, self._layout, self._plan.contents)
@@ -116,14 +129,14 @@ class Checking:
 
     def _keep(self, job: int, check: Check, record: Record) -> None:
         """Write a reused job's record, unless the journal has it as it is."""
-        report, origin = self._reports[job], None
+        report, origin = self._reports[job], check.origin
         report.origin, report.is_accepted = record.origin, record.accepted
         report.via = report.via or check.via
         if check.old_name:
             self._journal.hand_over(self._plan.stored.pop(check.old_name)[0], self._state.ids[job])
         if check.via in (Via.ACCEPTED, Via.ASSUMED):
             origin = origins.of_acceptance(check.via)
-        elif not record.origin:
+        elif not (origin or record.origin):
             origin = Origin(key=record.key, seconds=record.seconds)
         if origin or check.via:
             self._state.put_record(job, record, check, origin)

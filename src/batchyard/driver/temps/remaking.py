@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from batchyard.core.machine import Decision
 from batchyard.core.spec import files_of
 from batchyard.core.states import State
-from batchyard.runtime.base import files
 
 from ..plan.plan import Plan
 from ..state import Check, RunState
@@ -46,10 +45,8 @@ class Remaking:
             return True
         if job in self._reopened:
             self._reports[job].why = ""
-        if check.record and check.record.removed:
-            # Publishing would take what cleaning left for a user's edit, and move it aside.
-            for path in self._removed.among(self._specs[job], check.record):
-                files.remove(self._layout.in_workdir(path, ""))
+        if check.record:
+            self._removed.clear_remains(self._specs[job], check.record)
         return False
 
     def remakes(self, job: int, paths: Iterable[str]) -> bool:

@@ -1,10 +1,12 @@
 """Stands in for removed `Temp` outputs, so that the jobs that read them can still be reused."""
 
+import os
+import stat
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from batchyard.core.fingerprint import digest, shown
 from batchyard.core.graph import Graph
-from batchyard.core.spec import STAMP, STATE_FOLDER, JobSpec, files_of
+from batchyard.core.spec import STAMP, STATE_FOLDER, JobSpec, files_of, is_temp
 from batchyard.journal.layout import Layout
 from batchyard.journal.rows import Record
 from batchyard.runtime.base import files
@@ -21,6 +23,12 @@ def _around(path: str, temps: Container[str]) -> str:
     while path.startswith(STATE_FOLDER) and path not in temps:
         path = path.rpartition("/")[0]
     return path if path in temps else ""
+
+
+def _has_broken_link(where: str) -> bool:
+    if os.path.isdir(where):
+        return any(stat.S_ISLNK(status.st_mode) for _, status in files.walk(where))
+    return os.path.islink(where) and not os.path.exists(where)
 
 
 class RemovedTemps:
@@ -53,6 +61,18 @@ class RemovedTemps:
         folder, removed = self._layout.temp(spec.name) + "/", record.removed or ()
         names = [p[len(folder) :] for _, _, p in files_of(spec.outputs) if p.startswith(folder)]
         return [folder + name for name in names if name in removed or name + "/" in removed]
+
+    def clear_remains(self, spec: JobSpec, record: Record | None) -> None:
+        """Remove what cleaning or pruning left of a job's Temps, before they are made again.
+
+        Publishing would take it for a user's edit, and move it aside.
+        """
+        if record and record.removed:
+            for path in self.among(spec, record):
+                files.remove(self._layout.in_workdir(path, ""))
+        for _, _, path in files_of(spec.outputs) if record and record.linked else ():
+            if is_temp(path) and _has_broken_link(where := self._layout.in_workdir(path, "")):
+                files.remove(where)
 
     def note_stand_ins(self, spec: JobSpec, record: Record) -> None:
         for (_, _, path), stand_in in zip(files_of(spec.outputs), record.stand_ins, strict=False):
@@ -119,7 +139,9 @@ class RemovedTemps:
             if (entry := self._entry(path))
         }
 
-    def remade_for(self, jobs: Iterable[int]) -> Iterator[tuple[int, str]]:
+    def remade_for(
+        self, jobs: Iterable[int], is_stored: Callable[[int], bool] | None
+    ) -> Iterator[tuple[int, str]]:
         """For a dry run: the jobs that would remake Temps if `jobs` ran, each with the reason."""
         stack, found = sorted(jobs, reverse=True), set()
         while stack:
@@ -127,7 +149,7 @@ class RemovedTemps:
             paths = (path for _, _, path in files_of(self._graph.jobs[job].inputs))
             needed = (path for path in paths if not path.endswith("/" + STAMP))
             for maker, why in self.makers_for(job, needed).items():
-                if maker not in found:
+                if maker not in found and not (is_stored and is_stored(maker)):
                     found.add(maker)
                     stack.append(maker)
                     yield maker, why
