@@ -63,6 +63,17 @@ def test_the_table_keeps_what_only_left_out_and_drops_what_the_batch_lost(projec
     assert past["train/2"].result() == 0.25
 
 
+def test_an_accepted_call_has_outputs_and_no_result(project):
+    project.write("model.txt", "by hand")
+    batch = Batch("b")
+    with batch.start(accept="fit", quiet=True):
+        batch.task(lambda out: 1).options(name="fit", outputs={"out": "model.txt"})()
+    job = load("b")["fit"]
+    assert job["out"].read_text() == "by hand"
+    with pytest.raises(BatchyardError, match="was accepted"):
+        job.result()
+
+
 HELD = """
     import os, sys, time
     from batchyard import Batch

@@ -198,22 +198,20 @@ class Batch:
         """
         if options:
             warn_of_shadowing(fn, options, len(args), inputs, outputs, params)
-        given = {"name": name, "inputs": inputs, "outputs": outputs, "after": after, "log": log}
-        return self._python(fn, args, params, {**options, **given}, place or self._here())
+        own = (name, inputs, outputs, after, log)
+        return self._python(fn, args, params, own, options, place or self._here())
 
     def _python(
         self,
         fn: Callable[..., object],
         args: tuple[object, ...],
         params: object,
-        options: dict[str, Any],
+        own: Sequence[Any],
+        options: Mapping[str, object],
         place: str,
         is_task: bool = False,
     ) -> Job:
-        """It takes out of `options` what belongs to one job alone."""
-        drafter, take = self._drafter, options.pop
-        name, after, log = take("name", None), take("after", ()), take("log", None)
-        inputs, outputs = take("inputs", None), take("outputs", None)
+        drafter, (name, inputs, outputs, after, log) = self._drafter, own
         with self._adding:
             parsed = drafter.options(options)
             job = drafter.python(

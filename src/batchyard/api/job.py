@@ -90,10 +90,13 @@ def error_of(report: Report) -> BaseException:
     return error
 
 
-def result_of(layout: Layout, report: Report) -> object:
+def result_of(layout: Layout, report: Report, is_call: bool = True) -> object:
     """The return value of a job that is done."""
     from batchyard.driver.results import load_result, unloadable
 
+    if report.is_accepted and is_call and not report.result:
+        cause = "was accepted, so it has no return value; --force runs it"
+        raise without_traceback(BatchyardError(f'job "{report.name}" {cause}'))
     try:
         return load_result(layout, report.result) if report.result else None
     except Exception as error:
@@ -228,11 +231,8 @@ class Job(Generic[_T]):
         For a job that failed, this raises its own exception, or else `JobFailed`. In a started
         batch it waits for the job, and raises `TimeoutError` after `timeout` seconds.
         """
-        report, spec = self._require_done(timeout), self._batch._drafter.specs[self._index]
-        if report.is_accepted and spec.call and not report.result:
-            cause = "was accepted, so it has no return value; --force runs it"
-            raise without_traceback(BatchyardError(f'job "{report.name}" {cause}'))
-        return cast(_T, result_of(self._batch._layout, report))
+        report = self._require_done(timeout)
+        return cast(_T, result_of(self._batch._layout, report, bool(self._spec.call)))
 
     def cancel(self) -> bool:
         """End this job of a started batch, and skip what needs it. False if it had ended.

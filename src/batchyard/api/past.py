@@ -63,7 +63,7 @@ class PastJob:
     def result(self) -> Any:
         """A Python job's return value, or None for a shell job. It is loaded from a pickle."""
         self._require_done()
-        return result_of(self._layout, self._report)
+        return result_of(self._layout, self._report, bool(self._entry.shown))
 
     def log(self, stream: Literal["stdout", "stderr"] = "stdout") -> str:
         """What its last attempt printed."""
@@ -79,7 +79,9 @@ class PastJob:
             raise without_traceback(NotRun(cause))
         if record and record.outputs and record.declared is None:
             cause = f'job "{self.name}" last ran with batchyard 0.1, which kept no names of outputs'
-            raise without_traceback(BatchyardError(f"{cause}; its batch's script has them"))
+            raise without_traceback(
+                BatchyardError(f"{cause}; run its batch once more, which reuses it")
+            )
         if not (record and record.declared):
             return {}
         self._layout.place_temps(self.name, record.temps)

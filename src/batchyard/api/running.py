@@ -313,7 +313,7 @@ class Running:
         session, seconds = self._session, time.monotonic() - self._began
         batch, was_shown = self._batch, not session.quiet
         reports, jobs = driver.plan.reports, driver.plan.graph.jobs
-        if self._will_grow and (session.force or session.only or _overridden(session)):
+        if self._will_grow:
             for fault in _unmatched(batch, session, jobs)[0]:
                 self.display.tell(f"warning: {fault}", "warning")
         news = [job for job, r in reports.items() if _is_news(r, self.settings.earlier.get(job))]

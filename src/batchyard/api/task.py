@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T", covariant=True)
+_OF_ONE_JOB = ("name", "inputs", "outputs", "after", "log")
 _Duration = float | str | timedelta
 
 
@@ -88,7 +89,9 @@ class Task(Generic[_P, _T]):
     def __init__(
         self, batch: "Batch", function: Callable[..., object], options: Mapping[str, Any]
     ) -> None:
-        self._batch, self._function, self._options = batch, function, options
+        self._batch, self._function, self._given = batch, function, options
+        self._options = dict(options)
+        self._own = [self._options.pop(name, None) for name in _OF_ONE_JOB]
         self.__doc__ = getattr(function, "__doc__", None)
 
     def __repr__(self) -> str:
@@ -102,7 +105,7 @@ class Task(Generic[_P, _T]):
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> Job[_T]:
         batch = self._batch
         return batch._python(
-            self._function, args, kwargs, dict(self._options), batch._here(), is_task=True
+            self._function, args, kwargs, self._own, self._options, batch._here(), is_task=True
         )
 
     @overload
@@ -135,4 +138,4 @@ class Task(Generic[_P, _T]):
         """
         if isinstance(after := options.get("after"), Iterable):
             options["after"] = list(after)  # A generator would serve only the first call.
-        return Task(self._batch, self._function, {**self._options, **options})
+        return Task(self._batch, self._function, {**self._given, **options})

@@ -55,6 +55,7 @@ def entries_of(layout: Layout) -> list[Entry]:
             record = None
         elif record:
             report.result, report.seconds = record.result, record.seconds
+            report.is_accepted = record.accepted
         shown = listed[job][1] if job in listed else record and record.shown
         entries.append(Entry(report, shown or None, record, job in listed or not listed))
     return entries
