@@ -125,11 +125,12 @@ class Driver:
         for destination in plan.destinations:
             self.machine.set_target(destination.name, destination.capacity)
             self._journal.put_target(destination.name, destination.target)
-        if not self._cleanup and not all(spec.options.keep_temps for spec in self._specs[first:]):
+        new_options = {spec.options for spec in self._specs[first:]}
+        if not self._cleanup and not all(options.keep_temps for options in new_options):
             from .temps.cleanup import TempCleanup
 
             self._cleanup = TempCleanup(self.state, plan, self._removed, self._loop, self._observer)
-        if not self._checking.exchange and any(options.store for options in plan.placements):
+        if not self._checking.exchange and any(options.store for options in new_options):
             self._open_store()
         if self._cleanup:
             self._cleanup.add(jobs)
