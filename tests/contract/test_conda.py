@@ -5,7 +5,8 @@ import pytest
 from batchyard import Batch
 from batchyard.driver.software import software
 from support import ran
-from testbeds.conda import HERE, OTHER, PLACEHOLDER
+from testbeds.conda import HERE, OTHER, PLACEHOLDER, write_wheel
+from testbeds.containers import Containers
 
 pytestmark = pytest.mark.slow
 
@@ -51,3 +52,37 @@ def test_one_machine_finishes_a_foreign_build_and_the_others_get_that(site, chan
     batch.run()
     assert (site.read("a"), site.read("b"), site.ledger()) == ("tool 1\n", "tool 1\n", ["linked"])
     assert len(channels.downloads()) == 1
+
+
+@only("aws")
+def test_a_python_job_runs_in_an_environment_that_has_travelled(site, conda_forge):
+    def look():
+        import ssl
+        import sys
+
+        import greeter
+
+        return sys.prefix, ssl.get_default_verify_paths().openssl_cafile, greeter.VERSION
+
+    write_wheel(site / "wheels", 1)
+    site.write("requirements.txt", "--no-index\n--find-links wheels\ngreeter")
+    batch = Batch("travelled", conda="six=1.17", requirements="requirements.txt", **site.equipped)
+    job = batch.python(look)
+    batch.run()
+    prefix, compiled_in, version = job.result()
+    assert "/batchyard-envs-" in prefix and compiled_in.startswith(prefix) and version == 1
+
+
+@only("slurm")
+def test_the_driver_fetches_an_image_for_apptainer(site, channels, monkeypatch):
+    channels.add("tool", "1")
+    with Containers(["apptainer"]) as bed:
+        for name, text in bed.env.items():
+            monkeypatch.setenv(name, text)
+        # What a node could pull would not come from our registry, which speaks only HTTP.
+        settings = bed.settings("apptainer") | {"setup": "unset APPTAINER_NOHTTPS"}
+        batch = Batch("boxed", image=bed.image("busybox"), conda="tool", settings=settings)
+        for name in "ab":
+            batch.shell('(tool; echo $IMAGE) > "$out"', outputs={"out": name})
+        batch.run()
+    assert site.read("a") == site.read("b") == "tool 1\nbusybox\n"

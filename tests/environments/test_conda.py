@@ -353,3 +353,26 @@ def test_clean_removes_the_environments_that_no_batch_has_used_lately(project, c
     assert (kept / "bin/a").exists() and (channels.envs / "notes").exists()
     assert project.states("run", "b.yaml") == {"job": "reused"}
     assert project.states("run", "b.yaml", "--force", "job") == {"job": "succeeded"}
+
+
+def test_a_package_that_was_rebuilt_under_its_name_is_not_taken_from_the_cache(project, channels):
+    channels.configure(channel_alias=str(channels.folder))
+    one_job(project)
+    for words in ("first", "second"):
+        channels.add("tool", "1", files={"bin/tool": f"#!/bin/sh\necho {words}"})
+        project.cli("lock", "b.yaml", "--update")
+        project.cli("run", "b.yaml")
+        assert project.read("b.yaml.txt") == f"{words}\n"
+    assert len({(env / "bin/tool").read_text() for env in channels.built()}) == 2
+
+
+def test_whoever_may_use_the_folder_may_use_what_is_built_in_it(project, channels):
+    channels.add("tool", "1")
+    one_job(project)
+    (shared := project / "shared").mkdir()
+    shared.chmod(0o775)
+    project.cli("run", "b.yaml", "--set", "environments=shared", umask=0o077)
+    (lock,) = shared.glob("?" * 16 + ".lock")
+    made = [lock.with_suffix(""), *lock.with_suffix("").rglob("*")]
+    assert lock.stat().st_mode & 0o060 == 0o060
+    assert [path for path in made if not path.stat().st_mode & 0o004] == []

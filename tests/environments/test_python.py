@@ -39,6 +39,8 @@ def test_a_python_job_runs_in_its_environments_python_with_nothing_of_ours(proje
         import mine
         from batchyard import Batch, Executor
 
+        OPTIONS = [{"isolate": False}, {"setup": "true"}, {"secrets": {"KEY": "env:GATES"}}]
+
         def look():
             import greeter, helper, six
             assert sys.prefix == os.environ["CONDA_PREFIX"] and six.__file__.startswith(sys.prefix)
@@ -47,7 +49,10 @@ def test_a_python_job_runs_in_its_environments_python_with_nothing_of_ours(proje
 
         batch = Batch("b", conda="environment.yml")
         job = batch.python(look)
-        batch.run()
+        more = [batch.python(look, **options) for options in [{}] * 4 + OPTIONS]
+        outside = batch.python(lambda: sys.prefix, conda=[], isolate=False)
+        batch.run(parallel=1)
+        assert {each.result() for each in more} == {job.result()} and outside.result() == sys.prefix
         with Executor(conda="environment.yml") as executor:
             assert executor.submit(look).result() == job.result()
         print(job.result())

@@ -134,6 +134,10 @@ class LockFile:
             entries.requirements[name] = _merged(entries.requirements.get(name), pip)
         return entries
 
+    def take_in_spare(self) -> None:
+        if os.path.exists(self._spare):
+            self.change(lambda entries: None)
+
     def change(self, edit: Callable[[Entries], None]) -> str:
         """Apply `edit` to what the file holds now. Returns why it cannot be written, if so."""
         folder = os.open(self._root, os.O_RDONLY)

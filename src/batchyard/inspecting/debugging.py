@@ -138,7 +138,7 @@ def attend(
     os.makedirs(order.box)
     # An installer's container ends when this pipe does, as it would with its worker.
     os.dup2(os.pipe()[0], CHANNEL, inheritable=False)
-    conda.activate(order)
+    conda.finish(order)
     hidden, secret_files = secrets.deliver(order)
     if "image" in order.provisions:
         command = _Contained(order, hidden, secret_files).command(left)

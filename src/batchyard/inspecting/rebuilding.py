@@ -154,14 +154,14 @@ class Rebuilding:
             from batchyard.environments.store import unpack_here
 
             unpack_here(conda)
-        if found := find_spec("cloudpickle"):
-            given["cloudpickle"] = os.path.dirname(str(found.origin))
         given["packages"] = f"{self._layout.workdir}/packages"
         if not (image := given.get("image")):
             given.pop("image", None)
             for mount in given.get("mounts", ()):
                 mount.pop("path", None)
             return given
+        if found := find_spec("cloudpickle"):
+            given["cloudpickle"] = os.path.dirname(str(found.origin))
         if any(map(engines.program_of, given.get("engines", ()))):
             return given
         settings, able = here(), engines.engines_for(image)

@@ -46,8 +46,6 @@ class Provisioner:
             self._add_image()
         if options.conda and not (can.shares_files or can.images):
             raise ValueError("no job can have a conda environment")
-        if (options.conda or self._image) and (found := find_spec("cloudpickle")):
-            self.provisions["cloudpickle"] = os.path.dirname(str(found.origin))
         if has_pip:
             self.provisions["packages"] = f"{layout.workdir}/packages"
         if options.mounts:
@@ -89,6 +87,8 @@ class Provisioner:
         if not (can.images or can.engines):
             raise ValueError("no job can have an image")
         provisions["image"] = self._local(image) if engines.is_file_image(image) else image
+        if found := find_spec("cloudpickle"):
+            provisions["cloudpickle"] = os.path.dirname(str(found.origin))
         if can.confines:
             provisions["confined"] = True
         if can.images and engines.engines_for(image) != engines.ENGINES:

@@ -70,11 +70,12 @@ def lock_all(runs: Sequence[Software], update: str | None, say: Callable[[str], 
     updated: set[tuple[type, str]] = set()
     for software, options, need in needs:
         software.lock.reload()
+        software.lock.take_in_spare()
         software.note_installed(need, options)
         is_whole = update == "" or update in _names_of(need)
         is_due = bool(need.locked) and (is_whole or update in _packages_of(need))
         is_due = is_due and (type(need), need.name) not in updated
-        if not is_due and need.is_locked:
+        if not is_due and need.is_locked and not software.lock.fault:
             continue
         updated.add((type(need), need.name))
         say(f"solving {need.title} for {need.platform}")

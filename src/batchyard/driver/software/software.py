@@ -24,6 +24,7 @@ from batchyard.runtime.containers import engines
 from batchyard.runtime.setup.conda import this_platform
 from batchyard.runtime.setup.requirements import indexes_in
 
+from .library import link_library
 from .needs import PYTHON, Environment, Packages
 
 if TYPE_CHECKING:
@@ -231,11 +232,25 @@ class Software:
     def provide(self, attempt: "Attempt", spec: JobSpec) -> None:
         if need := self.need_of(spec):
             attempt["provisions"] = attempt.get("provisions", {}) | need.provisions()
-            if isinstance(need, Environment):
-                if spec.call:
-                    attempt["call"]["own_packages"] = True
-                if need.recipe.variables:
-                    attempt["env"] = need.recipe.variables | attempt.get("env", {})
+            if isinstance(need, Environment) and need.is_locked:
+                self._put_in_environment(attempt, need)
+
+    def _put_in_environment(self, attempt: "Attempt", need: Environment) -> None:
+        conda, variables = attempt["provisions"]["conda"], need.recipe.variables
+        if not need.travels and need.platform != this_platform():
+            conda["unfinished"] = True
+        if call := attempt.get("call"):
+            call["own_packages"] = True
+            if "image" not in attempt["provisions"] and not self.context.read_only:
+                call["python"], conda["library"] = f"{need.prefix}/bin/python", self._library
+                # Calls share an interpreter only if their `env` is equal.
+                variables = variables | {"CONDA_PREFIX": need.prefix}
+        if variables:
+            attempt["env"] = variables | attempt.get("env", {})
+
+    @cached_property
+    def _library(self) -> str:
+        return link_library(f"{self.context.layout.workdir}/packages")
 
     def foreseen(self, specs: Sequence[JobSpec]) -> list[str]:
         """For a dry run: what would be solved and built for these jobs."""

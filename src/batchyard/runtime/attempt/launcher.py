@@ -12,6 +12,7 @@ from functools import partial
 from ..base.loop import Channel
 from ..process import script
 from ..process.child import Child, reserve_descriptors, spawn
+from ..protocol import needs_supervisor
 from ..python.call_batch import LONGEST, REPLIES, TICKETS, CallBatch, board, frame
 from ..python.forks import ForkServers
 from ..python.interpreter import CHANNEL
@@ -111,7 +112,7 @@ class Launcher:
 
     def is_ready_for(self, attempt: Attempt) -> bool:
         """False while its fork server starts or imports. The loop is woken when that is done."""
-        if "isolate" not in attempt or "provisions" in attempt:
+        if "isolate" not in attempt or needs_supervisor(attempt):
             return True
         return self.servers.prepare(attempt, self._surroundings_of(attempt))
 

@@ -7,7 +7,7 @@ import time
 
 from ..base import files
 from ..base.errors import WouldBlock
-from ..protocol import is_url
+from ..protocol import is_url, needs_supervisor
 from . import folders, inputs, outputs
 from .execution import FileStep, Step
 from .run import Run
@@ -28,7 +28,7 @@ def steps_of(execution: Execution) -> list[Step]:
         transfer = Transfer(execution)
         stage_in, stage_out = StageIn(transfer), StageOut(transfer)
         upload_logs = UploadLogs(transfer) if "logs" in attempt["staging"] else None
-    if "provisions" in attempt:
+    if needs_supervisor(attempt):
         from .supervised import Redact, SupervisedRun
 
         run = SupervisedRun(execution)
@@ -75,6 +75,10 @@ class SetUp(FileStep):
                 raise WouldBlock
             inputs.copy_project_files(attempt, f"{execution.slot}/scratch")
             execution.attempt = inputs.side_by_side(attempt, execution.slot)
+        if "provisions" in attempt and not needs_supervisor(attempt):
+            from ..setup.conda import activated
+
+            execution.attempt = activated(execution.attempt)
         execution.inputs_ready = time.time()
 
 

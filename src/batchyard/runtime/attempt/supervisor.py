@@ -65,7 +65,7 @@ def _become_job(order: Order, hidden: dict[str, str], places: list[mounts.Place]
 
 def _keep(order: Order) -> int:
     os.makedirs(order.box)
-    conda.activate(order)
+    conda.finish(order)
     hidden, secret_files = secrets.deliver(order)
     if order.provisions.get("placed"):
         from ..containers.sidecar import run_as_sidecar

@@ -31,9 +31,7 @@ def command(
     attempt, box = order.attempt, order.box
     home = library or script.package_home()
     if conda := order.provisions.get("conda"):
-        python = f"{conda['prefix']}/bin/python"
-        # A cloud's machine has such a library already.
-        home = home if "placed" in order.provisions else _library(order)
+        python, home = f"{conda['prefix']}/bin/python", conda.get("library", home)
     request = {
         "call": attempt["call"] | ({"blobs": f"{box}/blobs"} if library else {}),
         "new_blobs": f"{box}/returned" if library else attempt["call"]["blobs"],
@@ -49,14 +47,14 @@ def command(
     return script.after_setup(attempt["setup"], box, words) if "setup" in attempt else words
 
 
-def _library(order: Order) -> str:
-    """A folder with our runtime and cloudpickle, and none of the driver's other packages."""
+def pack(order: Order, binds: Binds) -> str:
+    """Show a container our runtime, cloudpickle and this call's blobs. Returns the library."""
+    import shutil
+
     # Code in a folder of this name is not taken for the user's own.
     library = f"{order.base}/library/site-packages"
 
     def copy() -> None:
-        import shutil
-
         runtime = os.path.dirname(_HERE)
         inner = os.path.relpath(runtime, script.package_home())
         shutil.copytree(runtime, f"{library}/{inner}", dirs_exist_ok=True)
@@ -66,12 +64,7 @@ def _library(order: Order) -> str:
         shutil.copytree(cloudpickle, f"{library}/cloudpickle", dirs_exist_ok=True)
 
     order.once("library", copy)
-    return library
-
-
-def pack(order: Order, binds: Binds) -> str:
-    """Show a container our runtime, cloudpickle and this call's blobs. Returns the library."""
-    binds.add(library := _library(order))
+    binds.add(library)
     call = order.attempt["call"]
     for key in files.blobs_read(order.attempt):
         link_or_copy(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..protocol import SCRIPT_LIBRARIES
+from ..protocol import ACTIVATION, SCRIPT_LIBRARIES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -178,11 +178,16 @@ def package_home() -> str:
 
 def python_command(attempt: Attempt, folder: str, module: str = "interpreter") -> list[str]:
     """The command that runs one of our modules in the Python of a call."""
-    boot = (
-        "import sys; sys.path.append(sys.argv[1]); "
-        f"from batchyard.runtime.python.{module} import main; sys.path.pop(); main()"
-    )
+    load = f"from batchyard.runtime.python.{module} import main"
+    boot = f"import sys; sys.path.append(sys.argv[1]); {load}; sys.path.pop(); main()"
     python, arguments = attempt["call"]["python"], ["-c", boot, package_home()]
+    if conda := attempt.get("provisions", {}).get("conda"):
+        # The driver's cloudpickle, whichever the environment has.
+        boot = "import sys; sys.path.insert(0, sys.argv[1]); import cloudpickle; "
+        arguments = ["-c", f"{boot}{load}; del sys.path[0]; main()", conda["library"]]
+        if "setup" not in attempt:
+            shell = ["/usr/bin/env", "bash", "--norc", "-c", '. "$0"; exec "$@"']
+            return [*shell, f"{conda['prefix']}/{ACTIVATION}", python, "-P", *arguments]
     if "setup" not in attempt:
         return [python, "-P", *arguments]
     return after_setup(attempt["setup"], folder, [python, *arguments])

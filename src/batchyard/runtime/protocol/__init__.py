@@ -26,6 +26,8 @@ SQUEUE, SLURM_JOB = "BATCHYARD_NODE_SQUEUE", "BATCHYARD_NODE_JOB"
 """Variables that a Slurm script sets: the path of squeue, and the element's id."""
 SCRIPT_LIBRARIES = "BATCHYARD_NODE_LIBRARIES"
 """`LD_LIBRARY_PATH` as a target's setup left it, if our Python needed more."""
+ACTIVATION = "conda-meta/batchyard-activate.sh"
+"""In a conda environment: what activates it. It is written last, and so says that all is there."""
 
 
 class NewerFormat(Exception):
@@ -33,6 +35,13 @@ class NewerFormat(Exception):
 
     def __init__(self, location: str) -> None:
         super().__init__(f'"{location}" was written by a newer batchyard; upgrade this one')
+
+
+def needs_supervisor(attempt: Attempt) -> bool:
+    """Any provision does, but for a conda environment that is ready to be activated."""
+    if (provisions := attempt.get("provisions")) is None:
+        return False
+    return provisions.keys() != {"conda"} or "unfinished" in provisions["conda"]
 
 
 def versioned(**fields: Any) -> Any:

@@ -60,6 +60,10 @@ class Conda(TypedDict):
     platform: str
     archive: NotRequired[str]
     """Where the driver has packed it, for a machine that cannot see its files."""
+    unfinished: NotRequired[bool]
+    """Whether the driver, on another platform, may have left its post-link scripts to a job."""
+    library: NotRequired[str]
+    """For a call outside a container: a folder with only our runtime and cloudpickle."""
 
 
 class Provisions(TypedDict, total=False):

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING
 
 from ..base import files
 from ..base.errors import FailAttempt
+from ..protocol import ACTIVATION
 from . import prefixes
-from .conda import ACTIVATION, LINKED, check_platform, is_whole
+from .conda import LINKED, check_platform, is_whole
 
 if TYPE_CHECKING:
     from ..base.workdir import Workdir

@@ -7,15 +7,15 @@ import sys
 
 from ..base.errors import FailAttempt
 from ..process.script import quote
+from ..protocol import ACTIVATION, needs_supervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..protocol.records import Attempt
     from .order import Order
 
-ACTIVATION = "conda-meta/batchyard-activate.sh"
-"""Within an environment. It is written last, so an environment that has it is whole."""
 LINKED = "conda-meta/batchyard-linked"
-"""Says that all files are in place, and lists the packages' post-link scripts still to be run."""
+"""In an environment: says that its files are in place, and lists the post-link scripts to run."""
 _MACHINES = {"x86_64": "64", "amd64": "64", "arm64": "aarch64"}
 
 
@@ -39,16 +39,30 @@ def check_platform(platform: str, has_engine: bool = False) -> None:
         )
 
 
-def activate(order: Order) -> None:
-    """Make activation the first of the attempt's setup lines, which work wherever it runs."""
-    if not (conda := order.provisions.get("conda")):
-        return
-    attempt, prefix = order.attempt, conda["prefix"]
-    check_platform(conda["platform"], "engines" in order.provisions)
-    if not is_whole(prefix):
-        from .prefixes import finish_here
+def finish(order: Order) -> None:
+    """In a supervisor: complete the environment if that is left to a job, and activate it."""
+    if conda := order.provisions.get("conda"):
+        check_platform(conda["platform"], "engines" in order.provisions)
+        if not is_whole(conda["prefix"]):
+            from .prefixes import finish_here
 
-        finish_here(conda)
+            finish_here(conda)
+        order.attempt = activated(order.attempt, "engines" in order.provisions)
+
+
+def activated(attempt: Attempt, has_engine: bool = False) -> Attempt:
+    """A copy whose first setup lines are the activation, which then works wherever they do."""
+    attempt, conda = attempt.copy(), attempt["provisions"]["conda"]
+    prefix = conda["prefix"]
+    check_platform(conda["platform"], has_engine)
+    if not is_whole(prefix):
+        raise FailAttempt(
+            "setup",
+            f'its environment is not in "{prefix}"; run the batch again, with a folder in the '
+            "setting environments that the job's machine can see",
+        )
+    if "call" in attempt and "setup" not in attempt and not needs_supervisor(attempt):
+        return attempt  # `python_command` activates it, so that a fork server can serve the call.
     # A package's activation script may use the name of one of the job's values for its own ends.
     groups = (attempt.get("inputs"), attempt.get("outputs"), attempt.get("params"))
     names = [
@@ -67,3 +81,4 @@ def activate(order: Order) -> None:
     program, *arguments = attempt.get("shell", "").split() or [""]
     if program and " " not in prefix and os.path.isfile(f"{prefix}/bin/{program}"):
         attempt["shell"] = " ".join([f"{prefix}/bin/{program}", *arguments])
+    return attempt

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..base import files
-from ..base.errors import FailAttempt
 from ..process.script import quote
-from .conda import ACTIVATION, LINKED, is_whole
+from ..protocol import ACTIVATION
+from .conda import LINKED
 from .order import output_of
 
 if TYPE_CHECKING:
@@ -128,9 +128,3 @@ def finish_here(conda: Conda) -> None:
         with locked(prefix) as lock:
             if is_linked(prefix):
                 finish(prefix, conda["platform"], lock)
-    if not is_whole(prefix):
-        raise FailAttempt(
-            "setup",
-            f'its environment is not in "{prefix}"; run the batch again, with a folder in the '
-            "setting environments that the job's machine can see",
-        )

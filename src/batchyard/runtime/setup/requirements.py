@@ -98,14 +98,20 @@ def install_here(order: Order, environment: dict[str, str]) -> str:
     def install(folder: str) -> None:
         from .uv import find_uv, pip_settings
 
-        command = [sys.executable, *pip_arguments(folder)]
+        failing = "cannot install its requirements"
         flags, are_all = pip_settings(environment)
         # An environment that uv made has no pip.
         has_pip = os.path.exists(f"{os.path.dirname(sys.executable)}/pip")
         if (uv := find_uv()) and (are_all or not has_pip):
             command = [uv, "pip", "install", *flags, "--python", sys.executable]
-            command += _arguments(folder)
-        output_of(command, "cannot install its requirements", env=environment)
+            try:
+                output_of([*command, *_arguments(folder)], failing, env=environment)
+                return
+            except FailAttempt:  # pip takes some old packages that uv refuses.
+                if not has_pip:
+                    raise
+            files.remove(f"{folder}/site-packages")
+        output_of([sys.executable, *pip_arguments(folder)], failing, env=environment)
 
     return installed(order, THIS_PYTHON, install)
 
