@@ -10,6 +10,7 @@ import pytest
 
 from batchyard import Batch, InvalidInput
 from batchyard.driver.software import software
+from support import wait_for
 from terminal import Terminal
 from testbeds.conda import HERE, OTHER, PLACEHOLDER
 
@@ -182,6 +183,7 @@ def test_builders_may_race_or_be_killed_while_other_jobs_run(project, channels):
     )
     first = project.start("run", "c.yaml")
     project.wait_for_ledger(2)
+    wait_for(lambda: "its software to be built" in project.cli("why", "old").stdout)
     first.send_signal(signal.SIGINT)
     project.finish(first, 130)
     assert not channels.built() and not project.processes()

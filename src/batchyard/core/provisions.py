@@ -42,7 +42,7 @@ def parse_image(text: str) -> str:
 
 
 def is_requirements_file(text: str) -> bool:
-    return text.endswith((".txt", ".in")) and "://" not in text
+    return text.lower().endswith((".txt", ".in")) and "://" not in text
 
 
 def parse_requirements(texts: Iterable[str]) -> tuple[str, ...]:

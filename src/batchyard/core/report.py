@@ -121,6 +121,8 @@ class Tally(Struct):
     """The progress of the running transfers, as a phrase."""
     reading: list[int] = []
     """The journal's ids of the first jobs that wait for their files to be read."""
+    building: list[int] = []
+    """And of the first that wait for their software."""
 
     def group(self, name: str) -> Group:
         if name not in self.groups and len(self.groups) >= _MOST_GROUPS:

@@ -270,8 +270,12 @@ class Driver:
         building = self.plan.software.tasks.progress if self.plan.software else ""
         self.state.tally.transfers = ", ".join(filter(None, [building, moving]))
         self._observer.progress(self.state.tally)
-        reading = [self.state.ids[job] for job in islice(self._checking.reading, _MOST_READING)]
-        is_news, self.state.tally.reading = reading != self.state.tally.reading, reading
+        tally, before = self.state.tally, (self.state.tally.reading, self.state.tally.building)
+        tally.reading, tally.building = (
+            [self.state.ids[job] for job in islice(jobs, _MOST_READING)]
+            for jobs in (self._checking.reading, self._checking.building)
+        )
+        is_news = before != (tally.reading, tally.building)
         if is_news or self._journal.is_behind or self._now >= self._saved + _SAVE_EVERY:
             self.save()
         if self.machine.cancelled:

@@ -64,7 +64,7 @@ def read_pixi(label: str, environment: str, root: str) -> Recipe:
     """Raises `InvalidInput`."""
     environment = environment or "default"
     recipe = Recipe(f"{label}#{environment}", only_its_channels=True)
-    recipe.is_solved = label.endswith(".lock")
+    recipe.is_solved = label.lower().endswith(".lock")
     lock = label if recipe.is_solved else os.path.join(os.path.dirname(label), "pixi.lock")
     if recipe.is_solved or os.path.exists(os.path.join(root, lock)):
         recipe.pixi_lock = (lock, environment, digest(_text(lock, root)))

@@ -110,7 +110,7 @@ def read_recipe(written: tuple[str, ...], root: str) -> Recipe:
     label = os.path.normpath(os.path.expanduser(path))
     if os.path.isabs(label) and label.startswith(f"{root}/"):
         label = os.path.relpath(label, root)
-    if label.endswith((".toml", ".lock")):
+    if label.lower().endswith((".toml", ".lock")):
         from .pixi import read_pixi
 
         return read_pixi(label, environment, root)

@@ -90,6 +90,10 @@ class Present:
         return set(self.run.tally.reading)
 
     @cached_property
+    def _building(self) -> set[int]:
+        return set(self.run.tally.building)
+
+    @cached_property
     def _rooms(self) -> dict[tuple[str, Demand], str]:
         return {place: self._room(*place) for place in set(self._places.values())}
 
@@ -116,6 +120,8 @@ class Present:
             what = "a driver"
         elif job in self._reading:
             what = "its files to be read, to see whether they changed"
+        elif job in self._building:
+            what = "its software to be built"
         else:
             what = self._rooms.get(self._places.get(job), "the driver")  # type: ignore[arg-type]
             if self.jobs[job][1].failure:

@@ -12,7 +12,7 @@ from batchyard.core.spec import JobSpec
 from batchyard.journal.rows import Origin, Record
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import WouldBlock
-from batchyard.runtime.base.loop import Loop
+from batchyard.runtime.base.loop import Loop, ThreadPool
 
 from .. import origins
 from ..observer import Observer
@@ -51,6 +51,9 @@ class Checking:
         self._tasks = SingleFlight(loop, self._resume)
         self.reading = self._tasks.waiting
         """The jobs that wait for files to be hashed, listed or stored."""
+        self._builds = SingleFlight(loop, self._resume, ThreadPool(3))
+        self.building = self._builds.waiting
+        """The jobs that wait for their software."""
         self.exchange: Exchange | None = None
         """None until a job has `store=True`."""
         self._stored_blobs: set[str] = set()
@@ -61,7 +64,7 @@ class Checking:
         if software := self._plan.software:
             for spec in map(self._specs.__getitem__, jobs):
                 if not (spec.expand or self._plan.record_of(spec.name) or software.to_lock(spec)):
-                    self._tasks.start(software.to_build(spec), software.threads)
+                    self._builds.start(software.to_build(spec))
 
     def check(self, job: int) -> None:
         spec, node = self._specs[job], self._machine.nodes[job]
@@ -74,7 +77,7 @@ class Checking:
             return
         software = self._plan.software
         if software and (work := software.to_lock(spec)):
-            self._tasks.wait_for(job, work, software.threads)
+            self._builds.wait_for(job, work)
             return
         try:
             inherited = live.request.fingerprint if live else ""
@@ -92,7 +95,7 @@ class Checking:
                 return
             if check.decision in (Decision.RUN, Decision.REPEAT):
                 if software and (work := software.to_build(spec)):
-                    self._tasks.wait_for(job, work, software.threads)
+                    self._builds.wait_for(job, work)
                     return
                 if spec.call and self._store_blobs(job, spec):
                     return

@@ -150,7 +150,7 @@ class Packages:
     @property
     def is_locked(self) -> bool:
         """Or cannot be."""
-        return self.platform in self.locked or bool(self.wanted.direct)
+        return self.platform in self.locked or bool(self.wanted.direct) or not self.wanted.lines
 
     def parts(self) -> Fingerprint:
         update = self._entry.update

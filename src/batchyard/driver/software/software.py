@@ -19,7 +19,6 @@ from batchyard.environments.requirements_file import is_direct, read_requirement
 from batchyard.environments.solutions import VARIANT, Solutions, not_locked
 from batchyard.environments.tasks import Build, Pull, TaskFailed, Tasks, without_credentials
 from batchyard.readers.text import quoted, warn
-from batchyard.runtime.base.loop import ThreadPool
 from batchyard.runtime.containers import engines
 from batchyard.runtime.setup.conda import this_platform
 from batchyard.runtime.setup.requirements import indexes_in
@@ -44,7 +43,7 @@ class Software:
         """With `is_locked`, nothing is solved."""
         self.placements, self.context, self._is_locked = placements, context, is_locked
         self._root = context.layout.root
-        self.tasks, self.threads = Tasks(), ThreadPool(3)
+        self.tasks = Tasks()
         self.needs: dict[tuple[Options, bool], Environment | Packages] = {}
         """By options, and whether the job is a Python call."""
         self._work: dict[tuple[Options, bool], Work] = {}
