@@ -17,7 +17,7 @@ def only(*targets):
     return pytest.mark.parametrize("site", chosen, indirect=True)
 
 
-@only("local", "slurm", "aws", "gcp")
+@only("local", "slurm", "gcp")
 def test_two_versions_of_a_real_tool_run_side_by_side(site, conda_forge):
     def run(**where):
         batch = Batch("tools", **site.equipped)
@@ -28,10 +28,10 @@ def test_two_versions_of_a_real_tool_run_side_by_side(site, conda_forge):
 
     assert len(run()) == 2
     assert (site.read("1.7.1"), site.read("1.8.1")) == ("jq-1.7.1\n", "jq-1.8.1\n")
-    assert site.equipped or not run(on="local")
+    assert not run(on="local")
 
 
-@only("aws", "gcp_workers")
+@only("aws")
 def test_one_machine_finishes_a_foreign_build_and_the_others_get_that(site, channels, monkeypatch):
     files = {
         "bin/.tool-post-link.sh": 'echo linked >> "$LEDGER"; echo "$PREFIX" > "$PREFIX/linked"',

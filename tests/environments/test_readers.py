@@ -23,7 +23,9 @@ plot = { features = ["plot"], solve-group = "all" }
 
 
 def test_an_exported_environment_is_read_with_its_paths_beside_it(project):
-    project.write("envs/more.txt", "pysam==0.22 \\\n  --hash=sha256:00  # reads\n-c pins.txt\n-e ..")
+    project.write(
+        "envs/more.txt", "pysam==0.22 \\\n  --hash=sha256:00  # reads\n-c pins.txt\n-e .."
+    )
     project.write("envs/pins.txt", "numpy<2")
     project.write(
         "envs/a.yml",
@@ -88,6 +90,9 @@ def test_a_fault_is_named_with_its_place(project, name, text, words):
 
 def test_uv_is_given_pips_index_or_else_passed_over(project):
     conf = project.write("pip.conf", "[global]\nindex-url = https://mirror.example/simple")
-    assert "--index-url=https://mirror.example/simple" in pip_settings({"PIP_CONFIG_FILE": str(conf)})[0]
+    assert (
+        "--index-url=https://mirror.example/simple"
+        in pip_settings({"PIP_CONFIG_FILE": str(conf)})[0]
+    )
     assert pip_settings({"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": "1"})[1]
     assert not pip_settings({"PIP_CONFIG_FILE": "/dev/null", "PIP_PRE": "1"})[1]
