@@ -72,9 +72,11 @@ def test_a_definition_serves_later_runs_until_it_is_deregistered(aws):
 
     def deregister(job):
         aws.batch.definitions[0]["status"] = "INACTIVE"
-        return "Host EC2 (instance i-01) terminated." if len(aws.batch.jobs) == 3 else "no"
+        return (
+            "Host EC2 (instance i-01) terminated." if len(aws.batch.jobs) == 3 else "Access denied"
+        )
 
-    aws.batch.fate = lambda job: "no"
+    aws.batch.fate = lambda job: "Access denied"
     run("first")
     run("second", time="1h", env={"A": "b"})
     assert aws.count("RegisterJobDefinition") == 1

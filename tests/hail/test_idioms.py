@@ -56,7 +56,7 @@ def test_google_batch_is_asked_for_the_machine_type_and_io(project):
         "x.py",
         """
         import hailtop.batch as hb
-        b = hb.Batch(backend=hb.ServiceBackend())
+        b = hb.Batch(backend=hb.ServiceBackend(remote_tmpdir="gs://another/tmp"))
         b.new_job().image("ubuntu").command("true")._machine_type = "n1-highmem-32"
         b.run()
         """,
@@ -110,6 +110,23 @@ def test_who_pays_holds_for_the_named_buckets_and_only_meanwhile(project):
         paying = read_buckets(os.getcwd(), os.environ)
     assert paying == {"gs://a": {"requester_pays": True, "project": "lab"}}
     assert read_buckets(os.getcwd(), os.environ) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("buckets")
+def test_a_batch_and_the_file_functions_pay_for_a_bucket(project, gcs):
+    def run(**options):
+        b = hb.Batch(**options)
+        b.write_output(b.read_input(gcs / "a"), "copy")
+        b.run()
+
+    gcs.put("a", "text")
+    gcs.make_requester_pay()
+    with pytest.raises(hb.BatchException, match="no permission"):
+        run()
+    run(requester_pays_project="payer")
+    assert project.read("copy") == "text"
+    assert hfs.stat(gcs / "a", requester_pays_config="payer").size == 4
 
 
 def use_files(top):

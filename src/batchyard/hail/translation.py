@@ -177,6 +177,8 @@ def options_of(
         asked.get("cpu"), asked.get("memory"), target
     )
     settings = {**asked.get("settings", {}), **options.get("settings", {})}
+    if target.backend != "local" and "workdir" in target.settings and settings.pop("workdir", None):
+        warn(f'remote_tmpdir has no effect here: target "{target.name}" has a workdir of its own')
     for setting in (settings.keys() & HAIL_NAMES.keys()) - set(target.settings):
         warn(f'{HAIL_NAMES[setting]} has no effect here: target "{target.name}" has no {setting}')
     options["settings"] = {n: v for n, v in settings.items() if n in target.settings} or None
