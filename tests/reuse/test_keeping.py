@@ -247,3 +247,37 @@ def test_a_journal_of_version_1_is_read_as_it_is_and_migrated_by_a_run(project):
         assert database.execute("PRAGMA user_version").fetchone() == (VERSION,)
         tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
     assert tables >= {table.split()[0] for table in ADDED_IN_2}
+
+
+def test_a_long_chain_of_renamed_calls_is_reused(project):
+    def run(name):
+        batch = Batch("b", isolate=False)
+        job = 0
+        for number in range(1100):
+            job = batch.python(abs, job, name=f"{name}/{number}")
+        batch.shell('echo "$n" > "$o"', params={"n": job}, outputs={"o": "out"})
+        return batch.run().counts
+
+    assert (run("old"), run("new")) == ({"succeeded": 1101}, {"reused": 1101})
+
+
+def test_urls_are_accepted_and_may_be_gone_and_temps_in_a_bucket_survive_a_rename(project, s3):
+    def run(name, *others, **flags):
+        batch = Batch("b")
+        first = batch.shell(
+            'cp "$i" "$o/f"', name=name, inputs={"i": s3 / "raw"}, outputs={"o": Temp("d/")}
+        )
+        for folder in ("out", *others):
+            outputs = {"o": s3 / f"{folder}/"}
+            batch.shell('cp "$i/f" "$o"', name=folder, inputs={"i": first["o"]}, outputs=outputs)
+        return ran(batch.run(**flags))
+
+    project.write("batchyard.toml", f'[targets.local]\nworkdir = "{s3 / "work"}"')
+    s3.put("raw", b"text")
+    s3.put("out/f", b"by hand")
+    assert run("old", accept="out") == set()
+    assert run("old", "two") == {"old", "two"}
+    assert run("new", "two") == set()
+    s3.delete("raw")
+    assert run("new", "two", "three") == {"three"}
+    assert (s3.read("out/f"), s3.read("three/f")) == ("by hand", "text")

@@ -219,3 +219,26 @@ def test_a_second_users_project_gets_its_index_on_slurm(open_project, grace, lab
     assert project.read("third/out") == "TGCA\nthird\n"
     made = json.loads(grace.cli("why", "second", "--json", before="cd second").stdout)["result"]
     assert (made["made_in"]["job"], made["provider_id"]) == ("first", "1")
+
+
+def test_a_bucket_that_refuses_fails_no_job(enter, s3, capsys):
+    enter("a", s3 / "store")
+    s3.relay.fail("stat", 403)
+    assert chain().run().counts == {"succeeded": 2}
+    assert "cannot be taken from the store" in capsys.readouterr().err
+
+
+def test_a_read_only_store_gives_copies_and_takes_nothing(open_project, grace):
+    project = open_project
+    for name in ("first", "second"):
+        project.write(f"{name}/batchyard.toml", 'store = "../store"')
+        project.write(f"{name}/ref.fa", "ACGT\n")
+        project.write(f"{name}/b.yaml", INDEX.format(name=name)).parent.chmod(0o777)
+    project.cli("run", "first/b.yaml")
+    for folder, _, _ in os.walk(project / "store"):
+        os.chmod(folder, 0o555)
+    told = grace.cli("run", "second/b.yaml").stderr
+    assert "1 succeeded, 1 reused" in told
+    assert 'the result of "align" was not left in the store' in told
+    [index] = project.folder.glob("second/.batchyard/b/work/temp/*/*/ref.idx")
+    assert not index.is_symlink()

@@ -103,7 +103,10 @@ class Reasons:
         if report.state is State.REUSED:
             is_cleaned = self._story.record and self._story.record.removed
             but = " (but for Temps that were cleaned away)" if is_cleaned else ""
-            yield f"its outputs are as it left them{but}, and none of these changed:"
+            outputs = f"its outputs are as it left them{but}"
+            if self._story.record and self._story.record.accepted:
+                outputs = "it stands accepted"
+            yield f"{outputs}, and none of these changed:"
             yield from _listed(self._compared)
             if report.why:
                 yield f"installed packages count only under the option track, and {report.why}"

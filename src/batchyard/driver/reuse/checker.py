@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from msgspec import json
 
@@ -148,16 +149,12 @@ class ReuseChecker:
     def _substitute(self, job: int, spec: JobSpec, check: Check) -> bool:
         """Reuse a job that would run, if it was renamed, has gone back, or is to be accepted."""
         if not check.record:
-            for name, record in self._renames.candidates(job, check.fingerprint):
-                before = under_name(spec, name, self._journal.layout)
-                # After a crash, its Temps may already have been moved.
-                for owner in (before, spec):
-                    if self._still_holds(job, owner, record):
-                        self._renames.take(name)
-                        check.old_name = name
-                        self._journal.layout.place_temps(spec.name, record.temps)
-                        self.reuse(job, check, record, Via.RENAMED)
-                        return True
+            if found := self._renames.inherit(
+                job, check.fingerprint, partial(self._is_intact, job)
+            ):
+                check.old_name, record = found
+                self.reuse(job, check, record, Via.RENAMED)
+                return True
         elif (
             spec.call and not spec.outputs and bytes(check.record.fingerprint) != check.fingerprint
         ):
@@ -170,6 +167,13 @@ class ReuseChecker:
             self.reuse(job, check, *accepted)
             return True
         return False
+
+    def _is_intact(self, job: int, old_name: str, record: Record) -> bool:
+        """Whether an absent job's record would hold for `job`."""
+        spec = self._graph.jobs[job]
+        # Temps stay where they are in a bucket. After a crash, local ones may have been moved.
+        before = spec if record.temps else under_name(spec, old_name, self._journal.layout)
+        return any(self._still_holds(job, owner, record) for owner in (before, spec))
 
     def _still_holds(self, job: int, owner: JobSpec, record: Record) -> bool:
         """Whether a record with the job's fingerprint has its software, and `owner`'s files."""

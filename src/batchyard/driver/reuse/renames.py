@@ -1,11 +1,13 @@
 """Tells a job that was only renamed from a new one, such as a further replicate."""
 
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable
 from functools import cache, cached_property
+from typing import TypeVar
 
 from msgspec import structs
 
+from batchyard.core.fingerprint import digest
 from batchyard.core.spec import JobSpec, files_of, is_temp
 from batchyard.journal.layout import Layout
 from batchyard.journal.reader import JournalReader
@@ -15,6 +17,9 @@ from batchyard.storage.contents import Contents
 
 from ..plan.plan import Plan
 from .ties import uses_its_name
+
+_Job = TypeVar("_Job", int, str)
+_UNKNOWN = "unknown"
 
 
 class Renames:
@@ -26,9 +31,8 @@ class Renames:
 
     def __init__(self, plan: Plan, journal: JournalReader) -> None:
         self._plan, self._graph, self._journal = plan, plan.graph, journal
-        self._places: dict[int, Hashable] = {}
-        self._old_places: dict[str, Hashable] = {}
-        self._taken: set[str] = set()
+        self._places: dict[int, str] = {}
+        self._old_places: dict[str, str] = {}
         self._feeders = cache(plan.graph.feeders)
         self._stored = plan.stored
 
@@ -47,53 +51,47 @@ class Renames:
         return bool(self._absent)
 
     @cached_property
-    def _by_place(self) -> dict[tuple[bytes, Hashable], list[tuple[str, Record]]]:
-        found: dict[tuple[bytes, Hashable], list[tuple[str, Record]]] = {}
+    def _by_place(self) -> dict[tuple[bytes, str], dict[str, Record]]:
+        """A record of version 1 has no origin, and so no place."""
+        found: dict[tuple[bytes, str], dict[str, Record]] = {}
         for fingerprint, jobs in self._absent.items():
             for name, record in jobs:
-                place = self._old_place(name) if name in self._origins else ()
-                found.setdefault((fingerprint, place), []).append((name, record))
+                is_known = name in self._origins
+                place = _place(name, self._old_places, self._old_job) if is_known else _UNKNOWN
+                found.setdefault((fingerprint, place), {})[name] = record
         return found
 
-    def candidates(self, job: int, fingerprint: bytes) -> Iterator[tuple[str, Record]]:
-        """Each absent job's name and record that `job` may inherit."""
-        if fingerprint not in self._absent or not (place := self._place(job)):
-            return
+    def inherit(
+        self, job: int, fingerprint: bytes, holds: Callable[[str, Record], bool]
+    ) -> tuple[str, Record] | None:
+        """The name and the record of an absent job, if one `holds`. No other job gets them."""
+        if fingerprint not in self._absent or not (place := _place(job, self._places, self._job)):
+            return None
         spec = self._graph.jobs[job]
-        found = self._by_place.get((fingerprint, place), [])
-        if _published(spec):
-            # A record of version 1 has no origin, and its fingerprint names what it published.
-            found = found + self._by_place.get((fingerprint, ()), [])
-        if found and not uses_its_name(spec, self._journal.layout):
-            for name, record in found:
-                if name not in self._taken and not self._graph.has(name):
-                    yield name, record
-
-    def take(self, name: str) -> None:
-        self._taken.add(name)
-
-    def _place(self, job: int) -> Hashable:
-        """None if the job has none."""
-        graph = self._graph
-        if job not in self._places:
-            self._places[job] = _published(graph.jobs[job]) or _of_readers(
-                name if self._has_stayed(name := graph.jobs[child].name) else self._place(child)
-                for child in graph.children(job)
-                if not graph.jobs[child].expand and job in self._feeders(child)
-            )
-        return self._places[job]
+        # Without a place, a fingerprint still names what its job published.
+        for each in (place, _UNKNOWN) if _published(spec) else (place,):
+            found = self._by_place.get((fingerprint, each), {})
+            if found and not uses_its_name(spec, self._journal.layout):
+                for name, record in found.items():
+                    if not self._graph.has(name) and holds(name, record):
+                        return name, found.pop(name)
+        return None
 
     def _has_stayed(self, name: str) -> bool:
         return name in self._origins and self._graph.has(name)
 
-    def _old_place(self, name: str) -> Hashable:
-        if name not in self._old_places:
-            paths = frozenset(path for path, _ in self._origins[name].outputs if not is_temp(path))
-            self._old_places[name] = paths or _of_readers(
-                reader if self._has_stayed(reader) else self._old_place(reader)
-                for reader in self._old_readers.get(name, ())
-            )
-        return self._old_places[name]
+    def _job(self, job: int) -> tuple[list[str], list[str], list[int]]:
+        jobs, children = self._graph.jobs, self._graph.children(job)
+        readers = [c for c in children if not jobs[c].expand and job in self._feeders(c)]
+        stayed = [jobs[reader].name for reader in readers if self._has_stayed(jobs[reader].name)]
+        others = [reader for reader in readers if not self._has_stayed(jobs[reader].name)]
+        return _published(jobs[job]), stayed, others
+
+    def _old_job(self, name: str) -> tuple[list[str], list[str], list[str]]:
+        paths = [path for path, _ in self._origins[name].outputs if not is_temp(path)]
+        readers = self._old_readers.get(name, set())
+        stayed = set(filter(self._has_stayed, readers))
+        return paths, list(stayed), list(readers - stayed)
 
     @cached_property
     def _history(self) -> dict[int, tuple[int, Origin]]:
@@ -119,13 +117,35 @@ class Renames:
         return readers
 
 
-def _published(spec: JobSpec) -> frozenset[str]:
-    return frozenset(path for _, _, path in files_of(spec.outputs) if not is_temp(path))
+def _published(spec: JobSpec) -> list[str]:
+    return [path for _, _, path in files_of(spec.outputs) if not is_temp(path)]
 
 
-def _of_readers(readers: Iterator[Hashable]) -> Hashable:
-    places = frozenset(readers)
-    return ("readers", places) if places and None not in places else None
+def _place(
+    top: _Job,
+    known: dict[_Job, str],
+    describe: Callable[[_Job], tuple[list[str], list[str], list[_Job]]],
+) -> str:
+    """A digest of a job's place, or "" if it has none. Chains may be too long for recursion.
+
+    `describe` gives what a job publishes, its readers that kept their names, and the others.
+    """
+    stack, begun = [top], set()
+    while stack:
+        if (job := stack[-1]) in known:
+            stack.pop()
+            continue
+        paths, stayed, others = describe(job)
+        if paths:
+            known[job] = digest(sorted(paths))
+        elif job not in begun and (unknown := [each for each in others if each not in known]):
+            begun.add(job)  # Records of different runs may form a cycle.
+            stack += unknown
+        else:
+            places = sorted(known.get(reader, "") for reader in others)
+            is_read = (stayed or places) and all(places)
+            known[job] = digest((sorted(stayed), places)) if is_read else ""
+    return known[top]
 
 
 def under_name(spec: JobSpec, name: str, layout: Layout) -> JobSpec:
