@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batchyard import Batch, BatchBusy, BatchFailed, InvalidInput, JobFailed
+from batchyard import Batch, BatchBusy, BatchFailed, InvalidInput, JobFailed, Temp
 from support import wait_for
 
 pytestmark = pytest.mark.slow
@@ -105,6 +105,18 @@ def test_a_refused_job_raises_where_it_is_added_and_leaves_no_trace(project):
     assert [job.name for job in run.jobs] == ["a", "out/b", "last"]
     assert last.log() == "a\nb\n"
     assert batch.run(quiet=True).counts == {"reused": 3}
+
+
+def test_a_removed_temp_is_made_again_for_a_reader_that_comes_later(project):
+    batch = Batch("b", keep_temps=False)
+    with batch.start(quiet=True) as run:
+        made = batch.shell('echo made >> "$LEDGER"; echo a > "$t"', outputs={"t": Temp("t")})
+        batch.shell('cat "$t"', inputs={"t": made["t"]}).result()
+        wait_for(lambda: not os.path.exists(made["t"]))
+        late = batch.shell('sort "$t"', inputs={"t": made["t"]})
+        assert len(list(run.as_completed())) == 3
+        assert late.log() == "a\n"
+    assert project.ledger() == ["made"] * 2
 
 
 def test_a_large_value_may_change_between_jobs(project):

@@ -280,3 +280,11 @@ def test_killing_half_of_the_workers_and_the_driver_loses_no_job_and_publishes_n
     assert max(project.counts().values()) == 2
     wait_for(lambda: not site.queue())
     assert not leftovers(project)
+
+
+def test_one_worker_serves_a_whole_started_batch(site, project):
+    batch = Batch("started")
+    with batch.start(workers=1):
+        for n in range(3):
+            add(batch, f"turn-{n}").result()
+    assert len(allocations(project)) == 1
