@@ -31,7 +31,9 @@ def site_with_engine(site, request, monkeypatch):
     return site
 
 
-def test_a_job_is_followed_explained_and_debugged_while_its_driver_comes_and_goes(site_with_engine):
+def test_a_job_is_followed_explained_and_debugged_while_its_driver_comes_and_goes(
+    site_with_engine, request
+):
     site = site_with_engine
     site.write("in", "first\n")
     site.write("x.py", FAILING)
@@ -46,7 +48,9 @@ def test_a_job_is_followed_explained_and_debugged_while_its_driver_comes_and_goe
     watcher = site.start("status", "--watch", "--json", "job")
     site.open_gate()
     assert site.finish(follower).stdout == "last\n"
-    assert json.loads(site.finish(watcher).stdout)["jobs"][0]["exit_code"] == 3
+    [job] = json.loads(site.finish(watcher).stdout)["jobs"]
+    assert job["exit_code"] == 3
+    assert bool(job["provider_id"]) == ("local" not in request.node.callspec.id)
     assert site.cli("logs", "job", "--stderr").stdout == "last\n"
     assert "it failed: exit code 3" in site.cli("why", "job").stdout
     with Terminal("debug", "job") as terminal:

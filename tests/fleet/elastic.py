@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,22 @@ from fleet.fake_ec2 import LAUNCHES, REGION, FakeEc2
 from testbeds.slurm import Slurm, wait_for
 
 BATCHYARD = [sys.executable, "-m", "batchyard"]
+
+# From 23.11 on, Slurm takes a node's address from its registration. On loopback every connection
+# comes from 127.0.0.1, so this library makes an instance's come from its own address.
+_OWN_ADDRESS = """
+#include <arpa/inet.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int connect(int fd, const struct sockaddr *to, socklen_t size) {
+    struct sockaddr_in own = {.sin_family = AF_INET};
+    const char *address = getenv("OWN_ADDRESS");
+    if (to->sa_family == AF_INET && address && inet_aton(address, &own.sin_addr))
+        bind(fd, (struct sockaddr *)&own, sizeof own);
+    return syscall(SYS_connect, fd, to, size);
+}
+"""
 
 
 def run_instances(instance_type="c5.large"):
@@ -47,6 +64,8 @@ class Elastic(contextlib.ExitStack):
         super().__init__()
         if os.geteuid() != 0:
             pytest.skip("needs root, to give each instance its own host name")
+        if not shutil.which("gcc"):
+            pytest.skip("needs gcc, to give each instance its own address")
         self.boots = boots
         self._flags = flags
         self._parameters = ["power_save_interval=1", "power_save_min_interval=0", *parameters]
@@ -70,6 +89,9 @@ class Elastic(contextlib.ExitStack):
         return super().__exit__(kind, error, traceback)
 
     def _set_up(self, slurm, ec2):
+        library = slurm.folder / "own-address.so"
+        compiler = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+        subprocess.run(compiler, input=_OWN_ADDRESS, text=True, check=True)
         ec2.on_start, ec2.on_end = self._power_on, self._power_off
         config = {"q": {"a": create_fleet(ec2.subnets, capacity_type="spot"), "b": run_instances()}}
         ec2.add_templates("lab", config)
@@ -152,7 +174,8 @@ class Elastic(contextlib.ExitStack):
 
     def boot(self, address):
         """Do what the instance with this address does as it boots."""
-        script = f'hostname "$1" && exec {self.folder}/start-slurmd "$1"'
+        own = f'OWN_ADDRESS="$1" LD_PRELOAD={self.slurm.folder}/own-address.so'
+        script = f'hostname "$1" && {own} exec {self.folder}/start-slurmd "$1"'
         self.slurm.start_daemon(address, "unshare", "--uts", "sh", "-c", script, "-", address)
 
     def _power_on(self, instance):

@@ -23,6 +23,7 @@ from batchyard.core.states import State
 from batchyard.driver.driver import Driver
 from batchyard.driver.observer import Observer, RunSettings
 from batchyard.driver.results import load_result
+from batchyard.journal import workdir
 from batchyard.journal.layout import Layout, make_state_folder
 from batchyard.journal.writer import Journal
 from batchyard.runtime.base import files
@@ -92,6 +93,7 @@ class Calls(Observer):
         self._has_told_of_files = False
         with contextlib.ExitStack() as stack:
             stack.callback(files.remove, self._folder)
+            stack.callback(workdir.remove, self._layout)
             self._loop = stack.enter_context(contextlib.closing(Loop()))
             journal = stack.enter_context(Journal(self._layout, "executor", durable=False))
             self._driver = Driver(journal, self._loop, settings, self)

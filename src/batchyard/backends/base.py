@@ -107,6 +107,10 @@ class Backend(ABC):
         """Defaults for the `[buckets]` tables that follow from its settings, such as a profile."""
         return {}
 
+    def workdir_parent(self) -> str:
+        """The folder outside the project in which batches are to have their workdirs, if any."""
+        return ""
+
     def requests(self, submissions: Sequence[Submission]) -> list[Request]:
         """What `submit` would send to a provider. It needs no credentials and no network."""
         return []

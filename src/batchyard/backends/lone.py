@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from batchyard.core.units import format_duration
+from batchyard.journal import workdir
 from batchyard.journal.layout import Layout, make_state_folder
 from batchyard.runtime import protocol
 from batchyard.runtime.base import files
@@ -62,6 +63,9 @@ def run_alone(
         return None
 
     try:
+        if parent := backend.workdir_parent():
+            workdir.make(layout)
+            workdir.move(layout, parent)
         backend.submit(list(map(submission, attempts)))
         try:
             outcome = wait(patience)
@@ -74,6 +78,7 @@ def run_alone(
     finally:
         backend.close([])
         with contextlib.suppress(OSError):
+            workdir.remove(layout)
             files.remove(folder)
     if not outcome and was_queued:
         message = f"it was still queued after {format_duration(patience)}{cause}"

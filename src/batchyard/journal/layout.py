@@ -113,12 +113,17 @@ class Layout:
                 write_whole(f"{self.folder}/id", os.fsencode(f"{mark}\n{self.folder}"))
         return mark
 
+    def own_name(self, create: bool = True) -> str:
+        """The name of this batch's own part of a workdir that other projects may share."""
+        mark = self._own_mark or self._mark(create)
+        if create:
+            self._own_mark = mark
+        return f"{self._name}-{mark or 'new'}"
+
     def prefix_in(self, workdir: str, create: bool = True) -> str:
         """This batch's own part of a bucket workdir, which other projects may share."""
-        mark = self._own_mark or self._mark(create)
-        prefix = f"{workdir.rstrip('/')}/{self._name}-{mark or 'new'}"
+        prefix = f"{workdir.rstrip('/')}/{self.own_name(create)}"
         if create and prefix not in self._prefixes:
-            self._own_mark = mark
             if prefix not in self.prefixes():
                 with open(f"{self.folder}/workdirs", "a") as file:
                     file.write(prefix + "\n")

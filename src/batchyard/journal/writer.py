@@ -13,6 +13,7 @@ from batchyard.core.report import Report, Tally
 from batchyard.core.targets import Target
 from batchyard.runtime.base.files import write_whole
 
+from . import workdir
 from .database import explaining, in_memory, open_to_write
 from .layout import Layout, make_state_folder
 from .lock import Lock, boot_id
@@ -49,7 +50,7 @@ class Journal(JournalReader):
             try:
                 make_state_folder(layout.state)
                 stack.enter_context(creating_for_group(layout.state))
-                os.makedirs(layout.workdir, exist_ok=True)
+                workdir.make(layout)
                 self.lock = lock or Lock(layout.lock, f'batch "{batch}"', self.token)
                 if not lock:
                     stack.callback(self.lock.release)

@@ -184,3 +184,12 @@ class SlurmBackend(RemoteBackend):
         ranks=True,
         nodes=True,
     )
+
+    def workdir_parent(self) -> str:
+        settings: SlurmSettings = self.settings
+        if not settings.workdir:
+            return ""
+        folder = os.path.expanduser(os.path.expandvars(settings.workdir))
+        if "$" in folder:
+            raise InvalidInput(f'workdir "{settings.workdir}" has a variable that is not set')
+        return os.path.normpath(os.path.join(self.context.layout.root, folder))

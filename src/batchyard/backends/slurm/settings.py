@@ -36,8 +36,10 @@ class SlurmSettings(RemoteSettings, frozen=True):
     """A folder on the node's own disk, for scratch folders. Variables are expanded on the node."""
     cluster: str = ""
     """One of several clusters that share an accounting database."""
+    workdir: str = ""
+    """A shared folder for the batches' workdirs. Variables are expanded by the driver."""
 
-    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (*RemoteSettings.OF_THE_TARGET, "cluster")
+    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (*RemoteSettings.OF_THE_TARGET, "cluster", "workdir")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,6 +52,8 @@ class SlurmSettings(RemoteSettings, frozen=True):
                     _vet(self.extra_arguments)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+        if "://" in self.workdir:
+            raise ValueError("workdir: must be a folder that the nodes share, not a URL")
         if self.scratch and not self.scratch.startswith(("/", "$")):
             raise ValueError('scratch: must be an absolute path, or a variable such as "$TMPDIR"')
 

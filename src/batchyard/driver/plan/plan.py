@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 from msgspec import json, structs
 
 from batchyard.backends.base import Context
-from batchyard.core.errors import InvalidInput
+from batchyard.core.errors import InvalidInput, explained
 from batchyard.core.fingerprint import ABSENT
 from batchyard.core.graph import Graph
 from batchyard.core.pool import Demand
 from batchyard.core.report import Report
 from batchyard.core.spec import FileSpec, JobSpec, files_of, is_temp, matcher
+from batchyard.journal import workdir
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record
@@ -94,6 +95,8 @@ class Plan:
                 found.append(graph.jobs[job].fault("it needs a job that was refused"))
         if found:
             raise InvalidInput(*found)
+        if not first:
+            self._place_workdir()
         if self.buckets and placements.bucket_workdirs and not first:
             from .disks import disk_warnings
 
@@ -143,6 +146,23 @@ class Plan:
         if os.path.isdir(where):
             return (file.directory or file.either) and bool(os.listdir(where))
         return not file.directory and os.path.exists(where)
+
+    def _place_workdir(self) -> None:
+        parents = sorted({each.backend.workdir_parent() for each in self.destinations} - {""})
+        if len(parents) > 1:
+            named = " and ".join(f'"{parent}"' for parent in parents)
+            raise InvalidInput(f"a batch has one workdir, but its targets name {named}")
+        if not parents or self._is_dry or workdir.is_in(self._layout, parents[0]):
+            return
+        if self.left:
+            self._tell(f'the workdir moves to "{parents[0]}" once no attempt is open')
+            return
+        try:
+            workdir.move(self._layout, parents[0])
+        except OSError as error:
+            raise InvalidInput(
+                f'cannot use the workdir "{parents[0]}": {explained(error)}'
+            ) from None
 
     def _open_buckets(self) -> "Buckets":
         if self.buckets is None:

@@ -315,6 +315,7 @@ class ReuseChecker:
         if record.temps:
             layout.place_temps(spec.name, record.temps)
         outputs = dict(zip([p for _, _, p in files_of(spec.outputs)], record.outputs, strict=True))
+        self._removed.add_purged(spec, record)
         if record.removed:
             for path in self._removed.among(spec, record):
                 del outputs[path]

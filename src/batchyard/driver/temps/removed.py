@@ -93,6 +93,27 @@ class RemovedTemps:
         entry = self._digests.get(_around(path, self._digests))
         return entry if entry and entry[1].startswith(UNMADE) else None
 
+    def add_purged(self, spec: JobSpec, record: Record) -> None:
+        """List as removed the Temps that a site has purged from a workdir on its scratch disk."""
+        layout = self._layout
+        if not record.outputs or record.temps or not os.path.islink(layout.workdir):
+            return
+        folder, gone = layout.temp(spec.name) + "/", set(self.among(spec, record))
+        for (_, _, path), made in zip(files_of(spec.outputs), record.outputs, strict=True):
+            if not made or not path.startswith(folder) or path in gone:
+                continue
+            name, where = path[len(folder) :], layout.absolute(path)
+            if not made.startswith(files.DIRECTORY):
+                purged = [] if os.path.lexists(where) else [name]
+            elif (members := self._contents.listings.read(path, made)) is None:
+                continue
+            else:
+                # A purge goes file by file, and may leave some.
+                is_whole = all(os.path.lexists(f"{where}/{member}") for member in ("", *members))
+                purged = [] if is_whole else [f"{name}/{member}" for member in ("", *members)]
+            if purged:
+                record.removed = (record.removed or {}) | dict.fromkeys(purged, "")
+
     def note(self, job: int, record: Record) -> None:
         """Stand in for the outputs that a done job's record lists as removed."""
         spec, layout = self._graph.jobs[job], self._layout

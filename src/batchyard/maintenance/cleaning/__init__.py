@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 from batchyard.core.errors import BatchBusy, BatchyardError, explained
 from batchyard.driver import folders
+from batchyard.journal import workdir
 from batchyard.journal.history import History
 from batchyard.journal.layout import Layout
 from batchyard.journal.lock import Lock, live_owner
@@ -20,6 +21,7 @@ from .views import WorkdirView
 
 def survey(layout: Layout) -> Survey:
     """What `clean` would remove now."""
+    workdir.disown(layout)
     with History(layout) as history:
         found = Survey(history, has_driver=live_owner(layout.lock) is not None)
     found.pieces += found.records
@@ -31,6 +33,7 @@ def clean(layout: Layout, batch: str, agreed: Collection[str] | None = None) -> 
 
     It takes the batch's lock if that is free, and looks only then: a run may have come between.
     """
+    workdir.disown(layout)
     with contextlib.ExitStack() as stack:
         try:
             lock = Lock(layout.lock, f'batch "{batch}"', "clean", may_be_unnamed=True)
