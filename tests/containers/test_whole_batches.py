@@ -96,3 +96,14 @@ def test_a_pages_example_runs(bed, project, page, name, expected):
     (code,) = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs" / page).read_text())
     project.write("printed", project.python("-c", code).stdout)
     assert project.read(name) == expected
+
+
+def test_a_container_reads_a_temp_that_lies_in_the_store(project, batch_in):
+    for note in ("", "# changed", ""):
+        batch = batch_in("podman", shell="sh")
+        script = f'echo "text{note}" > "$o" {note}'
+        made = batch.shell(script, name="made", outputs={"o": Temp("t")}, image="", store=True)
+        batch.shell('cat "$i" > "$o"', inputs={"i": made["o"]}, outputs={"o": "out"})
+        batch.run()
+    assert (made.state, project.read("out")) == ("reused", "text\n")
+    assert "image digest " in project.cli("why", "out").stdout
