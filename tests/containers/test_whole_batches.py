@@ -107,3 +107,15 @@ def test_a_container_reads_a_temp_that_lies_in_the_store(project, batch_in):
         batch.run()
     assert (made.state, project.read("out")) == ("reused", "text\n")
     assert "image digest " in project.cli("why", "out").stdout
+
+
+@pytest.mark.parametrize("engine", ["podman", "apptainer"])
+def test_containers_pass_temps_through_a_workdir_outside_the_project(batch_in, project, engine):
+    batch = batch_in(engine)
+    first = batch.shell('echo kept > "$out"', outputs={"out": Temp("t")})
+    batch.shell('cat "$t" > "$out"', inputs={"t": first["out"]}, outputs={"out": "out"})
+    (project / ".batchyard/boxed").mkdir(parents=True)
+    (project.folder.parent / "scratch").mkdir()
+    (project / ".batchyard/boxed/work").symlink_to(project.folder.parent / "scratch")
+    batch.run()
+    assert project.read("out") == "kept\n"

@@ -49,12 +49,15 @@ def test_an_mpi_program_sums_over_four_ranks_on_two_nodes(site, project):
 
 @pytest.mark.slow
 def test_cancelling_ends_every_rank(site, project):
-    script = """srun sh -c 'echo $$ >> "$LEDGER"; exec sleep 600'"""
+    script = """srun sh -c 'echo $$ $SLURMD_NODENAME >> "$LEDGER"; exec sleep 600'"""
     driver = project.start("map", script, "--count", "1", "--nodes", "2", "--ranks", "3")
     project.wait_for_ledger(3)
     driver.send_signal(signal.SIGINT)
     project.finish(driver, 130)
-    wait_for(lambda: not any(is_alive(int(pid)) for pid in project.ledger()), 10)
+    assert "Warning" not in project.cli("logs", "map/0", "--stderr").stdout
+    pids, nodes = zip(*map(str.split, project.ledger()), strict=True)
+    assert sorted(nodes) == ["n1", "n1", "n2"]
+    wait_for(lambda: not any(map(is_alive, map(int, pids))), 10)
 
 
 def test_locally_ranks_reserve_their_cores(project):

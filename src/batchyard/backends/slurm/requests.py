@@ -144,6 +144,9 @@ def script(array: Array, site: Site) -> str:
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
         f"export {SQUEUE}=$(command -v squeue) {SLURM_JOB}={_OWN_ID}",
     ]
+    if shape.ranks % shape.nodes and _tasks(shape)["ntasks-per-node"]:
+        # It is only a ceiling here, and each srun would warn that it does not match.
+        lines.append("unset SLURM_NTASKS_PER_NODE")
     if settings.setup_lines:
         lines += [
             "batchyard_libraries=${LD_LIBRARY_PATH-}",
