@@ -49,3 +49,18 @@ def test_a_started_batch_takes_jobs_as_results_come_and_is_read_afterwards(site)
         assert next(run.as_completed()).result()["rate"] == 2
         batch.task(pow)(first.value["rate"], 3)
     assert [row["result"] for row in load("started").table("pow")] == [8]
+
+
+def test_a_result_comes_back_from_the_store_for_a_reader_on_the_target(site):
+    def run(name, is_read):
+        batch = Batch(name)
+        outputs = {"d": Temp("d/")}
+        made = batch.shell('echo said; echo a > "$d/a"', name="make", outputs=outputs, store=True)
+        if is_read:
+            inputs = {"a": made["d"] / "a"}
+            batch.shell('cat "$a" > "$out"', name="use", inputs=inputs, outputs={"out": "out"})
+        return ran(batch.run())
+
+    assert (run("first", False), run("second", True)) == ({"make"}, {"use"})
+    assert site.read("out") == "a\n"
+    assert site.cli("logs", "make", "-b", "second").stdout == "said\n"

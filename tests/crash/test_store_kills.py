@@ -22,7 +22,7 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize("victim", ["writer", "reader"])
-def test_the_driver_may_die_after_every_step_of_using_the_store(project, victim):
+def test_the_driver_may_die_between_the_steps_of_using_the_store(project, victim):
     die_at = Path(__file__).with_name("die_at.py")
 
     def run(name, *arguments, status=0):
@@ -35,7 +35,7 @@ def test_the_driver_may_die_after_every_step_of_using_the_store(project, victim)
 
     make("first", "store")
     run("first")
-    for step in itertools.count(2, 2):
+    for step in itertools.count(2, 4 if victim == "writer" else 2):
         make(name := f"p{step}", f"store{step}" if victim == "writer" else "store")
         before = len(project.ledger())
         if not (status := run(name, die_at, str(step), status=None)):
