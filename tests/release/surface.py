@@ -1,6 +1,7 @@
 """Lists all that users may rely on, a line for each. `python surface.py > surface.txt` records it.
 
-A release keeps every line of the releases before it. Adding one is a promise, so it is done by hand.
+A release keeps every line of the releases before it. Adding one is a promise, so check that
+the new file differs only by the names that you mean to add.
 """
 
 import importlib

@@ -37,7 +37,7 @@ class FileStep(Step):
     """A step that works on files: on the loop if that is quick, and otherwise on a thread."""
 
     def work(self, may_block: bool) -> None:
-        """Without `may_block`, any exception asks for a second call on a thread."""
+        """Without `may_block`, `WouldBlock`, `FailAttempt` or OSError gets a second call on a thread."""
         raise NotImplementedError
 
     def start(self) -> None:
