@@ -62,6 +62,18 @@ def test_an_input_that_changes_and_changes_back_voids_the_attempt(project, read)
     assert (project.read("o"), len(project.ledger())) == ("good\n", 2)
 
 
+def test_a_file_that_comes_and_goes_in_a_directory_input_voids_the_attempt(project):
+    project.write("in/x", "good\n")
+    batch = Batch("back")
+    script = """
+        sleep 0.02; [ -e "$LEDGER" ] || echo stray > in/y
+        cat in/* > "$o"; rm -f in/y; echo x >> "$LEDGER"
+    """
+    batch.shell(script, cwd=".", inputs={"i": "in/"}, outputs={"o": "o"})
+    batch.run()
+    assert project.read("o") == "good\n"
+
+
 def test_an_input_that_is_touched_twice_is_accepted_with_a_warning(project, capsys):
     project.write("x", "")
     os.utime("x", (1e9, 1e9))

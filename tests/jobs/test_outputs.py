@@ -89,13 +89,14 @@ def test_a_group_stays_only_as_a_whole(project):
     assert [new == old for new, old in zip(run("b"), first, strict=True)] == [False, False, True]
 
 
-def test_an_index_with_the_same_bytes_does_not_stay_older_than_new_data(project):
+@pytest.mark.parametrize(("data", "index"), [("g.fa", "g.fa.fai"), ("s.bam", "s.bai")])
+def test_an_index_with_the_same_bytes_does_not_stay_older_than_new_data(project, data, index):
     for text in "AC":
         batch = Batch("index")
-        batch.shell(f'sleep 0.02; echo {text} > "$o"', name="data", outputs={"o": "g.fa"})
-        batch.shell('wc -c < "$i" > "$o"', inputs={"i": "g.fa"}, outputs={"o": "g.fa.fai"})
+        batch.shell(f'sleep 0.02; echo {text} > "$o"', name="data", outputs={"o": data})
+        batch.shell('wc -c < "$i" > "$o"', inputs={"i": data}, outputs={"o": index})
         batch.run()
-        assert os.path.getmtime("g.fa.fai") >= os.path.getmtime("g.fa")
+        assert os.path.getmtime(index) >= os.path.getmtime(data)
 
 
 @pytest.mark.parametrize("text", ["same", "other"])
@@ -141,12 +142,38 @@ def test_links_of_any_shape_publish_and_are_reused(project, script, member):
     assert (build(), project.read(f"out/d/{member}")) == (set(), "text\n")
 
 
+@pytest.mark.slow
 def test_folders_too_deep_to_remove_cost_no_job(project):
     try:
         job = one_job('mkdir -p "$(printf "a/%.0s" $(seq 1200))"; touch "$o"', {"o": "o"})
         assert (job.state, job.attempts) == ("succeeded", 1)
+        one_job('cd "$d"; mkdir -p "$(printf "a/%.0s" $(seq 1200))"; false', {"d": "d/"})
+        assert "Traceback" not in project.cli("clean", "--yes", status=None).stderr
     finally:
         project.cli("-rf", ".batchyard", command=["rm"])
+
+
+def test_a_link_to_its_own_destination_destroys_nothing(project):
+    project.write("data/s.fq", "mine")
+    one_job(f'ln -s "{project.folder}/data/s.fq" "$o"', {"o": "data/s.fq"})
+    one_job('echo ours > "$d/x"', {"d": "d/"})
+    one_job(f'ln -s "{project.folder}/d/x" "$d/y"', {"d": "d/"})
+    assert (project.read("data/s.fq"), project.read("d/y")) == ("mine", "ours\n")
+
+
+def test_a_directory_of_links_is_still_ours_when_their_targets_have_changed(project):
+    for text in ("a", "bb"):
+        project.write("x", text)
+        one_job('ln -s "$i" "$d/x"; wc -c < "$i" > "$d/n"', {"d": "d/"}, inputs={"i": "x"})
+    assert (project.read("d/n"), list(Path().glob("*.kept-*"))) == ("2\n", [])
+
+
+def test_the_users_link_to_another_disk_outlasts_an_optional_directory(project):
+    (project / "big").mkdir()
+    (project / "d").symlink_to("big")
+    for script, names in (('touch "$d/x"', ["x"]), ("true", []), ('touch "$d/y"', ["y"])):
+        one_job(script, {"d": File("d/", optional=True)})
+        assert ([path.name for path in Path().glob("big/*")], os.readlink("d")) == (names, "big")
 
 
 def test_a_link_in_place_of_the_private_folder_reaches_nothing_of_the_users(project):
@@ -157,7 +184,7 @@ def test_a_link_in_place_of_the_private_folder_reaches_nothing_of_the_users(proj
     assert sorted(os.listdir("mine")) == ["o", "other"]
 
 
-@pytest.mark.parametrize("written", ["qc", "results/qc"])
+@pytest.mark.parametrize("written", ["qc", "results/qc", "$BATCHYARD_JOB/deep/qc"])
 @pytest.mark.parametrize("optional", [False, True])
 def test_a_directory_that_was_written_in_scratch_is_not_lost(project, written, optional):
     output = File("results/qc/", optional=optional)

@@ -136,6 +136,16 @@ def test_another_users_state_gives_one_line_from_every_command(open_project, ada
         )
 
 
+def test_a_colleagues_private_file_in_a_directory_output_harms_nothing(open_project, ada, grace):
+    open_project.write("b.yaml", """jobs: {a: {outputs: {d: d/}, run: 'echo 1 > "$d/x"'}}""")
+    ada.cli("run", "b.yaml", before="umask 0")
+    grace.sh("echo z > d/.DS_Store; mkdir d/.cache", before="umask 077")
+    assert "1 reused" in ada.cli("run", "b.yaml").stderr
+    open_project.edit("b.yaml", "echo 1", "echo 2")
+    ada.cli("run", "b.yaml")
+    assert sorted(os.listdir(open_project / "d.kept-1")) == [".DS_Store", ".cache"]
+
+
 @pytest.fixture
 def shared(open_project, lab):
     open_project.write("batchyard.toml", f"group = {lab}")

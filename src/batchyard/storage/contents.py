@@ -75,24 +75,34 @@ class Contents:
         where = self._absolute(path)
         seen = None
         if os.path.isdir(where):
-            now = time.time()
-            stamp, changed = files.stamp_tree(where)
-            known = self._known.get(path)
-            if known and known[0] == stamp:
-                seen = stamp, known[1]
-            else:
-                seen = stamp, files.digest_tree(where, self._member_digester(path))
-                self._note(path, seen, not _is_racy(changed, now), now)
-            self._compare_with_made(path, seen[1])
+            try:
+                seen = self._study_directory(path)
+                self._compare_with_made(path, seen[1])
+            except PermissionError:
+                # A colleague may have added a private file to an output, which harms no maker.
+                seen = ("", files.DIRECTORY + "unreadable")
+                self._compare_with_made(path, seen[1])
+                if not self.holds(path, seen[1], self.made(path)):
+                    raise
         elif os.path.exists(where):
             status = os.stat(where)
             seen = files.stamp_of(status), self._digest_file(path, status)
         self._held[path] = seen
         return seen
 
+    def _study_directory(self, path: str) -> Seen:
+        where, now, known = self._absolute(path), time.time(), self._known.get(path)
+        stamp, changed = files.stamp_tree(where)
+        if known and known[0] == stamp:
+            return stamp, known[1]
+        seen = stamp, files.digest_tree(where, self._member_digester(path))
+        self._note(path, seen, not _is_racy(changed, now), now)
+        return seen
+
     def _compare_with_made(self, path: str, digest: str) -> None:
         where, made = self._absolute(path), self.made(path)
         if digest == made:
+            self._enlarged.pop(path, None)
             if self.listings.lacks(path):
                 self.listings.write(path, made, where)
         elif made and self._enlarged.get(path) != (digest, made):
@@ -159,12 +169,13 @@ class Contents:
 
     def kept(self, path: str, digest: str) -> None:
         """An output was made again, and what `study` has just found at its place stays."""
-        if self._known[path][1] == digest:
+        if self._known[path][1] == digest and path not in self._enlarged:
             self.published(path, digest)
 
     def published(self, path: str, digest: str) -> None:
         where = self._absolute(path)
         if digest.startswith(files.DIRECTORY):
+            self._enlarged.pop(path, None)
             self.listings.write(path, digest, where)
             stamp, vouches = files.stamp_tree(where)[0], True
             self._held[path] = (stamp, digest)

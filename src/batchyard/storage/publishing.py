@@ -18,7 +18,7 @@ from .permissions import below
 
 _MOST_PUBLISHED_QUICKLY = 64
 _INDEXES = (".bai", ".crai", ".csi", ".tbi", ".fai", ".gzi", ".idx")
-"""Tools distrust such a file if it is older than the one whose name it extends."""
+"""Tools distrust such a file if it is older than the file that it indexes."""
 
 
 class Move(NamedTuple):
@@ -122,7 +122,7 @@ class Publisher:
         source, where = made[0], self._absolute(path)
         if made[1].startswith(files.DIRECTORY):
             where = os.path.realpath(where)
-        elif where.endswith(_INDEXES) and _time_of(where.rpartition(".")[0]) > _time_of(where):
+        elif where.endswith(_INDEXES) and _is_older_than_its_data(where):
             return False
         relocation, modes = self.mover.relocation(*map(os.path.dirname, (source, where))), {}
         try:
@@ -146,13 +146,19 @@ class Publisher:
     ) -> None:
         where, contents = self._absolute(path), self._contents
         is_enlarged = is_ours and there != contents.made(path)
-        if made and made[1].startswith(files.DIRECTORY) and os.path.isdir(where):
+        was_directory = contents.made(path).startswith(files.DIRECTORY)
+        is_directory = made[1].startswith(files.DIRECTORY) if made else was_directory
+        if is_directory and (os.path.isdir(where) or (was_directory and not os.path.exists(where))):
             # A link to a folder on another disk says where the user wants the output.
             where = os.path.realpath(where)
-            is_ours |= there == made[1] and bool(contents.made(path))
-            is_ours = (is_ours and not _holds_strangers(where)) or not os.listdir(where)
+            is_ours |= bool(made and there == made[1] and contents.made(path))
+            if os.path.isdir(where):
+                is_ours = is_ours or contents.listings.is_untouched(path, where)
+                is_ours = (is_ours and not _holds_strangers(where)) or not os.listdir(where)
         elif made and there == made[1] and _link_text(where) in (None, _link_text(made[0])):
             is_ours = True  # Nothing would be lost.
+        if made and os.path.exists(where):
+            _copy_links_into(where, made[0])
         if is_enlarged:
             ours = contents.listings.read(path, contents.made(path)) or ()
             self._move_additions_aside(path, where, ours)
@@ -172,10 +178,18 @@ class Publisher:
     def _move_additions_aside(self, path: str, where: str, ours: Collection[str]) -> None:
         """They do not go into the new directory: an index of the old data would mislead."""
         aside = _move_aside(where)
-        for member in reversed(below(aside)):
-            if member[len(aside) + 1 :] in ours or member == aside:
-                with contextlib.suppress(OSError):
-                    (os.rmdir if stat.S_ISDIR(os.lstat(member).st_mode) else os.unlink)(member)
+        folders = {aside: None}
+        # Only real folders are entered, so nothing behind a link is touched.
+        for member in (f"{aside}/{name}" for name in sorted(ours)):
+            if os.path.dirname(member) in folders and os.path.lexists(member):
+                if stat.S_ISDIR(os.lstat(member).st_mode):
+                    folders[member] = None
+                else:
+                    with contextlib.suppress(OSError):
+                        os.unlink(member)
+        for folder in reversed(folders):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
         if os.path.lexists(aside):
             shown = self._shown(path, where, aside)
             self._tell(
@@ -195,8 +209,23 @@ def _move_aside(where: str) -> str:
     return aside
 
 
-def _time_of(path: str) -> float:
-    return os.path.getmtime(path) if os.path.exists(path) else 0.0
+def _is_older_than_its_data(index: str) -> bool:
+    stem = index.rpartition(".")[0]
+    data = filter(os.path.exists, (stem, f"{stem}.bam", f"{stem}.cram"))
+    return any(os.path.getmtime(each) > os.path.getmtime(index) for each in data)
+
+
+def _copy_links_into(where: str, source: str) -> None:
+    """Turn the links in `source` that lead to what it is about to replace into copies."""
+    import shutil
+
+    place = os.path.join(os.path.realpath(os.path.dirname(where)), os.path.basename(where), "")
+    for link in filter(os.path.islink, below(source)):
+        if os.path.exists(link) and (os.path.realpath(link) + "/").startswith(place):
+            with files.Writable(os.path.dirname(link)):
+                files.mirror(link, copy := f"{link}.{os.urandom(4).hex()}", shutil.copy2)
+                os.unlink(link)
+                os.rename(copy, link)
 
 
 def _link_text(path: str) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 
 from ..base import files
 from ..base.errors import FailAttempt, WouldBlock
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     from ..protocol.records import Attempt
 
 _MOST_CHECKED_QUICKLY = 200
-_TICK = 0.01
-"""Seconds by which the kernel's time for files lags."""
 _CLOCK_SLACK = 2.0
 """Seconds by which a file's times may be behind this machine's clock."""
 
@@ -97,11 +96,24 @@ def side_by_side(attempt: Attempt, slot: str) -> Attempt:
     return attempt | {"inputs": {n: mapped(v, lambda p: places.get(p, p)) for n, v in values}}
 
 
+def now_for(attempt: Attempt, slot: str) -> float:
+    """The time from which `check` counts. A directory needs it by its file system's own clock."""
+    if not any(digest.startswith(files.DIRECTORY) for _, _, digest in attempt.get("reads", ())):
+        return time.time()
+    os.utime(slot)
+    return os.stat(slot).st_mtime
+
+
 def _was_touched(path: str, stamp: str, status: os.stat_result, since: float) -> bool:
     """Whether a modification time has moved since the attempt began."""
     if stat.S_ISDIR(status.st_mode):
-        members = (each for _, each in files.walk(path) if not stat.S_ISDIR(each.st_mode))
-        return any(since <= min(each.st_mtime, each.st_ctime) + _TICK for each in members)
+        # A folder's time shows a file that came and went. A file's may be of the very first tick.
+        has_changed = files.stamp_tree(path)[0] != stamp
+        for each in (status, *(member for _, member in files.walk(path))):
+            changed = min(each.st_mtime, each.st_ctime)
+            if changed > since or (changed == since and has_changed and stat.S_ISREG(each.st_mode)):
+                return True
+        return False
     is_recent = status.st_ctime >= since - _CLOCK_SLACK
     return is_recent and stamp.split(":")[1:2] != [str(status.st_mtime_ns)]
 
@@ -118,9 +130,13 @@ def check(attempt: Attempt, since: float, may_block: bool) -> list[str]:
                 continue
             if not may_block:
                 raise WouldBlock
-            if stat.S_ISDIR(status.st_mode) and files.stamp_tree(path)[0] == stamp:
-                continue
-            if files.digest_path(path) != digest:
+            is_same = False
+            if stat.S_ISDIR(status.st_mode):
+                now, latest = files.stamp_tree(path)
+                is_same = now == stamp
+                if is_same and max(latest / 1e9, status.st_ctime) < since:
+                    continue
+            if not is_same and files.digest_path(path) != digest:
                 cause = "changed while it ran; a job must not write to its inputs"
                 raise FailAttempt("void", f'its input "{path}" {cause}')
             if _was_touched(path, stamp, status, since):

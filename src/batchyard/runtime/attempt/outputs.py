@@ -7,6 +7,7 @@ import stat
 
 from ..base import files
 from ..base.errors import FailAttempt, WouldBlock
+from ..base.workdir import files_below
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -84,15 +85,15 @@ class Outputs:
         return path, files.digest_path(path)
 
     def _is_in_scratch(self, name: str, is_directory: bool) -> bool:
-        """At its top, or at a deeper path that the script spells out, such as `results/qc`."""
-        scratch, script = f"{self._slot}/scratch", self._attempt.get("script", "")
-        copied = [relative + "/" for _, relative, _ in self._attempt.get("files", ())]
-        for folder, folders, names in os.walk(scratch):
-            inner = f"{folder}/"[len(scratch) + 1 :]
-            is_written = not any(each.startswith(f"{inner}{name}/") for each in copied)
-            if name in (folders if is_directory else names) and is_written:
-                return not is_directory or bool(os.listdir(f"{folder}/{name}"))
-            folders[:] = [each for each in folders if f"{inner}{each}/" in script]
+        """Whether the job wrote something of that name there, at any depth."""
+        scratch = f"{self._slot}/scratch"
+        copied = tuple(relative + "/" for _, relative, _ in self._attempt.get("files", ()))
+        for path, _ in files_below(scratch):
+            *folders, file = (inner := path[len(scratch) + 1 :]).split("/")
+            if (name in folders if is_directory else name == file) and not (inner + "/").startswith(
+                copied
+            ):
+                return True
         return False
 
     def _way_to(self, relative: str) -> str:

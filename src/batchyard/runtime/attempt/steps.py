@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 
 from ..base import files
 from ..base.errors import WouldBlock
@@ -79,7 +78,7 @@ class SetUp(FileStep):
             from ..setup.conda import activated
 
             execution.attempt = activated(execution.attempt)
-        execution.inputs_ready = time.time()
+        execution.inputs_ready = inputs.now_for(attempt, execution.slot)
 
 
 class Collect(FileStep):

@@ -42,7 +42,7 @@ def digest_file(path: str, status: os.stat_result) -> str:
         os.close(descriptor)
 
 
-def walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
+def walk(top: str, only: Collection[str] | None = None) -> Iterator[tuple[str, os.stat_result]]:
     """All below `top`, by relative path in a fixed order.
 
     Links are followed if they can be, but not to a folder that they lie in.
@@ -52,7 +52,7 @@ def walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
     while stack:
         folder, above = stack.pop()
         for name in sorted(os.listdir(f"{top}/{folder}")):
-            if name in IGNORED:
+            if name in IGNORED or (only is not None and folder + name not in only):
                 continue
             path = f"{top}/{folder}{name}"
             try:
@@ -89,9 +89,7 @@ def digest_tree(
 ) -> str:
     """With `only`, as if the directory held no other names."""
     digest = sha256()
-    for name, status in walk(top):
-        if only is not None and name not in only:
-            continue
+    for name, status in walk(top, only):
         part = "/" if stat.S_ISDIR(status.st_mode) else file_digest(f"{top}/{name}", status)
         digest.update(os.fsencode(f"{name}\0{part}\0"))
     return DIRECTORY + digest.hexdigest()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from abc import ABC, abstractmethod
 
 from . import files, shared_folder
@@ -67,13 +68,13 @@ class Workdir(ABC):
 
 def files_below(path: str) -> Iterator[tuple[str, os.stat_result]]:
     """The files at or below `path`. Links are not followed, and unreadable files are skipped."""
-    if os.path.islink(path) or not os.path.isdir(path):
-        paths = iter([path])
-    else:
-        paths = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
-    for each in paths:
+    paths = [path]
+    while paths:
         with contextlib.suppress(OSError):
-            yield each, os.lstat(each)
+            if stat.S_ISDIR((status := os.lstat(each := paths.pop())).st_mode):
+                paths += [f"{each}/{name}" for name in os.listdir(each)]
+            else:
+                yield each, status
 
 
 class FolderWorkdir(Workdir):
