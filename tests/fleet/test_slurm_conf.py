@@ -52,7 +52,7 @@ def test_slurm_takes_nodes_as_large_as_their_smallest_instance_type(write, tmp_p
     ("config", "flags", "message"),
     [
         ({}, [], "has no resources"),
-        ({"q": {"a": {}, "b": {}}}, [], "4 faults"),
+        ({"q": {"a": {}, "b": {}}}, [], "2 faults"),
         ({"q": {"r": run_instances("c5.huge")}}, [], 'resource "r": "Instances" has c5.huge'),
         ({"a-b": {"c": run_instances()}, "a": {"b-c": run_instances()}}, [], "rename one"),
         ({"default": {"r": run_instances()}}, [], "rename the queue"),

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 # Imported by the scripts under test. It stores their calls where `WORKER` finds them.
 DRIVER = """
 import os, pickle
+from batchyard.core.spec import ResultOf
 from batchyard.snapshot.serializer import Serializer
 
 class Result:
@@ -26,7 +27,8 @@ class Result:
 class Batch:
     def __init__(self):
         self.calls = {}
-        self.serializer = Serializer(os.getcwd(), lambda result: list(self.calls).index(result.name),
+        self.serializer = Serializer(os.getcwd(),
+                               lambda result: ResultOf(list(self.calls).index(result.name)),
                                (Result, Batch), hashing="NO_HASHING" not in os.environ,
                                roots_of=lambda job: list(self.calls.values())[job].roots)
 

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from batchyard.core.call import Need
+from batchyard.core.spec import ResultOf
 from batchyard.runtime.pickles.loading import CallLoader, dump_exception, dump_result, load_value
 from batchyard.snapshot.serializer import Serializer
 
@@ -27,7 +28,7 @@ class Handle:
 def job_of(handle):
     if handle.job is None:
         raise ValueError("a shell job has no return value")
-    return handle.job
+    return ResultOf(handle.job)
 
 
 def new_serializer(root="/project", **options):
