@@ -10,6 +10,7 @@ import pytest
 
 from batchyard import Batch, InvalidInput
 from batchyard.driver.software import software
+from batchyard.runtime.process.trees import Table, Tree
 from support import wait_for
 from terminal import Terminal
 from testbeds.conda import HERE, OTHER, PLACEHOLDER
@@ -190,8 +191,8 @@ def test_builders_may_race_or_be_killed_while_other_jobs_run(project, channels):
 
     second = project.start("run", "a.yaml")
     project.wait_for_ledger(3)
-    for pid in project.processes():
-        os.kill(pid, signal.SIGKILL)
+    everything = Tree(f"LEDGER={project.ledger_file}", set())
+    wait_for(lambda: everything.end(Table(), grace=0))
     project.finish(second, None)
     assert channels.built()
     racers = [project.start("run", name) for name in ("a.yaml", "b.yaml")]

@@ -115,5 +115,5 @@ def test_a_login_is_refreshed_and_sent_over_tls(google_containers, certificate, 
         said = project.python("-c", LOGGED_IN, server.url, logins.url, env=roots).stdout
     expired, unreachable, answered = said.splitlines()
     assert expired.startswith("BatchyardError") and "application-default login" in expired
-    assert unreachable.startswith("Unavailable")
+    assert unreachable.startswith("RetryLater")
     assert (answered, server.authorizations) == ("None", ["Bearer fresh"])

@@ -111,7 +111,7 @@ def test_a_worker_needs_only_the_standard_library_and_what_is_shipped(named, tmp
     if address["kind"] == "sqs":
         zipfile.ZipFile(io.BytesIO(bundle.packed("s3"))).extractall(tmp_path)
     program = (
-        "import json, sys; sys.path += sys.argv[2:]; from batchyard.runtime import queues\n"
+        "import json, sys; sys.path += sys.argv[2:]; from batchyard.runtime.pool import queues\n"
         "consumer = queues.connect(json.loads(sys.argv[1]))\n"
         "while not (taken := consumer.take(1, 1)): pass\n"
         "consumer.done([taken[0][1]]); print(taken[0][0])"
