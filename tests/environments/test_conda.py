@@ -1,5 +1,6 @@
 """Conda environments on this machine, from channels that the tests build."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -10,7 +11,6 @@ import pytest
 
 from batchyard import Batch, InvalidInput
 from batchyard.driver.software import software
-from batchyard.runtime.process.trees import Table, Tree
 from support import wait_for
 from terminal import Terminal
 from testbeds.conda import HERE, OTHER, PLACEHOLDER
@@ -191,8 +191,9 @@ def test_builders_may_race_or_be_killed_while_other_jobs_run(project, channels):
 
     second = project.start("run", "a.yaml")
     project.wait_for_ledger(3)
-    everything = Tree(f"LEDGER={project.ledger_file}", set())
-    wait_for(lambda: everything.end(Table(), grace=0))
+    for pid in sorted(project.processes()):
+        with contextlib.suppress(ProcessLookupError):  # It may have ended with its parent.
+            os.kill(pid, signal.SIGKILL)
     project.finish(second, None)
     assert channels.built()
     racers = [project.start("run", name) for name in ("a.yaml", "b.yaml")]

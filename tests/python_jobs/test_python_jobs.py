@@ -119,6 +119,7 @@ def test_output_printed_by_c_code_is_captured(project):
     assert project.cli("logs", "c").stdout == "from C"
 
 
+@pytest.mark.slow
 def test_a_call_leaves_nothing_to_the_next(project):
     def meddle():
         os.environ["LEFT"] = "over"
