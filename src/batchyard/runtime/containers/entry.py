@@ -76,7 +76,8 @@ while :; do
         case $(ls -l "$each/fd") in *{outputs}/*|*{real_outputs}/*) : > "$box/open" ;; esac
     done
     [ -n "$names" ] || break
-    echo "$names" > "$box/left"
+    [ "$names" = "${{batchyard_named-}}" ] || echo "$names" >> "$box/left"
+    batchyard_named=$names
     sleep 0.1 || sleep 1 || wait
 done
 : > "$box/alone"
@@ -184,7 +185,8 @@ def read_leftovers(box: str) -> tuple[list[str], bool]:
     """The names of the processes that the job has left, and whether one had an output open."""
     try:
         with open(f"{box}/left", errors="replace") as file:
-            names = file.read().split("/")[:-1]
+            # Lines are appended, as a file that is written anew is empty for an instant.
+            names = file.read().strip().rpartition("\n")[2].split("/")[:-1]
     except FileNotFoundError:
         names = []
     return names, os.path.exists(f"{box}/open")
