@@ -13,7 +13,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("aws")]
 
 
 def documented_actions():
-    [policy] = re.findall(r"(?s)```json\n(.*?)```", (REPOSITORY / "docs/aws.md").read_text())
+    [policy] = re.findall(
+        r"(?s)```json\n(.*?)```", (REPOSITORY / "docs/targets/aws.md").read_text()
+    )
     return {action for each in json.loads(policy)["Statement"] for action in each["Action"]}
 
 

@@ -53,7 +53,7 @@ def test_few_workers_run_many_jobs_once_each_whatever_sqs_does(aws, sqs, project
     wait_for(lambda: not alive(aws))
     assert not (sqs.queues() or pools(aws))
     used = {f"sqs:{operation.removesuffix('Batch')}" for operation, _ in sqs.calls}
-    assert used <= set(re.findall(r"sqs:\w+", (REPOSITORY / "docs/aws.md").read_text()))
+    assert used <= set(re.findall(r"sqs:\w+", (REPOSITORY / "docs/targets/aws.md").read_text()))
     assert not ran(build()[0].run(workers=2))
     assert len(sqs.sent("CreateQueue")) == 1
 

@@ -93,7 +93,9 @@ def test_on_slurm_an_image_runs_in_apptainer_within_the_clusters_limits(
 )
 def test_a_pages_example_runs(bed, project, page, name, expected):
     project.write("batchyard.toml", '[targets.local]\nengine = "podman"\n')
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs" / page).read_text())
+    (code,) = re.findall(
+        r"(?s)```python\n(.*?)```", (REPOSITORY / "docs/guides" / page).read_text()
+    )
     project.write("printed", project.python("-c", code).stdout)
     assert project.read(name) == expected
 

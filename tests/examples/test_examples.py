@@ -46,30 +46,36 @@ def test_the_variants_example_makes_the_calls_that_are_made_by_hand(project, fil
 
 PAGES = {
     "README.md": {"printed": "3 words\n", "told": 'would run words/b: input "texts/b.txt" changed'},
-    "docs/reference.md": {"sizes.txt": "4 4 2\n"},
-    "docs/executor.md": {"printed": "[0, 1, 4, 9, 16]"},
-    "docs/experiments.md": {"printed": "train(lr=0.25, depth=1) 1.0\n", "told": "10 succeeded"},
-    "docs/isolation.md": {"printed": "[0, 1, 4, 9]"},
-    "docs/batch-files.md": {
+    "docs/reference/api.md": {"sizes.txt": "4 4 2\n"},
+    "docs/guides/executor.md": {"printed": "[0, 1, 4, 9, 16]"},
+    "docs/guides/experiments.md": {
+        "printed": "train(lr=0.25, depth=1) 1.0\n",
+        "told": "10 succeeded",
+    },
+    "docs/guides/isolation.md": {"printed": "[0, 1, 4, 9]"},
+    "docs/guides/batch-files.md": {
         "results/total.txt": "5\n",
         "joint/chr1.txt": "chr1 b 1",
         "best.txt": "100",
     },
-    "docs/pipelines.md": {
+    "docs/guides/pipelines.md": {
         "calls/t1.txt": "tumour t1.2 marked\nnormal n1.1 marked\n",
         "qc/t1.txt": "2\n",
         "pairs.svg": "qc/lines",
     },
-    "docs/hail.md": {"greetings.txt": "Hello, Ada\nHello, Grace\n", "told": "4 reused"},
-    "docs/gbatch.md": {"job.json": '"taskCount": "4"', "printed": "task 1 of 2\n"},
-    "docs/google.md": {"printed": '"taskCount": 1000'},
-    "docs/clean.md": {
+    "docs/guides/hail.md": {"greetings.txt": "Hello, Ada\nHello, Grace\n", "told": "4 reused"},
+    "docs/guides/gbatch.md": {"job.json": '"taskCount": "4"', "printed": "task 1 of 2\n"},
+    "docs/targets/google.md": {"printed": '"taskCount": 1000'},
+    "docs/guides/clean.md": {
         "told": 'would run numbers: its Temp "n.txt" was removed, and "sum" needs it'
     },
-    "docs/inspecting.md": {"printed": '"find/dog" failed: exit code 1', "told": "+ grep dog"},
-    "docs/sheets.md": {"notes/b.txt": "2\n"},
-    "docs/map.md": {"printed": "0\n1\n4\n9\n02134 Boston\n"},
-    "docs/settings.md": {"printed": "batchyard.toml, line 5"},
+    "docs/guides/inspecting.md": {
+        "printed": '"find/dog" failed: exit code 1',
+        "told": "+ grep dog",
+    },
+    "docs/guides/sheets.md": {"notes/b.txt": "2\n"},
+    "docs/guides/map.md": {"printed": "0\n1\n4\n9\n02134 Boston\n"},
+    "docs/reference/settings.md": {"printed": "batchyard.toml, line 5"},
 }
 
 
@@ -92,7 +98,7 @@ def test_a_pages_examples_run(project, page):
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
+    for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]:
         for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 

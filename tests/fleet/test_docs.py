@@ -1,4 +1,4 @@
-"""The examples in docs/fleet.md work."""
+"""The examples in docs/targets/fleet.md work."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-PAGE = (Path(__file__).parents[2] / "docs/fleet.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/targets/fleet.md").read_text()
 
 
 def test_the_python_example_launches_from_the_example_config(ec2, tmp_path, monkeypatch):

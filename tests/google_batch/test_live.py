@@ -1,4 +1,4 @@
-"""Runs on the real Google Batch, which costs money. docs/google.md says how to opt in."""
+"""Runs on the real Google Batch, which costs money. docs/targets/google.md says how to opt in."""
 
 import os
 import signal

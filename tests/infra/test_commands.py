@@ -254,7 +254,7 @@ def test_up_says_what_is_missing_to_reach_aws(infra, monkeypatch):
 
 
 def test_the_commands_in_the_docs_work(infra, cloud):
-    page = (REPOSITORY / "docs/aws-setup.md").read_text()
+    page = (REPOSITORY / "docs/targets/aws-setup.md").read_text()
     for line in re.findall(r"(?m)^batchyard infra aws ([^#\n]+)", page):
         infra(*line.split())
     assert cloud.operations == ["CREATE", "UPDATE", "DELETE"]

@@ -104,7 +104,7 @@ def _keys(schema):
 
 
 def _variables():
-    for page in Path(__file__).parents[2].glob("docs/*.md"):
+    for page in Path(__file__).parents[2].glob("docs/**/*.md"):
         found = re.findall(r"`\$?(BATCHYARD_[A-Z_]+)\b", page.read_text())
         yield from (
             f"variable: {name}" for name in found if not re.search("_(LAPTOP|GCP|TEST)_", name)

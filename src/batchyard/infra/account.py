@@ -29,7 +29,7 @@ class AwsError(BatchyardError):
     def __init__(self, operation: str, code: str, message: str) -> None:
         hint = f"; {_LOGIN}" if code in _STALE else ""
         if code.startswith(("AccessDenied", "Unauthorized")):
-            hint = "; docs/aws-setup.md lists the permissions that setting up needs"
+            hint = "; docs/targets/aws-setup.md lists the permissions that setting up needs"
         super().__init__(f"{operation} failed ({code}): {message.rstrip('.')}{hint}")
         self.code, self.message = code, message
 

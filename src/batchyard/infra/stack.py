@@ -22,7 +22,7 @@ _FOLLOWS_ANOTHER = re.compile(r"Resource (creation|update) cancelled")
 _NOISE = re.compile(r'Resource handler returned message: "|"? ?\((Service|RequestToken): [^)]*\)"?')
 _HINTS = {
     r"not authorized|access ?denied|unauthorized": (
-        "docs/aws-setup.md lists the permissions that setting up needs"
+        "docs/targets/aws-setup.md lists the permissions that setting up needs"
     ),
     r"maximum number of (vpcs|internet gateways)": "give an existing VPC with --vpc",
     r"already exists": "choose another --prefix, or remove what has that name",

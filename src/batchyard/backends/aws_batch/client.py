@@ -193,7 +193,7 @@ class Client:
             return FileNotFoundError(f"{action}: {words or code}")
         if code.startswith("AccessDenied") or status == 403:
             return StopAndAskForAccess(
-                f"AWS denied {action} ({words}); docs/aws.md has the policy to ask for"
+                f"AWS denied {action} ({words}); docs/targets/aws.md has the policy to ask for"
             )
         return DoNotRetry(words or code)
 

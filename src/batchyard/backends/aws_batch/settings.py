@@ -35,7 +35,7 @@ _MOST_TAGS = 45
 
 
 class AwsBatchSettings(CloudSettings, frozen=True):
-    """The settings of an AWS Batch target. docs/aws.md describes each."""
+    """The settings of an AWS Batch target. docs/targets/aws.md describes each."""
 
     profile: str = ""
     region: str = ""

@@ -39,7 +39,7 @@ _IN_TEMPLATE = (
 
 
 class GoogleSettings(CloudSettings, frozen=True):
-    """The settings of a Google Batch target. docs/google.md describes each."""
+    """The settings of a Google Batch target. docs/targets/google.md describes each."""
 
     project: str = ""
     region: str = ""

@@ -21,7 +21,7 @@ _OURS = {
 
 
 class SlurmSettings(RemoteSettings, frozen=True):
-    """The settings of a Slurm target. docs/slurm.md describes each."""
+    """The settings of a Slurm target. docs/targets/slurm.md describes each."""
 
     partition: str | int = ""
     account: str | int = ""
