@@ -34,11 +34,13 @@ class Reporter:
         self._beat = lease / _RENEWALS_PER_LEASE
         self._unconcluded: list[tuple[Attempt, Outcome]] = []
         self._unwritten: tuple[Report, list[tuple[Attempt, Outcome]]] | None = None
-        self._is_busy, self._is_due = False, True
+        self.is_writing, self._is_due = False, True
         self._tried = float("-inf")
+        self._has_worked = False
 
     def took(self, ticket: str) -> None:
         self.next["took"].append(ticket)
+        self._has_worked = True
 
     def add(self, news: Start | Outcome, prepared: Attempt | None = None) -> None:
         self.next["news"].append(news)
@@ -58,7 +60,7 @@ class Reporter:
         """When the next report can be written."""
         pause = self._pool.gap * (10 if self.error else 1)
         pause = pause if self.is_behind else self._beat
-        return float("inf") if self._is_busy else self._tried + pause
+        return float("inf") if self.is_writing else self._tried + pause
 
     def step(self, now: float) -> None:
         if now < self.due:
@@ -67,16 +69,14 @@ class Reporter:
         if not self._unwritten:
             self._unwritten, self._unconcluded = (self.next, self._unconcluded), []
             self.next, self._is_due = self.next | {"took": [], "news": []}, False
-        self._is_busy, self._tried = True, now
+        self.is_writing, self._tried = True, now
         self._loop.offload(partial(self._write, *self._unwritten), self._written, urgent=True)
 
     def _write(self, report: Report, unconcluded: list[tuple[Attempt, Outcome]]) -> bool:
         """Returns whether it was worth writing."""
-        if report.get("is_leaving") and not (report["news"] or report["took"]):
-            # A closed pool is being removed, and a report of leaving would outlast it.
-            orders = self._pool.read(ORDERS)
-            if orders is None or json.loads(orders)["is_closed"]:
-                return False
+        is_bare = not (report["news"] or report["took"])
+        if is_bare and report.get("is_leaving") and self._pool_is_closed():
+            return False
         while unconcluded:
             self._host.conclude(*unconcluded[-1])
             unconcluded.pop()
@@ -84,11 +84,19 @@ class Reporter:
         text = json.dumps(report, ensure_ascii=False, check_circular=False)
         name = f"{reports_folder(self._worker, self.number)}/{self.number}"
         self._pool.write(name, text.encode(errors="replace"))
+        # A worker may start just as the run ends, and its first report come after the removal.
+        if is_bare and not self._has_worked and self._pool_is_closed():
+            self._pool.discard(self._worker)
         return True
+
+    def _pool_is_closed(self) -> bool:
+        """A closed pool is being removed, and a report that is written now would outlast it."""
+        orders = self._pool.read(ORDERS)
+        return orders is None or bool(json.loads(orders)["is_closed"])
 
     def _written(self, result: bool | OSError) -> None:
         error = result if isinstance(result, OSError) else None
-        self._is_busy, self.error = False, str(error or "")
+        self.is_writing, self.error = False, str(error or "")
         if not error:
             self._unwritten, self.renewed = None, self._tried
             self.number += bool(result)

@@ -196,8 +196,10 @@ class PoolWorker:
     def _is_over(self, now: float) -> bool:
         if not self.is_leaving or self._attempts or self._held_back:
             return False
-        if self._pool_is_gone or now > self.reporter.renewed + self._pull["lease"]:
+        if now > self.reporter.renewed + self._pull["lease"]:
             return True
+        if self._pool_is_gone:
+            return not self.reporter.is_writing
         if self._intake.claiming and not self._is_stopped:
             return False
         return not (self._intake.has_answered and self.reporter.is_behind)
