@@ -79,6 +79,7 @@ def names(run):
         ("when: {status: tumour}, unless: {patient: p2}", "t1"),
         ("when: {chosen: n1}", "n1 t1 t2"),
         ("when: {mode: slow}", ""),
+        ("when: {use: true}", "n1 t1"),
         ("when: OFF", ""),
     ],
 )
@@ -88,6 +89,41 @@ def test_when_and_unless_are_judged_for_each_row(run, capsys, keys, kept):
         jobs: {{a: {{each: samples.csv, {keys}, run: echo $sample}}}}"""
     assert names(run(text, dry_run=True)) == [f"a/{sample}" for sample in kept.split()]
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("value", "jobs"), [("True", ["a"]), ("yes", ["a"]), ("FALSE", ["b"])])
+def test_true_and_false_match_a_param_however_it_is_spelt(run, value, jobs):
+    text = """
+        params: {dedup: false}
+        jobs: {a: {when: {dedup: true}, run: ls}, b: {when: {dedup: false}, run: ls}}"""
+    assert names(run(text, f"dedup={value}", dry_run=True)) == jobs
+
+
+@pytest.mark.parametrize(
+    ("glob", "output", "is_missed"),
+    [
+        ("data/*.txt", "data/new.txt", True),
+        ("data/**/*.txt", "./data/deep/new.txt", True),
+        ("data/*.txt", "data/", True),
+        ("data/*/", "data/new/a.txt", True),
+        ("data/*.txt", "data/old.txt", False),
+        ("data/*.txt", "data/new.csv", False),
+        ("data/*.txt", "results/new.txt", False),
+    ],
+)
+def test_a_glob_that_misses_what_a_job_goes_on_to_write_is_warned_of(
+    project, write, capsys, glob, output, is_missed
+):
+    project.write("data/old.txt", "")
+    project.write("data/deep/old.txt", "")
+    text = f"""
+        jobs:
+          count: {{each: {{files: "{glob}"}}, run: wc $file}}
+          fetch: {{outputs: {{out: "{output}"}}, run: ls > $out}}"""
+    write("b.yaml", text)
+    warn.cache_clear()
+    load_batch("b.yaml")
+    assert ('misses what job "fetch" goes on to write' in capsys.readouterr().err) is is_missed
 
 
 def test_a_job_that_is_switched_off_needs_none_of_its_files(run):

@@ -21,7 +21,11 @@ from batchyard.batch_file.names.patterns import RowFault
 from batchyard.batch_file.names.resolver import FILLED_PER_JOB, MOST_FILLED, Resolver
 from batchyard.batch_file.order import Order
 from batchyard.batch_file.rows import Rows
-from batchyard.batch_file.slips import warn_of_absent_inputs, warn_of_undeclared_paths
+from batchyard.batch_file.slips import (
+    warn_of_absent_inputs,
+    warn_of_early_globs,
+    warn_of_undeclared_paths,
+)
 from batchyard.core.errors import InvalidInput
 from batchyard.core.spec import fault_at, files_of
 from batchyard.core.states import DONE
@@ -95,6 +99,8 @@ class Planner:
                 self._added.add(name)
                 added.append(entry)
         warn_of_absent_inputs(added, self.batch._drafter.specs, self.batch._layout)
+        if added:
+            warn_of_early_globs(self._prepared.values(), self.batch._layout.root)
         self.batch._drafter.faults[:0] = self._faults.take()
 
     def waiting(self) -> Iterator[tuple[str, list[str]]]:

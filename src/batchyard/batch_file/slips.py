@@ -1,12 +1,14 @@
-"""Warns of paths in cells that would give a wrong result without failing."""
+"""Warns of paths in cells and globs that would give a wrong result without failing."""
 
 import os
-from collections.abc import Iterable, Sequence
-from itertools import islice
+import re
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice, product
 
 from batchyard.batch_file.each.sheets import location
 from batchyard.batch_file.entry.prepared import Prepared
-from batchyard.core.spec import JobSpec, files_of
+from batchyard.batch_file.names.scope import Source
+from batchyard.core.spec import JobSpec, files_of, is_temp
 from batchyard.journal.layout import Layout
 from batchyard.readers.text import quoted
 from batchyard.runtime.protocol import is_url
@@ -55,6 +57,47 @@ def _is_in(place: str, outputs: set[str]) -> bool:
     while place and place not in outputs:
         place = place.rpartition("/")[0]
     return bool(place)
+
+
+def warn_of_early_globs(entries: Collection[Prepared], root: str) -> None:
+    """A glob is listed before any job runs, so it misses the files that the run goes on to make."""
+    globbed = [(e, source) for e in entries for source in e.scope.sources if source.globs]
+    for (reader, source), writer in product(globbed, entries):
+        # A glob leaves out what its own jobs make.
+        if not writer.variables.published or any(
+            other.identity == source.identity for other in writer.scope.sources
+        ):
+            continue
+        for pattern in source.globs:
+            if path := _missed(source, pattern, writer, root):
+                reader.resolver.warn(
+                    reader.entry.line,
+                    f"{quoted(pattern)} is listed before any job runs, so it misses what job "
+                    f"{quoted(writer.made.name)} goes on to write to {quoted(path, 200)}; "
+                    "take that job's files with from",
+                )
+
+
+def _missed(source: Source, pattern: str, writer: Prepared, root: str) -> str:
+    """An output of `writer` that `pattern` reaches into, or that it fits and has not listed."""
+    start = os.path.dirname(re.split(r"[*?[]", pattern.rstrip("/"))[0])
+    folder = location(start, root).rstrip("/") + "/"
+    inside = {}
+    for job in writer.made.jobs:
+        for _, file, path in files_of(job._spec.outputs):
+            place = location(path, root) + "/" * file.directory
+            if file.directory and folder.startswith(place):
+                return path
+            if place.startswith(folder) and not is_temp(path):
+                inside[place[len(folder) :]] = path
+    if not inside:
+        return ""
+    from batchyard.storage.globs import matching
+
+    listed = {location(source.row(at)[0], root).rstrip("/") for at in range(source.size)}
+    names = matching(inside, pattern[len(start) :].lstrip("/"))
+    missed = (name for name in names if (folder + name).rstrip("/") not in listed)
+    return next((inside.get(name, folder + name) for name in missed), "")
 
 
 def warn_of_undeclared_paths(entry: Prepared, root: str) -> None:

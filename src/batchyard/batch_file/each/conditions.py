@@ -115,6 +115,7 @@ def _match(word: str, key: str, wanted: written.Names, resolver: Resolver) -> Te
     declared = resolver.module.file.params.get(key)
     if left and left.names:
         known = resolver.scope.values_at(next(iter(left.names)))
+        known = known and known | {as_flag(text) for text in known}
         warn_of_slips(resolver, line, f"{word}: no row has {key}", fixed, known)
     elif isinstance(declared, written.Param) and key not in resolver.fixed:
         choices = set(map(str, declared.choices))
@@ -122,10 +123,13 @@ def _match(word: str, key: str, wanted: written.Names, resolver: Resolver) -> Te
             fixed, choices = list(map(as_flag, fixed)), {"true", "false"}
         warn_of_slips(resolver, line, f"{word}: the param {key} has no choice", fixed, choices)
     allowed = set(fixed)
+    flags = allowed & {"true", "false"}
 
     def passes(values: Values) -> bool:
         others = allowed | {pattern.fill(values) for pattern in varying} if varying else allowed
-        return left.fill(values) in others if left else not others.isdisjoint(items or ())
+        found = [left.fill(values)] if left else items or ()
+        # `paired: true` is also meant for a spreadsheet's TRUE, and for `-p paired=yes`.
+        return any(text in others or as_flag(text) in flags for text in found)
 
     return Test({at for pattern in (left, *varying) if pattern for at in pattern.names}, passes)
 

@@ -93,7 +93,8 @@ class Sources:
         # With several globs only the whole path is sure to tell files apart.
         naming = (2,) if len(patterns) == 1 else (0,)
         identity = ("files", name, *map(os.path.normpath, patterns))
-        return Source(identity, variables, len(rows), rows.__getitem__, naming, files=True)
+        row = rows.__getitem__
+        return Source(identity, variables, len(rows), row, naming, files=True, globs=patterns)
 
     def _glob(self, pattern: str) -> Sequence[tuple[str, ...]]:
         if pattern not in self.globs:

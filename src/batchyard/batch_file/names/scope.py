@@ -39,6 +39,8 @@ class Source(NamedTuple):
     split: Split | None = None
     origins: Mapping[str, Sequence[tuple[Hashable, str]]] = {}
     """After a join: for each variable, the sheets that it comes from, with its name in each."""
+    globs: Sequence[str] = ()
+    """The patterns that listed its files, before any job ran."""
 
     def origins_of(self, variable: str) -> Sequence[tuple[Hashable, str]]:
         return self.origins.get(variable) or [(self.identity, variable)]
