@@ -8,12 +8,12 @@ from pathlib import Path
 import growth
 import reports
 from chart import chart
-from harness import race
+from harness import fuse_folder, plain_folder, race
 from races import RACES
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
-    "parts", nargs="*", help=f"{', '.join(RACES)}, packing, rest, million, scale or report"
+    "parts", nargs="*", help=f"{', '.join(RACES)}, packing, rest, array, million, scale or report"
 )
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--no-peers", action="store_true", help="only those that a ratio is to")
@@ -24,6 +24,7 @@ arguments = parser.parse_args()
 OTHERS = {
     "packing": partial(growth.packing, table=arguments.graph),
     "rest": growth.rest,
+    "array": growth.array,
     "million": growth.million,
     "scale": growth.scale,
     "report": reports.report,
@@ -37,7 +38,8 @@ for part in arguments.parts or [*RACES, *OTHERS]:
             OTHERS[part](Path(folder))
         continue
     title, entrants = RACES[part]
-    found = race(title, entrants(), arguments.rounds, not arguments.no_peers)
+    with (fuse_folder if part == "fuse" else plain_folder)() as top:
+        found = top and race(title, entrants(), arguments.rounds, not arguments.no_peers, top)
     if part in ("echo", "chain", "calls", "dry"):
         ratios[title] = found
     if arguments.chart:

@@ -116,3 +116,17 @@ def rest(top: Path) -> None:
         f"a 51 MB value given to 200 jobs, against one: {many[2] / one[2]:.2f}x the driver's memory,"
         f" {stored / 51.2e6:.2f}x its size on disk"
     )
+
+
+def array(top: Path) -> None:
+    print("\nthe driver's memory with 200 MB given to four jobs, against only holding it")
+    for kind in ("array", "frame"):
+        peaks = {}
+        for way in ("hold", "batch", "global", "executor"):
+            (folder := top / f"{kind}-{way}").mkdir()
+            timing = timed([sys.executable, PROGRAMS / "large_value.py", kind, way], folder)
+            *results, peak = timing.printed.splitlines()[-1].split()
+            _check(results == ["24999999"], f"the {kind}, by {way}")
+            peaks[way] = int(peak)
+            ratio = peaks[way] / peaks["hold"]
+            print(f"  {kind:6}{way:10}{ratio:5.2f}x {timing.seconds:6.2f} s", flush=True)

@@ -1,5 +1,6 @@
 """Times whole processes, taking turns so that a noisy minute hits all alike, and checks each."""
 
+import contextlib
 import os
 import shutil
 import statistics
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -77,7 +78,29 @@ def timed(command: Sequence[object], folder: Path) -> Timing:
     return Timing(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), printed)
 
 
-def race(title: str, entrants: Sequence[Entrant], rounds: int, peers: bool) -> dict[str, float]:
+def plain_folder() -> tempfile.TemporaryDirectory[str]:
+    """One for a whole race, as the disk goes on working after a removal."""
+    return tempfile.TemporaryDirectory(prefix="bench-")
+
+
+@contextlib.contextmanager
+def fuse_folder() -> Iterator[str | None]:
+    """A folder in which every operation is a round trip to another process, as on a network disk."""
+    if not shutil.which("bindfs"):
+        print("\nbindfs is not installed, so nothing is measured on a FUSE mount")
+        yield None
+        return
+    with plain_folder() as disk, plain_folder() as mount:
+        subprocess.run(["bindfs", "--no-allow-other", disk, mount], check=True)
+        try:
+            yield mount
+        finally:
+            subprocess.run(["fusermount", "-uz", mount], check=True)
+
+
+def race(
+    title: str, entrants: Sequence[Entrant], rounds: int, peers: bool, top: str
+) -> dict[str, float]:
     """Prints and returns each entrant's median time as a ratio to the first one's."""
     print(f"\n{title}", flush=True)
     present = []
@@ -90,19 +113,15 @@ def race(title: str, entrants: Sequence[Entrant], rounds: int, peers: bool) -> d
             print(f"  {entrant.name} is not installed; see `make peers`")
     if entrants[0] not in present:
         return {}
-    # Folders are removed at the end, as the disk goes on working after a removal.
-    with tempfile.TemporaryDirectory(prefix="bench-") as top:
-        for _ in range(rounds):
-            for entrant in present:
-                if entrant.is_peer and entrant.timings and entrant.seconds > _SLOW:
-                    continue
-                folder = Path(tempfile.mkdtemp(dir=top))
-                entrant.prepare(folder)
-                entrant.timings.append(timing := timed(entrant.command, folder / entrant.within))
-                if not entrant.check(folder, timing.printed):
-                    raise SystemExit(
-                        f"{entrant.name} gave a wrong result:\n{timing.printed[-3000:]}"
-                    )
+    for _ in range(rounds):
+        for entrant in present:
+            if entrant.is_peer and entrant.timings and entrant.seconds > _SLOW:
+                continue
+            folder = Path(tempfile.mkdtemp(dir=top))
+            entrant.prepare(folder)
+            entrant.timings.append(timing := timed(entrant.command, folder / entrant.within))
+            if not entrant.check(folder, timing.printed):
+                raise SystemExit(f"{entrant.name} gave a wrong result:\n{timing.printed[-3000:]}")
     ratios = {entrant.name: entrant.seconds / present[0].seconds for entrant in present}
     for entrant in present:
         times = [timing.seconds for timing in entrant.timings]

@@ -168,9 +168,10 @@ def start() -> list[Entrant]:
 
 RACES = {
     "echo": ("1,000 echo jobs and a gather", echo),
+    "fuse": ("the same echo jobs on a FUSE mount", echo),
     "chain": ("a chain of 200", chain),
     "calls": ("5,000 small Python calls", calls),
-    "isolated": ("1,000 small Python calls, a process each", partial(isolated, "isolated")),
+    "isolated": ("5,000 small Python calls, a process each", partial(isolated, "isolated", 5000)),
     "frames": ("1,000 calls that use pandas, a process each", partial(isolated, "frames")),
     "dry": ("a dry run of 100,000 jobs", dry),
     "rerun": ("a rerun of 1,000 with nothing to do", rerun),

@@ -46,16 +46,16 @@ add, save = batch.add, batch.save
 """
 
 WORKER = """
-import json, pickle, sys, traceback
+import io, json, pickle, sys, traceback
 from batchyard.runtime.pickles.loading import CallLoader, dump_result, load_value
 
 blobs, report = {}, {}
-loader = CallLoader(blobs.__getitem__, sys.argv[1])
+loader = CallLoader(lambda key: io.BytesIO(blobs[key]), sys.argv[1])
 for path in sys.argv[2:]:
     results = []
     for name, call in pickle.load(open(path, "rb")).items():
         for blob in (call.function.blob, *call.function.shared, *call.shared):
-            blobs[blob.key] = blob.data
+            blobs[blob.key] = b"".join(blob.chunks())
         try:
             needs = [results[need.job] for need in call.needs]
             fn, args, params = loader.open(call.function.blob.key, call.arguments, needs)

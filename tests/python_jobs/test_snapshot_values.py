@@ -5,6 +5,7 @@ import datetime
 import decimal
 import functools
 import hashlib
+import io
 import pickle
 import re
 import sys
@@ -44,12 +45,12 @@ def load(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(sys, "path", list(sys.path))
     blobs = {}
-    loader = CallLoader(blobs.__getitem__, "/project")
+    loader = CallLoader(lambda key: io.BytesIO(blobs[key]), "/project")
 
     def load(call, results=()):
         for blob in (call.function.blob, *call.function.shared, *call.shared):
-            assert blob.key == hashlib.sha256(blob.data).hexdigest()
-            blobs[blob.key] = blob.data
+            blobs[blob.key] = b"".join(blob.chunks())
+            assert blob.key == hashlib.sha256(blobs[blob.key]).hexdigest()
         return loader.open(call.function.blob.key, call.arguments, list(results))
 
     return load
@@ -211,7 +212,7 @@ def test_a_large_value_that_changed_is_a_fault_and_is_read_anew_afterwards():
 def test_each_call_has_its_own_copy_of_each_large_value(load):
     one, other = [0] * 20_000, [0] * 20_000
     call = new_serializer().serialize(print, (one, other, one), {})
-    assert len(call.shared) == 1
+    assert sum(len(blob.data) > 20_000 for blob in call.shared) == 1
     first = load(call)[1]
     first[0][0] = 1
     assert [table[0] for table in (*first, *load(call)[1])] == [1, 0, 1, 0, 0, 0]
@@ -222,7 +223,7 @@ def test_without_hashing_a_large_value_may_change_between_calls(load):
     for n in (1, 1, 2):
         table[0] = n
         calls.append(serializer.serialize(lambda given: (given[0], table[0]), (table,), {}))
-    assert calls[0].shared[0] is calls[1].shared[0]
+    assert calls[0].shared[-1] is calls[1].shared[-1]
     assert [fn(*args) for fn, args, _ in map(load, calls)] == [(1, 1), (1, 1), (2, 2)]
 
 
@@ -261,4 +262,4 @@ def test_an_exception_is_kept_only_if_it_comes_back():
 def test_a_newer_format_is_refused(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     with pytest.raises(RuntimeError, match="format 99"):
-        CallLoader(lambda key: pickle.dumps((99,)), "/project").open("key", b"", [])
+        CallLoader(lambda key: io.BytesIO(pickle.dumps((99,))), "/project").open("key", b"", [])

@@ -1,6 +1,8 @@
 """A serialized Python call. The `snapshot` package makes these, and `runtime.pickles.loading` opens them."""
 
+from collections.abc import Iterable, Iterator
 from os import PathLike
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -22,11 +24,22 @@ def spelt(keys: Keys) -> str:
     return "".join(f"[{key!r}]" for key in keys)
 
 
+class Chunked(Protocol):
+    """Bytes that are too many to hold in memory."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[bytes]: ...
+    def __contains__(self, text: bytes, /) -> bool: ...
+
+
 class Blob(Struct, frozen=True, gc=False):
     """Bytes that many jobs may share, stored once under the SHA-256 of `data`."""
 
     key: str
-    data: bytes
+    data: bytes | Chunked
+
+    def chunks(self) -> Iterable[bytes]:
+        return [self.data] if isinstance(self.data, bytes) else self.data
 
 
 class Function(Struct, frozen=True):

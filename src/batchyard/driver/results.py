@@ -20,13 +20,11 @@ def store_blob(layout: Layout, blob: Blob) -> None:
     try:
         # An existing blob may have been cut short by a power loss.
         with open(path, "rb") as file:
-            step = 1 << 20
-            starts = range(0, len(blob.data) + 1, step)
-            if all(file.read(step) == blob.data[start : start + step] for start in starts):
+            if all(file.read(len(chunk)) == chunk for chunk in blob.chunks()) and not file.read(1):
                 return
     except FileNotFoundError:
         pass
-    files.write_whole(path, blob.data)
+    files.write_whole(path, blob.chunks())
 
 
 def unloadable(report: Report, cause: str) -> str:

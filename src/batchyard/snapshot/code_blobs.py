@@ -25,6 +25,7 @@ from batchyard.snapshot.reach import Library, Reach
 from batchyard.snapshot.source.bytecode import Uses, digest_of
 from batchyard.snapshot.source.data_files import DataFile
 from batchyard.snapshot.source.modules import Module
+from batchyard.snapshot.spool import Digesting, Spool, Spooled
 from batchyard.snapshot.writers import HandleMet, LinkingWriter, Writer
 
 _NOTEBOOK_NAME = re.compile(r"__.*__|_+|_i+|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
@@ -73,6 +74,7 @@ class Shared:
     value: object
     place: str
     code_blob: CodeBlob
+    pickled: Blob
     link: tuple[str, int]
     """Its key, and a number that keeps two equal values from becoming one object in the job."""
     immutable: bool
@@ -94,6 +96,7 @@ class Packer:
         self.checks_every_use = self.has_seen_change = False
         self._shared: dict[int, Shared] = {}
         self._blobs: dict[str, Blob] = {}
+        self._spool = Spool()
         self._snapshots: dict[tuple[Module, ...], Blob] = {}
         self._data: dict[tuple[DataFile, ...], Blob] = {}
         self._by_roots: dict[Roots, CodeBlob] = {}
@@ -193,19 +196,21 @@ class Packer:
     def share(self, value: object, place: str) -> Shared | None:
         """A large value's code blob; or None if it holds a handle, and so belongs to one call."""
         if id(value) not in self._shared:
-            writer = self._writer()
+            writer = self._writer(spooled := Spooled(self._spool))
             try:
                 writer.dump(value)
             except HandleMet:
                 return None
             reach = self._reach()
             digest = reach.walk([value] if self._hashing else writer.code)
-            code_blob = self._wrap(writer, reach, digest, [], {})
-            code_blob.blob = self._blobs.setdefault(code_blob.blob.key, code_blob.blob)
+            pickled = spooled.blob()
+            pickled = self._blobs.setdefault(pickled.key, pickled)
+            code_blob = self._wrap(writer, reach, digest, [], {"payload": pickled.key})
+            code_blob.shared += (pickled,)
             self._count += 1
             link = code_blob.blob.key, self._count
-            self._shared[id(value)] = Shared(value, place, code_blob, link, is_immutable(value))
-            code_blob.large = [self._shared[id(value)]]
+            code_blob.large = [Shared(value, place, code_blob, pickled, link, is_immutable(value))]
+            self._shared[id(value)] = code_blob.large[0]
         return self._shared[id(value)]
 
     def recheck(self, large: Iterable[Shared]) -> None:
@@ -215,7 +220,7 @@ class Packer:
         """
         for each in {id(each): each for each in large}.values():
             each.uses += 1
-            is_due = each.uses * len(each.code_blob.blob.data) < _BYTES_RECHECKED
+            is_due = each.uses * len(each.pickled.data) < _BYTES_RECHECKED
             is_due |= self.checks_every_use
             if self._hashing and each.uses > 1 and (is_due or each.uses.bit_count() == 1):
                 each.has_changed = self._has_changed(each)
@@ -248,16 +253,16 @@ class Packer:
         if shared.immutable or shared.has_changed:
             return shared.has_changed
         try:
-            payload = self._writer().dumps(shared.value)
+            self._writer(again := Digesting()).dump(shared.value)
         except Exception:  # noqa: BLE001 - it could be pickled before
             return True
-        if payload == pickle.loads(shared.code_blob.blob.data)[-1]:
+        if again.digest.hexdigest() == shared.pickled.key:
             return False
         # Equal values may pickle differently.
         return self.digest_of(shared.value) != shared.code_blob.digest
 
-    def _writer(self) -> Writer:
-        return Writer(self.library, self.class_name, self.portable)
+    def _writer(self, to: Digesting) -> Writer:
+        return Writer(self.library, self.class_name, self.portable, to)
 
     def _reach(
         self,
@@ -338,9 +343,9 @@ class Packer:
             return False
         return True
 
-    def trial(self, value: object) -> bytes:
+    def trial(self, value: object) -> None:
         """Pickle `value` only to see whether that can be done."""
-        return Writer(self.library, self.class_name, None).dumps(value)
+        Writer(self.library, self.class_name, None, Digesting()).dump(value)
 
     def class_name(self, cls: type) -> str:
         """A name for a class that travels by value: the same in any process, where we hash."""

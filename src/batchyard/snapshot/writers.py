@@ -28,8 +28,9 @@ class Writer(ValueWriter):
         library: Library,
         class_name: Callable[[type], str],
         portable: Callable[[dict[str, Any]], list[str]] | None,
+        to: object = None,
     ) -> None:
-        super().__init__()
+        super().__init__(to)
         self._library = library
         self._class_name = class_name
         self._portable = portable

@@ -11,7 +11,7 @@ from hashlib import sha256
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Iterator
+    from collections.abc import Callable, Collection, Iterable, Iterator
 
     from ..protocol.records import Attempt
 
@@ -161,14 +161,14 @@ def remove(path: str) -> None:
         raise OSError(0, "Folders are nested too deeply", path) from None
 
 
-def write_whole(path: str, data: bytes, make_folder: bool = True) -> None:
+def write_whole(path: str, data: bytes | Iterable[bytes], make_folder: bool = True) -> None:
     """Write a file that others see whole or not at all."""
     if make_folder:
         os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = f"{path}.{os.urandom(4).hex()}"
     try:
         with open(partial, "wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, (bytes, bytearray)) else data)
         os.replace(partial, path)
     except OSError:
         remove(partial)

@@ -7,7 +7,7 @@ makes an exception for the names that the initializer has set or could have chan
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO
 
 from .loading import CallLoader, CodeBlob, Links
 from .results import SCALARS, Unpickler
@@ -52,7 +52,7 @@ class _Links(Links):
     state: _State
     readers: list[Unpickler]
 
-    def reader(self, data: bytes) -> Unpickler:
+    def reader(self, data: bytes | BinaryIO) -> Unpickler:
         self.readers.append(super().reader(data))
         return self.readers[-1]
 

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, BinaryIO
 
 from .results import (
     Unpickler,
@@ -44,8 +44,9 @@ _CODE_BLOBS_KEPT = 256
 
 
 class CodeBlob:
-    def __init__(self, data: bytes) -> None:
-        version, *fields = pickle.loads(data)
+    def __init__(self, key: str, open_blob: Callable[[str], BinaryIO]) -> None:
+        with open_blob(key) as file:
+            version, *fields = pickle.load(file)
         if version not in (1, FORMAT):
             raise RuntimeError(
                 f"this call is stored in format {version}, and this batchyard reads {FORMAT}; "
@@ -60,6 +61,8 @@ class CodeBlob:
         self.inner: tuple[str, ...] = fields[5]
         self.payload: bytes = fields[-1]
         more: dict[str, Any] = fields[6] if version > 1 else {}
+        self.open_payload = partial(open_blob, more["payload"]) if "payload" in more else None
+        """A large value's is a blob of its own, which is loaded straight from its file."""
         self.is_linked: bool = more.get("linked", False)
         """Whether the payload is four pickles: settings, their objects, the value, and all objects."""
         self.imports: Sequence[str] = more.get("imports", ())
@@ -95,7 +98,7 @@ class Links:
         self._values: dict[object, object] = {}
         self.classes: dict[tuple[str, str], type] = {}
 
-    def reader(self, data: bytes) -> Unpickler:
+    def reader(self, data: bytes | BinaryIO) -> Unpickler:
         reader = Unpickler(data, self.classes, by_name=False)
         reader.persistent_load = self.load  # type: ignore[method-assign]
         return reader
@@ -119,6 +122,9 @@ class Links:
         return self._values[link]
 
     def _open(self, code_blob: CodeBlob, is_function: bool) -> object:
+        if code_blob.open_payload:
+            with code_blob.open_payload() as file:
+                return self.reader(file).load()
         if code_blob.is_simple:
             return pickle.loads(code_blob.payload)
         reader = self.reader(code_blob.payload)
@@ -157,7 +163,7 @@ class CallLoader:
 
     def __init__(
         self,
-        read_blob: Callable[[str], bytes],
+        open_blob: Callable[[str], BinaryIO],
         root: str,
         first: Sequence[str] = (),
         own_packages: bool = False,
@@ -166,7 +172,7 @@ class CallLoader:
 
         With `own_packages`, those of the driver's Python and its installed packages are left out.
         """
-        self._read_blob = read_blob
+        self._open_blob = open_blob
         self._first, self._own_packages = first, own_packages
         self._importer = Importer(root)
         self._code_blobs: dict[str, CodeBlob] = {}
@@ -244,7 +250,7 @@ class CallLoader:
             if key not in code_blobs:
                 code_blob = self._code_blobs.get(key)
                 if code_blob is None:
-                    code_blob = self._code_blobs[key] = CodeBlob(self._read_blob(key))
+                    code_blob = self._code_blobs[key] = CodeBlob(key, self._open_blob)
                     missed = True
                 code_blobs[key] = code_blob
                 waiting += code_blob.inner
@@ -278,7 +284,7 @@ class CallLoader:
         if listings and listings != self._listings:
             self._listings = listings
             for key in listings:
-                for file, lines in pickle.loads(self._read_blob(key)).items():
+                for file, lines in self._load_blob(key).items():
                     show_lines(file, lines)
 
     def _switch_sources(self, code_blobs: list[CodeBlob]) -> None:
@@ -300,9 +306,11 @@ class CallLoader:
         self._importer.switch(key, snapshot)
 
     def _merged(self, keys: list[str]) -> dict[str, Any]:
-        return {
-            name: each for key in keys for name, each in pickle.loads(self._read_blob(key)).items()
-        }
+        return {name: each for key in keys for name, each in self._load_blob(key).items()}
+
+    def _load_blob(self, key: str) -> Any:
+        with self._open_blob(key) as file:
+            return pickle.load(file)
 
 
 def _leave_out(

@@ -81,9 +81,10 @@ def reduce_main(main: types.ModuleType, names: dict[str, object]) -> Any:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles by value whatever a job could not import."""
 
-    def __init__(self) -> None:
+    def __init__(self, to: Any = None) -> None:
+        """It writes `to` a file of the caller's, or else to its own `file`."""
         self.file = io.BytesIO()
-        super().__init__(self.file, protocol=5)
+        super().__init__(self.file if to is None else to, protocol=5)
         self._cells: dict[int, tuple[object, object]] = {}
 
     def dumps(self, value: object) -> bytes:

@@ -28,8 +28,10 @@ class Unpickler(pickle.Unpickler):
     `classes` gathers those that it meets, by module and name.
     """
 
-    def __init__(self, data: bytes, classes: dict[tuple[str, str], type], by_name: bool) -> None:
-        super().__init__(io.BytesIO(data))
+    def __init__(
+        self, data: bytes | BinaryIO, classes: dict[tuple[str, str], type], by_name: bool
+    ) -> None:
+        super().__init__(io.BytesIO(data) if isinstance(data, bytes) else data)
         self._classes = classes
         self._by_name = by_name
         self._new: list[type] = []

@@ -21,7 +21,7 @@ from .call_batch import REPLIES, TICKETS, frame, go_on
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence, Set
-    from typing import Any
+    from typing import Any, BinaryIO
 
     from ..protocol.records import Call, Result, Value
 
@@ -72,7 +72,7 @@ class Caller:
             from ..pickles.initialized import InitializedLoader
 
             kind = InitializedLoader
-        self._loader: Any = kind(self._read_blob, call["root"], first, "own_packages" in call)
+        self._loader: Any = kind(self._open_blob, call["root"], first, "own_packages" in call)
         self._loader.watch()
         self._flush_c = _c_flusher()
         self._pid = os.getpid()
@@ -80,14 +80,16 @@ class Caller:
         self._usage = resource.getrusage(resource.RUSAGE_SELF)
         self._first_peak = self._usage.ru_maxrss
 
-    def _read_blob(self, key: str) -> bytes:
-        with open(files.blob_path(self._blobs, key), "rb") as file:
-            return file.read()
+    def _open_blob(self, key: str) -> BinaryIO:
+        return open(files.blob_path(self._blobs, key), "rb")
 
     def _read_result(self, result: Result | None) -> bytes | None:
         if result is None:
             return None
-        return a2b_base64(result["data"]) if "data" in result else self._read_blob(result["digest"])
+        if "data" in result:
+            return a2b_base64(result["data"])
+        with self._open_blob(result["digest"]) as file:
+            return file.read()
 
     def _store_result(self, value: object) -> Result:
         data = self._loading.dump_result(value)

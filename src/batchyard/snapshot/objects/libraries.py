@@ -4,7 +4,7 @@ import copy
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from batchyard.runtime.pickles.pickling import Pickler
 from batchyard.runtime.pickles.results import SCALARS
 
 _ONLY_SHOWN = ("display", "print_changed_only", "mode.chained_assignment")
+_CHUNK = 1 << 18
 _CUSTOM_RESOLVER = re.compile(r"\$\{\s*(?!oc\.)[\w.]+\s*:")
 
 
@@ -67,13 +68,17 @@ class ValueWriter(Pickler):
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
-def without_noise(value: Any) -> Any:
+def _is_array(value: object) -> bool:
+    return type(value).__module__ == "numpy" and type(value).__name__ == "ndarray"
+
+
+def _without_noise(value: Any) -> Any:
     """`value`, or for hashing a copy without the parts that differ in every process."""
     kind = type(value)
     if kind.__module__ == "pydantic._internal._decorators" and hasattr(value, "cls_ref"):
         value = copy.copy(value)
         value.cls_ref = ""  # It holds the address of the class.
-    elif kind.__module__ == "numpy" and kind.__name__ == "ndarray" and value.dtype.names:
+    elif _is_array(value) and value.dtype.names:
         # The gaps between aligned fields, as in scikit-learn's trees, hold whatever was there.
         records, value = value, value.copy("A")
         if not value.dtype.hasobject:
@@ -81,6 +86,30 @@ def without_noise(value: Any) -> Any:
             for name in value.dtype.names:
                 value[name] = records[name]
     return value
+
+
+class ArrayBytes:
+    """Stands for `array.tobytes("A")`, and makes only a chunk of that at a time."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array.T if array.flags.fnc else array
+
+    def __len__(self) -> int:
+        return int(self._array.nbytes)
+
+    def __iter__(self) -> Iterator[bytes]:
+        array, step = self._array, _CHUNK // self._array.itemsize + 1
+        items = array.reshape(-1) if array.flags.c_contiguous else array.flat
+        return (items[start : start + step].tobytes() for start in range(0, array.size, step))
+
+
+def reduce_for_hashing(value: Any) -> Any:
+    """`value.__reduce_ex__(4)`, without noise, and without a copy of a large array's items."""
+    if _is_array(value) and value.dtype.kind in "biufcmMSU" and value.ndim:
+        if value.nbytes > _CHUNK:
+            make, args, (version, _, dtype, _, _) = value[:0].__reduce_ex__(4)
+            return make, args, (version, value.shape, dtype, value.flags.fnc, ArrayBytes(value))
+    return _without_noise(value).__reduce_ex__(4)
 
 
 def size_of(value: Any) -> int | None:

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import marshal
 import os
+import struct
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from types import MethodType, ModuleType
@@ -13,7 +14,7 @@ from typing import Any, ForwardRef, TypeVar
 from batchyard.runtime.pickles.pickling import Pickler, home_of
 from batchyard.runtime.pickles.references import module_label, singleton_name
 from batchyard.runtime.pickles.results import SCALARS
-from batchyard.snapshot.objects.libraries import reduce_value, without_noise
+from batchyard.snapshot.objects.libraries import ArrayBytes, reduce_for_hashing, reduce_value
 from batchyard.snapshot.objects.sizes import CODE, LARGE
 
 _LONGEST_TOKEN = 64
@@ -27,6 +28,20 @@ MARSHAL_VERSION = 2
 def token(*fields: Any) -> bytes:
     """A digest of scalars and of other tokens, in tuples and lists."""
     return b"#" + hashlib.sha256(marshal.dumps(fields, MARSHAL_VERSION)).digest()[:16]
+
+
+def _token_of_bytes(size: int, chunks: Iterable[bytes]) -> bytes:
+    """The token of marshalled bytes, without the two copies that marshal would make.
+
+    >>> _token_of_bytes(3, [b"a", b"bc"]) == token(marshal.dumps(b"abc", MARSHAL_VERSION))
+    True
+    """
+    digest = hashlib.sha256(
+        struct.pack("<cIcIcI", b"(", 1, b"s", (size + 5) % 2**32, b"s", size % 2**32)
+    )
+    for chunk in chunks:
+        digest.update(chunk)
+    return b"#" + digest.digest()[:16]
 
 
 def named(value: Any) -> bytes:
@@ -119,6 +134,8 @@ class Hasher:
 
     def _compound(self, value: Any) -> bytes:
         kind = type(value)
+        if kind is bytes or kind is ArrayBytes:
+            return _token_of_bytes(len(value), [value] if kind is bytes else value)
         if kind in SCALARS:
             return token(self._scalar(value))
         if kind is list or kind is tuple:
@@ -155,7 +172,7 @@ class Hasher:
         try:
             if (reduced := reduce_value(value)) is NotImplemented:
                 reducer = Pickler.dispatch_table.get(kind)
-                reduced = reducer(value) if reducer else without_noise(value).__reduce_ex__(4)
+                reduced = reducer(value) if reducer else reduce_for_hashing(value)
             if isinstance(reduced, str):
                 inner = (getattr(value, name, None) for name in _BEHIND_A_NAME)
                 return "global", reduced, kind, *inner
