@@ -6,7 +6,8 @@ import pytest
 
 from batchyard import Batch
 from batchyard.core.graph import Graph
-from batchyard.core.machine import JobNode, Machine
+from batchyard.core.machine import Machine
+from batchyard.core.nodes import JobNode
 from batchyard.core.options import Options
 from batchyard.core.pool import Demand
 from batchyard.core.spec import JobSpec

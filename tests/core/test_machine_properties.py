@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from batchyard.core.graph import Graph
-from batchyard.core.machine import Attempt, Decision, JobNode, Machine, Phase
+from batchyard.core.machine import Machine
+from batchyard.core.nodes import Attempt, Decision, JobNode, Phase
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity, Demand
 from batchyard.core.spec import FileSpec, JobSpec, Variable

@@ -3,7 +3,8 @@
 from batchyard.backends.local import resources
 from batchyard.core.graph import Graph
 from batchyard.core.instructions import CheckReuse, Publish, Settled, Submit
-from batchyard.core.machine import Decision, JobNode, Machine
+from batchyard.core.machine import Machine
+from batchyard.core.nodes import Decision, JobNode
 from batchyard.core.options import Options
 from batchyard.core.pool import Capacity, Demand
 from batchyard.core.priorities import priorities

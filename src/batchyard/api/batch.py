@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 from batchyard.core.annotations import signature_of
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
-from batchyard.core.report import Report
+from batchyard.core.report import Reports
 from batchyard.core.spec import COPY, FileSpec
 from batchyard.journal.layout import Layout, folder_name
 
@@ -70,8 +70,8 @@ class Batch:
         self._name = name
         self._layout = Layout(root, folder_name(name))
         self._drafter = Drafter(self, self._layout, options)
-        self._reports: dict[int, Report] = {}
-        self._running: dict[int, Report] = {}
+        self._reports: Reports = {}
+        self._running: Reports = {}
         """The reports of the run that is under way."""
         self._started: StartedRun | None = None
         self._adding = threading.RLock()

@@ -140,7 +140,7 @@ class Job(Generic[_T]):
 
     @property
     def name(self) -> str:
-        return self._spec.name
+        return self._batch._drafter.specs.names[self._index]
 
     @property
     def arguments(self) -> str:
@@ -182,15 +182,14 @@ class Job(Generic[_T]):
 
     def __getitem__(self, name: str) -> Any:
         """An `Output`, or a list or dict of them if it was declared so."""
-        outputs = self._batch._drafter.specs[self._index].outputs
-        for variable in outputs:
-            if variable.name == name:
-                if variable.shape == "one":
-                    return Output(self, variable.items[0])
-                return self._collection(variable).copy()
+        found = self._batch._drafter.specs.output(self._index, name)
+        if isinstance(found, FileSpec):
+            return Output(self, found)
+        if found:
+            return self._collection(found).copy()
         from batchyard.readers.text import listed
 
-        names = [variable.name for variable in outputs]
+        names = [variable.name for variable in self._spec.outputs]
         hint = nearest(str(name), names) or f"; it has {listed(names) or 'none'}"
         fault = self._spec.fault(f'it has no output "{name}"{hint}')
         raise without_traceback(NoSuchOutput(*self._batch._drafter.faults, fault))
@@ -232,7 +231,8 @@ class Job(Generic[_T]):
         batch it waits for the job, and raises `TimeoutError` after `timeout` seconds.
         """
         report = self._require_done(timeout)
-        return cast(_T, result_of(self._batch._layout, report, bool(self._spec.call)))
+        is_call = bool(self._batch._drafter.specs.kinds[self._index].call)
+        return cast(_T, result_of(self._batch._layout, report, is_call))
 
     def cancel(self) -> bool:
         """End this job of a started batch, and skip what needs it. False if it had ended.

@@ -18,8 +18,9 @@ from batchyard.core.errors import (
     explained,
     nearest,
 )
-from batchyard.core.report import Report
-from batchyard.core.spec import JobSpec, files_of, matcher
+from batchyard.core.report import ForeseenReports, Report
+from batchyard.core.spec import files_of, matcher
+from batchyard.core.specs import Specs
 from batchyard.core.states import DONE, State
 from batchyard.core.text import printable
 from batchyard.core.units import counted
@@ -63,9 +64,9 @@ def _matches_any(pattern: str, names: Sequence[str]) -> bool:
     return any(map(matcher([pattern]), names)) or pattern.startswith(tuple(stems))
 
 
-def _by_name(patterns: Sequence[str], batch: "Batch", specs: Sequence[JobSpec]) -> Sequence[str]:
+def _by_name(patterns: Sequence[str], batch: "Batch", specs: Specs) -> Sequence[str]:
     """`patterns`, with its maker's name for each that matches no job and is an output's path."""
-    layout, names = batch._layout, [spec.name for spec in specs]
+    layout, names = batch._layout, specs.names[:]
     found = []
     for pattern in patterns:
         makers: list[str] = []
@@ -83,14 +84,12 @@ def _overridden(session: Session) -> list[str]:
     return [key[1] for key in from_flags(session.settings) if key[0] == "jobs" and len(key) > 2]
 
 
-def _unmatched(
-    batch: "Batch", session: Session, specs: Sequence[JobSpec]
-) -> tuple[list[str], bool]:
+def _unmatched(batch: "Batch", session: Session, specs: Specs) -> tuple[list[str], bool]:
     """Faults for patterns that match no job, and whether --only has nothing in this `run()`.
 
     A script may make the jobs in a later `run()`, so names from earlier runs count too.
     """
-    names = [spec.name for spec in specs]
+    names = specs.names[:]
     patterns = [("force", p) for p in session.force] + [("only", p) for p in session.only]
     patterns += [("accept", pattern) for pattern in session.accept]
     patterns += [("set", pattern) for pattern in _overridden(session)]
@@ -204,6 +203,7 @@ class Running:
         choices = (find_target, parallel, session.fail_fast, session.force, only, earlier)
         self.settings = RunSettings(
             *choices,
+            reports=ForeseenReports(batch._drafter.specs.names) if session.dry_run else {},
             has_other_files=partial(has_other_files, batch),
             left_out=left_out,
             locked=session.locked,
@@ -259,10 +259,11 @@ class Running:
                     session.requests += requests_of(plan, journal)
                 self._compare_matches(journal)
             if software := plan.software:
-                due = [job for job, r in plan.reports.items() if r.state is State.WAITING]
-                self.display.say(software.foreseen([plan.graph.jobs[job] for job in due]))
+                due = (job for job, r in plan.reports.items() if r.state is State.WAITING)
+                self.display.say(software.foreseen([plan.graph.jobs.kinds[job] for job in due]))
             reports, aside = plan.reports.values(), moved_aside(plan, batch._layout)
-            notes = summaries.of_reuse(reports, list(plan.gone), is_dry=True)
+            assert isinstance(plan.reports, ForeseenReports)
+            notes = summaries.of_reuse(plan.reports.own(), list(plan.gone), is_dry=True)
             self.display.say(summaries.of_dry_run(batch.name, reports, notes, aside))
             return self._noted(Run(batch, plan.reports, ()))
 
@@ -340,9 +341,11 @@ class Running:
         return run
 
     def _noted(self, run: Run) -> Run:
-        reports = self._batch._reports
         run._matched_only = bool(self.settings.only)
-        reports.update(run._reports)
+        if reports := self._batch._reports:
+            reports.update(run._reports)
+        else:
+            reports = self._batch._reports = self.settings.reports.copy()
         for job, before in self.settings.earlier.items():
             report = run._reports.get(job, before)
             # What this program ran a moment ago is not "reused", and a failure keeps its attempts.

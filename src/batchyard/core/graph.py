@@ -1,10 +1,12 @@
 """Works out which job needs which, from their files, and finds what is wrong with the whole."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import compress, count, groupby, islice
+from operator import attrgetter, itemgetter
 
 from .footprint import Footprint, upward
 from .spec import FileSpec, JobSpec, files_of
+from .specs import Specs
 
 _FEW = 100
 """Fewer jobs than this are not worth a pass over all the paths of the graph."""
@@ -24,7 +26,7 @@ class Graph:
     def __init__(
         self, locate: Callable[[str], str], follow: Callable[[str], str] | None = None
     ) -> None:
-        self.jobs: list[JobSpec] = []
+        self.jobs = Specs()
         self.parents: list[tuple[int, ...]] = []
         self.order: list[int] = []
         """Every job after its parents."""
@@ -34,7 +36,9 @@ class Graph:
         self._follow = follow or locate
         self._names: dict[str, int] = {}
         self._makers: dict[str, int] = {}
-        """By an output's absolute spelling and, as most readers spell it the same, its maker's."""
+        """By an output's located spelling, without `_inside`, and by its maker's. Most readers
+        spell it as the maker does, and for most outputs the two are the same."""
+        self._inside = locate(".") + "/"
         self._makers_below: dict[str, list[int]] = {}
         self._output_folders: dict[str, list[int]] = {}
         self._children: list[list[int]] = []
@@ -46,21 +50,24 @@ class Graph:
     def extend(self, specs: Sequence[JobSpec]) -> list[str]:
         """Add jobs. Returns the faults; with any, the new jobs must not be run."""
         first = len(self.jobs)
-        self.jobs += specs
+        self.jobs.extend(Specs.of(specs))
+        # One list, so that all tables share one object for each index.
+        new = list(range(first, len(self.jobs)))
+        names, kinds = self.jobs.names, self.jobs.kinds
         faults: list[str] = []
-        for job, spec in enumerate(specs, first):
-            if (twin := self._names.setdefault(spec.name, job)) != job:
-                faults.append(spec.fault(f"another job has this name{self._at(twin)}"))
-            if spec.outputs:
-                self._claim_outputs(job, spec, faults)
+        for job in new:
+            if (twin := self._names.setdefault(names[job], job)) != job:
+                faults.append(self.jobs[job].fault(f"another job has this name{self._at(twin)}"))
+            if kinds[job].outputs:
+                self._claim_outputs(job, faults)
         may_clash = not first or len(specs) > _FEW or self._touches_others(first)
         if may_clash:
             self._makers_below.clear()
             faults += self._nested_outputs(first)
             faults += self._outputs_already_read()
         backward = True
-        for job, spec in enumerate(specs, first):
-            parents = self._find_parents(job, spec, faults)
+        for job in new:
+            parents = self._find_parents(job, faults) if self.jobs.may_have_parents(job) else ()
             self.parents.append(parents)
             if parents and parents[-1] > job:
                 backward = False
@@ -68,14 +75,15 @@ class Graph:
         if self._logs and (may_clash or self._reads_a_log(first)):
             faults += self._misplaced_logs()
         if backward:
-            self.order += range(first, len(self.jobs))
+            self.order += new
         else:
             faults += self._sort(first)
         return faults
 
     def retract(self, first: int) -> None:
         """Take out the jobs from `first` on, which were refused."""
-        del self.jobs[first:], self.parents[first:]
+        self.jobs.truncate(first)
+        del self.parents[first:]
         self.order[:] = [job for job in self.order if job < first]
         for claims in (self._names, self._makers, self._logs):
             for key in [key for key, job in claims.items() if job >= first]:
@@ -120,6 +128,9 @@ class Graph:
 
     def has(self, name: str) -> bool:
         return name in self._names
+
+    def index(self, name: str) -> int | None:
+        return self._names.get(name)
 
     def makers_of(self, path: str) -> Sequence[int]:
         """The job that makes `path` or a directory around it, or those that write into it."""
@@ -172,13 +183,15 @@ class Graph:
         place = self.jobs[job].place
         return f" ({place})" if place else ""
 
-    def _claim_outputs(self, job: int, spec: JobSpec, faults: list[str]) -> None:
+    def _claim_outputs(self, job: int, faults: list[str]) -> None:
         makers, folders = self._makers, self._output_folders
-        for _, _, path in files_of(spec.outputs):
+        for path in self.jobs.output_paths(job):
             where = self._locate(path)
-            other = makers.get(where)
+            other = makers.get(key := where.removeprefix(self._inside))
             if other is None:
-                makers[where] = makers[path] = job
+                makers[path] = job
+                if key != path:
+                    makers[key] = job
                 folder = where.rpartition("/")[0]
                 if folder in folders:
                     folders[folder].append(job)
@@ -187,14 +200,16 @@ class Graph:
                 for above in upward(folder) if self._makers_below else ():
                     self._makers_below.setdefault(above, []).append(job)
             elif other == job:
-                faults.append(spec.fault(f'"{path}" is named twice among its outputs'))
+                faults.append(self.jobs[job].fault(f'"{path}" is named twice among its outputs'))
             else:
                 name = self.jobs[other].name + '"' + self._at(other)
-                faults.append(spec.fault(f'output "{path}" is also an output of job "{name}'))
+                cause = f'output "{path}" is also an output of job "{name}'
+                faults.append(self.jobs[job].fault(cause))
 
     def _claim_logs(self, first: int) -> Iterator[str]:
-        for job, spec in enumerate(self.jobs[first:], first):
-            if spec.log and (twin := self._logs.setdefault(self._locate(spec.log), job)) != job:
+        for job in compress(count(first), map(attrgetter("log"), self.jobs.kinds[first:])):
+            spec = self.jobs[job]
+            if (twin := self._logs.setdefault(self._locate(spec.log), job)) != job:
                 yield spec.fault(f'"{spec.log}" is also the log of job "{self.jobs[twin].name}"')
 
     def _misplaced_logs(self) -> Iterator[str]:
@@ -227,7 +242,7 @@ class Graph:
 
     def _owner(self, where: str) -> int | None:
         while where:
-            if (job := self._makers.get(where)) is not None:
+            if (job := self._makers.get(where.removeprefix(self._inside))) is not None:
                 return job
             where = where[: max(where.rfind("/"), 0)]
         return None
@@ -242,7 +257,8 @@ class Graph:
                     folder = folder[: max(folder.rfind("/"), 0)]
         return self._makers_below.get(where, ())
 
-    def _find_parents(self, job: int, spec: JobSpec, faults: list[str]) -> tuple[int, ...]:
+    def _find_parents(self, job: int, faults: list[str]) -> tuple[int, ...]:
+        spec = self.jobs[job]
         found = list(spec.after)
         for param in spec.params:
             for item in param.items:
@@ -250,13 +266,17 @@ class Graph:
                     found.append(item.job)
         if spec.call and spec.call.needs:
             found += [need.job for need in spec.call.needs]
-        if spec.inputs:
-            for _, file, path in files_of(spec.inputs):
-                maker = self._makers.get(path, job)
-                found += (maker,) if maker != job else self._read(job, file, path, faults)
+        for variable in spec.inputs:
+            for file in variable.items:
+                for path in file.members:
+                    if (maker := self._makers.get(path, job)) != job:
+                        found.append(maker)
+                    else:
+                        found += self._read(job, file, path, faults)
         for path in spec.options.files:
             found += self._read(job, FileSpec(path), path, faults)
-        return tuple(sorted(set(found)) if len(found) > 1 else found)
+        found.sort()
+        return tuple(map(itemgetter(0), groupby(found)) if len(found) > 1 else found)
 
     def _read(self, job: int, file: FileSpec, path: str, faults: list[str]) -> Sequence[int]:
         makers = () if path in self.sources else self.makers_of(path)

@@ -4,87 +4,21 @@ It does no I/O and reads no clock. The driver carries the instructions out, and 
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from enum import Enum, auto
 from heapq import heappop, heappush
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from batchyard.runtime.protocol import key_of
 
 from .graph import Graph
 from .instructions import Cancel, CheckReuse, Close, Instruction, Publish, Reopened, Settled, Submit
-from .pool import Capacity, Demand, Labels, Pool
+from .nodes import Attempt, Decision, JobNode, Phase
+from .pool import Capacity, Labels, Pool
 from .retries import Budget, doubled
 from .states import DONE, State
 
 _BACKLOG_SECONDS = 0.025
 """How much work may wait in a target's own queue, where a more urgent job cannot pass it."""
-
-
-class Phase(Enum):
-    """Where a job stands inside the machine."""
-
-    BLOCKED = auto()
-    """A parent has not settled."""
-    CHECKING = auto()
-    """The driver is finding out whether it must run."""
-    READY = auto()
-    """Waiting for room on its target."""
-    PAUSED = auto()
-    """Waiting out the pause before a retry."""
-    SUBMITTED = auto()
-    """It has an attempt whose outcome will count."""
-    CLEARING = auto()
-    """Waiting for an attempt that was given up to end."""
-    PUBLISHING = auto()
-    SETTLED = auto()
-
-
-class Decision(Enum):
-    """The driver's answer to `CheckReuse`."""
-
-    REUSE = auto()
-    ADOPT = auto()
-    """The attempt that an earlier driver left is still the right one."""
-    RUN = auto()
-    REPEAT = auto()
-    """It must run although nothing changed, so it will probably make the same bytes."""
-    FAIL = auto()
-    """It cannot be run."""
-
-
-class Attempt(Struct, gc=False):
-    """A job's open attempt, and the room that it holds."""
-
-    key: str
-    target: str
-    demand: Demand
-    devices: tuple[str, ...]
-    given_up: bool = False
-    status: str | None = None
-    """How it ended, or None while it holds its room."""
-    peak_memory: int = 0
-    exit_code: int | None = None
-
-
-class JobNode(Struct, gc=False):
-    """All that the machine knows of one job."""
-
-    target: str
-    demand: Demand
-    priority: float
-    unsettled_parents: int = 0
-    phase: Phase = Phase.BLOCKED
-    state: State = State.WAITING
-    """What it last settled in."""
-    attempt: Attempt | None = None
-    budget: Budget | None = None
-    parent_failed: bool = False
-    """A parent failed, or was skipped or cancelled."""
-    tolerated: bool = False
-    """It did not succeed, and `allow_failure`, its own or an ancestor's, makes that all right."""
-    then: State | None = None
-    """The state to settle in once the attempt is gone. None: it is to run."""
 
 
 def _raise(event: str) -> None:
@@ -109,7 +43,7 @@ class Machine:
         self.nodes: dict[int, JobNode] = {}
         self.unsettled = 0
         self.cancelled = False
-        self._graph = graph
+        self._graph, self._kinds = graph, graph.jobs.kinds
         self._token = token
         self._fail_fast = fail_fast
         """So many failures end the run, unless it is 0."""
@@ -175,7 +109,7 @@ class Machine:
             return
         if self._log:
             self._cause = (
-                f'the check of "{self._graph.jobs[job].name}" said {decision.name.lower()}'
+                f'the check of "{self._graph.jobs.names[job]}" said {decision.name.lower()}'
             )
         attempt = node.attempt
         if decision is Decision.REUSE:
@@ -214,7 +148,7 @@ class Machine:
         self._pools[attempt.target].release(attempt.demand, attempt.devices)
         may_backlog = status == "ok" and not self._fail_fast
         rounds = int(_BACKLOG_SECONDS / max(seconds, 1e-4)) if may_backlog else 0
-        self._rounds[self._graph.jobs[job].group] = rounds
+        self._rounds[self._kinds[job].group] = rounds
         if node.phase is Phase.SUBMITTED:
             self._take_outcome(job, node, attempt)
         elif node.phase is Phase.CLEARING:
@@ -315,22 +249,22 @@ class Machine:
     # Transitions
 
     def _describe(self, job: int) -> str:
-        return f'job "{self._graph.jobs[job].name}" is {self.nodes[job].phase.name.lower()}'
+        return f'job "{self._graph.jobs.names[job]}" is {self.nodes[job].phase.name.lower()}'
 
     def _enter(self, job: int, node: JobNode, phase: Phase) -> None:
         if self._log:
             new = node.state if phase is Phase.SETTLED else phase.name.lower()
-            name = self._graph.jobs[job].name
+            name = self._graph.jobs.names[job]
             self._log(f'job "{name}": {node.phase.name.lower()} -> {new}, as {self._cause}')
         node.phase = phase
 
     def _rounds_for(self, job: int) -> int:
-        return self._rounds.get(self._graph.jobs[job].group, 0)
+        return self._rounds.get(self._kinds[job].group, 0)
 
     def _is_halted(self, job: int) -> bool:
         if self.cancelled or job in self._unwanted:
             return True
-        return self._failing and not self._graph.jobs[job].options.always_run
+        return self._failing and not self._kinds[job].options.always_run
 
     def _check(self, job: int, node: JobNode) -> None:
         self._enter(job, node, Phase.CHECKING)
@@ -343,7 +277,7 @@ class Machine:
     def _can_wait(self, job: int, node: JobNode) -> bool:
         """Whether a job can be checked again. A failed job and an expanded placeholder cannot."""
         if node.phase is Phase.SETTLED:
-            return node.state in DONE and not self._graph.jobs[job].expand
+            return node.state in DONE and not self._kinds[job].expand
         return node.phase is not Phase.CLEARING or node.then is None or node.then in DONE
 
     def _block(self, job: int, node: JobNode) -> None:
@@ -361,7 +295,7 @@ class Machine:
 
     def _unblock(self, job: int, node: JobNode) -> State | None:
         """Its parents have settled. Returns the state to end in, if it needs no check."""
-        if node.parent_failed and not self._graph.jobs[job].options.always_run:
+        if node.parent_failed and not self._kinds[job].options.always_run:
             failed = [p for p in self._graph.parents[job] if self.nodes[p].state not in DONE]
             if not all(self.nodes[parent].tolerated for parent in failed):
                 return State.SKIPPED
@@ -397,7 +331,7 @@ class Machine:
             self._settle(job, node, State.CANCELLED)
             return
         node.budget = node.budget or Budget()
-        options = self._graph.jobs[job].options
+        options = self._kinds[job].options
         pause = node.budget.spend(status, options, attempt.exit_code)
         if pause is None or self._is_halted(job):
             self._settle(job, node, State.FAILED if pause is None else State.CANCELLED)
@@ -451,7 +385,7 @@ class Machine:
             self.unsettled -= 1
             self._out.append(Settled(job, state))
             if state is State.FAILED:
-                node.tolerated = self._graph.jobs[job].options.allow_failure
+                node.tolerated = self._kinds[job].options.allow_failure
                 self._failures += not node.tolerated
                 self._failing |= 0 < self._fail_fast <= self._failures
             parent_failed = state not in DONE

@@ -1,6 +1,8 @@
 """What became of each job in a run, and the running totals by group."""
 
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from enum import StrEnum
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -11,7 +13,9 @@ if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Result
 
 _MOST_GROUPS = 12
+_WAITING = State.WAITING
 OTHER_GROUPS = "(others)"
+NEW = "it has not succeeded before"
 UNPUBLISHED = "the next run publishes its outputs"
 """The `why` of a job that succeeded with no driver."""
 
@@ -92,6 +96,44 @@ class Report(Struct, gc=False):
             "message": self.message,
             "provider_id": self.provider_id or None,
         }
+
+
+class ForeseenReports(MutableMapping[int, Report]):
+    """The reports of a dry run, by job. A new job has none of its own: it reads as one that waits."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._own: dict[int, Report | None] = {}
+
+    def add_new(self, jobs: Iterable[int]) -> None:
+        self._own.update(zip(jobs, repeat(None)))
+
+    def copy(self) -> "ForeseenReports":
+        other = ForeseenReports(self._names)
+        other._own = self._own.copy()
+        return other
+
+    def own(self) -> Iterator[Report]:
+        """Those of the jobs that are not simply new."""
+        return filter(None, self._own.values())
+
+    def __getitem__(self, job: int) -> Report:
+        return self._own[job] or Report(self._names[job], _WAITING, 0, NEW)
+
+    def __setitem__(self, job: int, report: Report) -> None:
+        self._own[job] = report
+
+    def __delitem__(self, job: int) -> None:
+        del self._own[job]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+
+Reports = dict[int, Report] | ForeseenReports
 
 
 class Group(Struct):

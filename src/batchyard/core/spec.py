@@ -86,6 +86,8 @@ class JobSpec(Struct, frozen=True, gc=False):
     after: tuple[int, ...] = ()
     place: str = ""
     """Where it was written, for messages."""
+    shown: ShownCall | None = None
+    """A Python job's arguments, for people."""
     expand: Callable[[], Sequence["JobSpec"]] | None = None
     """Set on a placeholder, which stands for jobs that are known only when `after` has finished."""
     sheets: tuple[str, ...] = ()
@@ -94,8 +96,6 @@ class JobSpec(Struct, frozen=True, gc=False):
     """Set on a job that came up during the run and cannot be run. It fails with this message."""
     log: str = ""
     """Where to publish what it prints."""
-    shown: ShownCall | None = None
-    """A Python job's arguments, for people."""
 
     def fault(self, cause: str) -> str:
         return fault_at(self.place, self.name, cause)

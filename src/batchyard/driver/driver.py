@@ -11,7 +11,8 @@ from batchyard.backends.base import Context
 from batchyard.core import instructions as orders
 from batchyard.core import log
 from batchyard.core.errors import BatchyardError, InvalidInput
-from batchyard.core.machine import Decision, Machine, Phase
+from batchyard.core.machine import Machine
+from batchyard.core.nodes import Decision, Phase
 from batchyard.core.spec import JobSpec
 from batchyard.core.states import DONE, State
 from batchyard.core.units import counted
@@ -125,7 +126,7 @@ class Driver:
         for destination in plan.destinations:
             self.machine.set_target(destination.name, destination.capacity)
             self._journal.put_target(destination.name, destination.target)
-        new_options = {spec.options for spec in self._specs[first:]}
+        new_options = {kind.options for kind in self._specs.kinds[first:]}
         if not self._cleanup and not all(options.keep_temps for options in new_options):
             from .temps.cleanup import TempCleanup
 

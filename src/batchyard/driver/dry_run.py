@@ -3,16 +3,16 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, cast
 
 from msgspec import structs
 
 from batchyard.backends.base import Context, Request, Submission
 from batchyard.core.errors import InvalidInput, explained
 from batchyard.core.instructions import Submit
-from batchyard.core.machine import Decision
-from batchyard.core.report import Via
+from batchyard.core.nodes import Decision
+from batchyard.core.report import Report, Via
 from batchyard.core.spec import JobSpec, files_of, is_temp
 from batchyard.core.states import State
 from batchyard.journal.layout import Layout
@@ -23,13 +23,27 @@ from batchyard.runtime.protocol import is_url
 from .observer import RunSettings
 from .plan.destinations import Destination
 from .plan.plan import Plan
-from .reuse.checker import NEW, ReuseChecker
+from .reuse.checker import ReuseChecker
 from .state import Check
 from .submit.attempts import AttemptWriter
 from .temps.removed import RemovedTemps
 
 if TYPE_CHECKING:
     from .storing.forecast import Forecast
+
+
+class _Pending:
+    """The jobs that would run, as far as they have been checked. Parents are checked first."""
+
+    def __init__(self, reports: Mapping[int, Report]) -> None:
+        self._reports = reports
+
+    def __contains__(self, job: object) -> bool:
+        report = self._reports.get(cast(int, job))
+        return report is not None and report.state is State.WAITING
+
+    def __iter__(self) -> Iterator[int]:
+        return filter(self.__contains__, self._reports)
 
 
 def dry_run(
@@ -44,16 +58,20 @@ def dry_run(
     graph, reports = plan.graph, plan.reports
     removed = RemovedTemps(graph, journal.layout, plan.contents)
     checker = ReuseChecker(plan, journal, settings, removed)
-    pending: set[int] = set()
+    pending = _Pending(reports)
     forecast = None
     jobs = deque(plan.take(specs, faults))
     while jobs:
         job = jobs.popleft()
-        spec, report = graph.jobs[job], reports[job]
+        kind, name = graph.jobs.kinds[job], graph.jobs.names[job]
+        if not (kind.expand or kind.refusal or kind.options.store or name in plan.stored):
+            if not checker.may_substitute:
+                continue  # It is simply new.
+        spec = graph.jobs[job]
+        report = reports[job] = Report(name)
         if spec.expand:
             for maker, why in removed.makers_for(job, spec.sheets).items():
                 reports[maker].state, reports[maker].why = State.WAITING, why
-                pending.add(maker)
             unmade = (
                 p
                 for p in spec.after
@@ -66,8 +84,6 @@ def dry_run(
             report.why = f'its jobs are known when "{graph.jobs[first].name}" has run'
         elif spec.refusal:
             report.why = spec.refusal
-        elif spec.name not in plan.stored and not (checker.may_substitute or spec.options.store):
-            report.why = NEW
         else:
             if spec.options.store and not forecast:
                 from .storing.forecast import Forecast
@@ -86,7 +102,6 @@ def dry_run(
             report.why = check.failure.message if check.failure else check.why
             if spec.name in plan.left:
                 report.why += "; an attempt that an earlier run left may serve"
-        pending.add(job)
     for job, why in removed.remade_for(pending, forecast.has_temps_of if forecast else None):
         reports[job].state, reports[job].why = State.WAITING, why
     return plan
@@ -150,7 +165,7 @@ def requests_of(plan: Plan, journal: JournalReader) -> list[Request]:
 
 
 def _predict(
-    plan: Plan, checker: ReuseChecker, forecast: "Forecast | None", job: int, pending: set[int]
+    plan: Plan, checker: ReuseChecker, forecast: "Forecast | None", job: int, pending: _Pending
 ) -> Check:
     spec = plan.graph.jobs[job]
     try:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from batchyard.core.report import Report, Tally
+from batchyard.core.report import Report, Reports, Tally
 from batchyard.core.targets import Target
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class RunSettings(Struct, frozen=True):
     only: Sequence[str] = ()
     earlier: Mapping[int, Report] = {}
     """What became of jobs in an earlier `run()` of the same `Batch`."""
-    reports: dict[int, Report] = {}
+    reports: Reports = {}
     """Filled with a report for each job of this run, by its index."""
     has_other_files: Callable[[int], bool] = lambda job: False
     """Whether a job that ran again has made other files than those that jobs were planned from."""

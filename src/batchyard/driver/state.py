@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from msgspec import Raw, Struct, json
 
 from batchyard.core.call import DOCSTRINGS, NO_PARTS
-from batchyard.core.machine import Decision, JobNode, Machine
+from batchyard.core.machine import Machine
+from batchyard.core.nodes import Decision, JobNode
 from batchyard.core.priorities import priorities
 from batchyard.core.report import Failure, Tally
 from batchyard.core.spec import JobSpec, files_of

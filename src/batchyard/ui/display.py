@@ -5,7 +5,8 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Self
 
 from batchyard.core.report import Report, Tally
@@ -24,6 +25,7 @@ _LIVE_AFTER = 0.3
 """Seconds. A shorter run is over before a table could be read, and is spared loading one."""
 _FIRST_LINE_AFTER, _LONGEST_SILENCE = 10.0, 900.0
 _FAILURE_NOTICE_AFTER = 2.0
+_LINES_AT_ONCE = 1000
 _MOST_OF_A_KIND = {"moved aside": 20, "warning": 5}
 _EVEN_IF_QUIET = ("moved aside", "warning")
 _REST_OF_A_KIND = {
@@ -65,7 +67,7 @@ class Display(Observer):
                 sys.stderr.write(printable(text) + "\n")
                 sys.stderr.flush()
 
-    def say(self, lines: Sequence[str]) -> None:
+    def say(self, lines: Iterable[str]) -> None:
         """The last words of a run."""
         if self._live:
             with contextlib.suppress(OSError):
@@ -74,13 +76,14 @@ class Display(Observer):
         if self._notebook:
             self._notebook.show(self._tally, time.monotonic() - self._began, is_last=True)
             # The table's heading is the summary.
-            self._notebook, lines = None, lines[:-1]
+            self._notebook, lines = None, list(lines)[:-1]
         for kind, count in self._told.items():
             if (rest := count - _MOST_OF_A_KIND.get(kind, 3)) > 0:
                 self._write(_REST_OF_A_KIND.get(kind, "and {:,} more like that").format(rest))
         self._told.clear()
-        if lines and not self._quiet:
-            self._write("\n".join(lines))
+        lines = iter(lines)  # A dry run has one for each job.
+        while not self._quiet and (some := list(islice(lines, _LINES_AT_ONCE))):
+            self._write("\n".join(some))
 
     def tell(self, message: str, kind: str = "") -> None:
         if self._quiet and kind not in _EVEN_IF_QUIET:

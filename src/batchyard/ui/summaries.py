@@ -1,7 +1,7 @@
 """The plain lines that sum up a run, a dry run or a state of progress."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from batchyard.core.report import UNSETTLED, Group, Report, Tally, Via
 from batchyard.core.spec import group_of
@@ -72,26 +72,24 @@ def of_lost_matches(pattern: str, lost: Sequence[str]) -> str:
 
 def of_dry_run(
     batch: str, reports: Iterable[Report], notes: Sequence[str], moved_aside: Sequence[str]
-) -> list[str]:
-    lines, reused = [], 0
-    groups: dict[str, list[int]] = {}  # How many jobs will run, and how many may.
+) -> Iterator[str]:
+    reused, is_reused = 0, State.REUSED
+    groups: dict[str, list[int]] = defaultdict(lambda: [0, 0])  # How many will run, and may.
     for report in reports:
-        if report.state is State.REUSED:
+        if report.state is is_reused:
             reused += 1
         else:
-            lines.append(
-                f"{'may' if report.may_be_reused else 'would'} run {report.name}: {report.why}"
-            )
-            groups.setdefault(group_of(report.name), [0, 0])[report.may_be_reused] += 1
-    if len(lines) > _MANY and len(groups) <= len(lines) // 2:
-        lines += [f"  {group}: {_will_and_may(*counts)}" for group, counts in groups.items()]
-    lines += [
-        f'would move aside "{path}", unless its job makes the same bytes' for path in moved_aside
-    ]
-    if moved_aside:
-        lines.append("to keep such files as their jobs' results, run with --accept PATTERN")
+            yield f"{'may' if report.may_be_reused else 'would'} run {report.name}: {report.why}"
+            groups[group_of(report.name)][report.may_be_reused] += 1
     will, may = (sum(counts[kind] for counts in groups.values()) for kind in (0, 1))
-    return [*lines, *notes, f"{batch}: {_will_and_may(will, may)}, {reused:,} would be reused"]
+    if will + may > _MANY and len(groups) <= (will + may) // 2:
+        yield from (f"  {group}: {_will_and_may(*counts)}" for group, counts in groups.items())
+    for path in moved_aside:
+        yield f'would move aside "{path}", unless its job makes the same bytes'
+    if moved_aside:
+        yield "to keep such files as their jobs' results, run with --accept PATTERN"
+    yield from notes
+    yield f"{batch}: {_will_and_may(will, may)}, {reused:,} would be reused"
 
 
 def _will_and_may(will: int, may: int) -> str:

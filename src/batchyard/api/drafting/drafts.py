@@ -3,36 +3,39 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from array import array
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
+from batchyard.core import specs
 from batchyard.core.arguments import ShownCall
-from batchyard.core.call import Call, Keys, Roots
+from batchyard.core.call import Call, Roots
 from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options, parse_options
 from batchyard.core.spec import (
-    STATE_FOLDER,
     FileSpec,
     JobSpec,
-    ResultOf,
     Variable,
     fault_at,
     files_of,
     group_of,
 )
+from batchyard.core.specs import Specs
 from batchyard.core.text import checked
 from batchyard.journal.layout import Layout
-from batchyard.runtime.protocol import is_url, is_web
+from batchyard.runtime.protocol import is_url
 
-from ..files import File, Temp, Url, file_spec, normal_path
+from ..files import File, Temp, normal_path
 from ..job import Job, Output
 from ..value import Value
 from .arguments import shown_call
 from .hints import with_hints
-from .naming import TEMP, Namer
+from .naming import Namer
+from .reading import ArgumentReader
+from .repeats import Repeats
 from .revisions import Revisions
 from .variables import function_faults, line_break_faults, script_faults
 
@@ -42,29 +45,31 @@ if TYPE_CHECKING:
     from ..batch import Batch
 
 _LONGEST_NAME = 1000
+_NO_JOBS: tuple[Job, ...] = ()
+_NONE: dict[str, object] = {}
 _NAME_AND_SHAPE = attrgetter("name", "shape")
-_SINGLE = frozenset({str, int, float, bool, Output, Temp, File, Value})
 
 
 class Drafter:
     def __init__(self, batch: "Batch", layout: Layout, defaults: Mapping[str, object]) -> None:
-        self.specs: list[JobSpec] = []
+        self.specs = Specs()
         self.faults: list[str] = []
         self._batch = batch
         self._layout = layout
         self._root = layout.root
         self._causes: list[str] = []
+        self._reader = ArgumentReader(batch, layout, self.specs, self.faults, self._causes)
+        self._repeats = Repeats(batch)
         self._options: dict[object, Options] = {}
         self.revisions = Revisions(self.specs, self.faults, batch._forget)
         self._namer = Namer(self.specs, self.revisions.would_replace)
-        self._unfinished: list[int] = []
+        self._unfinished = array("q")
         """The Python jobs that were added since the last `finish`."""
         self._groups: dict[str, str] = {}
         self._serializer: Serializer | None = None
         self._warned: set[str] = set()
         self._environment: Mapping[str, str] | None = None
         self._old_faults = 0
-        self._has_temp = False
         self._last_script = "true"
         self._last_sound: list[object] = []
         self._defaults = Options()
@@ -74,14 +79,15 @@ class Drafter:
     def standalone_options(self, written: Mapping[str, object]) -> tuple[Options, list[str]]:
         """Options that belong to no one job, with their faults."""
         options = self._parse(written)
-        causes, self._causes = self._causes, []
+        causes = self._causes[:]
+        self._causes.clear()
         return options, causes
 
     def finish(self) -> list[str]:
         """All faults so far."""
         if self._serializer:
             self.revisions.add_faults_of_large_values(self._serializer.finish(), self._unfinished)
-            self._unfinished = []
+            del self._unfinished[:]
         return self.faults
 
     @contextlib.contextmanager
@@ -93,7 +99,8 @@ class Drafter:
             yield
         finally:
             self._environment = self._serializer = None
-            self._unfinished, self.revisions.is_under_way = [], False
+            self.revisions.is_under_way = False
+            del self._unfinished[:]
 
     @property
     def faults_since_start(self) -> list[str]:
@@ -146,6 +153,39 @@ class Drafter:
         options: Options,
         place: str,
     ) -> int:
+        if len(self.specs.names) < specs.FIRST_PACKED or after is not _NO_JOBS or self._causes:
+            return self._shell(script, name, inputs, outputs, params, after, options, place)
+        ins: Any = _NONE if inputs is None else inputs
+        outs: Any = _NONE if outputs is None else outputs
+        values: Any = _NONE if params is None else params
+        texts = self._repeats.texts(ins, outs, values)
+        if texts is None or type(script) is not str or self._layout.elsewhere:
+            return self._shell(script, name, inputs, outputs, params, after, options, place)
+        key = (script, options, place, name is None, *ins, None, *outs, None, *values)
+        if kind := self._repeats.kinds.get(key):
+            if name is None:
+                own = min(texts[0]) if outs else ""
+            else:
+                own = name if _is_name(name) and group_of(name) == kind.group else ""
+            if own and self.revisions.is_plain_addition():
+                return self.specs.append_like(kind, name or self._namer.counted(own), texts)
+        faults = len(self.faults)
+        job = self._shell(script, name, inputs, outputs, params, after, options, place)
+        if len(self.faults) == faults:
+            self._repeats.remember(key, self.specs.kinds[job])
+        return job
+
+    def _shell(
+        self,
+        script: str,
+        name: str | None,
+        inputs: object,
+        outputs: object,
+        params: object,
+        after: object,
+        options: Options,
+        place: str,
+    ) -> int:
         try:
             if script is self._last_script:
                 pass
@@ -157,9 +197,10 @@ class Drafter:
         except ValueError as error:
             self._causes.append(f"script: {error}")
             script = ""
-        ins = self._variables("input", inputs, self._input) if inputs else ()
-        outs = self._variables("output", outputs, self._output) if outputs else ()
-        values = self._variables("param", params, self._param) if params else ()
+        reader = self._reader
+        ins = reader.variables("input", inputs, reader.input) if inputs else ()
+        outs = reader.variables("output", outputs, reader.output) if outputs else ()
+        values = reader.variables("param", params, reader.param) if params else ()
         checks: list[object] = [script, options]
         for variable in ins + outs + values:
             checks += (variable.name, variable.shape)
@@ -187,10 +228,11 @@ class Drafter:
         is_task: bool = False,
     ) -> int:
         if self._causes:
-            self._causes = with_hints(function, self._causes, is_task)
-        ins = self._variables("input", inputs, self._input) if inputs else ()
-        outs = self._variables("output", outputs, self._output) if outputs else ()
-        keywords = dict(params) if params and self._is_table("param", params) else {}
+            self._causes[:] = with_hints(function, self._causes, is_task)
+        reader = self._reader
+        ins = reader.variables("input", inputs, reader.input) if inputs else ()
+        outs = reader.variables("output", outputs, reader.output) if outputs else ()
+        keywords = dict(params) if params and reader.is_table("param", params) else {}
         call = None
         try:
             if not callable(function):
@@ -206,8 +248,8 @@ class Drafter:
         if call and call.files:
             from batchyard.runtime.pickles.loading import NESTED_FILES
 
-            ins += self._variables(
-                "input", {NESTED_FILES: dict(enumerate(call.files))}, self._input
+            ins += reader.variables(
+                "input", {NESTED_FILES: dict(enumerate(call.files))}, reader.input
             )
         if call and call.paths and place not in self._warned:
             self._check_paths(call, ins + outs, options, place)
@@ -243,7 +285,7 @@ class Drafter:
     def add_log(self, job: int, written: object) -> None:
         spec = self.specs[job]
         try:
-            file = self._output(written) if isinstance(written, str | os.PathLike) else None
+            file = self._reader.output(written) if isinstance(written, str | os.PathLike) else None
             if file is None or file.directory or is_url(file.path):
                 raise ValueError(f"{written!r:.200} is not the path of a file on this machine")
             if os.path.isdir(self._layout.absolute(file.path)):
@@ -255,7 +297,7 @@ class Drafter:
     def placeholder(
         self, name: str, after: object, expand: Callable[[], None], options: Options, place: str
     ) -> int:
-        def new_specs() -> list[JobSpec]:
+        def new_specs() -> Specs:
             first = len(self.specs)
             expand()
             if self.finish():
@@ -270,7 +312,7 @@ class Drafter:
     def describe(self, file: object) -> FileSpec:
         """What `file` is as an input. A fault in it is reported when a job takes it."""
         try:
-            return self._input(file)
+            return self._reader.input(file)
         except ValueError:
             return FileSpec("")
 
@@ -279,140 +321,18 @@ class Drafter:
 
         handles = (Job, Value, Output, Temp, File, type(self._batch))
         self._serializer = Serializer(
-            self._root, self._result_of, handles, files=(File, Output), roots_of=self._roots_of
+            self._root,
+            self._reader.result_of,
+            handles,
+            files=(File, Output),
+            roots_of=self._roots_of,
         )
         self._serializer.environment = self._environment
         return self._serializer
 
     def _roots_of(self, job: int) -> Roots:
-        call = self.specs[job].call
+        call = self.specs.kinds[job].call
         return call.roots if call else frozenset()
-
-    def _is_table(self, kind: str, written: object) -> bool:
-        if isinstance(written, Mapping) and all(isinstance(name, str) for name in written):
-            return True
-        self._causes.append(f'{kind}s must be a dict by name, such as {{"name": ...}}')
-        return False
-
-    def _variables(
-        self, kind: str, written: Any, read: Callable[[Any], object]
-    ) -> tuple[Variable, ...]:
-        if type(written) is not dict and not self._is_table(kind, written):
-            return ()
-        variables = []
-        for name, value in written.items():
-            try:
-                if type(value) in _SINGLE or not _is_collection(value):
-                    variables.append(Variable(name, (read(value),)))
-                elif isinstance(value, Mapping):
-                    keys = tuple([k if type(k) is int else checked(_key(k)) for k in value])
-                    variables.append(Variable(name, tuple(map(read, value.values())), "dict", keys))
-                elif isinstance(value, set | frozenset):
-                    raise ValueError("a set has no order; pass a sorted list")
-                else:
-                    variables.append(Variable(name, tuple(map(read, value)), "list"))
-            except ValueError as error:
-                self._causes.append(f'{kind} "{name}": {error}')
-        return tuple(variables)
-
-    def _input(self, value: object) -> FileSpec:
-        if type(value) is str and value:
-            path = normal_path(value, self._root)
-            if self._layout.elsewhere:
-                path = self._layout.relative(path)
-            return FileSpec(path, value[-1] == "/")
-        if isinstance(value, Output):
-            layout = value._job._batch._layout
-            if layout is self._layout or (layout.root == self._root and not layout.elsewhere):
-                return value._file
-            file = value._file
-            return structs.replace(file, path=normal_path(os.fspath(value), self._root))
-        if isinstance(value, File):
-            if isinstance(value.path, Output) and not value.suffixes:
-                return structs.replace(self._input(value.path), optional=bool(value.optional))
-            file = file_spec(value.path, self._root, value.suffixes, value.optional)
-            return structs.replace(file, path=self._layout.relative(file.path))
-        if isinstance(value, Url):
-            return self._input(str(value))
-        if isinstance(value, Job):
-            raise ValueError(
-                f'"{value.name}" is a job; name one of its outputs, as in job["out"], '
-                "or pass it in params for its return value"
-            )
-        if isinstance(value, Value):
-            raise ValueError(f"{value!r} is not a file; pass it as an argument or in params")
-        if isinstance(value, Temp):
-            raise ValueError(
-                'a Temp is an output; take it from the job that makes it, as job["out"]'
-            )
-        return file_spec(value, self._root)
-
-    def _output(self, value: object) -> FileSpec:
-        if type(value) is str and value:
-            file = FileSpec(normal_path(value, self._root), value[-1] == "/")
-        elif isinstance(value, Temp):
-            file = file_spec(value.name or None, "/temp", value.suffixes, value.optional)
-            is_outside = (file.path + "/").startswith(("/", "../")) or is_url(file.path)
-            if is_outside or file.path == ".":
-                raise ValueError(f"a Temp takes a plain name, not {value.name!r}")
-            self._has_temp = True
-            return structs.replace(file, path=f"{TEMP}/{file.path}")
-        elif isinstance(value, File) and value.path:
-            file = file_spec(value.path, self._root, value.suffixes, value.optional)
-            if value._either:
-                file = structs.replace(file, either=True)
-        else:
-            file = file_spec(None if isinstance(value, File) else value, self._root)
-        if file.path[0] in "./":
-            if (self._root + "/").startswith(self._layout.absolute(file.path).rstrip("/") + "/"):
-                raise ValueError(f'"{file.path}" holds the whole project')
-            if file.path.partition("/")[0] == STATE_FOLDER:
-                raise ValueError(f'"{file.path}" lies in {STATE_FOLDER}/; use a Temp')
-            if file.path.startswith("/dev/") and not file.path.startswith("/dev/shm/"):
-                raise ValueError(f'"{file.path}" is a device; a job\'s own output is in its logs')
-        elif is_url(file.path):
-            if is_web(file.path):
-                raise ValueError(f'"{file.path}" is on a web server, which can only be read')
-            if file.path.count("/") < 3:
-                raise ValueError(f'"{file.path}" is a whole bucket; name a place in it')
-        return file
-
-    def _param(self, value: object) -> str | ResultOf:
-        if type(value) is int:
-            return str(value)
-        if type(value) is str:
-            return checked(value)
-        if isinstance(value, Job | Value | Output | File | Temp):
-            return self._result_of(value)
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if _is_collection(value) or isinstance(value, bytes) or callable(value):
-            raise ValueError(
-                f"a script cannot take {value!r:.60}; pass text, a number, or a flat list or dict"
-            )
-        return "" if value is None else checked(str(value))
-
-    def _result_of(self, value: object) -> ResultOf:
-        keys: Keys = ()
-        if isinstance(value, Value):
-            keys, value = value._keys, value._job
-        if not isinstance(value, Job):
-            raise ValueError(f"{value!r} cannot be an argument; files go in inputs and outputs")
-        if value._batch is not self._batch:
-            raise ValueError(f'"{value.name}" is a job of another batch')
-        if self.specs[value._index].call is None and not self.faults:
-            raise ValueError(
-                f'"{value.name}" is a shell job and returns no value; '
-                "take one of its outputs as an input"
-            )
-        return ResultOf(value._index, keys)
-
-    def _after(self, written: Any) -> tuple[int, ...]:
-        jobs = list(written) if _is_collection(written) else [written]
-        if all(isinstance(job, Job) and job._batch is self._batch for job in jobs):
-            return tuple([job._index for job in jobs])
-        self._causes.append("after must be a list of this batch's jobs")
-        return ()
 
     def _add(
         self,
@@ -434,13 +354,14 @@ class Drafter:
             name, group = self._namer.name(options, script, call, inputs, outputs, params)
         else:
             group = group_of(name)
-        if self._has_temp:
-            self._has_temp = False
-            outputs = _placed(outputs, self._layout.temp(name))
-        parents = self._after(after) if isinstance(after, Value) or after else ()
+        if self._reader.has_temp:
+            outputs = self._reader.place_temps(outputs, name)
+        parents = self._reader.after(after) if isinstance(after, Value) or after else ()
         group = self._groups.setdefault(group, group)
-        fields = (name, group, options, script, call, inputs, outputs, params, parents, place)
-        job = self.revisions.add(JobSpec(*fields, shown=shown))
+        spec = JobSpec(
+            name, group, options, script, call, inputs, outputs, params, parents, place, shown
+        )
+        job = self.revisions.add(spec)
         if self._causes:
             self.faults += [fault_at(place, name, cause) for cause in self._causes]
             self._causes.clear()
@@ -451,20 +372,3 @@ class Drafter:
 
 def _is_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= _LONGEST_NAME
-
-
-def _is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | os.PathLike | Value)
-
-
-def _key(key: object) -> str:
-    if not isinstance(key, str):
-        raise ValueError(f"a key must be text or a whole number, not {key!r:.60}")
-    return str(key)
-
-
-def _placed(outputs: tuple[Variable, ...], folder: str) -> tuple[Variable, ...]:
-    def place(file: FileSpec) -> FileSpec:
-        return structs.replace(file, path=folder + file.path[1:]) if file.path[0] == TEMP else file
-
-    return tuple([structs.replace(v, items=tuple(map(place, v.items))) for v in outputs])

@@ -73,7 +73,9 @@ class Namer:
                 rest = (results, values, files, option_parts(options), options.files)
                 what += digest(rest) if any(rest) else ""
             name = f"{group}/{sha256(what.encode()).hexdigest()[:12]}"
-        if self._would_replace(name, is_output):
-            return name, group
+        return (name if self._would_replace(name, is_output) else self.counted(name)), group
+
+    def counted(self, name: str) -> str:
+        """`name` for the first job that would have it, and with a count for the later ones."""
         count = self._counts[name] = self._counts.get(name, 0) + 1
-        return (name if count == 1 else f"{name}#{count}"), group
+        return name if count == 1 else f"{name}#{count}"

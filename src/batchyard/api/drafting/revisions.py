@@ -7,6 +7,7 @@ from typing import Any
 from batchyard.core.graph import Graph
 from batchyard.core.options import Options
 from batchyard.core.spec import JobSpec, files_of
+from batchyard.core.specs import Specs
 
 
 def _shell() -> Any:
@@ -30,10 +31,8 @@ def _has_large_value(spec: JobSpec) -> bool:
 
 
 class Revisions:
-    def __init__(
-        self, specs: list[JobSpec], faults: list[str], on_replace: Callable[[int], None]
-    ) -> None:
-        """It shares both lists with the `Drafter`."""
+    def __init__(self, specs: Specs, faults: list[str], on_replace: Callable[[int], None]) -> None:
+        """It shares `specs` and `faults` with the `Drafter`."""
         self._specs, self._faults, self._on_replace = specs, faults, on_replace
         self._cell: object = None
         """Stands for one execution of a notebook's cell."""
@@ -66,6 +65,10 @@ class Revisions:
             return False
         return name in self._refused or (is_its_own and name in self._in_earlier_cells)
 
+    def is_plain_addition(self) -> bool:
+        """Whether the next job can replace none and be replaced by no cell, and so may skip `add`."""
+        return self._has_grown and not self._refused and "IPython" not in sys.modules
+
     def add(self, spec: JobSpec) -> int:
         """Put a job in the place of the one that it replaces, or at the end. Returns its index."""
         name, self._has_grown = spec.name, True
@@ -77,8 +80,7 @@ class Revisions:
                 self._forget(earlier)
             self._specs[job] = spec
         else:
-            job = len(self._specs)
-            self._specs.append(spec)
+            job = self._specs.append(spec)
         if self._cell:
             if job not in (twins := self._in_this_cell.setdefault(name, [])):
                 twins.append(job)
@@ -86,7 +88,8 @@ class Revisions:
 
     def pop(self) -> JobSpec:
         """Take out the last job."""
-        spec = self._specs.pop()
+        spec = self._specs[len(self._specs) - 1]
+        self._specs.truncate(len(self._specs) - 1)
         if len(self._specs) in (twins := self._in_this_cell.get(spec.name, [])):
             twins.pop()
         return spec
@@ -127,7 +130,7 @@ class Revisions:
 
     def note_accepted(self, jobs: Iterable[int]) -> None:
         """These have joined a run, so what was wrong with them has been mended from outside."""
-        for job in self._raised.keys() & jobs:
+        for job in self._raised.keys() & jobs if self._raised else ():
             del self._raised[job]
             self._refused.pop(self._specs[job].name, None)
 
@@ -138,9 +141,9 @@ class Revisions:
         found = self._jobs_of(faults)
         return {job for fault, jobs in found for job in jobs if fault in self._raised.get(job, ())}
 
-    def without(self, jobs: Collection[int]) -> tuple[list[JobSpec], list[str]]:
+    def without(self, jobs: Collection[int]) -> tuple[Specs, list[str]]:
         """The specs, with idle ones in the places of `jobs`, and the others' faults."""
-        specs, faults = list(self._specs), list(self._faults)
+        specs, faults = self._specs[:], list(self._faults)
         for job in jobs:
             specs[job] = JobSpec(f"\0{job}", "", Options(on="local"), "true")
         if jobs:

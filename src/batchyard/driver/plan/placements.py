@@ -1,7 +1,7 @@
 """Gives each job its target and its final options, or the reason why it cannot run there."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec import structs
 
@@ -9,6 +9,7 @@ from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.pool import Demand
 from batchyard.core.spec import COPY, JobSpec
+from batchyard.core.specs import Specs
 
 from .destinations import Destination, Destinations
 from .versions import Versions
@@ -23,60 +24,58 @@ class Placements(dict[Options, tuple[Destination, Demand]]):
         self._defaulted: dict[Options, Options] = {}
         self.bucket_workdirs: list[str] = []
 
-    def place(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
+    def place(self, specs: Specs) -> Specs:
         """Place `specs`, and return them with their targets' overrides and defaults applied."""
         return self._with_defaults(self._with_overrides(specs))
 
-    def clashes(self, specs: Sequence[JobSpec]) -> Iterator[str]:
+    def clashes(self, specs: Specs) -> Iterator[str]:
         """A fault for each variable whose name a secret or a mount has too."""
         for destination in self._destinations:
             for spec in specs if destination.provisioners else ():
                 if provisioner := destination.provisioners.get(spec.options):
                     yield from provisioner.clashes(spec)
 
-    def refusals(self, specs: Sequence[JobSpec]) -> Iterator[str]:
+    def refusals(self, specs: Specs) -> Iterator[str]:
         """A fault for each job that its target cannot run."""
         for spec in specs if self._refusals else ():
             if spec.options in self._refusals and not spec.expand:
                 yield spec.fault(self._refusals[spec.options])
 
-    def _with_overrides(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
+    def _with_overrides(self, specs: Specs) -> Specs:
         tuned: dict[str, Destination] = {}
-        for on in {spec.options.on for spec in specs}:
+        for on in {kind.options.on for kind in specs.kinds}:
             with contextlib.suppress(InvalidInput):  # `_place` reports it.
                 if (destination := self._destinations.named(on)).overrides:
                     tuned[on] = destination
-        if not tuned:
-            return specs
-        return [
-            structs.replace(
-                spec, options=tuned[spec.options.on].overridden(spec.name, spec.options)
-            )
-            if spec.options.on in tuned and not spec.expand
-            else spec
-            for spec in specs
-        ]
 
-    def _with_defaults(self, specs: Sequence[JobSpec]) -> Sequence[JobSpec]:
+        def overridden(name: str, kind: JobSpec) -> Options:
+            is_tuned = kind.options.on in tuned and not kind.expand
+            return (
+                tuned[kind.options.on].overridden(name, kind.options) if is_tuned else kind.options
+            )
+
+        return specs.with_options(overridden) if tuned else specs
+
+    def _with_defaults(self, specs: Specs) -> Specs:
         defaulted, changes = self._defaulted, False
-        for written in {spec.options for spec in specs}:
+        for written in {kind.options for kind in specs.kinds}:
             if written not in defaulted:
                 defaulted[written] = self._place(written)
             changes |= defaulted[written] != written
         if any(destination.backend.abilities.images for destination in self._destinations):
-            return list(map(self._with_copies_here, specs))
+            return specs.with_options(lambda _, kind: self._with_copies_here(kind))
         if not changes:
             return specs
-        return [structs.replace(spec, options=defaulted[spec.options]) for spec in specs]
+        return specs.with_options(lambda _, kind: defaulted[kind.options])
 
-    def _with_copies_here(self, spec: JobSpec) -> JobSpec:
+    def _with_copies_here(self, spec: JobSpec) -> Options:
         """Apply the defaults, but run a `save` locally: a copy is not worth a cloud machine."""
         options = spec.options
         if spec.script is COPY:
             options = structs.replace(options, on="local")
             if options not in self._defaulted:
                 self._defaulted[options] = self._place(options)
-        return structs.replace(spec, options=self._defaulted[options])
+        return self._defaulted[options]
 
     def _place(self, written: Options) -> Options:
         try:

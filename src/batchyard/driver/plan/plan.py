@@ -12,8 +12,9 @@ from batchyard.core.errors import InvalidInput, explained
 from batchyard.core.fingerprint import ABSENT
 from batchyard.core.graph import Graph
 from batchyard.core.pool import Demand
-from batchyard.core.report import Report
+from batchyard.core.report import ForeseenReports, Report
 from batchyard.core.spec import FileSpec, JobSpec, files_of, is_temp, matcher
+from batchyard.core.specs import Specs
 from batchyard.journal import workdir
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
@@ -74,7 +75,7 @@ class Plan:
         """Add jobs to the graph, and return their indexes. Raises `faults` and all others found."""
         graph, layout, placements = self.graph, self._layout, self.placements
         first, sources = len(graph.jobs), len(graph.sources)
-        specs = placements.place(specs)
+        specs = placements.place(Specs.of(specs))
         found = [*faults, *graph.extend(specs)]
         needs_inputs = self._settings.to_lock is None
         found += missing_inputs(graph, layout, sources, self._may_be_gone) if needs_inputs else ()
@@ -194,8 +195,11 @@ class Plan:
         if self.software:
             may_block = self._is_dry or not new.start
             self.software.settle(map(graph.jobs.__getitem__, jobs), may_block)
-        for job in jobs:
-            self.reports[job] = Report(graph.jobs[job].name)
+        if isinstance(self.reports, ForeseenReports):
+            self.reports.add_new(jobs)
+        else:
+            names = map(graph.jobs.names.__getitem__, jobs)
+            self.reports.update(zip(jobs, map(Report, names), strict=True))
         # Forget an earlier `run()`'s listings of removed Temps, which may be remade by now.
         for job in jobs if self._layout.listings else ():
             for _, file, path in files_of(graph.jobs[job].outputs):

@@ -62,9 +62,11 @@ class EarlierCalls:
             return ""
         if spec.group not in self._gone:
             records = self._journal.latest_records(spec.group, _MOST_KEPT)
-            for job in self._graph.jobs if records else ():
-                records.pop(job.name, None)
-            self._gone[spec.group] = [record for record in records.values() if record.arguments]
+            self._gone[spec.group] = [
+                record
+                for name, record in records.items()
+                if record.arguments and not self._graph.has(name)
+            ]
         alike = [
             record.arguments
             for record in self._gone[spec.group]

@@ -1,7 +1,7 @@
 """Decides whether a job can be reused, by comparing it with its record, and says why not."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -9,8 +9,8 @@ from msgspec import json
 
 from batchyard.core.call import NO_PARTS, Need
 from batchyard.core.fingerprint import ABSENT, Fingerprint, digest, fingerprint, shown
-from batchyard.core.machine import Decision
-from batchyard.core.report import Failure, Via
+from batchyard.core.nodes import Decision
+from batchyard.core.report import NEW, Failure, Via
 from batchyard.core.spec import JobSpec, ResultOf, files_of, matcher
 from batchyard.core.states import DONE, State
 from batchyard.journal.reader import JournalReader
@@ -30,7 +30,6 @@ from .alterations import Alterations
 from .causes import EarlierCalls, changes, traced
 from .renames import Renames, under_name
 
-NEW = "it has not succeeded before"
 GONE = "gone"
 """The stamp of a raw input that is no longer there, with the digest that it had."""
 _MOST_CAUSES = 3
@@ -199,7 +198,7 @@ class ReuseChecker:
             message = f'its input "{gone[0]}" does not exist, and it must run: {check.why}'
             check.decision, check.failure = Decision.FAIL, Failure("setup", message)
 
-    def predict(self, job: int, stored: bytes | None, pending: Collection[int]) -> Check:
+    def predict(self, job: int, stored: bytes | None, pending: Container[int]) -> Check:
         """The check of a dry run, in which the jobs in `pending` would have run first."""
         graph, spec = self._graph, self._graph.jobs[job]
         feeders = []

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from batchyard.core.call import Blob
 from batchyard.core.errors import explained
-from batchyard.core.machine import Decision, Phase
+from batchyard.core.nodes import Decision, Phase
 from batchyard.core.report import Failure, Report, Via
 from batchyard.core.spec import JobSpec
 from batchyard.journal.rows import Origin, Record

@@ -10,7 +10,7 @@ from hashlib import sha256
 from msgspec import Struct, structs
 
 from batchyard.backends.logs import STREAMS
-from batchyard.core.machine import Decision
+from batchyard.core.nodes import Decision
 from batchyard.core.report import Via
 from batchyard.core.spec import JobSpec, files_of, is_temp
 from batchyard.runtime import protocol

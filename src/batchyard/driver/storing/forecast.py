@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from batchyard.core.machine import Decision
+from batchyard.core.nodes import Decision
 from batchyard.core.report import Via
 from batchyard.core.spec import files_of
 from batchyard.journal.reader import JournalReader

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from msgspec import Raw, Struct
 
 from batchyard.core.errors import explained
-from batchyard.core.machine import Decision
+from batchyard.core.nodes import Decision
 from batchyard.core.spec import JobSpec, files_of
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from batchyard.backends.base import Submission
 from batchyard.core import instructions as orders
 from batchyard.core import log
-from batchyard.core.machine import Attempt, JobNode, Phase
+from batchyard.core.nodes import Attempt, JobNode, Phase
 from batchyard.core.spec import COPY, JobSpec
 from batchyard.core.states import State
 from batchyard.journal.rows import OpenAttempt, Request

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 
 from batchyard.core.errors import explained
-from batchyard.core.machine import Phase
+from batchyard.core.nodes import Phase
 from batchyard.core.spec import files_of
 from batchyard.core.states import DONE
 from batchyard.runtime.base.loop import Loop

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from batchyard.core.machine import Decision
+from batchyard.core.nodes import Decision
 from batchyard.core.spec import files_of
 from batchyard.core.states import State
 

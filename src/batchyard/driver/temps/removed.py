@@ -164,7 +164,7 @@ class RemovedTemps:
         self, jobs: Iterable[int], is_stored: Callable[[int], bool] | None
     ) -> Iterator[tuple[int, str]]:
         """For a dry run: the jobs that would remake Temps if `jobs` ran, each with the reason."""
-        stack, found = sorted(jobs, reverse=True), set()
+        stack, found = sorted(jobs if self._digests else (), reverse=True), set()
         while stack:
             job = stack.pop()
             paths = (path for _, _, path in files_of(self._graph.jobs[job].inputs))
