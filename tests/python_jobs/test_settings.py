@@ -132,6 +132,65 @@ def test_values_that_a_copy_would_spoil_stay_usable(script):
     assert script.stderr == ""
 
 
+HOLDERS = """
+    import random, threading, types
+    CFG = types.SimpleNamespace(n=0, rng=random.Random())
+    LOCKED = types.SimpleNamespace(n=0, lock=threading.Lock())
+    WEIGHTY = types.SimpleNamespace(n=0, weights=[0] * 20_000)
+    OPTIONS, STEPS = {"n": 0, "gone": 1, "rng": random.Random()}, [random.Random(), 1, 1]
+    def read(): return [CFG.n, LOCKED.n, WEIGHTY.n, OPTIONS["n"], "gone" in OPTIONS, len(STEPS)]
+"""
+
+
+def test_a_config_that_is_sent_field_by_field_is_taken_anew_for_each_job(script):
+    main = """
+        import h
+        def change(options, steps, n):
+            options["n"] = n
+            options.pop("gone", None)
+            steps.pop()
+        for n in (1, 2):
+            h.CFG.n = h.LOCKED.n = h.WEIGHTY.n = n
+            change(h.OPTIONS, h.STEPS, n)
+            add(f"job{n}", h.read)
+    """
+    script.write(main, {"h.py": HOLDERS})
+    assert script.run() == {"job1": [1, 1, 1, 1, False, 2], "job2": [2, 2, 2, 2, False, 1]}
+
+
+TABLES = """
+    import collections
+    LOADED, SCALED, BY_CALL, BY_IMPORT = None, [1] * 20_000, [1] * 20_000, [1] * 20_000
+    NESTED, MODEL = {"a": [1] * 20_000}, collections.UserDict(table=[1] * 20_000)
+    UNTOUCHED = [b"untouched"] * 20_000
+    def _load():
+        global LOADED
+        LOADED = [2] * 20_000
+    def _double(table): table[0] *= 2
+    def _scale():
+        for table in (SCALED, NESTED["a"], MODEL["table"]):
+            _double(table)
+    STEPS = [_load, _scale]
+    def set_up():
+        for step in STEPS:
+            step()
+    def _tables(): return [LOADED, SCALED, BY_CALL, BY_IMPORT, NESTED["a"], MODEL["table"]]
+    def _count(): return len(UNTOUCHED)
+    def read(): return [table and table[0] for table in _tables()] + [_count()]
+"""
+
+
+def test_a_large_table_is_sent_however_indirectly_the_script_changes_it(script):
+    other = "import h\nh.BY_IMPORT[0] = 2\ndef prepare(): h.BY_CALL[0] = 2"
+    main = "import h\nfrom other import prepare as go\nh.set_up()\ngo()\nadd('job', h.read)"
+    script.write(main, {"h.py": TABLES, "other.py": other})
+    assert script.run() == {"job": [2] * 6 + [20_000]}
+    stored = [
+        path.read_bytes() for path in script.project.folder.glob("**/blobs/**/*") if path.is_file()
+    ]
+    assert {b"untouched" in data for data in stored if len(data) > 30_000} == {False}
+
+
 def test_a_setting_that_cannot_be_sent_is_warned_of_by_name(script):
     main = """
         import h

@@ -104,7 +104,9 @@ class Reach:
         self._live = Hasher(library.root, self._special_live)
         self.guards = Guards()
         self.imported = Imported(library.modules, self._module_global)
-        self.settings = Settings(scale, self.guards, library.handles, self._count_setting)
+        self.settings = Settings(
+            scale, self.guards, self._handles, self._count_setting, library.modules
+        )
         self.variables: dict[str, object] = {}
         """The globals and closure variables that travel by value, by name."""
         self.parts: dict[str, str] = {}

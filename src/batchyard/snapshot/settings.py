@@ -15,14 +15,14 @@ from typing import Any
 from batchyard.runtime.pickles.pickling import HEAP_TYPE, home_of
 from batchyard.runtime.pickles.references import singleton_name
 from batchyard.runtime.pickles.results import Unpickler
-from batchyard.runtime.pickles.settings import Place, Step, fields_of, place_name
+from batchyard.runtime.pickles.settings import KEYS, Place, Step, fields_of, place_name
 from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.objects.guards import MISSING, Guards, contents
 from batchyard.snapshot.objects.libraries import ValueWriter, is_device, is_generator
 from batchyard.snapshot.objects.sizes import CODE, Scale, is_immutable, is_plain
 from batchyard.snapshot.source.assignments import Assignments
 from batchyard.snapshot.source.bytecode import Chain, Uses
-from batchyard.snapshot.source.modules import Module
+from batchyard.snapshot.source.modules import Module, Modules
 
 _DEEPEST = 6
 _READS_VARIABLES = frozenset({"environ", "getenv"})
@@ -58,9 +58,9 @@ class _Trial(ValueWriter):
         super().__init__()
         self._handles = handles
         self._large = {id(each): each for each in large}
-        self.has_script_code = False
-        self.is_best_made = bool(large)
-        """Whether the job had better use what its own import made, if nothing changed that."""
+        self.has_script_code = self.has_device = False
+        self.is_best_made = False
+        """Whether a copy would be worse than what the job's own import makes, at any size."""
 
     def load(self) -> None:
         """Load what was pickled, which a class with `__getattr__` often prevents."""
@@ -85,6 +85,7 @@ class _Trial(ValueWriter):
             self.is_best_made = True  # A copy would clean up what the original still needs.
         elif is_device(value) or (is_generator(value) and not singleton_name(value)):
             self.is_best_made = True
+            self.has_device |= is_device(value)
         return super().reducer_override(value)
 
 
@@ -97,12 +98,13 @@ class Settings:
         guards: Guards,
         handles: tuple[type, ...],
         count: Callable[[str, object], None],
+        modules: Modules,
     ) -> None:
         self._scale = scale
         self._guards = guards
         self._handles = handles
         self._count = count
-        self._script = Assignments()
+        self._script = Assignments(modules)
         self._offered: set[Place] = set()
         self.values: dict[Place, object] = {}
         self.modules: set[str] = set()
@@ -212,7 +214,7 @@ class Settings:
         self,
         module: Module | None,
         place: Place,
-        value: object,
+        value: Any,
         is_assigned: bool,
         is_changed: bool = False,
     ) -> None:
@@ -227,21 +229,26 @@ class Settings:
         trial, error = _Trial(self._handles, large), None
         try:
             trial.dump(value)
-            if not trial.is_best_made:
+            if not (large or trial.is_best_made):
                 trial.load()
         except Exception as cause:  # noqa: BLE001 - a value's own __reduce__ may raise anything
             error = cause
         is_changed = (is_changed and not is_generator(value)) or trial.has_script_code
         parts = [] if is_assigned or len(place[1]) > _DEEPEST else list(_parts(value))
         is_large = any(part is value for part in large)
-        is_wanted = is_assigned or not trial.is_best_made or (is_changed and not parts)
-        if is_large or (is_changed and type(value) in (dict, list)):
-            is_wanted |= is_changed or self._script.mentions(module, name)
+        is_wanted = is_assigned or not (large or trial.is_best_made)
+        is_wanted |= is_changed and (is_large or not parts or type(value) in (dict, list))
+        if not is_wanted and (is_large or not (parts or trial.is_best_made)):
+            is_wanted = self._script.gets_hold_of(module, place[1])
         if is_wanted and not error:
             self._send(place, value)
             if is_assigned or is_changed:
                 self._count(place_name(place), value)
         elif parts and not is_large:
+            self._guards.parts(lambda: list(_parts(value)))
+            if type(value) in (dict, list) and len(parts) == len(value) and not trial.has_device:
+                keys = tuple(step[0] for step, _ in parts)
+                self.values[place[0], (*place[1], KEYS)] = keys
             for step, part in parts:
                 is_set = isinstance(step, str) and self._script.assigns(module, value, step)
                 inherits = is_changed and not (isinstance(step, str) and error and _fails(part))

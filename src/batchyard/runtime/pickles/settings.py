@@ -18,6 +18,8 @@ Step = str | tuple[Any]
 Place = tuple[str, tuple[Step, ...]]
 """A module's name, and the steps from it to a value."""
 Undo = Callable[[], object]
+KEYS = "<keys>"
+"""As a last step: the keys or indices that the script's dict or list still has."""
 _ABSENT = object()
 
 
@@ -69,6 +71,9 @@ class Merger:
         try:
             for step in way:
                 holder = getattr(holder, step) if isinstance(step, str) else holder[step[0]]
+            if last == KEYS:
+                self._keep_only(holder, sent)
+                return
             present = _get(holder, last)
             if (value := self._merge(present, sent)) is not present:
                 _put(holder, last, value)
@@ -78,6 +83,14 @@ class Merger:
                 f"the script's value of {place_name(place)} cannot be set in the job ({error}); "
                 "pass it as an argument, or set it inside the function"
             ) from None
+
+    def _keep_only(self, holder: Any, keys: Any) -> None:
+        if isinstance(holder, list):
+            self._undo.append(partial(holder.extend, holder[len(keys) :]))
+            del holder[len(keys) :]
+        else:
+            for key in holder.keys() - keys:
+                self._undo.append(partial(holder.__setitem__, key, holder.pop(key)))
 
     def _merge(self, present: Any, sent: Any) -> Any:
         kind = type(sent)

@@ -79,6 +79,15 @@ class Guards:
             return
         self._mutable[id(value)] = value
 
+    def parts(self, read: Callable[[], list[tuple[object, object]]]) -> None:
+        """Watch which objects a value holds, and under which names, but not what is in them."""
+        parts = read()  # Kept, so that their ids are not used again.
+
+        def ids(present: list[tuple[object, object]]) -> list[tuple[object, int]]:
+            return [(name, id(part)) for name, part in present]
+
+        self.answer(lambda: ids(read()) == ids(parts), True)
+
     def answer(self, question: Callable[[], object], answer: object) -> None:
         """Watch what a function returns."""
         self._answers.append((question, answer))

@@ -14,7 +14,8 @@ from types import FrameType, ModuleType
 
 from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.source.bytecode import MUTATOR, Chain
-from batchyard.snapshot.source.modules import Module
+from batchyard.snapshot.source.imported import absolute
+from batchyard.snapshot.source.modules import Module, Modules
 from batchyard.snapshot.source.syntax import parse
 
 _Named = type | ModuleType
@@ -32,6 +33,10 @@ def _chain(node: ast.AST) -> Chain:
     return (node.id if isinstance(node, ast.Name) else "()",)
 
 
+def _last_name(node: ast.Name | ast.Attribute) -> str:
+    return node.id if isinstance(node, ast.Name) else node.attr
+
+
 def _names_in(node: ast.AST) -> Iterator[object]:
     for part in ast.walk(node):
         if isinstance(part, ast.Constant | ast.keyword):
@@ -46,10 +51,23 @@ class _Found:
     mentioned: set[str] = field(default_factory=set)
     variables: set[object] = field(default_factory=set)
     """The names that it gives to `os.environ` to set."""
+    used: set[str] = field(default_factory=set)
+    """Those of `mentioned` that it does not only pass on, as it does a job's function."""
+    imports: set[tuple[str, int]] = field(default_factory=set)
+    """The modules that it may import, each with the level of a relative import."""
 
     def add(self, node: ast.AST) -> None:
         if isinstance(node, ast.Name | ast.Attribute):
-            self.mentioned.add(node.id if isinstance(node, ast.Name) else node.attr)
+            self.mentioned.add(_last_name(node))
+        for child in [node.func] if isinstance(node, ast.Call) else ast.iter_child_nodes(node):
+            if isinstance(child, ast.Name | ast.Attribute):
+                self.used.add(_last_name(child))
+        if isinstance(node, ast.Import):
+            self.imports.update((alias.name, 0) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = f"{node.module}." if node.module else ""
+            self.imports.update((start + alias.name, node.level) for alias in node.names)
+            self.used.update(alias.name for alias in node.names if alias.asname)
         if isinstance(node, ast.Global):
             self.assigned.update(((), name) for name in node.names)
         elif isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
@@ -104,18 +122,28 @@ def _united(all_found: Iterable[_Found]) -> _Found:
         united.changed |= found.changed
         united.mentioned |= found.mentioned
         united.variables |= found.variables
+        united.used |= found.used
+        united.imports |= found.imports
     return united
 
 
-def _script_texts() -> Iterator[str]:
-    """The script or the notebook's cells, and the user's files that are adding the job."""
+def _script_files() -> dict[str, str]:
+    """The script and the user's files that are adding the job, each with its package."""
     main = vars(sys.modules["__main__"])
-    files = {main.get("__file__")}
+    files = {main.get("__file__"): main}
     frame: FrameType | None = sys._getframe()
     while frame:
-        files.add(frame.f_code.co_filename)
+        files[frame.f_code.co_filename] = frame.f_globals
         frame = frame.f_back
-    yield from ("".join(linecache.getlines(f)) for f in files if f and is_user_file(f))
+    return {
+        f: names.get("__package__") or "" for f, names in files.items() if f and is_user_file(f)
+    }
+
+
+def _script_texts() -> Iterator[str]:
+    """Those files, and a notebook's cells."""
+    main = vars(sys.modules["__main__"])
+    yield from ("".join(linecache.getlines(file)) for file in _script_files())
     yield from (cell for cell in main.get("_ih", ()) if isinstance(cell, str))
     if sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
         yield sys.orig_argv[-len(sys.argv)]
@@ -134,7 +162,9 @@ def _resolved(chain: Chain) -> object:
 class Assignments:
     """What the script may do to a module's values, itself or by calling the module's functions."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: Modules) -> None:
+        self._modules = modules
+        self._reached: dict[Module | None, set[str]] = {}
         self._by_module: dict[Module | None, _Found] = {}
 
     @cached_property
@@ -183,6 +213,46 @@ class Assignments:
         """Those of `texts` that name an environment variable which it sets."""
         return sorted(text for text in texts if text in self._script.variables)
 
-    def mentions(self, module: Module | None, name: str) -> bool:
-        """Whether it gets hold of something called `name` at all."""
-        return name in self._found(module).mentioned
+    def gets_hold_of(self, module: Module | None, names: Iterable[object]) -> bool:
+        """Whether it, or any of the user's code that it runs, mentions one of `names` at all."""
+        if not self._found(module).mentioned.isdisjoint(names):
+            return True
+        if module not in self._reached:
+            self._reached[module] = self._mentioned_by_what_runs(module)
+        return not self._reached[module].isdisjoint(names)
+
+    def _mentioned_by_what_runs(self, module: Module | None) -> set[str]:
+        """The job runs the top level of `module` itself, but perhaps not that of the others."""
+        names = set(self._script.used)
+        definitions: dict[str, list[ast.stmt]] = {}
+        for each in self._imported:
+            for statement in each.statements:
+                if statement.is_definition or not statement.calls:
+                    for name in statement.uses.binds:
+                        definitions.setdefault(name, []).append(statement.node)
+                if each is not module and not statement.is_definition:
+                    names |= _scan(statement.node).mentioned
+        waiting = list(names)
+        while waiting:
+            for node in definitions.pop(waiting.pop(), ()):
+                waiting += _scan(node).mentioned - names
+                names |= _scan(node).mentioned
+        return names
+
+    @cached_property
+    def _imported(self) -> list[Module]:
+        """The user's modules that it has imported, itself or through others."""
+        packages = {"", *_script_files().values()}
+        waiting = [
+            absolute(*each, package) for each in self._script.imports for package in packages
+        ]
+        seen, found = set(), []
+        while waiting:
+            if (name := waiting.pop()) not in seen:
+                seen.add(name)
+                waiting.append(name.rpartition(".")[0])
+                if name in sys.modules and (module := self._modules.get(name)):
+                    found.append(module)
+                    imports = (each for s in module.statements for each in _scan(s.node).imports)
+                    waiting += (absolute(*each, module.package) for each in imports)
+        return found

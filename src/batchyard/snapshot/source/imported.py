@@ -8,7 +8,7 @@ from batchyard.snapshot.source.bytecode import Chain, Import, Uses, digest_of
 from batchyard.snapshot.source.modules import NOT_LITERAL, Module, Modules, Statement
 
 
-def _absolute(name: str, level: int, package: str) -> str:
+def absolute(name: str, level: int, package: str) -> str:
     if not level:
         return name
     return ".".join(filter(None, [package.rsplit(".", level - 1)[0], name]))
@@ -50,7 +50,7 @@ class Imported:
             self._import(found, package)
             for chain in sorted(uses.locals | uses.globals):
                 if chain[0] == found.alias:
-                    base = _absolute(found.base, found.level, package)
+                    base = absolute(found.base, found.level, package)
                     self.follow(base, found.chain + chain[1:])
 
     def follow_texts(self, texts: Iterable[str]) -> None:
@@ -77,7 +77,7 @@ class Imported:
         return busy
 
     def _import(self, found: Import, package: str) -> None:
-        name = _absolute(found.module, found.level, package)
+        name = absolute(found.module, found.level, package)
         if self._run(name) and found.chain:
             self._run(f"{name}.{found.chain[0]}")
 
@@ -104,7 +104,7 @@ class Imported:
             self.follow(module.name, (name,))
         for found in module.imports:
             if found.alias == "*":
-                self.follow(_absolute(found.base, found.level, module.package), ())
+                self.follow(absolute(found.base, found.level, module.package), ())
 
     def _name(self, module: Module, chain: Chain) -> None:
         name = chain[0]
@@ -112,7 +112,7 @@ class Imported:
         is_own = False
         imports = 0
         for found in module.imports:
-            base = _absolute(found.base, found.level, module.package)
+            base = absolute(found.base, found.level, module.package)
             if found.alias == name:
                 imports += 1
                 is_own |= (base, found.chain) == (module.name, (name,))
