@@ -65,6 +65,7 @@ def _site(slurm, project, monkeypatch):
 def plain_cluster():
     lines = [
         "PartitionName=brief Nodes=n1 MaxTime=5",
+        "PartitionName=briefer Nodes=n2 MaxTime=2",
         "PartitionName=closed Nodes=n1 State=DOWN",
         "PartitionName=urgent Nodes=n1 PriorityTier=9",
         "PartitionName=gentle Nodes=n1 PreemptMode=CANCEL GraceTime=60",

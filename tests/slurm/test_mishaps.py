@@ -247,10 +247,33 @@ def test_jobs_that_shared_a_worker_during_a_memory_kill_are_judged_apart(account
     assert not (project / "o").exists()
 
 
-def test_a_step_that_exits_0_in_a_preemptions_grace_time_is_not_believed(site, project):
-    site.configure('partition = "gentle"')
+@ALSO_IN_A_WORKER
+def test_a_memory_kill_under_srun_fails_the_job_whatever_the_script_does(
+    accounted, project, workers
+):
+    accounted.configure(f"workers = {workers}")
+    project.write("launch", "srun sh -c 'head -c 200M /dev/zero | tail > /dev/null'")
+    launch = f"sh {project.folder}/launch"
+    # A step that fails afterwards hides the kill from squeue.
+    scripts = [launch, f"{launch} 2> /dev/null || true", f"{launch} || srun false || true"]
+    batch = Batch("steps", memory="100MiB")
+    jobs = [
+        batch.shell(f'{script}; echo half > "$out"', outputs={"out": f"o{n}"})
+        for n, script in enumerate(scripts)
+    ]
+    innocent = batch.shell("srun false || true")
+    batch.run(check=False)
+    assert [job.reason for job in jobs] == ["memory"] * 3
+    assert (innocent.state, list(project.folder.glob("o?"))) == ("succeeded", [])
+
+
+@ALSO_IN_A_WORKER
+def test_a_step_that_exits_0_in_a_preemptions_grace_time_is_not_believed(site, project, workers):
+    site.configure('partition = "gentle"', f"workers = {workers}")
     step = f'trap "exit 0" TERM; echo half > "$out"; {STALL_ONCE} & wait; echo whole > "$out"'
-    driver = project.start("map", f"srun bash -c '{step}'", "--count", "1", "--output", "out=o")
+    # The job's own script does not show that it has a step.
+    launch = project.write("launch", f"srun bash -c '{step}'")
+    driver = project.start("map", f"sh {launch}", "--count", "1", "--output", "out=o")
     wait_for((project.gates / "once").exists)
     site.slurm.run("sbatch", "-purgent", "-c16", "-o/dev/null", "--wrap", "true")
     job, errors = only_job(project, driver)
@@ -283,3 +306,25 @@ def test_a_job_held_after_a_failed_prolog_is_tried_on_another_node(project, monk
         driver = project.start("map", NOTE, "--count", "1", "--on", "slurm")
         job, errors = only_job(project, driver)
     assert (job["attempts"], "prolog" in errors, project.ledger()) == (2, True, ["0"])
+
+
+def test_a_job_that_none_of_its_partitions_can_run_fails_and_others_wait(site, project):
+    batch = Batch("partitions", time="1h")
+    long = batch.shell("true", settings={"partition": "brief,briefer"})
+    wide = batch.shell("true", nodes=2, time="1m", settings={"partition": "brief"})
+    batch.run(check=False)
+    assert (long.reason, wide.reason) == ("setup", "setup")
+    messages = [job["message"] for job in project.jobs("status").values()]
+    assert "brief allows a time of 5:00" in messages[0]
+    assert "briefer allows a time of 2:00" in messages[0]
+    # A current Slurm refuses it at once.
+    assert "brief has too few nodes" in messages[1] or "Slurm refused it" in messages[1]
+
+    blocker = ["--parsable", "-N2", "--exclusive", "-o/dev/null", "--wrap", "sleep 600"]
+    id = site.slurm.run("sbatch", *blocker)
+    site.configure('partition = "main,brief"', 'poll_interval = "1s"')
+    before = len(site.calls("squeue"))
+    driver = project.start("map", "true", "--count", "1", "--time", "1h")
+    wait_for(lambda: len(site.calls("squeue")) >= before + 4 or driver.poll() is not None)
+    site.slurm.run("scancel", id)
+    project.finish(driver)

@@ -83,3 +83,21 @@ def test_what_a_target_cannot_do_is_refused(project, on, options, cause):
     batch.shell("true", **options)
     with pytest.raises(InvalidInput, match=cause):
         batch.run(on=on, dry_run=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("option", "what"), [("ranks", "ranks"), ("nodes", "2 nodes")])
+@pytest.mark.parametrize(
+    "target",
+    [
+        'backend = "aws-batch", queue = "q", workdir = "s3://bucket/w"',
+        'backend = "google-batch", project = "p", region = "us-east1", workdir = "gs://bucket/w"',
+    ],
+    ids=["aws", "google"],
+)
+def test_the_clouds_refuse_ranks_and_nodes(project, target, option, what):
+    project.write("batchyard.toml", f"targets.cloud = {{ {target} }}")
+    batch = Batch("refused")
+    batch.shell("true", **{option: 2})
+    with pytest.raises(InvalidInput, match=f"cannot have {what}"):
+        batch.run(on="cloud")

@@ -127,6 +127,29 @@ def test_a_node_waits_for_modules_and_large_values_that_show_late(site, project,
     assert len(project.ledger()) >= 2
 
 
+def test_every_node_of_a_job_waits_for_its_files(site, project):
+    if os.geteuid():
+        pytest.skip("needs root, to mount")
+    # Steps on the second node find the folder of the input empty.
+    prolog = (
+        f'[ "$SLURMD_NODENAME" = n1 ] && exec "$@"; exec unshare -m sh {project.folder}/hide "$@"'
+    )
+    project.write("on_node", prolog)
+    project.write("hide", f'mount -t tmpfs none {project.folder}/data; exec "$@"')
+    project.write("data/in.txt", "text")
+    srun = shutil.which("srun")
+    (site.bin / "srun").write_text(f"""#!/bin/bash
+        while [[ $1 = -* ]]; do flags+=("$1"); shift; done
+        exec {srun} "${{flags[@]}}" sh {project.folder}/on_node "$@"
+    """)
+    (site.bin / "srun").chmod(0o755)
+    site.configure('file_wait = "1s"')
+    arguments = ["map", 'echo >> "$LEDGER"', "--count", "1", "--input", "text=data/in.txt"]
+    [job] = project.jobs(*arguments, "--nodes", "2", status=1).values()
+    assert f'on node n2, "{project.folder}/data/in.txt" cannot be seen' in job["message"]
+    assert (job["reason"], project.ledger()) == ("setup", [])
+
+
 @needs("bindfs")
 def test_a_second_driver_is_refused_where_locks_do_not_reach_it(project, far_side):
     arguments = ["map", f'echo >> "$LEDGER"; {Project.WAIT}', "--count", "1", "-b", "b"]

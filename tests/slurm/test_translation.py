@@ -24,7 +24,7 @@ until [ -d "$batchyard_folder" ]; do
 done
 exec >>"$batchyard_folder/log-$batchyard_index" 2>&1
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
-export BATCHYARD_NODE_SQUEUE=$(command -v squeue) BATCHYARD_NODE_JOB=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+export BATCHYARD_NODE_SQUEUE=$(command -v squeue) BATCHYARD_NODE_SPOOL=${0%/*/*}
 batchyard_libraries=${LD_LIBRARY_PATH-}
 trap 'exit 83' EXIT; set -e
 eval 'module load bwa'

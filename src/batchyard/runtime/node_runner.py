@@ -10,11 +10,11 @@ import time
 
 from . import protocol
 from .attempt.folders import Folders
-from .attempt.on_node import blame_memory, overrule, signal_lag, slurm_verdict, unseen
+from .attempt.on_node import blame_memory, is_own_word, overrule, signal_lag, unseen
 from .attempt.runner import Runner
 from .base import files
 from .process.memory import memory_kills
-from .protocol import arrays
+from .protocol import SQUEUE, arrays
 from .protocol.pools import Dismissed
 
 TYPE_CHECKING = False
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from .base.workdir import Workdir
     from .pool.host import Host
-    from .protocol.records import Attempt, Outcome
+    from .protocol.records import Attempt, Outcome, Status
 
 
 def run_element(array: Workdir, index: int, run: Callable[[Attempt], Outcome]) -> int:
@@ -73,6 +73,7 @@ class NodeRunner:
             attempt["allocation"] = allocation
             if allocation[0] > 1:
                 written = None  # The other nodes could not see this one's disk.
+                attempt["file_wait"] = self._orders["file_wait"]
         if written:
             base = os.path.expandvars(written)
             scratch = f"{base}/batchyard-{attempt['key']}"
@@ -107,8 +108,20 @@ class NodeRunner:
         host, grace = self._host or Host(self._orders["file_wait"]), self._orders["grace"]
         return PoolWorker(attempt, host, folders, grace, lambda: self._terminated).run()
 
-    def _await_signal(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+    def _ask_slurm(self, attempt: Attempt, outcome: Outcome) -> Status | None:
+        """Blames memory for a step's memory kill. Returns how Slurm is ending the job, if it is."""
+        if self._terminated or not (os.environ.get(SQUEUE) and is_own_word(outcome)):
+            return None
+        from .attempt import slurm_job
+
+        if has_steps := slurm_job.may_have_run_steps(attempt, outcome):
+            slurm_job.await_steps()
+        ending, is_starved = slurm_job.ask(is_patient=has_steps)
+        if is_starved or (has_steps and slurm_job.logs_memory_kill(attempt)):
+            blame_memory(outcome)
+        return ending
+
+    def _await_signal(self, deadline: float) -> None:
         while not self._terminated and time.monotonic() < deadline:
             time.sleep(0.01)
 
@@ -125,11 +138,12 @@ class NodeRunner:
         runner.launcher.close()
         outcome: Outcome = next(r for r in runner.reports if "status" in r)  # type: ignore[assignment]
         # A script may exit 0 after the kernel has killed one of its children.
-        if outcome["status"] in ("ok", "exit", "missing-output") and memory_kills() > kills:
+        if is_own_word(outcome) and memory_kills() > kills:
             blame_memory(outcome)
-        self._await_signal(signal_lag(attempt, outcome))
         # Even a success is not believed: a job may catch TERM, and exit 0 with half an output.
-        verdict = None if self._terminated else slurm_verdict(attempt, outcome)
+        deadline = time.monotonic() + signal_lag(attempt, outcome)
+        verdict = self._ask_slurm(attempt, outcome)
+        self._await_signal(deadline)
         if (verdict or self._terminated) and outcome["status"] != "timeout":
             outcome.pop("exit_code", None)
             if verdict == "preempted":

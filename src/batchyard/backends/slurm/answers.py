@@ -184,6 +184,12 @@ def _memory_of(resources: str) -> int:
     return int(float(match[1]) * 1024 ** ("KMGT".index(match[2] or "M") + 1)) if match else 0
 
 
+def is_in_doubt(row: Row) -> bool:
+    """Whether only its partitions' limits can tell if it will ever start."""
+    is_one_of_several = "," in row.partition and _HOPELESS.fullmatch(row.reason)
+    return row.state == "PENDING" and bool(is_one_of_several or row.reason == "PartitionNodeLimit")
+
+
 def _queued(row: Row) -> ProviderStatus:
     reason = "" if row.reason == "None" else row.reason.replace("_", " ")
     if reason.endswith("requeued held"):

@@ -19,7 +19,7 @@ from batchyard.core.options import Options
 from batchyard.runtime.base.errors import CallFailed, CheckIfArrived, DoNotRetry, RetryLater
 from batchyard.runtime.base.workdir import FolderWorkdir, Workdir
 
-from . import answers, commands, requests
+from . import answers, commands, partitions, requests
 from .answers import SEPARATOR, Row
 from .settings import SlurmSettings
 
@@ -40,6 +40,8 @@ class SlurmProvider(Provider):
         packages = os.path.dirname(os.path.dirname(runtime.__path__[0]))
         self._site = requests.Site(context.layout.root, sys.executable, packages)
         self._cluster = [f"--clusters={settings.cluster}"] if settings.cluster else []
+        self._may_start: set[tuple[str, str]] = set()
+        """The ids and reasons of waiting jobs that one of their partitions can run."""
 
     @cached_property
     def workdir(self) -> Workdir:
@@ -124,15 +126,33 @@ class SlurmProvider(Provider):
             return list(answers.rows(self._ask("sacct", *flags, f"--jobs={','.join(ids)}")))
         return []
 
+    def _hopeless(self, rows: list[Row]) -> dict[str, str]:
+        """By id, why none of its partitions can run a job, for those of `rows` where that is so."""
+        found, nodes = {}, ""
+        with contextlib.suppress(CallFailed, BatchyardError):
+            for row in (row for row in rows if (row.id, row.reason) not in self._may_start):
+                flags = ("--all", "--noheader", "--exact", f"--format={partitions.SINFO_FORMAT}")
+                nodes = nodes or self._ask("sinfo", *flags)
+                job = self._ask("scontrol", "--oneliner", "show", "job", row.id)
+                if cause := partitions.obstacles(row.partition, row.reason, job, nodes):
+                    found[row.id] = f"{row.reason} (partition {cause})"
+                else:
+                    self._may_start.add((row.id, row.reason))
+        return found
+
     def find(self, names: Collection[str]) -> Mapping[str, str]:
         return {row.name: row.id for row in self._queue() if row.name in names}
 
     def poll(self, arrays: Sequence[SentArray]) -> Mapping[str, Mapping[int, ProviderStatus]]:
         names = {array.id: array.name for array in arrays}
         seen: dict[str, dict[int, ProviderStatus]] = {array.name: {} for array in arrays}
-        for row in self._queue():
-            if names.get(row.id) == row.name:
-                seen[row.name] |= dict.fromkeys(row.indexes, answers.status_of(row, self._site))
+        rows = [row for row in self._queue() if names.get(row.id) == row.name]
+        hopeless = self._hopeless([row for row in rows if answers.is_in_doubt(row)])
+        for row in rows:
+            status = answers.status_of(row, self._site)
+            if row.state == "PENDING" and row.id in hopeless:
+                status = ProviderStatus("queued", hopeless[row.id], patience=1.0)
+            seen[row.name] |= dict.fromkeys(row.indexes, status)
         forgotten = [a.id for a in arrays if any(i not in seen[a.name] for i in a.indexes)]
         for row in answers.with_steps(self._accounts(forgotten)) if forgotten else ():
             status = answers.status_of(row, self._site)
@@ -152,7 +172,7 @@ class SlurmProvider(Provider):
         try:
             self.verify()
             version = self._ask("sbatch", "--version").strip()
-            partitions = self._ask("sinfo", "--all", "--noheader", "--format=%P").split()
+            listed = self._ask("sinfo", "--all", "--noheader", "--format=%P").split()
         except (CallFailed, BatchyardError) as error:
             return [(False, str(error))]
         found = [
@@ -162,8 +182,8 @@ class SlurmProvider(Provider):
             found.append(
                 (False, f"{version} is too old; batchyard needs {answers.OLDEST} or later")
             )
-        names = [name.rstrip("*") for name in partitions]
-        default = [name[:-1] for name in partitions if name.endswith("*")]
+        names = [name.rstrip("*") for name in listed]
+        default = [name[:-1] for name in listed if name.endswith("*")]
         chosen = str(self.settings.partition or os.environ.get("SBATCH_PARTITION", ""))
         for name in chosen.split(",") if chosen else default:
             known = f"; there are {', '.join(names)}"

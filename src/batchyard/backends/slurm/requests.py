@@ -12,7 +12,7 @@ from batchyard.backends.base import Submission
 from batchyard.backends.remote.provider import Array
 from batchyard.core.spec import group_of
 from batchyard.core.units import parse_duration
-from batchyard.runtime.protocol import SCRIPT_LIBRARIES, SLURM_JOB, SQUEUE, arrays
+from batchyard.runtime.protocol import SCRIPT_LIBRARIES, SPOOL, SQUEUE, arrays
 from batchyard.runtime.protocol.pools import TIME_LEFT
 
 from .settings import SlurmSettings
@@ -142,7 +142,7 @@ def script(array: Array, site: Site) -> str:
         f'exec >>"$batchyard_folder/{arrays.log_name("$batchyard_index")}" 2>&1',
         # Slurm 22.05 to 23.02 do not hand this down to an srun in the job.
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
-        f"export {SQUEUE}=$(command -v squeue) {SLURM_JOB}={_OWN_ID}",
+        f"export {SQUEUE}=$(command -v squeue) {SPOOL}=${{0%/*/*}}",
     ]
     if shape.ranks % shape.nodes and _tasks(shape)["ntasks-per-node"]:
         # It is only a ceiling here, and each srun would warn that it does not match.
@@ -160,7 +160,7 @@ def script(array: Array, site: Site) -> str:
         ]
     if any("pull" in submission.attempt for submission in array.submissions):
         # The limit may be the partition's, which only Slurm knows.
-        ask = f'"${SQUEUE}" --noheader --jobs="${SLURM_JOB}" --format=%L'
+        ask = f'"${SQUEUE}" --noheader --jobs="{_OWN_ID}" --format=%L'
         lines.append(f"export {TIME_LEFT}=$({ask})")
     python, runtime = quote(site.python), quote(os.path.join(site.packages, "batchyard"))
     lines += [

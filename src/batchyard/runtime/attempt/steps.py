@@ -7,7 +7,7 @@ import os
 from ..base import files
 from ..base.errors import WouldBlock
 from ..protocol import is_url, needs_supervisor
-from . import folders, inputs, outputs
+from . import folders, inputs, on_node, outputs
 from .execution import FileStep, Step
 from .run import Run
 
@@ -38,6 +38,7 @@ def steps_of(execution: Execution) -> list[Step]:
         TakeFolders(execution),
         stage_in,
         SetUp(execution),
+        AwaitNodes(execution) if "file_wait" in attempt else None,
         run,
         Collect(execution),
         stage_out,
@@ -79,6 +80,23 @@ class SetUp(FileStep):
 
             execution.attempt = activated(execution.attempt)
         execution.inputs_ready = inputs.now_for(attempt, execution.slot)
+
+
+class AwaitNodes(Step):
+    """Waits until every node of a job sees its inputs, and the folders that were just made."""
+
+    def start(self) -> None:
+        self.execution.proceed_after(self._wait)
+
+    def _wait(self) -> None:
+        from .slurm_job import await_on_all_nodes
+
+        execution, attempt = self.execution, self.execution.attempt
+        paths = on_node.needed(attempt)
+        for top in filter(None, (execution.slot, execution.private)):
+            for folder, _, names in os.walk(top):
+                paths += [folder, *(f"{folder}/{name}" for name in names)]
+        await_on_all_nodes(paths, attempt["allocation"][0], attempt["file_wait"])
 
 
 class Collect(FileStep):

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 ENGINES = ("docker", "podman", "apptainer")
 """In the order in which they are tried."""
 _SOURCES = ("oras:", "library:", "shub:", "docker-archive:", "docker-daemon:", "oci-archive:")
-_OLDEST = {"apptainer": (1, 1), "singularity": (3, 10), "podman": (3, 4), "docker": (20, 10)}
+_OLDEST = {"apptainer": (1, 1), "singularity": (3, 10), "podman": (4, 0), "docker": (20, 10)}
+"""These brought `--no-eval`, `rm --time` and `run --pull`."""
 _LEAST_MEMORY = 6 << 20
 _PATIENCE = 60.0
 

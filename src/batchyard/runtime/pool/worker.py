@@ -13,7 +13,8 @@ from .. import protocol
 from ..attempt import on_node
 from ..attempt.runner import Runner
 from ..process.memory import memory_kills
-from ..protocol.pools import IDLE, ORDERS, TIME_LEFT, Dismissed, mark_idle
+from ..protocol import SQUEUE
+from ..protocol.pools import IDLE, ORDERS, TIME_LEFT, Dismissed, mark_idle, seconds_in
 from . import queues
 from .intake import Intake
 from .reporter import Reporter
@@ -30,17 +31,6 @@ if TYPE_CHECKING:
 _LONGEST_IN_LINE = 5.0
 """Seconds after which an attempt that has not started goes back to the driver, for another worker."""
 _TICK, _LEAST_TICK = 0.25, 0.02
-
-
-def seconds_in(text: str) -> float:
-    """
-    >>> seconds_in("1-02:00:05"), seconds_in("4:59"), seconds_in("UNLIMITED")
-    (93605, 299, 0)
-    """
-    parts = text.replace("-", ":").split(":")[::-1]
-    if not all(map(str.isdecimal, parts)):
-        return 0
-    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
 class PoolWorker:
@@ -140,9 +130,28 @@ class PoolWorker:
             for key in suspects:
                 self._suspects[key] = self._suspects.get(key, False) or len(suspects) == 1
 
+    def _ask_slurm(self, attempt: Attempt, outcome: Outcome) -> None:
+        """Only after steps, which are signalled and killed apart from the worker: a call is dear."""
+        from ..attempt import slurm_job
+
+        if not slurm_job.may_have_run_steps(attempt, outcome):
+            return
+        ending, is_starved = slurm_job.ask()
+        is_guilty = slurm_job.logs_memory_kill(attempt)
+        if is_starved or is_guilty:
+            # Slurm remembers the kill for the worker's life, but not whose step it was.
+            for key in (outcome["key"], *self.runner.running):
+                self._suspects.setdefault(key, False)
+            self._suspects[outcome["key"]] |= is_guilty
+            self.leave("a process under srun was killed for lack of memory")
+            self.runner.drop()
+        if ending:
+            is_preempted = ending == "preempted"
+            self._stop("Slurm preempted it" if is_preempted else "its node was told to stop it")
+
     def _judge(self, outcome: Outcome) -> None:
         was_alone = self._suspects.pop(outcome["key"], None)
-        if was_alone is None or outcome["status"] not in ("ok", "exit", "missing-output"):
+        if was_alone is None or not on_node.is_own_word(outcome):
             return
         if was_alone or outcome.get("exit_code") == 137:
             on_node.blame_memory(outcome)
@@ -160,14 +169,14 @@ class PoolWorker:
                 continue
             outcome: Outcome = report  # type: ignore[assignment]
             attempt, _ = self._attempts.pop(outcome["key"])
+            if os.environ.get(SQUEUE) and on_node.is_own_word(outcome):
+                self._ask_slurm(attempt, outcome)
             self._judge(outcome)
-            # Only a step is signalled without the worker, and a call for each job would be dear.
-            if "srun" in attempt.get("script", "") and on_node.slurm_verdict(attempt, outcome):
-                self._stop("its node was told to stop it")
             self._intake.ended(attempt, outcome.get("seconds"), now)
             lag = on_node.signal_lag(attempt, outcome)
             # The driver explains the others, once the provider has said why the worker ended.
-            if not (self._is_stopped and (lag or outcome["status"] == "lost")):
+            is_doubtful = lag or outcome["status"] in ("lost", "missing-output")
+            if not (self._is_stopped and is_doubtful):
                 heappush(self._held_back, (now + lag, outcome["key"], outcome, attempt))
         self.runner.reports.clear()
         while self._held_back and self._held_back[0][0] <= now:

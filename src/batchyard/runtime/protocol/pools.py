@@ -130,3 +130,15 @@ def claim_name(ticket: str) -> str:
 
 def reports_folder(worker: str, number: int) -> str:
     return f"{worker}/{number // REPORTS_PER_FOLDER}"
+
+
+def seconds_in(text: str) -> float:
+    """A time as Slurm prints it, or 0 for none.
+
+    >>> seconds_in("1-02:00:05"), seconds_in("4:59"), seconds_in("UNLIMITED")
+    (93605, 299, 0)
+    """
+    parts = text.replace("-", ":").split(":")[::-1]
+    if not all(map(str.isdecimal, parts)):
+        return 0
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))

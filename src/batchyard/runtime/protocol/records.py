@@ -191,6 +191,8 @@ class Attempt(TypedDict):
     ranks: NotRequired[int]
     allocation: NotRequired[tuple[int, int, str]]
     """Added on a Slurm node: how many nodes and ranks it was given, and the first node's name."""
+    file_wait: NotRequired[float]
+    """Added on the first of several nodes: for how long the others wait for its files."""
     unmasked: NotRequired[bool]
     """Added on a node: `CUDA_VISIBLE_DEVICES` is to stay as the provider left it."""
     memory: NotRequired[int]
