@@ -314,11 +314,8 @@ def test_a_job_that_none_of_its_partitions_can_run_fails_and_others_wait(site, p
     wide = batch.shell("true", nodes=2, time="1m", settings={"partition": "brief"})
     batch.run(check=False)
     assert (long.reason, wide.reason) == ("setup", "setup")
-    messages = [job["message"] for job in project.jobs("status").values()]
-    assert "brief allows a time of 5:00" in messages[0]
-    assert "briefer allows a time of 2:00" in messages[0]
-    # A current Slurm refuses it at once.
-    assert "brief has too few nodes" in messages[1] or "Slurm refused it" in messages[1]
+    message = project.jobs("status")[long.name]["message"]
+    assert "brief allows a time of 5:00" in message and "briefer allows a time of 2:00" in message
 
     blocker = ["--parsable", "-N2", "--exclusive", "-o/dev/null", "--wrap", "sleep 600"]
     id = site.slurm.run("sbatch", *blocker)

@@ -41,14 +41,14 @@ def environment(inherited: Mapping[str, str]) -> dict[str, str]:
 
 def run(*command: str, stdin: str = "", stop_at: bytes = b"") -> tuple[int, str, str]:
     """The exit code, stdout and stderr. The command is ended when its stderr has `stop_at`."""
-    # An argument such as --export=TOKEN=... may hold a secret, and so may the cluster's config.
+    # An argument such as --export=TOKEN=... may hold a secret, and so may what scontrol shows.
     arguments = " ".join(_ASSIGNMENT.sub(r"\1...", argument) for argument in command[1:])
     done: tuple[int, str, str] = logged(
         command[0],
         arguments,
         (),
         partial(_run, command, stdin, stop_at),
-        lambda answer: answer[::2] if "config" in command else answer,
+        lambda answer: answer[::2] if "show" in command else answer,
     )
     return done
 
