@@ -27,6 +27,14 @@ def sweep(rates, **choices):
     return batch.run(quiet=True, **choices)
 
 
+def test_a_loaded_batch_follows_later_runs(project):
+    sweep([4, 0])
+    past = load("sweep")
+    assert (past["train/0"].result(), past["train/1"].state) == (0.25, "failed")
+    sweep([2, 1])
+    assert (past["train/0"].result(), past["train/1"].result()) == (0.5, 1)
+
+
 def test_a_batch_is_read_without_its_script(project, monkeypatch):
     sweep([4, 4])
     run = sweep([2, 0])

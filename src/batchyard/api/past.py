@@ -103,7 +103,7 @@ class PastJob:
 
 
 class PastBatch:
-    """A batch's jobs by name. `jobs` and `table` read the journal anew each time.
+    """A batch's jobs by name. Each look-up gives them as they are at that moment.
 
     >>> past = batchyard.load("sweep")  # doctest: +SKIP
     >>> best = max(past.jobs("train"), key=lambda job: job.result())  # doctest: +SKIP
@@ -112,6 +112,8 @@ class PastBatch:
     def __init__(self, name: str, layout: Layout) -> None:
         self._name, self._layout = name, layout
         self._by_name: dict[str, Entry] = {}
+        self._run: str | None = None
+        """The token of the last run when `_by_name` was read. A job settles once in a run."""
 
     def __repr__(self) -> str:
         return f'<past batch "{self._name}" in "{self._layout.root}">'
@@ -124,8 +126,12 @@ class PastBatch:
             return matching(entries, [] if pattern is None else [pattern])
 
     def __contains__(self, name: str) -> bool:
-        if name not in self._by_name or self._by_name[name].report.state in UNSETTLED:
+        with no_tracebacks(), JournalReader(self._layout) as journal:
+            run = last.token if (last := journal.last_run()) else None
+        known = self._by_name.get(name) if run == self._run else None
+        if not known or known.report.state in UNSETTLED:
             self._read()
+            self._run = run
         return name in self._by_name
 
     def __getitem__(self, name: str) -> PastJob:
