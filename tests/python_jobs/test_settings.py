@@ -1,5 +1,7 @@
 """What the script sets in modules and libraries reaches its jobs, or is warned of."""
 
+import sys
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -228,6 +230,107 @@ def test_a_variable_that_the_script_sets_counts_for_the_code_that_reads_it(scrip
     assert script.why == {"reader": "variable MODE changed", "other": ""}
     script.edit("main.py", 'add("other"', 'os.environ.update(MODE="late"); add("other"')
     assert "changed the variable MODE after" in script.project.python("main.py", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["import config", "for name in ['MODE']: os.environ[name] = Path('.env').read_text()[5:]"],
+)
+def test_a_variable_that_is_set_by_a_computed_name_counts_and_an_inherited_one_does_not(
+    script, setting
+):
+    main = f"import os\n{setting}\nadd('set', lambda: os.getenv('MODE'))\n"
+    files = {".env": "MODE=fast", "config.py": "from dotenv import load_dotenv\nload_dotenv()"}
+    script.write(main + "add('inherited', lambda: os.getenv('SESSION'))", files)
+    script.env["SESSION"] = "1"
+    script.run()
+    script.edit(".env", "fast", "slow")
+    script.env["SESSION"] = "2"
+    assert script.run()["set"] == "slow"
+    assert script.ran == {"set"} or sys.platform != "linux"
+
+
+def test_settings_reach_an_installed_class_and_a_module_with_a_computed_name(script):
+    main = """
+        import importlib, models.small
+        from textwrap import TextWrapper
+        TextWrapper.fill = lambda self, text: 22
+        models.small.DEPTH = 22
+        add("class", lambda: TextWrapper().fill("1"))
+        add("module", lambda name: importlib.import_module(f"models.{name}").depth(), "small")
+    """
+    script.write(main, {"models/small.py": "DEPTH = 1\ndef depth(): return DEPTH"})
+    assert script.run() == {"class": 22, "module": 22}
+
+
+def test_error_filters_and_mpmath_s_precision_reach_the_job_and_count(script):
+    main = """
+        import warnings, h
+        from mpmath import mp
+        with Executor(parallel=1) as executor:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                warnings.filterwarnings("ignore", "harmless")
+                seen = [executor.submit(h.fit, text).result() for text in ("slow", "harmless")]
+            seen.append(executor.submit(h.fit, "slow").result())
+        add("warm", list, seen)
+        warnings.simplefilter("default", h.Diverged)
+        add("fit", h.fit, "slow")
+        mp.dps = 20
+        add("digits", lambda: str(mp.mpf(1) / 3).count("3"))
+    """
+    module = """
+        import warnings
+        class Diverged(UserWarning): pass
+        warnings.warn("on import", Diverged)
+        def fit(text):
+            try: warnings.warn(text, Diverged)
+            except Diverged: return "raised"
+    """
+    script.write(main, {"h.py": module})
+    assert script.run() == {"warm": ["raised", None, None], "fit": None, "digits": 20}
+    script.edit("main.py", '"default"', '"error"')
+    script.edit("main.py", "dps = 20", "dps = 30")
+    assert script.run() == {"warm": ["raised", None, None], "fit": "raised", "digits": 30}
+
+
+def test_a_library_s_setting_that_stays_behind_is_warned_of_where_it_matters(script):
+    main = """
+        import locale, time
+        def careful():
+            locale.setlocale(locale.LC_ALL, "C")
+            return time.strftime("%%")
+        add("careful", careful)
+        add("careless", lambda: time.strftime("%%"))
+        add("unaffected", lambda: 1)
+        print("then", file=sys.stderr)
+        add("affected", lambda: time.strftime("%%"))
+    """
+    script.write(main)
+    script.run()
+    assert script.stderr == "then\n"
+    script.edit(
+        "main.py", 'add("careless", lambda: time.strftime("%%"))', 'locale.setlocale(0, "C")'
+    )
+    script.run()
+    assert script.stderr.startswith("then\n")
+    assert "the script uses setlocale, and the settings of locale are not sent" in script.stderr
+
+
+def test_a_file_that_a_job_gives_to_exec_counts(script):
+    main = """
+        def rate(path):
+            names = {}
+            exec(Path(path).read_text(), names)
+            return names["RATE"]
+        add("job", rate, str(Path("config.py").absolute()))
+    """
+    script.write(main, {"config.py": "RATE = 1\n"})
+    script.run()
+    script.edit("config.py", "1", "22")
+    assert script.run() == {"job": 22}
+    script.run()
+    assert script.ran == set()
 
 
 def test_the_script_s_random_state_is_not_sent(script):

@@ -129,13 +129,14 @@ class Reach:
     def walk(self, values: list[object]) -> str:
         """Follow all that these values reach, and give the digest of it all."""
         tokens = [self.bound(value, self.sent) for value in values]
-        while self._follow_texts() or self._waiting or self.imported.advance():
+        while self._follow_texts() or self._waiting or self._advance():
             while self._waiting:
                 self._global(*self._waiting.pop())
         for name in self.imported.run.keys() & sys.modules.keys():
             self.guards.binding(vars(sys.modules[name]), "__spec__")  # A reload replaces it.
         code = [*self._code, *(statement.uses for statement in self.imported.taken)]
         parts = self.imported.parts | self._data_parts()
+        self.settings.warn_of_libraries(code)
         for name, text in self.settings.environment(code).items():
             parts[f"variable {name}"] = token(self.sent.value(text))[1:].hex()
             self._library.variables.add((name, text))
@@ -154,6 +155,12 @@ class Reach:
         self.docs.update(statement.docs for statement in self.imported.taken)
         self.docs.update(f"{each.name} {each.doc}" for each in self.imported.run.values())
         return digest
+
+    def _advance(self) -> bool:
+        if self.imported.any_module:
+            for name in self.settings.changed_modules():
+                self.imported.follow(name, ())
+        return self.imported.advance()
 
     def _follow_texts(self) -> bool:
         texts, self.sent.texts, self._live.texts = self.sent.texts + self._live.texts, [], []
@@ -268,6 +275,8 @@ class Reach:
         """A function or class that the job imports. What it gathered at import counts too."""
         module = self._library.modules.get(home.__name__)
         if module is None:
+            if isinstance(value, type):
+                self.settings.installed_class(home, value)
             return named(value)
         self.imported.follow(module.name, (value.__qualname__.partition(".")[0],))
         if module.namespace is None:

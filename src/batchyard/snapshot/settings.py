@@ -18,7 +18,7 @@ from batchyard.runtime.pickles.results import Unpickler
 from batchyard.runtime.pickles.settings import KEYS, Place, Step, fields_of, place_name
 from batchyard.runtime.pickles.untracked import is_user_file
 from batchyard.snapshot.objects.guards import MISSING, Guards, contents
-from batchyard.snapshot.objects.libraries import ValueWriter, is_device, is_generator
+from batchyard.snapshot.objects.libraries import NOT_SENT, ValueWriter, is_device, is_generator
 from batchyard.snapshot.objects.sizes import CODE, Scale, is_immutable, is_plain
 from batchyard.snapshot.source.assignments import Assignments
 from batchyard.snapshot.source.bytecode import Chain, Uses
@@ -179,6 +179,29 @@ class Settings:
                     self._offer(None, (module.__name__, chain[:length]), value, is_assigned=True)
                 return
             holder = value
+
+    def installed_class(self, home: ModuleType, cls: type) -> None:
+        """The attributes of an installed class that the script has replaced."""
+        for name in sorted(self._script.attributes & vars(cls).keys()):
+            self.installed(home, (*cls.__qualname__.split("."), name))
+
+    def changed_modules(self) -> list[str]:
+        """The user's modules whose settings a job needs if it imports them by a computed name."""
+        return self._script.changed_modules()
+
+    def warn_of_libraries(self, code: list[Uses]) -> None:
+        """Name the script's settings that stay behind, if `code` needs and does not make them."""
+        loaded = sorted(NOT_SENT.keys() & sys.modules.keys())
+        names = {n for u in code for chain in u.globals | u.locals for n in chain} if loaded else ()
+        for library in loaded:
+            readers, setters = map(str.split, NOT_SENT[library])
+            for setter in setters if any(reader in names for reader in readers) else ():
+                words = setter.split(".")
+                if not all(word in names for word in words) and self._script.itself_mentions(words):
+                    self.warnings.append(
+                        f"the script uses {setter}, and the settings of {library} are not sent to "
+                        "jobs; make them inside the function, or at the top of a module that it uses"
+                    )
 
     def environment(self, code: list[Uses]) -> dict[str, str | None]:
         """The variables that the script sets and `code` reads. A job inherits them, at `run()`."""

@@ -228,6 +228,10 @@ class CallLoader:
             self._had_classes = bool(links.classes)
         if bound:
             _bind(function, bound)
+        # Only now, as a script makes its imports before it turns warnings into errors.
+        if filters := code_blobs[function_key].libraries.get("warnings"):
+            import_module("warnings")
+            configure("warnings", filters, self._undo)
         return function, args, params
 
     def untracked_files(self) -> dict[str, str]:
@@ -275,6 +279,8 @@ class CallLoader:
         self._switch_sources([code_blob for code_blob in code_blobs.values() if code_blob.sources])
         self._importer.on_import.clear()
         for library, settings in function.libraries.items():
+            if library == "warnings":
+                continue
             apply = partial(configure, library, settings, self._undo)
             if library in sys.modules:
                 apply()

@@ -29,6 +29,7 @@ _PUBLIC_PACKAGES = (f"{PACKAGE}.hail", f"{PACKAGE}.fleet")
 _SINGLETONS = {
     "RandomState": ("numpy.random.mtrand", "_rand"),
     "Random": ("random", "_inst"),
+    "MPContext": ("mpmath", "mp"),
     type(os.environ).__name__: ("os", "environ"),
 }
 """By the name of their class. Every scipy distribution holds numpy's global generator."""

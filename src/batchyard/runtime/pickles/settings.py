@@ -235,12 +235,37 @@ def _set_decimal(decimal: Any, settings: dict[str, Any]) -> dict[str, Any]:
     return before
 
 
+def _set_mpmath(mpmath: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    before, mpmath.mp.prec = {"prec": mpmath.mp.prec}, settings["prec"]
+    return before
+
+
+class _ByName(type):
+    """Its classes stand for a category of warnings, whose library the job may never import."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any(f"{c.__module__}.{c.__qualname__}" == cls.__name__ for c in other.__mro__)
+
+
+def _set_warnings(warnings: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    before = list(warnings.filters)
+    first = [
+        (action, message, _ByName(category, (Warning,), {}), module, line)
+        for action, message, category, module, line in settings.get("first", ())
+    ]
+    warnings.resetwarnings()  # So that it forgets which warnings it has shown.
+    warnings.filters += first + settings.get("rest", before)
+    return {"rest": before}
+
+
 _SETTERS: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "decimal": _set_decimal,
     "logging": _set_logging,
+    "mpmath": _set_mpmath,
     "numpy": _set_numpy,
     "pandas": _set_pandas,
     "sklearn": _set_sklearn,
+    "warnings": _set_warnings,
 }
 """Each takes a library and its settings, and returns the settings that it replaced."""
 

@@ -1,12 +1,14 @@
 """Notes the user's files that a job runs although its fingerprint does not cover them.
 
-They are modules with computed names, code run by its path, whatever a child process runs, and the
-files that such a module reads as it is imported. The job is reused only while they stay the same.
+They are modules with computed names, code run by its path or read for `exec`, whatever a child
+process runs, and the files that such a module reads as it is imported. The job is reused only while
+they stay the same.
 """
 
 import os
 import site
 import sys
+from contextlib import suppress
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -50,8 +52,12 @@ def _is_watched() -> bool:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "exec":
         _current[0].executed(args[0])
-    elif event == "open" and _current[0].reading:
-        _current[0].opened(args[0], args[2])
+    elif event == "open":
+        _current[0].last_opened = args[0]
+        if _current[0].reading:
+            _current[0].opened(args[0], args[2])
+    elif event == "compile" and args[1] == "<string>":
+        _current[0].compiled(args[0])
 
 
 class Untracked:
@@ -67,6 +73,7 @@ class Untracked:
         """The code that the importer is about to run, which it has accounted for."""
         self.reading = ""
         """While a module is imported whose constants the driver has not seen: its folder."""
+        self.last_opened: object = None
 
     def watch(self) -> None:
         """Hear of all code that this process and its Python children execute from now on."""
@@ -98,6 +105,19 @@ class Untracked:
         path = getattr(code, "co_filename", "<")
         if code is not self.served and not path.startswith("<") and _lasts(path):
             self.note(os.path.abspath(path))
+
+    def compiled(self, source: object) -> None:
+        """`exec(file.read())` does not name its file, which is the one that was opened last."""
+        opened, self.last_opened = self.last_opened, None
+        if not (isinstance(opened, str | os.PathLike) and isinstance(source, bytes)):
+            return
+        with suppress(OSError):
+            path = os.path.abspath(os.fsdecode(opened))
+            # A staged input counts as an input, and may be gone by the next run.
+            if path.startswith(self._root + os.sep) and "/.batchyard/" not in path and _lasts(path):
+                with open(path, "rb") as file:  # The text may have lost its carriage returns.
+                    if file.read(2 * len(source) + 1).split() == source.split():
+                        self.note(path)
 
     def opened(self, path: object, flags: int) -> None:
         if isinstance(path, int) or flags & os.O_ACCMODE != os.O_RDONLY:

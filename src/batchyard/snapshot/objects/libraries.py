@@ -199,13 +199,45 @@ def _decimal(decimal: Any) -> dict[str, Any]:
     return _differing(present, {"prec": 28, "rounding": decimal.ROUND_HALF_EVEN})
 
 
+def _mpmath(mpmath: Any) -> dict[str, Any]:
+    return _differing({"prec": mpmath.mp.prec}, {"prec": 53})
+
+
+def _warnings(warnings: Any) -> dict[str, Any]:
+    """The filters up to the last that makes an error of a warning. No other changes a result."""
+    count = 0
+    for number, each in enumerate(warnings.filters, 1):
+        if each[0] == "error" and each[2].__module__ != "pytest":  # It adds some for itself.
+            count = number
+    filters = [
+        (action, message, f"{category.__module__}.{category.__qualname__}", module, line)
+        for action, message, category, module, line in warnings.filters[:count]
+    ]
+    return {"first": filters} if filters else {}
+
+
 _GETTERS = {
     "decimal": _decimal,
     "logging": _logging,
+    "mpmath": _mpmath,
     "numpy": _numpy,
     "pandas": _pandas,
     "sklearn": _sklearn,
+    "warnings": _warnings,
 }
+NOT_SENT = {
+    "matplotlib": ("savefig", "rcParams style.use rc set_theme set_style set_context set_palette"),
+    "torch": (
+        "torch nn",
+        "set_default_dtype set_default_device set_default_tensor_type use_deterministic_algorithms "
+        "set_float32_matmul_precision backends.cudnn allow_tf32",
+    ),
+    "jax": ("jax jnp", "jax.config.update"),
+    "keras": ("keras tf tensorflow", "set_floatx set_global_policy enable_op_determinism"),
+    "xarray": ("xarray xr", "set_options"),
+    "locale": ("locale strftime strptime", "setlocale"),
+}
+"""By library: the names in code that depends on its settings, and the names that change them."""
 
 
 def library_settings() -> dict[str, dict[str, Any]]:

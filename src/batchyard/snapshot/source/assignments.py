@@ -6,10 +6,12 @@ otherwise make for itself, such as a random generator, and for those that cannot
 
 import ast
 import linecache
+import os
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from types import FrameType, ModuleType
 
 from batchyard.runtime.pickles.untracked import is_user_file
@@ -51,6 +53,7 @@ class _Found:
     mentioned: set[str] = field(default_factory=set)
     variables: set[object] = field(default_factory=set)
     """The names that it gives to `os.environ` to set."""
+    sets_any_variable: bool = False
     used: set[str] = field(default_factory=set)
     """Those of `mentioned` that it does not only pass on, as it does a job's function."""
     imports: set[tuple[str, int]] = field(default_factory=set)
@@ -76,12 +79,18 @@ class _Found:
             self._change(_chain(node.value))
             if _chain(node.value)[-1] == "environ":
                 self.variables.update(_names_in(node.slice))
+                self.sets_any_variable |= not isinstance(node.slice, ast.Constant)
         elif isinstance(node, ast.AugAssign):
             self._change(_chain(node.target))
         elif isinstance(node, ast.Call):
             self._call(_chain(node.func), node.args)
             if _chain(node.func)[-2:] in (("environ", "update"), ("environ", "setdefault")):
                 self.variables.update(_names_in(node))
+                self.sets_any_variable |= any(
+                    not isinstance(a, ast.Constant) for a in node.args[:1]
+                )
+            elif _chain(node.func)[-1] == "run_line_magic":
+                self.sets_any_variable |= not {"env", "dotenv"}.isdisjoint(_names_in(node))
 
     def _call(self, called: Chain, args: list[ast.expr]) -> None:
         texts = [a.value if isinstance(a, ast.Constant) else _COMPUTED for a in args[:2]]
@@ -122,6 +131,7 @@ def _united(all_found: Iterable[_Found]) -> _Found:
         united.changed |= found.changed
         united.mentioned |= found.mentioned
         united.variables |= found.variables
+        united.sets_any_variable |= found.sets_any_variable
         united.used |= found.used
         united.imports |= found.imports
     return united
@@ -157,6 +167,19 @@ def _resolved(chain: Chain) -> object:
         except (AttributeError, KeyError):  # This goes round any `__getattr__` of the user's.
             return _UNKNOWN
     return value
+
+
+@cache
+def _first_environment() -> frozenset[bytes]:
+    """Where the system does not tell, any variable may have been set since."""
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        return frozenset(file.read().split(b"\0"))
+    return frozenset()
+
+
+def _is_set_by_this_process(name: str) -> bool:
+    text = os.environ.get(name)
+    return text is not None and os.fsencode(f"{name}={text}") not in _first_environment()
 
 
 class Assignments:
@@ -211,7 +234,40 @@ class Assignments:
 
     def variables(self, texts: set[str]) -> list[str]:
         """Those of `texts` that name an environment variable which it sets."""
-        return sorted(text for text in texts if text in self._script.variables)
+        names = {text for text in texts if text in self._script.variables}
+        set_here = {t for t in texts - names if t.isidentifier() and _is_set_by_this_process(t)}
+        if set_here and (self._script.sets_any_variable or self._loads_dotenv()):
+            names |= set_here
+        return sorted(names)
+
+    def _loads_dotenv(self) -> bool:
+        return "load_dotenv" in self._script.mentioned or any(
+            b"load_dotenv" in (module.source or b"") for module in self._imported
+        )
+
+    def changed_modules(self) -> list[str]:
+        """The names of the user's modules in which it changes something."""
+        values = (_resolved(c[:end]) for c in self._script.changed for end in range(1, len(c) + 1))
+        names = {value.__name__ for value in values if isinstance(value, ModuleType)}
+        return sorted(name for name in names if self._modules.get(name))
+
+    @property
+    def attributes(self) -> set[str]:
+        """The names of those that it assigns, in any object."""
+        return {attribute for _, attribute in self._script.assigned}
+
+    def itself_mentions(self, names: list[str]) -> bool:
+        """Whether all of `names` stand in it outside the functions that it only passes on."""
+        if not self._script.mentioned.issuperset(names):
+            return False
+        found: set[str] = set()
+        for text in _script_texts():
+            with suppress(SyntaxError, ValueError):
+                for node in parse(text, "").body:
+                    is_plain = isinstance(node, ast.FunctionDef) and not node.decorator_list
+                    if not is_plain or getattr(node, "name", "") in self._script.used:
+                        found |= _scan(node).mentioned
+        return found.issuperset(names)
 
     def gets_hold_of(self, module: Module | None, names: Iterable[object]) -> bool:
         """Whether it, or any of the user's code that it runs, mentions one of `names` at all."""
