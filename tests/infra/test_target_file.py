@@ -107,7 +107,9 @@ def test_a_link_and_a_mode_survive(tmp_path):
 def test_the_owner_and_the_group_survive(tmp_path):
     path = tmp_path / "batchyard.toml"
     path.touch()
-    owners = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max(os.getgroups()))
+    owners = (
+        (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max([os.getegid(), *os.getgroups()]))
+    )
     os.chown(path, *owners)
     written(tmp_path, THEIRS.encode(), queue="main")
     assert (path.stat().st_uid, path.stat().st_gid) == owners
