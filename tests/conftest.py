@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -32,6 +33,9 @@ os.environ.update(
 for name in list(os.environ):
     if name.startswith("BATCHYARD_") and not name.startswith("BATCHYARD_TEST_"):
         del os.environ[name]
+
+# With the SDKs and pandas loaded, the collector would take much of each test's time.
+gc.set_threshold(50_000)
 
 # `nohup` and `&` ignore these, and so would the commands that tests send them to.
 for number in (signal.SIGHUP, signal.SIGINT):
