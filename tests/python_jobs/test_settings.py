@@ -160,6 +160,25 @@ def test_a_config_that_is_sent_field_by_field_is_taken_anew_for_each_job(script)
     assert script.run() == {"job1": [1, 1, 1, 1, False, 2], "job2": [2, 2, 2, 2, False, 1]}
 
 
+def test_a_value_with_a_lambda_or_enum_keys_is_sent_if_a_helper_fills_it(script):
+    module = """
+        import collections, enum, random
+        class Mode(enum.Enum): A = 1
+        COUNTS, BY_MODE = collections.defaultdict(lambda: 0), {Mode.A: 0, "rng": random.Random()}
+        def read(): return [COUNTS["a"], BY_MODE[Mode.A]]
+    """
+    main = """
+        import h
+        def put(table, key, value): table[key] = value
+        for n in (1, 2):
+            put(h.COUNTS, "a", n)
+            put(h.BY_MODE, h.Mode.A, n)
+            add(f"job{n}", h.read)
+    """
+    script.write(main, {"h.py": module})
+    assert script.run() == {"job1": [1, 1], "job2": [2, 2]}
+
+
 TABLES = """
     import collections
     LOADED, SCALED, BY_CALL, BY_IMPORT = None, [1] * 20_000, [1] * 20_000, [1] * 20_000

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -58,7 +59,7 @@ class _Trial(ValueWriter):
         super().__init__()
         self._handles = handles
         self._large = {id(each): each for each in large}
-        self.has_script_code = self.has_device = False
+        self.has_script_code = self.has_device = self.has_closure = False
         self.is_best_made = False
         """Whether a copy would be worse than what the job's own import makes, at any size."""
 
@@ -78,9 +79,10 @@ class _Trial(ValueWriter):
             self.has_script_code = True
         elif isinstance(value, type | FunctionType) and not home_of(value):
             # A copy of such a class or closure would not be the one that the module uses.
-            self.is_best_made |= isinstance(value, FunctionType) or bool(
-                value.__flags__ & HEAP_TYPE
-            )
+            if isinstance(value, FunctionType):
+                self.has_closure = True
+            else:
+                self.is_best_made |= bool(value.__flags__ & HEAP_TYPE)
         elif hasattr(type(value), "__del__"):
             self.is_best_made = True  # A copy would clean up what the original still needs.
         elif is_device(value) or (is_generator(value) and not singleton_name(value)):
@@ -252,17 +254,18 @@ class Settings:
         trial, error = _Trial(self._handles, large), None
         try:
             trial.dump(value)
-            if not (large or trial.is_best_made):
+            if not (large or trial.has_closure or trial.is_best_made):
                 trial.load()
         except Exception as cause:  # noqa: BLE001 - a value's own __reduce__ may raise anything
             error = cause
         is_changed = (is_changed and not is_generator(value)) or trial.has_script_code
         parts = [] if is_assigned or len(place[1]) > _DEEPEST else list(_parts(value))
         is_large = any(part is value for part in large)
-        is_wanted = is_assigned or not (large or trial.is_best_made)
+        is_wanted = is_assigned or not (large or trial.has_closure or trial.is_best_made)
         is_wanted |= is_changed and (is_large or not parts or type(value) in (dict, list))
         if not is_wanted and (is_large or not (parts or trial.is_best_made)):
-            is_wanted = self._script.gets_hold_of(module, place[1])
+            if large or not callable(value):
+                is_wanted = self._script.gets_hold_of(module, place[1], surely=not large)
         if is_wanted and not error:
             self._send(place, value)
             if is_assigned or is_changed:
@@ -302,9 +305,13 @@ def _fails(value: object) -> bool:
     return False
 
 
+def _is_step(key: object) -> bool:
+    return is_immutable(key) or (isinstance(key, Enum) and bool(home_of(type(key))))
+
+
 def _parts(value: Any) -> Iterator[tuple[Step, object]]:
     if type(value) is dict:
-        yield from (((key,), item) for key, item in value.items() if is_immutable(key))
+        yield from (((key,), item) for key, item in value.items() if _is_step(key))
     elif type(value) is list:
         yield from (((index,), item) for index, item in enumerate(value))
     else:

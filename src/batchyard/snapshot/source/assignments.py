@@ -269,9 +269,12 @@ class Assignments:
                         found |= _scan(node).mentioned
         return found.issuperset(names)
 
-    def gets_hold_of(self, module: Module | None, names: Iterable[object]) -> bool:
-        """Whether it, or any of the user's code that it runs, mentions one of `names` at all."""
-        if not self._found(module).mentioned.isdisjoint(names):
+    def gets_hold_of(self, module: Module | None, names: Iterable[object], *, surely: bool) -> bool:
+        """Whether it, or any of the user's code that it runs, mentions one of `names` at all.
+
+        Unless `surely`, a function that it only passes on counts too.
+        """
+        if not (self._script if surely else self._found(module)).mentioned.isdisjoint(names):
             return True
         if module not in self._reached:
             self._reached[module] = self._mentioned_by_what_runs(module)
