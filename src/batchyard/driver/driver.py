@@ -41,6 +41,8 @@ _TICK = 0.1
 _SAVE_EVERY = 30.0
 _FORCED_WAIT = 2.0
 _MOST_READING = 1000
+_MOST_UNCOMMITTED = 20_000
+"""After so many instructions, what they have left for the journal is committed, to free it."""
 
 
 class Driver:
@@ -151,7 +153,7 @@ class Driver:
     def forget(self, job: int, stand_in: JobSpec) -> None:
         """Free the memory of a settled job that no other will ever need."""
         self._specs[job] = stand_in
-        del self._reports[job], self.machine.nodes[job], self.state.ids[job]
+        del self._reports[job], self.machine.nodes[job]
 
     def withdraw(self, jobs: Iterable[int]) -> None:
         """Ask the back ends to give back those attempts of `jobs` that have not started."""
@@ -237,6 +239,8 @@ class Driver:
                 if not count % 2000:
                     self._loop.turn(0)
                     self._observer.progress(self.state.tally)
+                if not count % _MOST_UNCOMMITTED:
+                    self.state.commit()
         self._dispatch.flush(force=self._give_up_at is not None)
         if self._give_up_at and self._now > self._give_up_at:
             return False

@@ -64,7 +64,7 @@ def dry_run(
     while jobs:
         job = jobs.popleft()
         kind, name = graph.jobs.kinds[job], graph.jobs.names[job]
-        if not (kind.expand or kind.refusal or kind.options.store or name in plan.stored):
+        if not (kind.expand or kind.refusal or kind.options.store or plan.stored.id_of(name)):
             if not checker.may_substitute:
                 continue  # It is simply new.
         spec = graph.jobs[job]

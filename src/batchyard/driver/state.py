@@ -1,9 +1,10 @@
 """The state of a run, which all its phases share."""
 
 import os
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from hashlib import sha256
-from itertools import islice
+from itertools import islice, repeat
 from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct, json
@@ -100,8 +101,8 @@ class RunState:
         self.specs, self.reports, self._plan = plan.graph.jobs, plan.reports, plan
         self.tally = Tally()
         self._user = os.geteuid()
-        self.ids: dict[int, int] = {}
-        """Each job's id in the journal."""
+        self.ids = array("q")
+        """Each job's id in the journal, by its index."""
         self.checks: dict[int, tuple[Check, float]] = {}
         """The check of each job that waits for room, and when it was made."""
         self.live: dict[str, LiveAttempt] = {}
@@ -114,14 +115,14 @@ class RunState:
         """Record new jobs, and make their nodes, with priorities from earlier runs' times."""
         plan, journal, tally = self._plan, self.journal, self.tally
         nodes, seconds = {}, {}
+        self.ids.extend(repeat(0, len(self.specs) - len(self.ids)))
         for job in jobs:
-            spec = self.specs[job]
-            number, stored = plan.stored.get(spec.name) or (journal.new_job(), None)
-            self.ids[job] = number
+            name, spec = self.specs.names[job], self.specs.kinds[job]
+            number = self.ids[job] = plan.stored.id_of(name) or journal.new_job()
             tally.move(spec.group, None, State.WAITING)
             if not spec.expand:
                 journal.put_job(number, spec.group, self.reports[job])
-            if record := journal.record(stored):
+            if record := journal.record(plan.record_of(name)):
                 seconds[job] = record.seconds
                 tally.time(spec.group, record.seconds)
             destination, demand = plan.place(spec, record)
@@ -129,7 +130,7 @@ class RunState:
         usual = sum(seconds.values()) / len(seconds) if seconds else 1.0
         for job in jobs:
             if job not in seconds:
-                group = tally.group(self.specs[job].group)
+                group = tally.group(self.specs.kinds[job].group)
                 seconds[job] = group.seconds / group.timed if group.timed else usual
         rooms = (destination.capacity for destination in plan.destinations)
         slots = sum(min(room.jobs, room.cpu // 1000) for room in rooms)
@@ -144,8 +145,10 @@ class RunState:
         placed = []
         numbers = dict.fromkeys(islice(placements, 1), 0)
         if len(placements) > 1:
-            placed = [numbers.setdefault(specs[job].options, len(numbers)) for job in jobs]
-        shown = [specs[job].shown for job in jobs]
+            placed = [numbers.setdefault(specs.kinds[job].options, len(numbers)) for job in jobs]
+        shown = []
+        if any(specs.kinds[job].shown for job in jobs):
+            shown = [Raw(json.encode(specs[job].shown)) for job in jobs]
         return GraphPart(
             jobs,
             list(map(self.ids.__getitem__, jobs)),
@@ -155,11 +158,11 @@ class RunState:
                 for destination, demand in map(placements.__getitem__, numbers)
             ],
             placed,
-            list(map(Raw, map(json.encode, shown))) if any(shown) else [],
+            shown,
         )
 
     def move(self, job: int, state: State, write: bool = True) -> None:
-        report, group = self.reports[job], self.specs[job].group
+        report, group = self.reports[job], self.specs.kinds[job].group
         self.tally.move(group, report.state, state)
         report.state = state
         if write:
@@ -264,7 +267,8 @@ class RunState:
             self._spent.append(self.layout.rebased(live.outcome["private"]))
 
     def commit(self) -> None:
-        self.journal.commit(self._plan.contents.take_changes())
+        self.journal.commit(files := self._plan.contents.take_changes())
+        self._plan.known_files.committed(files)
         # Only after the commit: an open attempt's folder must not become another attempt's.
         while self._spent:
             folders.release(self._spent.pop())

@@ -1,9 +1,11 @@
 """Questions to a journal, with or without a live driver."""
 
 import sqlite3
-from collections.abc import Container, Iterator
+from array import array
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from itertools import repeat
+from typing import Any, Literal, Self, cast
 
 from msgspec import json
 
@@ -23,6 +25,7 @@ _decode_record = json.Decoder(Record).decode
 _decode_targets = json.Decoder(dict[str, Target]).decode
 _decode_shown = json.Decoder(ShownCall | None).decode
 _REPORT = "name, state, attempts, why, exit_code, key, reason, message"
+_FILE = "CASE WHEN seen < ? THEN stamp ELSE '' END, digest, made"
 _STATES = {state.value: state for state in State}
 
 
@@ -49,6 +52,7 @@ class JournalReader:
         self, layout: Layout, database: sqlite3.Connection | None = None, is_locked: bool = False
     ) -> None:
         self.layout = layout
+        self._copies: dict[str, str] = {}
         with explaining(layout.journal):
             self._database = database or open_to_read(layout, is_locked)
 
@@ -96,11 +100,49 @@ class JournalReader:
                 for run, targets in self._rows("SELECT id, targets FROM runs")
             }
 
-    def jobs(self) -> dict[str, tuple[int, bytes | None]]:
-        """Every job that was ever in a run, with its id and its record."""
+    def prepare_lookups(self, table: Literal["jobs", "files"]) -> None:
+        """Before `encoded_record` or `file`, which may be called for as long as a dry run takes.
+
+        A reader has no lock, and a driver may start meanwhile. So it looks in a copy, which SQLite
+        moves to a temporary file once it is large.
+        """
+        columns, key = ("id, record", "id") if table == "jobs" else ("*", "path")
+        if table not in self._copies:
+            self._rows(f"CREATE TEMP TABLE copied_{table} AS SELECT {columns} FROM {table}")
+            self._rows(f"CREATE INDEX temp.index_of_{table} ON copied_{table} ({key})")
+            self._copies[table] = f"copied_{table}"
+
+    def _lookup(self, query: str, *values: object) -> Any:
+        """One row or None."""
+        try:
+            return self._database.execute(query, values).fetchone()
+        except sqlite3.DatabaseError:
+            with explaining(self.layout.journal):
+                raise
+
+    def each_name(self) -> Iterator[tuple[str, int]]:
+        """Every job that was ever in a run, with its id."""
         with explaining(self.layout.journal):
-            rows = self._database.execute("SELECT name, id, record FROM jobs")
-            return {name: (number, record) for name, number, record in rows}
+            yield from self._database.execute("SELECT name, id FROM jobs")
+
+    def names_of(self, jobs: Iterable[int]) -> dict[int, str]:
+        query = "SELECT name FROM jobs WHERE id = ?"
+        with self.snapshot():
+            return {job: name for job in jobs for (name,) in self._rows(query, job)}
+
+    def encoded_record(self, job: int) -> bytes | None:
+        table = self._copies.get("jobs", "jobs")
+        row = self._lookup(f"SELECT record FROM {table} WHERE id = ?", job)
+        return row[0] if row else None
+
+    def origins_of_records(self) -> "array[int]":
+        """By job id. 0 where there is none."""
+        origins = array("q")
+        with explaining(self.layout.journal):
+            for job, stored in self._database.execute("SELECT id, record FROM jobs ORDER BY id"):
+                origins.extend(repeat(0, job - len(origins)))
+                origins.append(_decode_record(stored).origin if stored else 0)
+        return origins
 
     def record(self, stored: bytes | None) -> Record | None:
         try:
@@ -116,17 +158,24 @@ class JournalReader:
         return {name: record for name, stored in rows if (record := self.record(stored))}
 
     def names(self) -> dict[str, int]:
-        return dict(self._rows("SELECT name, id FROM jobs"))
+        return dict(self.each_name())
 
-    def files(self, boot: str) -> dict[str, tuple[str, str, str]]:
+    def files(self, boot: str, most: int = -1) -> dict[str, tuple[str, str, str]]:
         """Each known file's stamp, its digest, and the digest that we published there."""
-        doubtful = self._doubtful_since(boot)
-        query = "SELECT path, CASE WHEN seen < ? THEN stamp ELSE '' END, digest, made FROM files"
+        query = f"SELECT path, {_FILE} FROM files LIMIT ?"
         with explaining(self.layout.journal):
-            rows = self._database.execute(query, (doubtful,))
+            rows = self._database.execute(query, (self.doubtful_since(boot), most))
             return {path: (stamp, digest, made) for path, stamp, digest, made in rows}
 
-    def _doubtful_since(self, boot: str) -> float:
+    def file(self, path: str, doubtful: float) -> tuple[str, str, str] | None:
+        """One of `files`, given the time from `doubtful_since`."""
+        query = f"SELECT {_FILE} FROM {self._copies.get('files', 'files')} WHERE path = ?"
+        try:
+            return cast("tuple[str, str, str] | None", self._lookup(query, doubtful, path))
+        except UnicodeEncodeError:
+            return None  # SQLite cannot hold such a path.
+
+    def doubtful_since(self, boot: str) -> float:
         """After a restart, the stamps of the last minutes may vouch for bytes that were lost."""
         run = self.last_run()
         return run.active - _AT_RISK if run and run.boot != boot else float("inf")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,8 @@ class Journal(JournalReader):
         self.run = 0
         self.durable = durable
         self._batch = batch
+        self._transaction = threading.Lock()
+        """Held to begin or end one, as other threads look up files."""
         self._last_job = self._last_attempt = 0
         with contextlib.ExitStack() as stack:
             try:
@@ -80,13 +83,23 @@ class Journal(JournalReader):
         with self._held:
             self._database.close()
 
+    def prepare_lookups(self, table: str) -> None:
+        """Nobody else writes, so no copy is needed."""
+
+    def _lookup(self, query: str, *values: object) -> Any:
+        with self._transaction:
+            # It lasts until the next commit. On a shared file system, each costs calls for locks.
+            if not self._database.in_transaction:
+                self._rows("BEGIN")
+            return super()._lookup(query, *values)
+
     def begin_run(self, is_whole: bool = True) -> None:
         """A run of only some jobs keeps the graphs back to the last whole run."""
         now, last = time.time(), self.last_run()
         self.run = last.id + 1 if last else 1
         if group_of(self.layout.state) is not None:
             write_whole(f"{self.layout.owners}/{self.token}", b"")
-        if (doubtful := self._doubtful_since(boot_id())) < float("inf"):
+        if (doubtful := self.doubtful_since(boot_id())) < float("inf"):
             self._statements.append(("UPDATE files SET stamp = '' WHERE seen >= ?", (doubtful,)))
         row = (self.run, self._batch, self.token, os.uname().nodename, boot_id(), os.getpid())
         insert = "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)"
@@ -219,8 +232,17 @@ class Journal(JournalReader):
     def commit(self, files: Iterable[tuple[str, str, str, str, float]] = ()) -> None:
         """Write all that was put, and what is newly known of `files`."""
         self.lock.check()
+        with self._transaction:
+            self._write(files)
+        self._statements, self._jobs, self._opened, self._closed = [], {}, [], []
+        self._origins, self._renamed = [], {}
+
+    def _write(self, files: Iterable[tuple[str, str, str, str, float]]) -> None:
         database = self._database
         try:
+            if database.in_transaction:
+                # A transaction that began as a read would not wait for the right to write.
+                database.execute("COMMIT")
             database.execute("BEGIN")
             for statement, values in self._statements:
                 database.execute(statement, values)
@@ -242,5 +264,3 @@ class Journal(JournalReader):
         except Exception:
             with explaining(self.layout.journal):
                 raise
-        self._statements, self._jobs, self._opened, self._closed = [], {}, [], []
-        self._origins, self._renamed = [], {}

@@ -5,7 +5,7 @@ import stat
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import WouldBlock
@@ -28,13 +28,20 @@ def _is_racy(changed_ns: int, now: float) -> bool:
     return abs(now - changed_ns / 1e9) < tick
 
 
+class Known(Protocol):
+    """The journal's files by path: a stamp, its digest, and the digest that we published there."""
+
+    def get(self, path: str, /) -> tuple[str, str, str] | None: ...
+    def __setitem__(self, path: str, entry: tuple[str, str, str], /) -> None: ...
+
+
 class Contents:
-    """`known` is the journal's: stamp, digest, and the digest that we published at the path."""
+    """What files hold, by the paths of specs."""
 
     def __init__(
         self,
         absolute: Callable[[str], str],
-        known: dict[str, tuple[str, str, str]],
+        known: Known,
         listings: Listings | None = None,
     ) -> None:
         self.listings = listings or Listings()
@@ -169,7 +176,7 @@ class Contents:
 
     def kept(self, path: str, digest: str) -> None:
         """An output was made again, and what `study` has just found at its place stays."""
-        if self._known[path][1] == digest and path not in self._enlarged:
+        if self.last_seen(path) == digest and path not in self._enlarged:
             self.published(path, digest)
 
     def published(self, path: str, digest: str) -> None:

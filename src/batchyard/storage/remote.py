@@ -18,7 +18,7 @@ from batchyard.runtime.transfer.transfers import Transfers
 from .temps import temp_folder_of
 
 if TYPE_CHECKING:
-    from .contents import Row, Seen
+    from .contents import Known, Row, Seen
 
 
 class Remote:
@@ -27,7 +27,7 @@ class Remote:
     def __init__(
         self,
         transfers: Transfers,
-        known: dict[str, tuple[str, str, str]],
+        known: "Known",
         changes: "deque[Row]",
         listings: dict[str, Collection[str]],
     ) -> None:
@@ -54,7 +54,7 @@ class Remote:
     def want(self, locations: Iterable[str]) -> None:
         for location in locations:
             self._wanted.append(location)
-            if location not in self._known and temp_folder_of(location):
+            if not self._known.get(location) and temp_folder_of(location):
                 # It may be another batch's, whose `clean` looks for such a row.
                 self._known[location] = ("", "", "")
                 self._changes.append((location, "", "", "", 0.0))
@@ -107,7 +107,7 @@ class Remote:
 
     def made_within(self, location: str, listing: Listing) -> str:
         """The digest of the directory that we published, if all of it is among `listing`."""
-        stamp, _, made = self._known.get(location, ("", "", ""))
+        stamp, _, made = self._known.get(location) or ("", "", "")
         ours = {name: entry for name, entry in listing.items() if self.was_ours(entry.location)}
         with_folders = ours | {n: entry for n, entry in listing.items() if entry.stamp == "folder"}
         return made if stamp in (stamp_of(location, ours), stamp_of(location, with_folders)) else ""

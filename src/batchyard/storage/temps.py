@@ -87,7 +87,7 @@ class Stock(Struct):
             if self.objects:
                 assert contents.remote
                 seen = contents.remote.seen(f"{self.location}/{name}", listings[name])
-            elif path in known and not contents.made(path):
+            elif known.get(path) and not contents.made(path):
                 seen = contents.study(path)
                 contents.forget(path)
             else:

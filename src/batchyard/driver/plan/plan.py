@@ -16,6 +16,7 @@ from batchyard.core.report import ForeseenReports, Report
 from batchyard.core.spec import FileSpec, JobSpec, files_of, is_temp, matcher
 from batchyard.core.specs import Specs
 from batchyard.journal import workdir
+from batchyard.journal.known_files import KnownFiles
 from batchyard.journal.lock import boot_id
 from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record
@@ -29,6 +30,7 @@ from ..observer import RunSettings
 from .destinations import Destination, Destinations
 from .paths import missing_inputs, occupied_outputs
 from .placements import Placements
+from .stored import StoredJobs
 from .versions import Versions
 
 if TYPE_CHECKING:
@@ -42,13 +44,13 @@ class Plan:
     def __init__(self, journal: JournalReader, settings: RunSettings, context: Context) -> None:
         layout = journal.layout
         self.reports = settings.reports
-        self.stored = journal.jobs()
-        """By job name: its id in the journal, and its encoded record."""
+        self.known_files = KnownFiles(journal, boot_id())
         listings = Listings(layout.made_names, context.read_only)
-        self.contents = Contents(layout.absolute, journal.files(boot_id()), listings)
+        self.contents = Contents(layout.absolute, self.known_files, listings)
         self.destinations = Destinations(settings.find_target, context)
         self._locator = Locator(layout.absolute, layout.relative)
         self.graph = Graph(self._locator.locate, self._locator.follow)
+        self.stored = StoredJobs(journal, self.graph)
         self.versions = Versions()
         self.placements = Placements(self.destinations, self.versions)
         self.buckets: Buckets | None = None
@@ -57,11 +59,7 @@ class Plan:
         """None until a job has provisions."""
         self._settings, self._context = settings, context
         left = {attempt.job: attempt for attempt in journal.open_attempts()}
-        self.left = (
-            {name: left[number] for name, (number, _) in self.stored.items() if number in left}
-            if left
-            else {}
-        )
+        self.left = {name: left[job] for job, name in journal.names_of(sorted(left)).items()}
         """By job name, the attempts that earlier drivers left and this one has not taken over."""
         self._layout, self._is_dry = layout, context.read_only
         self._tell = context.tell
@@ -69,7 +67,7 @@ class Plan:
         self._is_wanted, self.is_to_accept = matcher(settings.only), matcher(settings.accept)
         self.gone: dict[str, str] = {}
         """The required raw inputs that an earlier run read and that are gone, with their digests."""
-        self._journal = journal
+        self._journal, self._has_begun = journal, False
 
     def admit(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> range:
         """Add jobs to the graph, and return their indexes. Raises `faults` and all others found."""
@@ -77,6 +75,8 @@ class Plan:
         first, sources = len(graph.jobs), len(graph.sources)
         specs = placements.place(Specs.of(specs))
         found = [*faults, *graph.extend(specs)]
+        if not self._has_begun:
+            self.stored.match()
         needs_inputs = self._settings.to_lock is None
         found += missing_inputs(graph, layout, sources, self._may_be_gone) if needs_inputs else ()
         found += placements.clashes(specs)
@@ -96,6 +96,7 @@ class Plan:
                 found.append(graph.jobs[job].fault("it needs a job that was refused"))
         if found:
             raise InvalidInput(*found)
+        self._has_begun = True
         if not first:
             self._place_workdir()
         if self.buckets and placements.bucket_workdirs and not first:
@@ -234,5 +235,4 @@ class Plan:
         return destination, demand
 
     def record_of(self, name: str) -> bytes | None:
-        row = self.stored.get(name)
-        return row[1] if row else None
+        return self.stored.record(name)

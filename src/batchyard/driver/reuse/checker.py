@@ -157,7 +157,7 @@ class ReuseChecker:
         elif (
             spec.call and not spec.outputs and bytes(check.record.fingerprint) != check.fingerprint
         ):
-            earlier = self._journal.earlier_result(self._stored[spec.name][0], check.digest)
+            earlier = self._journal.earlier_result(self._stored.id_of(spec.name), check.digest)
             if earlier and self._still_holds(job, spec, earlier):
                 self.reuse(job, check, earlier, Via.EARLIER)
                 return True

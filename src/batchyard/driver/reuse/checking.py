@@ -136,7 +136,9 @@ class Checking:
         report.origin, report.is_accepted = record.origin, record.accepted
         report.via = report.via or check.via
         if check.old_name:
-            self._journal.hand_over(self._plan.stored.pop(check.old_name)[0], self._state.ids[job])
+            self._journal.hand_over(
+                self._plan.stored.hand_over(check.old_name), self._state.ids[job]
+            )
         if check.via in (Via.ACCEPTED, Via.ASSUMED):
             origin = origins.of_acceptance(check.via)
         elif not (origin or record.origin):

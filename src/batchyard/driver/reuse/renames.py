@@ -1,7 +1,7 @@
 """Tells a job that was only renamed from a new one, such as a further replicate."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from typing import TypeVar
 
@@ -36,36 +36,38 @@ class Renames:
         self._feeders = cache(plan.graph.feeders)
         self._stored = plan.stored
 
+    def _absent(self) -> Iterator[tuple[str, Record]]:
+        for name in self._stored.absent():
+            if name not in self._plan.left:
+                if record := self._journal.record(self._stored.record(name)):
+                    yield name, record
+
     @cached_property
-    def _absent(self) -> dict[bytes, list[tuple[str, Record]]]:
-        """By fingerprint."""
-        found: dict[bytes, list[tuple[str, Record]]] = {}
-        for name, (_, stored) in self._plan.stored.items():
-            if not self._graph.has(name) and name not in self._plan.left:
-                if record := self._journal.record(stored):
-                    found.setdefault(bytes(record.fingerprint), []).append((name, record))
-        return found
+    def _fingerprints(self) -> set[int]:
+        """Hashes of the absent jobs'. Their history is loaded only once a new job has one."""
+        return {hash(bytes(record.fingerprint)) for _, record in self._absent()}
 
     @property
     def are_possible(self) -> bool:
-        return bool(self._absent)
+        return bool(self._fingerprints)
 
     @cached_property
     def _by_place(self) -> dict[tuple[bytes, str], dict[str, Record]]:
         """A record of version 1 has no origin, and so no place."""
         found: dict[tuple[bytes, str], dict[str, Record]] = {}
-        for fingerprint, jobs in self._absent.items():
-            for name, record in jobs:
-                is_known = name in self._origins
-                place = _place(name, self._old_places, self._old_job) if is_known else _UNKNOWN
-                found.setdefault((fingerprint, place), {})[name] = record
+        for name, record in self._absent():
+            is_known = name in self._origins
+            place = _place(name, self._old_places, self._old_job) if is_known else _UNKNOWN
+            found.setdefault((bytes(record.fingerprint), place), {})[name] = record
         return found
 
     def inherit(
         self, job: int, fingerprint: bytes, holds: Callable[[str, Record], bool]
     ) -> tuple[str, Record] | None:
         """The name and the record of an absent job, if one `holds`. No other job gets them."""
-        if fingerprint not in self._absent or not (place := _place(job, self._places, self._job)):
+        if hash(fingerprint) not in self._fingerprints:
+            return None
+        if not (place := _place(job, self._places, self._job)):
             return None
         spec = self._graph.jobs[job]
         # Without a place, a fingerprint still names what its job published.
@@ -100,19 +102,19 @@ class Renames:
     @cached_property
     def _origins(self) -> dict[str, Origin]:
         """By job name: that of its record."""
-        records = ((name, self._journal.record(row[1])) for name, row in self._stored.items())
+        origins = ((name, self._stored.origin_of(number)) for name, number in self._stored.ids())
         history = self._history
-        return {name: history[r.origin][1] for name, r in records if r and r.origin in history}
+        return {name: history[origin][1] for name, origin in origins if origin in history}
 
     @cached_property
     def _old_readers(self) -> dict[str, set[str]]:
-        names = {number: name for name, (number, _) in self._stored.items()}
+        names = {number: name for name, number in self._stored.ids()}
         runs = self._journal.last_runs()
         readers: dict[str, set[str]] = {}
         for reader, origin in self._origins.items():
             for parent, _ in map(self._history.__getitem__, origin.parents):
                 # A reader that had left the batch before its parent did no longer counts.
-                if parent in names and runs[self._stored[reader][0]] >= runs[parent]:
+                if parent in names and runs[self._stored.id_of(reader)] >= runs[parent]:
                     readers.setdefault(names[parent], set()).add(reader)
         return readers
 

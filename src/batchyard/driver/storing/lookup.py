@@ -108,7 +108,7 @@ class Lookup:
 
     @cached_property
     def _names(self) -> dict[int, str]:
-        return {number: name for name, (number, _) in self._plan.stored.items()}
+        return {number: name for name, number in self._plan.stored.ids()}
 
     def _load(self, key: str) -> _Replicates:
         rows = self._journal.replicates(key)

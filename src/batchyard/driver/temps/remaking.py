@@ -62,5 +62,5 @@ class Remaking:
         self._reopened[job] = has_run or self._reopened.get(job, False)
         self._removed.withdraw(job)
         number = self._state.ids[job]
-        self._plan.stored[self._specs[job].name] = (number, self._journal.stored_record(number))
+        self._plan.stored.reopen(self._specs[job].name, number, self._journal.stored_record(number))
         self._state.move(job, State.WAITING)

@@ -75,10 +75,11 @@ class Survey:
         )
         self._failed = [r for _, r in reports.values() if r.state is State.FAILED and r.key]
         self._targets = history.every_target()
-        self._contents = Contents(layout.absolute, history.files(boot_id()))
+        known = history.files(boot_id())
+        self._contents = Contents(layout.absolute, known)
         self._history = history
         self.has_earlier_results = history.has_earlier_results()
-        self._moved = MovedInputs(layout, self._contents.records[0])
+        self._moved = MovedInputs(layout, known)
         self._attempts = {self._name(layout.attempt(a.key)): a for a in history.every_attempt()}
         self._live_run = run.id if run and has_driver else None
         started = (a for a in self._attempts.values() if a.status not in ("unstarted", "withdrawn"))
@@ -88,7 +89,7 @@ class Survey:
         self._unpublished = {attempt.job for attempt in left}
         finished = [] if has_driver else finished_work(history, left)
         outputs = (made for outcome in finished for made in outcome.get("outputs", ()))
-        self._files = [*self._contents.records[0], *(layout.rebased(m[0]) for m in outputs if m)]
+        self._files = [*known, *(layout.rebased(m[0]) for m in outputs if m)]
         running = len(left) - len(finished)
         if has_driver:
             self.kept.append("temporary files and this run's attempts: the batch is running")
