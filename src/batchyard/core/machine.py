@@ -51,7 +51,8 @@ class Machine:
         self._failing = False
         self._labels = Labels()
         self._pools: dict[str, Pool] = {}
-        self._children: dict[int, list[int]] = {}
+        self._children: dict[int, tuple[int] | list[int]] = {}
+        """By job: those that wait for it. The parents that a job has to itself share one tuple."""
         self._paused: list[tuple[float, int]] = []
         self._rounds: dict[str, int] = {}
         """By group: how many of its jobs fit in `_BACKLOG_SECONDS`, one after another."""
@@ -88,11 +89,12 @@ class Machine:
                 self._pools[attempt.target].hold(attempt.demand, attempt.devices)
                 self._pools[attempt.target].forgo_backlog()
                 self._undecided.add(job)
+            alone = (job,)
             for parent in self._graph.parents[job]:
                 other = self.nodes[parent]
                 if other.phase is not Phase.SETTLED:
                     node.unsettled_parents += 1
-                    self._children.setdefault(parent, []).append(job)
+                    self._add_child(parent, alone)
                 elif other.state not in DONE:
                     node.parent_failed = True
             if self._is_halted(job):
@@ -196,7 +198,7 @@ class Machine:
             for child in self._graph.children(parent):
                 if (other := self.nodes.get(child)) and self._can_wait(child, other):
                     other.unsettled_parents += 1
-                    self._children.setdefault(parent, []).append(child)
+                    self._add_child(parent, (child,))
                     if other.phase is Phase.SETTLED:
                         self._reopen(child, other)
                         stack.append(child)
@@ -257,6 +259,13 @@ class Machine:
             name = self._graph.jobs.names[job]
             self._log(f'job "{name}": {node.phase.name.lower()} -> {new}, as {self._cause}')
         node.phase = phase
+
+    def _add_child(self, parent: int, child: tuple[int]) -> None:
+        children = self._children.get(parent)
+        if isinstance(children, list):
+            children += child
+        else:
+            self._children[parent] = [*children, *child] if children else child
 
     def _rounds_for(self, job: int) -> int:
         return self._rounds.get(self._kinds[job].group, 0)

@@ -5,7 +5,7 @@ from enum import StrEnum
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from .states import State
 
@@ -62,7 +62,8 @@ class Report(Struct, gc=False):
     """The key of its last attempt."""
     failure: Failure | None = None
     tolerated: bool = False
-    result: "Result | None" = None
+    _result: bytes = b""
+    """Encoded, which takes a third of the memory."""
     seconds: float | None = None
     """How long the attempt behind its success ran."""
     logged: bool = False
@@ -78,6 +79,14 @@ class Report(Struct, gc=False):
     """Whether its outputs were accepted, in this run or before, and not made by an attempt."""
     may_be_reused: bool = False
     """In a dry run: whether it runs only if what it reads turns out different."""
+
+    @property
+    def result(self) -> "Result | None":
+        return msgpack.decode(self._result) if self._result else None
+
+    @result.setter
+    def result(self, result: "Result | None") -> None:
+        self._result = msgpack.encode(result) if result else b""
 
     @property
     def message(self) -> str | None:

@@ -80,6 +80,8 @@ class Specs(Sequence[JobSpec]):
 
     def __getitem__(self, job: int | slice) -> "JobSpec | Specs":
         if isinstance(job, slice):
+            # Another thread may be adding a job, whose name comes last.
+            job = slice(*job.indices(len(self.names)))
             return self._from(self.names[job], self.kinds[job], self._rows[job])
         if (row := self._rows[job]) is None:
             return self.kinds[job]

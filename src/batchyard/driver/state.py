@@ -176,9 +176,10 @@ class RunState:
         """Record the success of an attempt whose outputs are published."""
         outcome, check, report = live.outcome, live.check, self.reports[live.job]
         assert outcome and check
-        report.result, report.exit_code, report.failure = outcome.get("result"), 0, None
+        result = report.result = outcome.get("result")
+        report.exit_code, report.failure = 0, None
         seconds = report.seconds = outcome.get("seconds", 0.0)
-        record = Record(Raw(check.fingerprint), outcome["key"], seconds, result=report.result)
+        record = Record(Raw(check.fingerprint), outcome["key"], seconds, result=result)
         if "outputs" in outcome:
             record.outputs = [made[1] if made else None for made in outcome["outputs"]]
             if (layout := self.layout).elsewhere:
