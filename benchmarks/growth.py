@@ -9,8 +9,8 @@ from collections import defaultdict
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from harness import BATCHYARD, timed
-from races import PROGRAMS, is_gathered, ours
+from harness import BATCHYARD, Timing, timed
+from races import PROGRAMS, has_squares, is_gathered, ours
 
 
 def _check(is_right: bool, what: str) -> None:
@@ -41,11 +41,35 @@ def scale(top: Path) -> None:
     print(f"  status of 100,000 against that of 100: {ratio:.2f}x")
 
 
-def million(top: Path) -> None:
-    timing = timed(ours("dry", 1_000_000), top)
-    _check("1,000,001 jobs would run" in timing.printed, "the dry run")
-    print(
-        f"\na million jobs planned: {timing.seconds:.1f} s, {timing.megabytes:.0f} MB", flush=True
+def plan(top: Path, jobs: int) -> None:
+    print("\nplanning echo jobs and a gather, in a dry run", flush=True)
+    timings = {}
+    for count in sorted({min(jobs, 1_000_000), jobs}):
+        timing = timings[count] = timed(ours("dry", count), top)
+        _check(f"{count + 1:,} jobs would run" in timing.printed, "the dry run")
+        print(f"  {count:10,} jobs: {_cost(timing, count)}", flush=True)
+    if len(timings) > 1:
+        few, many = (timing.cpu_seconds / count for count, timing in timings.items())
+        print(f"  a job's CPU time against one of a million: {many / few:.2f}x")
+
+
+def million(top: Path, jobs: int, work: str) -> None:
+    print(f"\n{jobs:,} jobs ({work}), run to the end", flush=True)
+    total = jobs + (work == "echo")
+    for when, state in (("first", "succeeded"), ("again", "reused")):
+        timing = timed(ours(work, jobs), top)
+        _check(f"bench: {total:,} {state} in" in timing.printed, f"the jobs that were {state}")
+        if work == "echo":
+            _check(is_gathered(top, jobs), "the outputs")
+        else:
+            _check(has_squares(jobs, top, timing.printed), "the results")
+        print(f"  {when}: {_cost(timing, jobs)}", flush=True)
+
+
+def _cost(timing: Timing, jobs: int) -> str:
+    return (
+        f"{timing.seconds:.1f} s, {timing.megabytes:,.0f} MB; for each job"
+        f" {timing.cpu_seconds / jobs * 1e6:.1f} µs of CPU and {timing.megabytes / jobs * 1e6:,.0f} bytes"
     )
 
 

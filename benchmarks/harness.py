@@ -24,6 +24,7 @@ class Timing:
     megabytes: float
     """The peak of its largest process."""
     printed: str
+    cpu_seconds: float
 
 
 @dataclass
@@ -75,7 +76,8 @@ def timed(command: Sequence[object], folder: Path) -> Timing:
         printed = output.read().decode(errors="replace")
     if process.returncode:
         raise SystemExit(f"{command} ended with {process.returncode}:\n{printed[-3000:]}")
-    return Timing(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), printed)
+    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return Timing(seconds, megabytes, printed, usage.ru_utime + usage.ru_stime)
 
 
 def plain_folder() -> tempfile.TemporaryDirectory[str]:

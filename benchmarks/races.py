@@ -87,12 +87,12 @@ def chain(count: int = 200) -> list[Entrant]:
     )
 
 
-def _has_squares(count: int, folder: Path, printed: str) -> bool:
+def has_squares(count: int, folder: Path, printed: str) -> bool:
     return str(sum(n * n for n in range(count))) in printed.split()
 
 
 def isolated(work: str, count: int = 1000) -> list[Entrant]:
-    check = partial(_has_squares, count)
+    check = partial(has_squares, count)
     return [
         Entrant("forking Pool", [sys.executable, *_peer("forks", work, count)[1:]], check),
         Entrant("batchyard", ours(work, count), check),
@@ -100,7 +100,7 @@ def isolated(work: str, count: int = 1000) -> list[Entrant]:
 
 
 def calls(count: int = 5000) -> list[Entrant]:
-    check = partial(_has_squares, count)
+    check = partial(has_squares, count)
     return [
         Entrant("ProcessPoolExecutor", [sys.executable, *_peer("pool", "calls", count)[1:]], check),
         Entrant("batchyard isolate=False", ours("calls", count), check),

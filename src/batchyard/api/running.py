@@ -258,13 +258,13 @@ class Running:
                 if session.requests is not None:
                     session.requests += requests_of(plan, journal)
                 self._compare_matches(journal)
+                aside = moved_aside(plan, batch._layout)
             if software := plan.software:
                 due = (job for job, r in plan.reports.items() if r.state is State.WAITING)
                 self.display.say(software.foreseen([plan.graph.jobs.kinds[job] for job in due]))
-            reports, aside = plan.reports.values(), moved_aside(plan, batch._layout)
             assert isinstance(plan.reports, ForeseenReports)
             notes = summaries.of_reuse(plan.reports.own(), list(plan.gone), is_dry=True)
-            self.display.say(summaries.of_dry_run(batch.name, reports, notes, aside))
+            self.display.say(summaries.of_dry_run(batch.name, plan.reports.values(), notes, aside))
             return self._noted(Run(batch, plan.reports, ()))
 
     @contextlib.contextmanager
