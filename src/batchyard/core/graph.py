@@ -41,6 +41,8 @@ class Graph:
         self._inside = locate(".") + "/"
         self._makers_below: dict[str, list[int]] = {}
         self._output_folders: dict[str, list[int]] = {}
+        self._plain_folders: dict[str, list[int]] = {}
+        """Those of them with several outputs whose paths need no locating, as these spell them."""
         self._children: list[list[int]] = []
         self._logs: dict[str, int] = {}
         self._written, self._sourced = Footprint(), Footprint()
@@ -94,6 +96,7 @@ class Graph:
             (f, [job for job in jobs if job < first]) for f, jobs in self._output_folders.items()
         )
         self._output_folders = {folder: jobs for folder, jobs in folders if jobs}
+        self._plain_folders.clear()
         self._makers_below.clear()
         self._traced = min(self._traced, first)
 
@@ -186,6 +189,12 @@ class Graph:
     def _claim_outputs(self, job: int, faults: list[str]) -> None:
         makers, folders = self._makers, self._output_folders
         for path in self.jobs.output_paths(job):
+            stem = path[: path.rfind("/") + 1]
+            neighbours = self._plain_folders.get(stem)
+            if neighbours and not self._makers_below and path not in makers:
+                makers[path] = job
+                neighbours.append(job)
+                continue
             where = self._locate(path)
             other = makers.get(key := where.removeprefix(self._inside))
             if other is None:
@@ -195,6 +204,8 @@ class Graph:
                 folder = where.rpartition("/")[0]
                 if folder in folders:
                     folders[folder].append(job)
+                    if key == path:
+                        self._plain_folders[stem] = folders[folder]
                 else:
                     folders[folder] = [job]
                 for above in upward(folder) if self._makers_below else ():
