@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from enum import StrEnum
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, msgpack
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
 
 _MOST_GROUPS = 12
 _WAITING = State.WAITING
+_UNSEEN, _PRESENT, _DELETED = range(3)
 OTHER_GROUPS = "(others)"
 NEW = "it has not succeeded before"
 UNPUBLISHED = "the next run publishes its outputs"
@@ -112,34 +112,52 @@ class ForeseenReports(MutableMapping[int, Report]):
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        self._own: dict[int, Report | None] = {}
+        self._own: dict[int, Report] = {}
+        self._order: list[int] = []
+        self._standing = bytearray()
+        """By job: `_UNSEEN`, `_PRESENT` or `_DELETED`."""
 
-    def add_new(self, jobs: Iterable[int]) -> None:
-        self._own.update(zip(jobs, repeat(None)))
+    def add_new(self, jobs: Sequence[int]) -> None:
+        standing = self._standing
+        standing += bytes(max(max(jobs, default=0) + 1 - len(standing), 0))
+        for job in jobs:
+            if standing[job] == _UNSEEN:
+                self._order.append(job)
+            standing[job] = _PRESENT
 
     def copy(self) -> "ForeseenReports":
         other = ForeseenReports(self._names)
-        other._own = self._own.copy()
+        other._own, other._order = self._own.copy(), self._order.copy()
+        other._standing = self._standing.copy()
         return other
 
-    def own(self) -> Iterator[Report]:
+    def own(self) -> Iterable[Report]:
         """Those of the jobs that are not simply new."""
-        return filter(None, self._own.values())
+        return self._own.values()
 
     def __getitem__(self, job: int) -> Report:
-        return self._own[job] or Report(self._names[job], _WAITING, 0, NEW)
+        if job >= len(self._standing) or self._standing[job] != _PRESENT:
+            raise KeyError(job)
+        return self._own.get(job) or Report(self._names[job], _WAITING, 0, NEW)
 
     def __setitem__(self, job: int, report: Report) -> None:
+        self.add_new([job])
         self._own[job] = report
 
     def __delitem__(self, job: int) -> None:
-        del self._own[job]
+        if job not in self:
+            raise KeyError(job)
+        self._own.pop(job, None)
+        self._standing[job] = _DELETED
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._own)
+        return (job for job in self._order if self._standing[job] == _PRESENT)
 
     def __len__(self) -> int:
-        return len(self._own)
+        return self._standing.count(_PRESENT)
+
+    def __bool__(self) -> bool:
+        return _PRESENT in self._standing
 
 
 Reports = dict[int, Report] | ForeseenReports

@@ -27,7 +27,7 @@ _CallRow = tuple[bytes, str, dict[str, Cell]]
 _Row = tuple[list[str], list[str], list[str], tuple[int, ...], str, _CallRow | None]
 """A job's `Texts`, `after`, log and arguments. An output that has the job's name is left empty,
 so that the two are one string in memory."""
-_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(_Row).decode
+_encode_into, _decode = msgpack.Encoder().encode_into, msgpack.Decoder(_Row).decode
 
 
 class _Head(Struct, array_like=True, gc=False):
@@ -37,6 +37,12 @@ class _Head(Struct, array_like=True, gc=False):
 
 
 _head_of = msgpack.Decoder(_Head).decode
+
+
+def _encode(row: _Row) -> bytes:
+    """`encode` would leave room to spare in each row, as much again as a short one takes."""
+    _encode_into(row, buffer := bytearray())
+    return bytes(buffer)
 
 
 class Specs(Sequence[JobSpec]):
