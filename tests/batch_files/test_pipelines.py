@@ -535,7 +535,7 @@ def test_inputs_and_sheets_pass_through_a_module_to_the_one_that_it_includes(pro
         ("b.yaml", "{sheet: samples.csv}", "{}", 'under the params of include "again" in b.yaml'),
         ("b.yaml", "last: {inp", "raw/sum: {inp", 'another job is already called "raw/sum"'),
         ("steps/qc.yaml", "/{sample}", "/{sampel}", 'steps/qc.yaml, line 10: job "raw/stats": '),
-        ("steps/qc.yaml", "all: stats.o", "all: make.o", "a caller's job comes in through inputs"),
+        ("steps/qc.yaml", "all: stats.o", "all: make.o", "the including file through inputs"),
         ("steps/qc.yaml", "input: extra", "input: more", 'line 8: this file has no input "more"'),
         (
             "steps/qc.yaml",

@@ -237,7 +237,7 @@ def test_each_fault_has_its_own_message_before_anything_starts(project, bucket):
     bucket.relay.on("any", bucket.denial, locked.name)
     absent = f"{bucket.SCHEME}://no-such-bucket"
     inputs = {
-        "typo": bucket / "data/reeds.fq",
+        "typo": bucket / "data/reads.fastq",
         "folder": bucket / "data",
         "locked": locked / "a",
         "nowhere": f"{absent}/a",
@@ -246,7 +246,7 @@ def test_each_fault_has_its_own_message_before_anything_starts(project, bucket):
     bucket.put("full/theirs", "x")
     batch.shell("true", outputs={"o": bucket / "full/"})
     said = faults(batch)
-    assert 'reeds.fq" does not exist, and no job makes it; did you mean "reads.fq"?' in said
+    assert 'reads.fastq" does not exist, and no job makes it; did you mean "reads.fq"?' in said
     assert "there is a directory of that name, so end it in /" in said
     assert f'"{locked / "a"}": no permission to read it' in said
     assert f'there is no bucket "{absent}"' in said

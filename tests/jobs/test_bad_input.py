@@ -16,7 +16,7 @@ def cycle(b):
 CASES = [
     (cycle, "a cycle, each needing the next: a -> b -> a"),
     (
-        lambda b: b.shell("true", inputs={"x": "dta.txt"}),
+        lambda b: b.shell("true", inputs={"x": "Data.txt.gz"}),
         'does not exist, and no job makes it; did you mean "data.txt"',
     ),
     (lambda b: b.shell("true", inputs={"x": "*.txt"}), "a pattern is not expanded here"),

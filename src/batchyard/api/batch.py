@@ -12,6 +12,7 @@ from batchyard.core.errors import InvalidInput
 from batchyard.core.options import Options
 from batchyard.core.report import Reports
 from batchyard.core.spec import COPY, FileSpec
+from batchyard.core.text import checked_path
 from batchyard.journal.layout import Layout, folder_name
 
 from . import session
@@ -67,6 +68,10 @@ class Batch:
             raise without_traceback(
                 InvalidInput(f"a batch's name must be a line of text: {name!r}")
             )
+        try:
+            checked_path(root)
+        except ValueError as error:
+            raise without_traceback(InvalidInput(f"the project's folder {error}")) from None
         self._name = name
         self._layout = Layout(root, folder_name(name))
         self._drafter = Drafter(self, self._layout, options)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from batchyard.core.spec import FileSpec
-from batchyard.core.text import checked
+from batchyard.core.text import checked_path
 from batchyard.runtime.protocol import is_url, is_web
 from batchyard.storage.paths import normal_url
 
@@ -61,7 +61,7 @@ def normal_path(text: str, root: str) -> str:
     ['a/b', 'a', '../other', '/data/x']
     """
     if not text.isascii() or "\0" in text:
-        checked(text)
+        checked_path(text)
     if text[0] not in "/.~" and "/." not in text and "//" not in text:
         return text.rstrip("/")
     if is_url(text):
@@ -130,5 +130,5 @@ def file_spec(
             raise ValueError(f'suffixes must be a list such as ["", ".bai"], not {suffixes!r}')
         if is_directory:
             raise ValueError("a directory cannot have suffixes")
-    members = tuple(map(checked, dict.fromkeys(suffixes)))
+    members = tuple(map(checked_path, dict.fromkeys(suffixes)))
     return FileSpec(normal_path(text, root), is_directory, bool(optional), members)

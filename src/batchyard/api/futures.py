@@ -5,7 +5,6 @@ import contextlib
 import enum
 import logging
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -288,7 +287,11 @@ class Calls(Observer):
         folder = self._layout.attempt(key)
         for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
             with contextlib.suppress(OSError, ValueError, AttributeError):
-                with open(f"{folder}/{name}", errors="replace", newline="") as log:
-                    shutil.copyfileobj(log, stream)
+                with open(
+                    f"{folder}/{name}", encoding="utf-8", errors="replace", newline=""
+                ) as log:
+                    codec = getattr(stream, "encoding", None) or "utf-8"
+                    while text := log.read(1 << 20):
+                        stream.write(text.encode(codec, "backslashreplace").decode(codec))
                 stream.flush()
         files.remove(folder)

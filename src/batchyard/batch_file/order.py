@@ -58,7 +58,7 @@ class Order:
             own = [
                 n.removeprefix(module.prefix) for n in self._members if n.startswith(module.prefix)
             ]
-            hint = "; a caller's job comes in through inputs" * bool(module.caller)
+            hint = "; pass a job of the including file through inputs" * bool(module.caller)
             cause = f"there is no job {quoted(shown)}{nearest(shown, own) or hint}"
             is_echo = any(m.module.file.damaged for m in self._members.values())
         elif output and output not in (outputs := self._members[job].entry.outputs):

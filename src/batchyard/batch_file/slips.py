@@ -110,7 +110,7 @@ def warn_of_undeclared_paths(entry: Prepared, root: str) -> None:
                 column = entry.scope.variables[place]
                 entry.resolver.warn(
                     entry.entry.line,
-                    f"column {quoted(column)} names a file, {quoted(cell, 200)}, but is no input, so "
+                    f"column {quoted(column)} names a file, {quoted(cell, 200)}, but is not an input, so "
                     f'a change to the file reruns nothing; write inputs: {{{column}: "{{{column}}}"}}',
                 )
                 break

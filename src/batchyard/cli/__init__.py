@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -14,14 +15,14 @@ _COMMANDS = {
     "run": "Run a Python script or a batch file.",
     "map": "Run one script for each row, number or file.",
     "lock": "Lock or update a batch's software, without running it.",
-    "graph": "Draw a batch's graph by groups, without running it.",
+    "graph": "Draw which groups of jobs need which, without running them.",
     "list": "Show batches and their runs.",
     "status": "Show the state of the last run's jobs.",
     "logs": "Print what a job printed.",
     "why": "Say why a job ran, was reused or was skipped.",
     "results": "Print jobs' arguments and results as a table.",
     "debug": "Open a shell or pdb in a failed job.",
-    "cancel": "End all that a batch has running.",
+    "cancel": "Stop a batch's running jobs.",
     "report": "Write an HTML page about the last run.",
     "clean": "Remove old attempts and temporary files.",
     "store": "List, verify or prune the store of results.",
@@ -69,7 +70,24 @@ def _with_verbose(command: click.Command) -> click.Command:
     return command
 
 
+def _leave_ascii() -> None:
+    """Starts the command again in Python's UTF-8 mode, if Python could name only ASCII files.
+
+    Batch files and the journal are UTF-8, and Python fixes its encoding for paths as it starts.
+    The variable carries the mode on to Python jobs, which are given those paths.
+    """
+    is_command = os.path.basename(sys.argv[0]) == "batchyard"
+    is_command |= sys.modules["__main__"].__package__ == "batchyard"
+    if is_command and sys.getfilesystemencoding() == "ascii":
+        command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, os.environ | {"PYTHONUTF8": "1"})
+
+
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _leave_ascii()
+        return super().__call__(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -17,7 +17,7 @@ from .batches import batch_option, find_batches
 @batch_option
 @click.option("-a", "--all", "cancel_all", is_flag=True, help="Every batch of this folder.")
 def cancel(batch: str | None, cancel_all: bool) -> None:
-    """End all that a batch has running, and return when it is gone. Finished work is kept."""
+    """Stop a batch's running jobs, and return when they have ended. Finished work is kept."""
     active = []
     for layout, run in find_batches(batch):
         with JournalReader(layout) as journal:

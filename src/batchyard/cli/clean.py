@@ -27,7 +27,7 @@ _WHAT: dict[Kind, Callable[[int], str]] = {
 @click.command()
 @batch_option
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-@click.option("-n", "--dry-run", is_flag=True, help="Show what would go; remove nothing.")
+@click.option("-n", "--dry-run", is_flag=True, help="Only show what would be removed.")
 @click.option(
     "--environments",
     is_flag=True,

@@ -45,7 +45,9 @@ class _AbseilCommand(click.Command):
 @click.option("--project_id", metavar="ID", help="In place of GOOGLE_CLOUD_PROJECT and the file's.")
 @click.option("--volumes", metavar='"BUCKET:PATH ..."', help="In place of the file's volumes.")
 @click.option("--pubsub", is_flag=True, help="Fill a queue with the tasks' ids, from 0.")
-@click.option("--previous_job_id", metavar="ID", help="Go on with what is left in its queue.")
+@click.option(
+    "--previous_job_id", metavar="ID", help="Take the ids that are left in that job's queue."
+)
 @click.option("--debug", is_flag=True, help="Show the config as it was read; make no queue.")
 def gbatch(config_file: str, project_id: str | None, volumes: str | None, **flags: Any) -> None:
     """Print the Google Batch job of a python-batch config, or create, list or delete jobs.

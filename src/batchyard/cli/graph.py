@@ -29,7 +29,7 @@ _ENDINGS = {".svg": "svg", ".dot": "dot", ".gv": "dot", ".mmd": "mermaid", ".mer
     "--format",
     "form",
     type=click.Choice(list(FORMATS), case_sensitive=False),
-    help="By default what the output's name ends in, or else svg.",
+    help="The default is the ending of the output's name, or else svg.",
 )
 @params_flags[0]
 @params_flags[1]

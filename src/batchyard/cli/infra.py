@@ -56,13 +56,13 @@ _choice_flags = _with(
         "--instance-type",
         "instance_types",
         "TYPE",
-        "Such as c7i, g6.xlarge or default_x86_64, the default.",
+        "An EC2 type or family, such as c7i. [default: default_x86_64]",
     ),
     click.option(
         "--min-vcpus",
         type=click.IntRange(0, MOST_VCPUS),
         metavar="N",
-        help="Kept running, and billed, when idle. [default: 0]",
+        help="vCPUs that stay running, and billed, when idle. [default: 0]",
     ),
     click.option(
         "--max-vcpus",

@@ -30,10 +30,17 @@ def _complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> 
 
 
 on_flag = click.option(
-    "--on", metavar="TARGET", help="Where jobs run.", shell_complete=_complete_target
+    "--on",
+    metavar="TARGET",
+    help="Where jobs run: local, slurm, or a target in batchyard.toml.",
+    shell_complete=_complete_target,
 )
 set_flag = click.option(
-    "--set", "settings", metavar="KEY=VALUE", multiple=True, help="Replace a setting of the target."
+    "--set",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Override a setting of the target, such as partition=short.",
 )
 _FLAGS = [
     on_flag,
@@ -43,13 +50,13 @@ _FLAGS = [
         "--parallel",
         metavar="N",
         type=click.IntRange(1),
-        help="Allow N jobs at once. Locally, also grant N cores.",
+        help="Run up to N jobs at once. Locally, also share out N cores, even if there are fewer.",
     ),
     click.option(
         "--workers",
         metavar="N",
         type=click.IntRange(0),
-        help="At a cluster or a cloud, run the jobs in at most N long-lived workers.",
+        help="On a cluster or in a cloud, run the jobs in at most N long-lived workers.",
     ),
     click.option(
         "-n", "--dry-run", is_flag=True, help="Say what would run and why; change nothing."
@@ -61,20 +68,29 @@ _FLAGS = [
         "--force",
         metavar="PATTERN",
         multiple=True,
-        help="Run these jobs even if they could be reused.",
+        help="Run the matching jobs even if they could be reused.",
     ),
     click.option(
-        "--only", metavar="PATTERN", multiple=True, help="Run only these jobs, and what they need."
+        "--only",
+        metavar="PATTERN",
+        multiple=True,
+        help="Run only the matching jobs, and the jobs that they need.",
     ),
-    click.option("--locked", is_flag=True, help="Refuse software that batchyard.lock lacks."),
+    click.option(
+        "--locked", is_flag=True, help="Refuse to run if batchyard.lock lacks a job's software."
+    ),
     click.option(
         "--accept",
         metavar="PATTERN",
         multiple=True,
-        help="Take these jobs' existing outputs as their results, and do not run them.",
+        help="Keep the matching jobs' existing outputs as their results, and do not run them.",
     ),
     click.option("--fail-fast", is_flag=True, help="Cancel the other jobs at the first failure."),
-    click.option("--detach", is_flag=True, help="Return at once. Run again to follow the batch."),
+    click.option(
+        "--detach",
+        is_flag=True,
+        help="Go on in the background. Repeat the command to follow the run.",
+    ),
     click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
     click.option("--json", "as_json", is_flag=True, help="Print the jobs as one JSON document."),
 ]

@@ -21,7 +21,7 @@ from .run import kind_of, params_flags, work_of
     metavar="[NAME]",
     is_flag=False,
     flag_value="",
-    help="Solve anew: all environments, the one called NAME, or the package NAME.",
+    help="Choose versions anew: for everything, or for the environment or package NAME.",
 )
 @on_flag
 @set_flag

@@ -28,8 +28,8 @@ def logs(
 ) -> None:
     """Print the standard output, then the standard error, of JOB's last attempt.
 
-    JOB is a name, or a pattern that matches one job. Into a file or a pipe the bytes go as they
-    are; a terminal is shown control characters, not driven by them.
+    JOB is a name, or a pattern that matches one job. A file or a pipe gets the exact bytes.
+    On a terminal, control characters are made visible.
     """
     story = story_of(*find_job(job, batch))
     chosen = story.numbered(attempt) if attempt else None

@@ -52,12 +52,28 @@ def _option_flags(command: Callable[..., None]) -> Callable[..., None]:
     multiple=True,
     help="A job for each file, with $file and $stem.",
 )
-@click.option("--input", "inputs", metavar="NAME=PATH", multiple=True, help="A file it reads.")
-@click.option("--output", "outputs", metavar="NAME=PATH", multiple=True, help="A file it makes.")
-@click.option("-p", "--param", "params", metavar="NAME=VALUE", multiple=True, help="A variable.")
-@click.option("--uses", metavar="COLUMN", multiple=True, help="Pass a column it does not name.")
+@click.option(
+    "--input",
+    "inputs",
+    metavar="NAME=PATH",
+    multiple=True,
+    help="A file that each job reads, as $NAME.",
+)
+@click.option(
+    "--output",
+    "outputs",
+    metavar="NAME=PATH",
+    multiple=True,
+    help="A file that each job makes, as $NAME.",
+)
+@click.option(
+    "-p", "--param", "params", metavar="NAME=VALUE", multiple=True, help="A variable for every job."
+)
+@click.option(
+    "--uses", metavar="COLUMN", multiple=True, help="Pass a column that SCRIPT does not mention."
+)
 @click.option("-k", "--print", "prints", is_flag=True, help="Print the jobs' output, in order.")
-@click.option("--name", metavar="PATTERN", help="The jobs' names.")
+@click.option("--name", metavar="PATTERN", help="The jobs' names, such as zip/{stem}.")
 @click.option("--log", metavar="PATH", help="A file for what each job prints.")
 @click.option("-b", "--batch", metavar="NAME", help="The batch's name.")
 @run_flags
@@ -69,7 +85,7 @@ def map(script: str, extra: tuple[str, ...], prints: bool, batch: str | None, **
       batchyard map 'gzip -c "$file" > "$out"' --files 'data/*.txt' \\
           --output 'out=zipped/{stem}.gz'
 
-    Values reach the script as variables. {column} is filled in in paths and options.
+    Values reach the script as variables. In paths and options, write them as {column}.
     """
     from batchyard.batch_file import plan
     from batchyard.batch_file.names.module import Member, Module
@@ -164,7 +180,7 @@ def _check_habits(script: str, variable: str) -> None:
         )
     if variable != "index":
         print(
-            f'batchyard: the script names no variable, and none is appended; write "${variable}" '
+            f'batchyard: the script names no variable, and gets no argument; write "${variable}" '
             "in it, and put it in single quotes",
             file=sys.stderr,
         )

@@ -66,7 +66,7 @@ class _RunCommand(click.Command):
 @click.argument("arguments", nargs=-1)
 @params_flags[0]
 @params_flags[1]
-@click.option("--hail", is_flag=True, help="Make hailtop.batch and hailtop.fs batchyard's.")
+@click.option("--hail", is_flag=True, help="Run a Hail Batch script without changing its imports.")
 @run_flags
 def run(
     file: str,

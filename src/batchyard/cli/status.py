@@ -216,7 +216,7 @@ def status(
 ) -> None:
     """Show the state of the jobs in each batch's last run, and what waiting ones wait for.
 
-    A PATTERN is a job's name, a glob, or what stands before a slash in it.
+    A PATTERN is a job's name, a glob, or a group: `align` matches `align/a`.
     """
 
     def look_again() -> _Look:

@@ -86,7 +86,7 @@ def verify(as_json: bool) -> None:
     damaged = [stored for stored in entries if stored.fault]
     _show(found, damaged, f"{_count(entries)}, {len(damaged):,} damaged", as_json)
     if damaged:
-        raise BatchyardError("a damaged result is never taken; its job runs, and replaces it")
+        raise BatchyardError("a damaged result is never restored; its job runs, and replaces it")
 
 
 def _parsed(flag: str, text: str | None, parse: Callable[[str], _Number]) -> _Number | None:
@@ -97,8 +97,10 @@ def _parsed(flag: str, text: str | None, parse: Callable[[str], _Number]) -> _Nu
 
 
 @store.command()
-@click.option("--older-than", metavar="TIME", help="Those unused for so long, such as 30d.")
-@click.option("--max-size", metavar="SIZE", help="The least recently used, down to such as 2TB.")
+@click.option(
+    "--older-than", metavar="TIME", help="Remove results unused for this long, such as 30d."
+)
+@click.option("--max-size", metavar="SIZE", help="Shrink the store to this size, such as 2TB.")
 @click.option("-n", "--dry-run", is_flag=True, help="Say what would go; remove nothing.")
 @json_option
 def prune(older_than: str | None, max_size: str | None, dry_run: bool, as_json: bool) -> None:

@@ -15,7 +15,7 @@ from .output import json_option, print_json, print_lines
 @click.command()
 @click.argument("job", metavar="JOB|FILE")
 @batch_option
-@click.option("--lineage", is_flag=True, help="Show all that its result was made from.")
+@click.option("--lineage", is_flag=True, help="Show every job and file that went into the result.")
 @json_option
 def why(job: str, batch: str | None, lineage: bool, as_json: bool) -> None:
     """Say why JOB ran, was reused or was skipped in its last run, and what made its result.

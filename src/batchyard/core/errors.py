@@ -44,11 +44,20 @@ def nearest(word: str, known: Iterable[str]) -> str:
     >>> nearest("memroy", ["cpu", "memory"])
     '; did you mean "memory"?'
     """
-    import difflib
+    from .spelling import meant_word
 
-    by_folded = {name.casefold(): name for name in known}
-    close = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.6)
-    return f'; did you mean "{by_folded[close[0]]}"?' if close else ""
+    return _did_you_mean(meant_word(word, known))
+
+
+def nearest_file(name: str, known: Iterable[str]) -> str:
+    """Like `nearest`, for the name of a file that is not among the `known` ones of its folder."""
+    from .spelling import meant_file
+
+    return _did_you_mean(meant_file(name, known))
+
+
+def _did_you_mean(meant: str | None) -> str:
+    return f'; did you mean "{meant}"?' if meant else ""
 
 
 class BatchBusy(BatchyardError):

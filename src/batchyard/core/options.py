@@ -282,7 +282,12 @@ OPTIONS = {
         dict,
         "A variable or a path, and where its value is: env:, file:, aws: or gcp:.",
     ),
-    "mounts": Option(_provision("mounts", _texts), list, "SOURCE:/path[:ro] or NAME=SOURCE.", True),
+    "mounts": Option(
+        _provision("mounts", _texts),
+        list,
+        "A folder or bucket to mount: SOURCE:/path[:ro] or NAME=SOURCE.",
+        True,
+    ),
     "cwd": Option(_word, str, "The folder to start in, in place of the scratch folder.", True),
     "shell": Option(_word, str, "The program that runs the script.", True),
     "strict": Option(parse_flag, bool, "Run the script under set -euo pipefail.", True),
@@ -299,7 +304,9 @@ OPTIONS = {
     "retry_on": Option(_retry_on, list, "The only exit codes and reasons that are retried."),
     "machine_retries": Option(_count, str, "Further attempts after a lost or preempted machine."),
     "spot": Option(parse_flag, bool, "Use machines that may be taken away, where there are any."),
-    "checkpoint": Option(parse_flag, bool, "Give a folder that outlives an attempt."),
+    "checkpoint": Option(
+        parse_flag, bool, "Give the job a folder that its next attempt finds again."
+    ),
     "allow_failure": Option(parse_flag, bool, "Let the batch succeed even if this job fails."),
     "always_run": Option(parse_flag, bool, "Run even when a parent failed."),
     "cache": Option(parse_flag, bool, "Reuse the job when nothing has changed."),
@@ -308,7 +315,9 @@ OPTIONS = {
     ),
     "keep_temps": Option(parse_flag, bool, "Keep its Temp outputs when their readers are done."),
     "limit": Option(
-        lambda v: _pairs(v, _above_zero(_count)), dict, "At most N jobs with a label at once."
+        lambda v: _pairs(v, _above_zero(_count)),
+        dict,
+        "LABEL=N: run at most N jobs with that label at once.",
     ),
     "on": Option(_word, str, "This job's target."),
     "settings": Option(lambda v: _pairs(v, _setting), dict, "Overrides of the target's settings."),

@@ -54,7 +54,7 @@ def parse_requirements(texts: Iterable[str]) -> tuple[str, ...]:
                 "such as PIP_INDEX_URL"
             )
         if not (text.isprintable() and re.match(r"[\w./~]", text)):
-            raise ValueError(f'{text!r:.80} is no package; write it like "numpy==2.1"')
+            raise ValueError(f'{text!r:.80} is not a package; write it like "numpy==2.1"')
     return tuple(wanted)
 
 
@@ -105,7 +105,7 @@ def parse_mount(text: str) -> Mount:
         raise ValueError(f'"{text}" would hide the whole image; choose a path such as /data')
     mount = Mount(source.removeprefix("file://").rstrip("/") or "/", name, path, read_only)
     if mount.kind not in MOUNT_KINDS:
-        raise ValueError(f'"{source}" is no folder, and no gs://, s3:// or nfs:// address')
+        raise ValueError(f'"{source}" is neither a folder nor a gs://, s3:// or nfs:// address')
     if mount.kind != "folder" and not re.match(r"\w+://\w[\w.-]*(/|\Z)", mount.source):
         raise ValueError(f'"{source}" names no {"server" if mount.kind == "nfs" else "bucket"}')
     if mount.kind == "folder" and re.match(r"[\w.-]+:/", source):

@@ -101,7 +101,7 @@ def dry_run(
             report.may_be_reused = check.may_be_reused
             report.why = check.failure.message if check.failure else check.why
             if spec.name in plan.left:
-                report.why += "; an attempt that an earlier run left may serve"
+                report.why += "; an earlier run's attempt may be adopted"
     for job, why in removed.remade_for(pending, forecast.has_temps_of if forecast else None):
         reports[job].state, reports[job].why = State.WAITING, why
     return plan

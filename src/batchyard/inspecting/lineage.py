@@ -128,7 +128,7 @@ def _headline(facts: Facts) -> str:
     if facts["how"] == "accepted":
         return f"accepted{who}, as the result of:"
     if facts["how"] == "assumed":
-        return f"not run, as what reads its Temps was accepted{who}; it is:"
+        return f"not run, as the jobs that read its Temps were accepted{who}; it is:"
     made = f"made{who}, in {format_duration(facts['seconds'])}"
     if place := facts["made_in"]:
         where = f'job "{place["job"]}" of batch "{place["batch"]}" in {place["project"]}'

@@ -84,7 +84,7 @@ class Rebuilding:
         except protocol.NewerFormat as error:
             raise InvalidInput(str(error)) from None
         except (ValueError, KeyError, TypeError):
-            cause = "was cleaned away, or never got far enough to leave anything"
+            cause = "was removed by `clean`, or failed before it saved anything"
             if data:
                 cause = f'is damaged in "{path}"'
             elif self._story.open_key == self._row.key:

@@ -100,7 +100,7 @@ def log_of(layout: Layout, report: Report, stream: str) -> str:
     """What a job's last attempt printed."""
     try:
         path = f"{layout.attempt(report.key)}/{stream}" if report.key else os.devnull
-        with open(path, errors="replace", newline="") as log:
+        with open(path, encoding="utf-8", errors="replace", newline="") as log:
             return log.read()
     except FileNotFoundError:
         return ""

@@ -126,7 +126,7 @@ class Sheets:
                 raise NoColumns
             raise InvalidInput(
                 f"{quoted(reference.job)} has no job to make the sheet; "
-                "add optional: true, or give this one the same when"
+                'add optional: true, or give this job the same "when" condition'
             )
         request = Request("", self._expected(reference), columns, file.header, may_be_empty=True)
         parts = {

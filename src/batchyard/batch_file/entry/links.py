@@ -71,8 +71,8 @@ class Link:
         self.naming = [own for at in producer.naming for own, other in self._pairs if other == at]
         if not self._pairs and scope.sources and producer.scope.sources and word != "after":
             raise NameFault(
-                f"{word} needs by: [COLUMNS], since {quoted(producer.name)} draws on another "
-                "source; by: [] matches all of its jobs"
+                f"{word} needs by: [COLUMNS], since {quoted(producer.name)} has a different "
+                "source in each; by: [] matches all of its jobs"
             )
 
     @property

@@ -114,7 +114,9 @@ class Variables:
         by = split.by if at or split.by else []
         fetch = self._fetcher("from", [reference], by, split.optional, None)
         if any(p >= scope.starts[at] for link in self.links[before:] for p in link.own_places):
-            raise NameFault("in each, what these files are matched by must come before them")
+            raise NameFault(
+                "in each, list the source that these files are matched by before the files"
+            )
         return fetch
 
     def _reference(
@@ -181,7 +183,7 @@ class Variables:
                 self.refusals.append(cause + "if that is all right, add optional: true")
                 return absent
             if is_filtered:
-                cause += "add optional: true, or give this job the same when"
+                cause += 'add optional: true, or give this job the same "when" condition'
                 cause += ", or list another output under from" * (word == "from")
             else:
                 cause += "check by and the sheets"

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from batchyard.core.errors import nearest
+from batchyard.core.errors import nearest_file
 from batchyard.core.graph import Graph
 from batchyard.core.spec import FileSpec, JobSpec, files_of
 from batchyard.core.units import format_size
@@ -103,7 +103,7 @@ class Buckets:
         except CallFailed:
             return ""
         names = {entry.location[len(folder) + 1 :].partition("/")[0] for entry in entries}
-        return "; it is a file, so drop the /" if name in names else nearest(name, names)
+        return "; it is a file, so drop the /" if name in names else nearest_file(name, names)
 
     def study(self, spec: JobSpec, paths: Iterable[str]) -> Callable[[], None]:
         """The task that lets `Contents.look` answer for `paths`, which are a job's URLs."""

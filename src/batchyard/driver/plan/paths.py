@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
-from batchyard.core.errors import explained, nearest
+from batchyard.core.errors import explained, nearest_file
 from batchyard.core.graph import Graph
 from batchyard.core.spec import STATE_FOLDER, FileSpec, JobSpec, files_of
 from batchyard.journal.layout import Layout
@@ -92,6 +92,6 @@ def _similar(where: str) -> str:
         return "; a pattern is not expanded here, so list the files or name their directory"
     try:
         with os.scandir(folder) as entries:
-            return nearest(name, [entry.name for entry in islice(entries, 500)])
+            return nearest_file(name, [entry.name for entry in islice(entries, 500)])
     except OSError:
         return ""

@@ -157,7 +157,7 @@ class Plan:
         if not parents or self._is_dry or workdir.is_in(self._layout, parents[0]):
             return
         if self.left:
-            self._tell(f'the workdir moves to "{parents[0]}" once no attempt is open')
+            self._tell(f'the workdir moves to "{parents[0]}" once no attempt is unfinished')
             return
         try:
             workdir.move(self._layout, parents[0])

@@ -122,7 +122,7 @@ class Publishing:
         if error:
             # The attempt stays open, so that the next run publishes it without running it again.
             message = (
-                f"it ran well, but its outputs could not be published: {explained(error)}; "
+                f"it succeeded, but its outputs could not be published: {explained(error)}; "
                 "they are kept, and the next run tries again"
             )
             report.failure = Failure("setup", message, fingerprint=live.request.fingerprint)

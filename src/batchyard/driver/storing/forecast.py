@@ -46,7 +46,7 @@ class Forecast:
         elif not check.fingerprint:
             if self._checker.may_skip(job, False) and not check.may_be_reused:
                 check.may_be_reused = True
-                check.why += ", unless the store has it for what its parents make"
+                check.why += ", unless the store has a result for its parents' new outputs"
         elif entry := self._entry(job, check):
             outputs = zip(files_of(self._graph.jobs[job].outputs), entry.outputs, strict=True)
             for (_, _, path), output in outputs:

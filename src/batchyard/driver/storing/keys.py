@@ -23,7 +23,7 @@ def unpinned_image(spec: JobSpec) -> str:
     image = spec.options.image
     if not image or "@sha256:" in image or is_file_image(image):
         return ""
-    return f'its image "{image}" may be another at each pull; pin it as NAME@sha256:DIGEST'
+    return f'its image "{image}" is a tag, which can move; pin it as NAME@sha256:DIGEST'
 
 
 def _without_folders(variables: Sequence[Variable], content: Callable[[str], object]) -> object:
