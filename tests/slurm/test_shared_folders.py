@@ -50,6 +50,30 @@ def test_after_a_purge_only_what_is_needed_is_made_again(scratch, project):
     assert (project.counts(), project.read("out.txt")) == ({"make": 2, "use": 2}, "a\nb\n")
 
 
+def test_a_purged_member_counts_as_what_it_last_held(scratch, project):
+    project.write(
+        "b.py",
+        """
+        import sys
+        from batchyard import Batch, Temp
+        batch = Batch("b")
+        script = 'echo make >> "$LEDGER"; echo "$text" > "$parts/b"'
+        make = batch.shell(script, name="make", params={"text": sys.argv[1]}, outputs={"parts": Temp("p/")})
+        batch.shell('cp "$b" "$out"', name="use", inputs={"b": make["parts"] / "b"}, outputs={"out": "o"})
+        batch.run(on=sys.argv[2], only=sys.argv[3:] or None)
+        """,
+    )
+    project.python("b.py", "first", "cluster")
+    shutil.rmtree(scratch)
+    project.python("b.py", "first", "cluster")
+    assert project.counts() == {"make": 1}
+    # No run looks at this second member before it is purged.
+    project.python("b.py", "second", "local", "make")
+    shutil.rmtree(next(scratch.rglob("p")))
+    project.python("b.py", "second", "local")
+    assert project.read("o") == "second\n"
+
+
 def test_a_workdir_moves_with_its_files_and_a_copy_of_the_project_leaves_it_alone(scratch, project):
     project.write("b.yaml", CHAIN)
     project.cli("run", "b.yaml", "--on", "local")

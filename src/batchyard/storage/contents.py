@@ -198,6 +198,14 @@ class Contents:
         known = self._known.get(path)
         return known[1] if known else ""
 
+    def known_members(self, path: str, digest: str) -> dict[str, str]:
+        """By name, the digests of those members of the output `digest` that a run has looked at."""
+        return {
+            name: known[1]
+            for name, stamp in self.listings.stamps(path, digest).items()
+            if (known := self._known.get(f"{path}/{name}")) and known[0] == stamp
+        }
+
     def moved(self, old: str, new: str, names: Iterable[str]) -> None:
         """The folder `old`, with the outputs of these `names` in it, is now `new`."""
         for name in names:

@@ -21,6 +21,8 @@ class _Listing(Struct):
     names: list[bytes]
     own: str
     """A stamp of what the directory itself holds, without what its links lead to."""
+    stamps: list[str] = []
+    """One for each name."""
 
 
 def _own_stamp(where: str) -> str:
@@ -55,6 +57,12 @@ class Listings:
             set(map(os.fsdecode, listing.names)) if listing and listing.digest == digest else None
         )
 
+    def stamps(self, path: str, digest: str) -> dict[str, str]:
+        """By name, the stamps that the directory's members had when its digest was `digest`."""
+        if not (listing := self._load(path)) or listing.digest != digest:
+            return {}
+        return dict(zip(map(os.fsdecode, listing.names), listing.stamps, strict=False))
+
     def is_untouched(self, path: str, where: str) -> bool:
         """Whether the directory is as it was published, whatever its links lead to by now."""
         listing = self._load(path)
@@ -68,7 +76,9 @@ class Listings:
     def write(self, path: str, digest: str, where: str) -> None:
         if not self._read_only:
             with contextlib.suppress(OSError):
-                names = [os.fsencode(name) for name, _ in files.walk(where)]
-                where = os.path.realpath(where)
-                data = msgpack.encode(_Listing(_FORMAT, digest, names, _own_stamp(where)))
+                members = list(files.walk(where))
+                names = [os.fsencode(name) for name, _ in members]
+                stamps = [files.stamp_of(status) for _, status in members]
+                own = _own_stamp(os.path.realpath(where))
+                data = msgpack.encode(_Listing(_FORMAT, digest, names, own, stamps))
                 files.write_whole(self._file(path), data)

@@ -104,15 +104,17 @@ class RemovedTemps:
                 continue
             name, where = path[len(folder) :], layout.absolute(path)
             if not made.startswith(files.DIRECTORY):
-                purged = [] if os.path.lexists(where) else [name]
+                purged = {} if os.path.lexists(where) else {name: ""}
             elif (members := self._contents.listings.read(path, made)) is None:
                 continue
             else:
                 # A purge goes file by file, and may leave some.
-                is_whole = all(os.path.lexists(f"{where}/{member}") for member in ("", *members))
-                purged = [] if is_whole else [f"{name}/{member}" for member in ("", *members)]
+                if all(os.path.lexists(f"{where}/{member}") for member in ("", *members)):
+                    continue
+                known = self._contents.known_members(path, made)
+                purged = {f"{name}/{member}": known.get(member, "") for member in ("", *members)}
             if purged:
-                record.removed = (record.removed or {}) | dict.fromkeys(purged, "")
+                record.removed = (record.removed or {}) | purged
 
     def note(self, job: int, record: Record) -> None:
         """Stand in for the outputs that a done job's record lists as removed."""
