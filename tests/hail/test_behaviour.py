@@ -230,7 +230,6 @@ WARNED = {
     "remote_tmpdir": lambda: hb.ServiceBackend(remote_tmpdir="/scratch"),
     "default_regions": lambda: hb.Batch(default_regions=["us-central1"]),
     "regions": lambda: hb.Batch().new_job().regions(["us-central1"]),
-    "always_copy_output": lambda: hb.Batch().new_python_job().always_copy_output(),
     "_secrets": lambda: setattr(hb.Batch().new_job(), "_secrets", []),
     "cpu": lambda: run_with("cpu", 4096),
     "memory": lambda: run_with("memory", "1Pi"),

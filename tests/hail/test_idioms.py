@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,30 @@ def test_a_pipeline_and_its_library_run_with_hails_imports(project):
     for _ in range(2):
         assert project.cli("run", "--hail", "x.py").stdout == "success x\n\n"
     assert len(project.ledger()) == 1
+
+
+@pytest.mark.slow
+def test_a_python_job_and_its_library_import_hailtop(project):
+    project.write("library.py", "import hailtop.fs as hfs\ndef size(p): return hfs.stat(p).size")
+    project.write(
+        "x.py",
+        """
+        import hailtop.batch as hb
+        import library
+        def text(path):
+            from hailtop.fs import open
+            return open(path).read()
+        b = hb.Batch()
+        for function in (library.size, text):
+            result = b.new_python_job().call(function, b.read_input("given"))
+            b.write_output(result.as_str(), function.__name__)
+        b.run()
+        """,
+    )
+    project.write("given", "abc")
+    project.cli("run", "--hail", "x.py")
+    assert (project.read("size"), project.read("text")) == ("3\n", "abc\n")
+    assert "4 reused" in project.cli("run", "--hail", "x.py").stderr
 
 
 def test_private_attributes_are_those_of_the_methods():
@@ -102,6 +127,25 @@ def test_a_failed_jobs_files_are_copied_and_its_failure_stands(project):
     project.write("mended", "")
     run()
     assert (project.read("out"), sorted(project.ledger()[1:])) == ("all\n", ["all", "saw all"])
+
+
+@pytest.mark.slow
+def test_a_failed_python_jobs_files_are_copied_and_its_failure_stands(project):
+    def run(divisor):
+        b = hb.Batch()
+        j = b.new_python_job("j").always_copy_output()
+        j.call(lambda path: Path(path).write_text(f"by {divisor}"), j.o)
+        b.write_output(j.o, "out")
+        share = j.call(lambda: 6 // divisor)
+        b.write_output(b.new_python_job("next").call(str, share).as_str(), "share")
+        b.run()
+
+    with pytest.raises(subprocess.CalledProcessError):
+        run(0)
+    assert (project.read("out"), (project / "share").exists()) == ("by 0", False)
+    assert "ZeroDivisionError" in project.cli("logs", "j", "--stderr").stdout
+    run(2)
+    assert (project.read("out"), project.read("share")) == ("by 2", "3\n")
 
 
 def test_who_pays_holds_for_the_named_buckets_and_only_meanwhile(project):

@@ -9,6 +9,7 @@ import batchyard
 from .job import Job, PythonJob
 from .placing import STAMP, Placing
 from .resource import PythonResult, Resource, ResourceGroup
+from .scripts import STATUS
 
 Argument = tuple[str, Any]
 """An argument as (kind, what): plain data, so that nothing of ours must be installed to read it."""
@@ -70,7 +71,26 @@ def _performer() -> Callable[..., list[object]]:
     return perform
 
 
+def _lenient(perform: Callable[..., list[object]], status: str) -> Callable[..., object]:
+    def perform_leniently(
+        calls: Any, aliases: Any, stamp: str, *, hb_out: Any, sources: Any, hb_parents: Any = ()
+    ) -> list[object] | None:
+        import traceback
+
+        try:
+            results = perform(calls, aliases, stamp, hb_out=hb_out, sources=sources)
+        except (Exception, SystemExit):  # noqa: BLE001 (another job fails in its place)
+            traceback.print_exc()
+            results = None
+        (hb_out / status).write_text("1\n" if results is None else "0\n")
+        return results
+
+    return perform_leniently
+
+
 PERFORM: Callable[..., list[object]] = _performer()
+PERFORM_LENIENTLY = _lenient(PERFORM, STATUS)
+"""For `always_copy_output`: it succeeds whatever the calls raise, so that its files are published."""
 
 
 class Arguments:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from . import amounts
 from .backend import warn_of_regions
-from .exceptions import here, refusal, warn, warn_of_unused
+from .exceptions import here, refusal, warn
 from .resource import MISPLACED, TOKEN, JobResourceFile, PythonResult, Resource, ResourceGroup
 
 if TYPE_CHECKING:
@@ -197,13 +197,9 @@ class Job:
         return self._set("machine_retries", amounts.count(n_max_attempts, "n_max_attempts") - 1)
 
     def always_copy_output(self, always_copy_output: bool = True) -> Self:
-        """Pass on and write out a bash job's files even if its commands fail. It is never reused."""
+        """Pass on and write out the job's files even if it fails. It is never reused."""
         self._require_unsubmitted()
-        if isinstance(self, BashJob):
-            self._copies_always = bool(always_copy_output)
-        else:
-            instead = "a failed Python job's files are kept with its attempt"
-            warn_of_unused(instead, always_copy_output=always_copy_output or None)
+        self._copies_always = bool(always_copy_output)
         return self
 
 

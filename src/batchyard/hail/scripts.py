@@ -15,7 +15,7 @@ STATUS = ".status"
 """Holds the exit code of a job with `always_copy_output`, which ends with 0 to be published."""
 REPORT_STATUS = """\
 read -r code < "$status"
-[ "$code" = 0 ] || echo "the commands of \\"$job\\" failed; see that job's logs" >&2
+[ "$code" = 0 ] || echo "job \\"$job\\" failed; see its logs" >&2
 exit "$code"
 """
 _FOLDERS_PER_LINE = 500

@@ -10,7 +10,7 @@ import batchyard
 
 from . import amounts
 from .backend import HAIL_NAMES, Backend
-from .calls import PERFORM, Arguments, sketch
+from .calls import PERFORM, PERFORM_LENIENTLY, Arguments, sketch
 from .exceptions import BatchException, warn
 from .job import BashJob, Job, PythonJob
 from .placing import STAMP, Placed, Placing
@@ -114,7 +114,8 @@ class Translation:
             name = self._name(job, claims, label.strip("<>"), (calls, reads))
             args = Arguments(job, placing, self.handles.__getitem__).args
             inputs["sources"] = sources
-            handle = self.batch.python(PERFORM, *args, name=name, inputs=inputs, **common)
+            perform = PERFORM_LENIENTLY if job._copies_always else PERFORM
+            handle = self.batch.python(perform, *args, name=name, inputs=inputs, **common)
         self.handles[job], self._folders[job] = handle, handle[OUTPUT]
         if job._copies_always:
             self._statuses[job] = self.batch.shell(
