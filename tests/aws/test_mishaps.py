@@ -189,3 +189,22 @@ def test_a_job_that_waits_its_turn_is_not_given_up(aws):
     batch.shell("sleep 2")
     batch.shell("true")
     assert batch.run().counts == {"succeeded": 2}
+
+
+def test_a_later_job_that_fits_no_machine_is_warned_of_at_the_start(aws, capsys):
+    aws.batch.add_queue("compute", instanceTypes=["c5.large"])
+    aws.configure(queue="compute")
+    aws.batch.fate = lambda job: "Canceled by JobStateTimeLimit action"
+    batch = Batch("misfit")
+    batch.shell("true", after=[batch.shell("true")], cpu=2)
+    batch.run(check=False)
+    said = capsys.readouterr().err
+    assert 'a job fits no machine of queue "compute"' in said and "4,096 MiB" in said
+    assert aws.count("SubmitJob") == 1
+
+
+def test_an_image_whose_user_is_not_root_can_write_to_its_scratch_mount(aws, project):
+    batch = Batch("io", image="busybox:user", settings={"scratch_mount": "/io"})
+    batch.shell('id -u > /io/user; cp /io/user "$out"', outputs={"out": "o"})
+    batch.run()
+    assert project.read("o") == "4242\n"

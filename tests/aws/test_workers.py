@@ -122,3 +122,10 @@ def test_an_image_without_python_fails_all_its_jobs_after_one_submission(aws, sq
     assert "python3 to stage or to be a worker" in done.stderr
     assert aws.count("SubmitJob") == 1
     assert not sqs.queues()
+
+
+def test_doctor_probes_a_worker_and_also_jobs_that_go_out_directly(aws, project):
+    aws.configure(workers=1, image=DEFAULT_IMAGE)
+    assert "a probe job ran" in project.cli("doctor").stdout
+    sizes = [each.get("arrayProperties", {}).get("size", 1) for each in aws.sent("SubmitJob")]
+    assert sorted(sizes) == [1, 4]

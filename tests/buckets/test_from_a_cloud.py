@@ -1,5 +1,6 @@
 """What a job's machine meets in buckets: another identity, expired uploads, and a bill for logs."""
 
+import json
 import os
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from batchyard.runtime.filesystems import FileSystems
 from batchyard.runtime.filesystems.gcs import MOST_AT_ONCE
 from batchyard.runtime.transfer.log_uploads import LogUploads
 from batchyard.runtime.transfer.transfers import Transfers
-from testbeds.buckets import gcs_error
+from testbeds.buckets import KEY, SECRET, Answer, Relay, gcs_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("buckets")]
 
@@ -44,6 +45,39 @@ def test_a_machine_without_credentials_sends_nothing_unsigned(s3, monkeypatch):
     with pytest.raises(RetryLater, match="role gave no credentials"):
         transfers(s3, **ROLE).stat(s3 / "a")
     assert not s3.relay.requests
+
+
+@pytest.fixture
+def role_service(s3, monkeypatch):
+    """A stand-in on loopback for the service that has a machine's credentials."""
+    keys = {"AccessKeyId": KEY, "SecretAccessKey": SECRET, "Token": ""}
+    answers = {
+        "token": "t",
+        "": "role",
+        "role": json.dumps(keys | {"Expiration": "2999-01-01T00:00Z"}),
+    }
+    refusals = []
+
+    def serve(request):
+        name = request.path.rpartition("/")[2]
+        if name == "role" and refusals:
+            return Answer(refusals.pop())
+        return Answer(200, {}, answers[name].encode())
+
+    s3.put("a", "text")
+    with Relay(serve) as service:
+        service.refusals = refusals
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", service.url)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
+        yield service
+
+
+def test_a_swamped_service_is_asked_again_for_the_roles_credentials(s3, role_service):
+    role_service.refusals += [429] * 9
+    assert transfers(s3, retries=0, **ROLE).read(s3 / "a") == b"text"
+    assert not role_service.refusals
 
 
 @pytest.mark.parametrize("rest", [False, True])

@@ -111,3 +111,9 @@ def test_a_program_works_and_can_be_stopped_with_no_environment_streams_or_signa
 
     assert program.wait(60) in (-signal.SIGTERM, 130)
     assert ec2.count("DescribeInstances") == 1
+
+
+def test_a_resource_without_instance_types_is_named_and_nothing_is_written(write, tmp_path):
+    with pytest.raises(InvalidInput, match='resource "r": "Instances" is missing, and Slurm must'):
+        write({"q": {"r": {"Api": "run-instances"}}}, "--nodes=1")
+    assert not (tmp_path / "fleet/nodes.conf").exists()

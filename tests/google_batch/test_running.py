@@ -2,11 +2,16 @@
 
 import json
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
 from batchyard import Batch
+from batchyard.backends import lone
 from batchyard.backends.abilities import DEFAULT_IMAGE
+from batchyard.cli.doctor import doctor
 from support import needs, wait_for
 from testbeds.google_batch.service import TOKEN
 
@@ -117,6 +122,23 @@ def test_extra_runnables_go_before_and_after_and_see_the_workdir(aim, gcp, proje
     assert project.ledger() == ["first", "second", "third"]
 
 
+def test_a_user_who_is_not_root_has_a_mount_and_the_gpus_driver_in_a_subnetwork(aim, gcp, project):
+    gcp.subnetworks["lab-central"] = "lab"
+    aim(machine_type="g2-standard-4", subnetwork="lab-central")
+    gcp.bucket.put("data/deep/a", "read\n")
+    batch = Batch("stock", image=gcp.containers.image("busybox", "user"))
+    batch.shell(
+        'cp /data/deep/a /data/deep/b; { cat /data/deep/b; nvidia-smi; ls "$LD_LIBRARY_PATH"; } > "$out"',
+        outputs={"out": "seen"},
+        mounts=[f"{gcp.bucket / 'data'}:/data"],
+        gpus=1,
+    )
+    astray = batch.shell("true", settings={"subnetwork": "absent"})
+    batch.run(check=False)
+    assert project.read("seen") == "read\nGPU 0\nlibcuda.so.1\n"
+    assert (astray.reason, astray.attempts) == ("setup", 1)
+
+
 def test_a_job_over_its_memory_gets_more(aim, gcp, project):
     batch = Batch("hungry", image="busybox")
     job = batch.shell("dd if=/dev/zero of=/dev/null bs=48M count=1", memory="32MiB", retries=1)
@@ -147,6 +169,23 @@ def test_doctor_checks_the_project_and_the_bucket_and_runs_a_job(aim, gcp, proje
     for words in ("API answers", "may create", "list, write and delete", "a probe job ran"):
         assert words in said
     assert gcp.bucket.keys() == []
+
+
+def test_doctor_waits_as_long_as_the_service_takes_to_name_a_fault(aim, gcp, project, monkeypatch):
+    gcp.is_paused = True
+    hurry = []
+
+    def clock():
+        """The service names a silent VM after 1,080 s, which pass once it has the jobs."""
+        if hurry:
+            gcp.fatal_error, gcp.is_paused = "no VM has agent reporting correctly", False
+        elif len(gcp.jobs) == 2:
+            hurry.append(1080)
+        return time.monotonic() + sum(hurry)
+
+    monkeypatch.setattr(lone, "time", SimpleNamespace(monotonic=clock))
+    said = CliRunner().invoke(doctor).output
+    assert "roles/batch.agentReporter" in said
 
 
 def test_doctor_says_what_is_missing_and_sends_no_job(aim, gcp, project):

@@ -2,7 +2,7 @@
 
 A script runs on this machine's programs, in namespaces of its own for mounts and processes. A
 container runs in podman, on loopback. A bucket is mounted by copying it in, and changes back.
-Barriers are passed over.
+Its modes are gcsfuse's. A GPU's driver is a folder with a script in it. Barriers are passed over.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+from itertools import pairwise
 from pathlib import Path
 
 DISKS = "/mnt/disks"
@@ -28,7 +29,7 @@ class Unfit(Exception):
 
 
 class _Fuse:
-    def __init__(self, remote_path, folder):
+    def __init__(self, remote_path, folder, words):
         from google.auth.credentials import AnonymousCredentials
         from google.cloud.storage import Client
 
@@ -39,6 +40,11 @@ class _Fuse:
             raise Unfit(f"gcsfuse: bucket {name} does not exist")
         self._prefix = prefix.rstrip("/") + "/" if prefix else ""
         self._folder, self._known = folder, {}
+        given = dict(pairwise(words))
+        self._file_mode = int(given.get("--file-mode", "644"), 8)
+        self._dir_mode = int(given.get("--dir-mode", "755"), 8)
+        # FUSE lets in only the user who mounted it.
+        folder.chmod(self._dir_mode if "allow_other" in words else 0o700)
         self.sync()
 
     def sync(self):
@@ -54,6 +60,9 @@ class _Fuse:
                     path = self._folder / blob.name.removeprefix(self._prefix)
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(data)
+                    path.chmod(self._file_mode)
+                    for parent in path.relative_to(self._folder).parents[:-1]:
+                        (self._folder / parent).chmod(self._dir_mode)
 
 
 class Machine:
@@ -61,25 +70,43 @@ class Machine:
         self.fake, self.job, self.spec = fake, job, job.group.task_spec
         self.folder = Path(tempfile.mkdtemp(prefix="vm-", dir=fake.folder))
         self.name = f"zones/us-central1-a/instances/{uuid.uuid4().int >> 66}"
-        self._mounts, self._fuses = {}, []
+        self._mounts, self._fuses, self._gpu_driver = {}, [], None
         self._is_cos = all(runnable.HasField("container") for runnable in self.spec.runnables)
         for path in (DISKS, _TOOLBOX):
             (self.folder / path[1:]).mkdir(parents=True)
 
+    def _join_network(self):
+        for interface in self.job.message.allocation_policy.network.network_interfaces:
+            network, name = (
+                p.rpartition("/")[2] for p in (interface.network, interface.subnetwork)
+            )
+            if name not in self.fake.subnetworks:
+                raise Unfit(f"code - CODE_GCE_RESOURCE_NOT_FOUND, subnetwork {name} was not found")
+            if network not in ("", self.fake.subnetworks[name]):
+                raise Unfit(f"code - CODE_GCE_BAD_REQUEST, {name} is no subnetwork of {network}")
+
     def boot(self):
+        self._join_network()
+        if any(each.install_gpu_drivers for each in self.job.message.allocation_policy.instances):
+            self._gpu_driver = self.folder / "nvidia"
+            for name in ("bin", "lib64"):
+                (self._gpu_driver / name).mkdir(parents=True)
+            (self._gpu_driver / "lib64/libcuda.so.1").touch()
+            (self._gpu_driver / "bin/nvidia-smi").write_text("#!/bin/sh\necho GPU 0\n")
+            (self._gpu_driver / "bin/nvidia-smi").chmod(0o755)
         for number, volume in enumerate(self.spec.volumes):
             path = os.path.normpath(volume.mount_path)
             if self._is_cos and not path.startswith(f"{DISKS}/"):
                 raise Unfit(f"mkdir: cannot create directory '{path}': Read-only file system")
             folder = self.folder / f"volume-{number}"
             folder.mkdir()
+            words = " ".join(volume.mount_options).split()
             if volume.HasField("gcs"):
-                self._fuses.append(_Fuse(volume.gcs.remote_path, folder))
+                self._fuses.append(_Fuse(volume.gcs.remote_path, folder, words))
             elif volume.HasField("nfs"):
                 export = f"{volume.nfs.server}:{volume.nfs.remote_path}"
                 if not (folder := self.fake.exports.get(export)):
                     raise Unfit(f"mount.nfs: {export}: Connection timed out")
-            words = " ".join(volume.mount_options).replace(",", " ").split()
             self._mounts[path] = (Path(folder), "ro" in words)
 
     def _on_host(self, path):
@@ -143,6 +170,7 @@ class Machine:
                 flags += ",noexec"
             command.append(f"--volume={folder}:{target}:{flags}")
         command += [f"--volume={folder}:{folder}" for folder in self.job.shared_folders]
+        command += [f"--volume={self._gpu_driver}:/usr/local/nvidia"] * bool(self._gpu_driver)
         command += [f"--entrypoint={container.entrypoint}"] * bool(container.entrypoint)
         # No test's container gets this machine's devices.
         command += [word for word in shlex.split(container.options) if word != "--privileged"]

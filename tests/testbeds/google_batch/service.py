@@ -223,6 +223,8 @@ class FakeBatch:
         """Permissions that the caller does not have."""
         self.secrets, self.exports, self.images = {}, {}, {}
         """Values by version's name; folders by "SERVER:/export"; stand-ins by image's name."""
+        self.subnetworks = {"default": "default"}
+        """The network of each."""
         self.is_paused = False
         """Jobs stay QUEUED, and tasks that are to be retried stay PENDING."""
         self.shortage = ""

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import json
@@ -23,10 +24,11 @@ from batchyard.runtime.base.errors import CheckIfArrived, DoNotRetry, RetryLater
 from batchyard.runtime.filesystems.base import split
 from batchyard.runtime.protocol.arrays import folder_of
 
-from . import answers, checks, requests, sizes
+from . import answers, checks, diagnosis, requests, sizes
 from .client import Client, Identity, Json, Sqs, StopAndAskForAccess
+from .diagnosis import Need
 from .logs import Stream
-from .polling import Poller, job_id
+from .polling import Poller, describe_queues, job_id
 from .settings import AwsBatchSettings
 
 _TERMINATED_AT_ONCE = 50
@@ -56,6 +58,8 @@ class AwsBatchProvider(CloudProvider):
         """The ARN for each definition's name."""
         self._shown: set[str] = set()
         self._log_groups: set[str] = set()
+        self._needs: dict[str, set[Need]] = {}
+        """By queue, the least that each kind of job in the plan will ask for."""
 
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         given = {
@@ -80,6 +84,11 @@ class AwsBatchProvider(CloudProvider):
         return parse_size(settings.instance_disk), max(_VCPUS_ON_A_DISK // vcpus, 1)
 
     def refusal(self, options: Options, settings: Any) -> str | None:
+        if not settings.fargate:
+            memory = options.memory_bytes
+            size, _ = sizes.sizes(options.cpu, memory, has_stager=False, fargate=False)
+            queue = requests.queue_of(options, settings)
+            self._needs.setdefault(queue, set()).add(Need(*size, math.ceil(options.gpus / 1000)))
         return requests.refusal(options, settings) or super().refusal(options, settings)
 
     def shape(self, submission: Submission) -> Hashable:
@@ -88,7 +97,7 @@ class AwsBatchProvider(CloudProvider):
             self.launch(submission),
             (attempt["cpu"], attempt.get("memory", 0), options.gpus, options.time),
             options.disk if submission.settings.fargate else 0,
-            requests.queue_of(submission),
+            requests.queue_of(options, submission.settings),
             json.encode(submission.settings),
         )
 
@@ -121,7 +130,19 @@ class AwsBatchProvider(CloudProvider):
                 is_fit, cause = checks.queue(self._client, name, settings, must_run=False)
                 if not is_fit:
                     raise InvalidInput(cause)
+            self._warn_of_misfits()
         return self.limits
+
+    def _warn_of_misfits(self) -> None:
+        """Before the first job goes out, as one that no machine fits may not be ready for hours."""
+        needs = dict(self._needs)
+        for queue in describe_queues(self._client, needs) if needs else ():
+            own = needs.get(queue.name) or needs.get(queue.detail["jobQueueArn"], set())
+            if not diagnosis.hopeless(queue, Need()):
+                causes = (diagnosis.hopeless(queue, need) for need in sorted(own.copy()))
+                if cause := next(filter(None, causes), None):
+                    warning = f'warning: a job fits no machine of queue "{queue.name}": {cause}'
+                    self.context.loop.post(partial(self.context.tell, warning))
 
     def _revision(self, body: Json) -> str:
         name = body["jobDefinitionName"]

@@ -13,7 +13,7 @@ from batchyard.backends.remote.provider import Array
 from batchyard.core.options import Options
 from batchyard.core.spec import group_of
 from batchyard.core.units import format_size, parse_size
-from batchyard.runtime.cloud import ARRAY
+from batchyard.runtime.cloud import ARRAY, SCRATCH_SUFFIX
 
 from . import overrides, sizes
 from .client import Identity, Json
@@ -71,9 +71,8 @@ def refusal(options: Options, settings: AwsBatchSettings) -> str | None:
     return None
 
 
-def queue_of(submission: Submission) -> str:
-    settings: AwsBatchSettings = submission.settings
-    return (submission.options.spot and settings.spot_queue) or settings.queue
+def queue_of(options: Options, settings: AwsBatchSettings) -> str:
+    return (options.spot and settings.spot_queue) or settings.queue
 
 
 def _efs(mount: Mounted, has_role: bool) -> Json:
@@ -140,6 +139,10 @@ def _containers(launch: Launch, submission: Submission, who: Identity) -> list[J
     if not stagers:
         return [job | _given({"secrets": secrets})]
     stager = _container(launch.stager_image, launch.stager, stagers, settings, who)
+    if settings.scratch_mount:
+        stager["mountPoints"].append(
+            {"sourceVolume": "scratch", "containerPath": VOLUME + SCRATCH_SUFFIX}
+        )
     # With no dependsOn: a task counts as pending, and Batch's clock stands, until all have started.
     return [
         {"name": "stager", "essential": True, "user": "0"} | stager | _given({"secrets": secrets}),
@@ -215,7 +218,7 @@ def submission(array: Array, launch: Launch, variables: Mapping[str, str], revis
     label = re.sub(r"[^\w-]+", "_", "-".join(groups), flags=re.ASCII)[:60]
     body: Json = {
         "jobName": name_start(array.name) + label,
-        "jobQueue": queue_of(first),
+        "jobQueue": queue_of(first.options, settings),
         "jobDefinition": revision,
     }
     if len(array.submissions) > 1:

@@ -151,11 +151,10 @@ class CloudProvider(Provider):
     def probe_images(self) -> list[str | None]:
         """An array of two in the target's image with a stager, and one that stages for itself."""
         settings = self.settings
-        if settings.workers:
-            return super().probe_images()
         # Spelt with the prefix, the stager's own image is not taken for one that has Python.
         usual = "" if self.runs_bare else _DOCKER + settings.stager_image.removeprefix(_DOCKER)
-        return [settings.image or usual] * 2 + [settings.stager_image] * 2
+        direct = [settings.image or usual] * 2 + [settings.stager_image] * 2
+        return [*(super().probe_images() if settings.workers else ()), *direct]
 
     def identity(self, settings: Any) -> tuple[str, str] | None:
         """Who a job acts as, and how that is given access to a bucket."""

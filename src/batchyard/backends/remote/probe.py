@@ -19,16 +19,19 @@ def probe(
     images: Sequence[str | None],
 ) -> list[tuple[bool, str]]:
     """Run a job in each of `images`, and return the findings."""
-    settings, began, left = make(context).settings, time.monotonic(), iter(images)
+    settings, began, left = make(context).settings, time.monotonic(), enumerate(images)
 
     def submission(attempt: Attempt) -> Submission:
-        if (image := next(left)) is not None:
+        number, image = next(left)
+        if image is not None:
             attempt["provisions"] = {"image": image}
         given = context.defaults
         attempt["cpu"] = given.cpu
         if given.memory_bytes:
             attempt["memory"] = given.memory_bytes
         own = {name: v for name, v in given.settings if name in settings.__struct_fields__}
+        if number and settings.workers:
+            own["workers"] = 0
         options = Options(
             cpu=given.cpu,
             gpus=given.gpus,

@@ -292,7 +292,10 @@ class Provider(ABC):
         return None
 
     def probe_images(self) -> list[str | None]:
-        """The image of each job that `doctor` runs, or None for one without."""
+        """The image of each job that `doctor` runs, or None for one without.
+
+        With workers, the first job runs in one, and the others go out directly.
+        """
         # A worker runs in its jobs' image, which must therefore have Python.
         return [(self.settings.workers and getattr(self.settings, "image", "")) or None]
 

@@ -6,3 +6,5 @@ ARRAY = "BATCHYARD_ARRAY"
 """The variable that holds the array's name."""
 EXIT_UNFIT = 82
 """The runtime could not start, and standard error says why."""
+SCRATCH_SUFFIX = "-scratch"
+"""After the shared volume's path: where a stager may have the volume of `scratch_mount`."""

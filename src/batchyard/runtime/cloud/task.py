@@ -18,7 +18,7 @@ from ..containers.sidecar_folder import SidecarFolder
 from ..node_runner import NodeRunner, run_element
 from ..process import script
 from ..protocol import arrays
-from . import EXIT_UNFIT
+from . import EXIT_UNFIT, SCRATCH_SUFFIX
 from .host import CloudHost
 
 if TYPE_CHECKING:
@@ -58,6 +58,8 @@ def main(orders: Orders, role: str) -> None:
     folder = f"{orders['volume']}/{orders['array'].rpartition('/')[2]}-{number}"
     if role == "stager":
         os.umask(0)  # The job's user is its image's, whoever that may be.
+        with contextlib.suppress(OSError):
+            os.chmod(orders["volume"] + SCRATCH_SUFFIX, 0o1777)
     elif not os.access(orders["volume"], os.W_OK | os.X_OK):
         folder = tempfile.mkdtemp(prefix="batchyard-")
     try:
