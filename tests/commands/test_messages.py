@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
-from batchyard import Batch, InvalidInput
+from batchyard import Batch, InvalidInput, cli
 from batchyard.core.errors import nearest
 from batchyard.core.options import OPTIONS
 
@@ -56,6 +57,22 @@ def test_a_missing_input_is_never_taken_for_another_samples(
     with pytest.raises(InvalidInput, match="does not exist") as caught:
         batch.run()
     assert (present in str(caught.value)) == is_suggested
+
+
+@pytest.mark.parametrize(
+    ("line", "ending"),
+    [
+        ("statsu", 'did you mean "status"?'),
+        ("b.yaml", "use `batchyard run FILE`"),
+        ("submit", "No such command 'submit'."),
+        ("run b.yaml --froce x", "Did you mean '--force'?"),
+        ("run b.yaml --cores 2", "No such option '--cores'."),
+    ],
+)
+def test_a_command_or_a_flag_is_suggested_only_for_a_slip(project, line, ending):
+    project.write("b.yaml", "")
+    result = CliRunner().invoke(cli.main, line.split())
+    assert result.exit_code == 2 and result.output.strip().endswith(ending)
 
 
 @pytest.mark.slow

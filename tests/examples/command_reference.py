@@ -44,7 +44,7 @@ def _plain(text):
 
 def _section(words, command, left_out):
     context = click.Context(command)
-    usage = " ".join(["batchyard", *words, *command.collect_usage_pieces(context)[1:]])
+    usage = " ".join(["batchyard", *words, *command.collect_usage_pieces(context)[1:]]).strip()
     yield f"### {' '.join(words)}\n\n`{usage}`\n"
     for paragraph in inspect.cleandoc(command.help).split("\n\n"):
         if not paragraph.startswith("\b"):

@@ -87,6 +87,10 @@ def test_a_back_ends_settings_are_those_on_its_pages(backend):
     own = {name for page in SETTINGS_PAGES[backend] for name in rows(page, "Setting")}
     shared = {name for page in SHARED for name in rows(page, "Setting")}
     assert (own - real, real - own - shared) == (set(), set())
+    fixed = getattr(kind.Settings, "OF_THE_TARGET", ())
+    for page in SETTINGS_PAGES[backend]:
+        for name, cells in rows(page, r"Setting \| Default \| Per job").items():
+            assert cells[2] == ("no" if name in fixed else "yes"), name
 
 
 @pytest.mark.slow

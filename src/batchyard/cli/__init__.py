@@ -99,6 +99,16 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
         return _with_verbose(command)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from batchyard.core.errors import nearest
+
+            hint = "; to run a file, use `batchyard run FILE`" * os.path.isfile(args[0])
+            ctx.fail(f"No such command {args[0]!r}{hint or nearest(args[0], _COMMANDS) or '.'}")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(_COMMANDS.items()))
@@ -109,6 +119,14 @@ class _Commands(click.Group):
         try:
             with reader_may_leave():
                 return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            from batchyard.core.spelling import meant_word
+
+            # click's own guesses are loose: it offers --force for --cores.
+            flags = {flag.lstrip("-"): flag for flag in error.possibilities or ()}
+            meant = meant_word(error.option_name.lstrip("-"), flags)
+            likely = [flags[meant]] if meant else None
+            raise click.NoSuchOption(error.option_name, None, likely, error.ctx) from None
         except (BatchyardError, Interrupted) as error:
             sys.stderr.write(last_words(error))
             sys.exit(error.exit_status)
