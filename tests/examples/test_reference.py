@@ -14,12 +14,8 @@ from support import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
 SHARED = ["guides/containers.md", "guides/environments.md", "targets/workers.md"]
-SETTINGS_PAGES = {
-    "local": ["reference/settings.md"],
-    "slurm": ["targets/slurm.md"],
-    "aws-batch": ["targets/aws.md", "targets/cloud.md"],
-    "google-batch": ["targets/google.md", "targets/cloud.md"],
-}
+"""The pages that describe settings which several back ends have."""
+CLOUD = "targets/cloud.md"
 
 
 def prose(path):
@@ -84,13 +80,26 @@ def test_a_back_ends_settings_are_those_on_its_pages(backend):
     kind = backends.backend_class(backend)
     refused = getattr(getattr(kind, "Provider", None), "foreign_settings", ())
     real = {field.name for field in msgspec.structs.fields(kind.Settings)} - set(refused)
-    own = {name for page in SETTINGS_PAGES[backend] for name in rows(page, "Setting")}
-    shared = {name for page in SHARED for name in rows(page, "Setting")}
+    pages = [*DOCS.glob("targets/*.md"), DOCS / "reference/settings.md"]
+    pages = [page for page in pages if f'backend = "{backend}"' in page.read_text("utf-8")]
+    own = {name for page in pages for name in rows(page, "Setting")}
+    shared = {name for page in [*SHARED, CLOUD] for name in rows(page, "Setting")}
     assert (own - real, real - own - shared) == (set(), set())
     fixed = getattr(kind.Settings, "OF_THE_TARGET", ())
-    for page in SETTINGS_PAGES[backend]:
+    for page in pages:
         for name, cells in rows(page, r"Setting \| Default \| Per job").items():
             assert cells[2] == ("no" if name in fixed else "yes"), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "backend"), [*((page, "slurm") for page in SHARED), (CLOUD, "aws-batch")]
+)
+def test_the_settings_that_back_ends_share_exist(page, backend):
+    described = set(rows(page, "Setting"))
+    assert described and described <= set(
+        backends.backend_class(backend).Settings.__struct_fields__
+    )
 
 
 @pytest.mark.slow
