@@ -228,3 +228,9 @@ def test_jobs_that_join_a_started_batch_go_in_arrays_and_one_is_cancelled_alone(
         held.cancel()
     assert run.counts == {"succeeded": 12, "cancelled": 1}
     assert len(site.calls("sbatch")) <= 4
+
+
+def test_a_setup_that_unsets_slurms_variables_breaks_nothing(site, project):
+    site.configure('setup = "unset ${!SLURM_@}"')
+    [job] = project.jobs("map", "true", "--count", "1").values()
+    assert (job["state"], job["attempts"]) == ("succeeded", 1)

@@ -25,6 +25,7 @@ done
 exec >>"$batchyard_folder/log-$batchyard_index" 2>&1
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 export BATCHYARD_NODE_SQUEUE=$(command -v squeue) BATCHYARD_NODE_SPOOL=${0%/*/*}
+export BATCHYARD_NODE_JOB=$SLURM_JOB_ID
 batchyard_libraries=${LD_LIBRARY_PATH-}
 trap 'exit 83' EXIT; set -e
 eval 'module load bwa'
@@ -199,6 +200,7 @@ def test_a_failed_command_is_logged_without_the_values_that_it_assigns(caplog):
         ({"nodes": 2}, "", "--nodes=2 --ntasks=2 --ntasks-per-node=1"),
         ({"ranks": 4}, "", "--nodes=1 --ntasks=4"),
         ({}, "--ntasks-per-node=4", ""),
+        ({"ranks": 4}, "--ntasks-per-core=1", "--nodes=1 --ntasks=4"),
         ({}, "-N 2", ""),
         ({}, "--nodelist=a,b", ""),
         ({"nodes": 2}, "-n8", "--nodes=2"),
@@ -208,6 +210,12 @@ def test_a_failed_command_is_logged_without_the_values_that_it_assigns(caplog):
 def test_the_users_counts_of_tasks_and_nodes_replace_ours(options, sbatch, ours):
     words = requests.arguments(array_of(["a"], {"sbatch": sbatch}, cpu=2, **options))
     assert " ".join(words[2 : words.index("--cpus-per-task=2")]) == ours
+
+
+@pytest.mark.parametrize("sbatch", ["--gres gpu:1", "--gres=tmp:1,gpu:a100:1", "--gres=tmp:1"])
+def test_gpus_that_the_setting_sbatch_asks_for_are_not_hidden(sbatch):
+    script = requests.script(array_of(["a"], {"sbatch": sbatch}), SITE)
+    assert ("unmasked" in script) == ("gpu" in sbatch)
 
 
 def test_each_step_has_arrays_of_its_own_but_unrelated_names_share_one():

@@ -12,7 +12,7 @@ from batchyard.backends.base import Submission
 from batchyard.backends.remote.provider import Array
 from batchyard.core.spec import group_of
 from batchyard.core.units import parse_duration
-from batchyard.runtime.protocol import SCRIPT_LIBRARIES, SPOOL, SQUEUE, arrays
+from batchyard.runtime.protocol import SCRIPT_LIBRARIES, SLURM_JOB, SPOOL, SQUEUE, arrays
 from batchyard.runtime.protocol.pools import TIME_LEFT
 
 from .settings import SlurmSettings
@@ -21,6 +21,8 @@ EXIT_NO_FOLDER, EXIT_SETUP, EXIT_NO_PYTHON = 82, 83, 84
 _BOOT = "import sys; sys.path.append(sys.argv.pop()); import batchyard.runtime.node as n; n.main()"
 _OWN_ID = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 _MEMORY_OPTIONS = ("--mem-per-cpu", "--mem-per-gpu")
+_COUNTS_TASKS = re.compile(r"--ntasks(?!-per-(core|socket))|--tasks-per-node|-n")
+"""Those two only say where tasks may be placed."""
 
 
 class Shape(Struct, frozen=True, cache_hash=True):
@@ -79,7 +81,7 @@ def _has(settings: SlurmSettings, *beginnings: str) -> bool:
 def _tasks(shape: Shape) -> dict[str, int]:
     """Slurm would combine our counts with the user's, so those replace ours."""
     sets_nodes = _has(shape.settings, "--nodes", "-N")
-    sets_tasks = _has(shape.settings, "--ntasks", "--tasks-per-node", "-n")
+    sets_tasks = any(map(_COUNTS_TASKS.match, shape.settings.extra_arguments))
     is_open = sets_nodes or sets_tasks or _has(shape.settings, "--nodel", "--nodef", "-w", "-F")
     nodes = 0 if sets_nodes or (is_open and shape.nodes == 1) else shape.nodes
     ranks = 0 if sets_tasks else shape.ranks or nodes
@@ -127,7 +129,8 @@ def script(array: Array, site: Site) -> str:
     settings = shape.settings
     file_wait = parse_duration(settings.file_wait)
     orders = {"grace": parse_duration(settings.grace), "file_wait": file_wait}
-    unmasked = bool(shape.gpus) or _has(settings, "--exclusive", "--gres=gpu", "--gpus", "-G")
+    has_gres = re.search(r"--gres[= ](\S*[,:/])?gpu", " ".join(settings.extra_arguments))
+    unmasked = bool(shape.gpus or has_gres) or _has(settings, "--exclusive", "--gpus", "-G")
     extras = {"gpus": shape.gpus, "unmasked": unmasked, "scratch": settings.scratch}
     given = {name: value for name, value in extras.items() if value}
     lines = [
@@ -143,6 +146,7 @@ def script(array: Array, site: Site) -> str:
         # Slurm 22.05 to 23.02 do not hand this down to an srun in the job.
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
         f"export {SQUEUE}=$(command -v squeue) {SPOOL}=${{0%/*/*}}",
+        f"export {SLURM_JOB}=$SLURM_JOB_ID",
     ]
     if shape.ranks % shape.nodes and _tasks(shape)["ntasks-per-node"]:
         # It is only a ceiling here, and each srun would warn that it does not match.

@@ -15,7 +15,7 @@ from ..base.loop import Loop
 from ..process.memory import Meter
 from ..process.trees import MemoryKills, Table, ticks
 from ..process.ulimits import make_room
-from ..protocol import SPOOL, SQUEUE, STAGING_PREFIX
+from ..protocol import SLURM_JOB, SPOOL, SQUEUE, STAGING_PREFIX
 from .execution import Execution
 from .launcher import Launcher
 from .steps import steps_of
@@ -39,7 +39,7 @@ def inheritable() -> dict[str, str]:
         name: text
         for name, text in os.environ.items()
         if name not in ("BATCHYARD_ATTEMPT", "BATCHYARD_CHECKPOINT", "BATCHYARD_MEMORY_MIB")
-        and name not in (SQUEUE, SPOOL)
+        and name not in (SQUEUE, SPOOL, SLURM_JOB)
         and not name.startswith(STAGING_PREFIX)
     }
 

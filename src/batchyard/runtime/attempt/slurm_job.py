@@ -13,7 +13,7 @@ import time
 
 from ..base.errors import FailAttempt
 from ..process.script import package_home
-from ..protocol import SPOOL, SQUEUE
+from ..protocol import SLURM_JOB, SPOOL, SQUEUE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def may_have_run_steps(attempt: Attempt, outcome: Outcome) -> bool:
 
 def logs_memory_kill(attempt: Attempt) -> bool:
     """Whether Slurm has reported a memory kill in one of this job's steps on the attempt's stderr."""
-    report = rf"oom.kill event\S* in StepId={os.environ['SLURM_JOB_ID']}\.\d".encode()
+    report = rf"oom.kill event\S* in StepId={os.environ[SLURM_JOB]}\.\d".encode()
     with (
         contextlib.suppress(OSError, ValueError),
         open(f"{attempt['folder']}/stderr", "rb") as log,
@@ -81,7 +81,7 @@ def logs_memory_kill(attempt: Attempt) -> bool:
 
 def await_steps() -> None:
     """srun may exit before the controller has heard how its step ended."""
-    job, deadline = os.environ["SLURM_JOB_ID"], time.monotonic() + _PATIENCE
+    job, deadline = os.environ[SLURM_JOB], time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         if not re.search(
             r"StepId=\S+\.\d", _run("scontrol", "show", "step", job, patience=_PATIENCE)
@@ -96,7 +96,7 @@ def ask(is_patient: bool = False) -> tuple[Status | None, bool]:
 
     A signal need not reach us: during a preemption's grace time, only `srun`'s steps get one.
     """
-    job, fields = os.environ["SLURM_JOB_ID"], "--Format=JobID:|,State:|,PreemptTime:|,DerivedEC:|"
+    job, fields = os.environ[SLURM_JOB], "--Format=JobID:|,State:|,PreemptTime:|,DerivedEC:|"
     patience = _PATIENCE_FOR_STEPS if is_patient else _PATIENCE
     rows = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", fields, patience=patience)
     # One element of an array has the array's own id, and gets the rows of all.
