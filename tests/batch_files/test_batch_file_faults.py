@@ -62,6 +62,7 @@ def test_all_faults_come_at_once_with_their_lines(faults):
 
 ONE_FAULT = {
     "a: {command: x}": 'unknown key "command"; did you mean "run"?',
+    "a: {run: x, each: s.csv, env: {A: '{lane2}'}}": ". To keep the braces, double them",
     "a: {run: x, threads: 2}": 'did you mean "cpu"?',
     "a: echo hi": 'must be a mapping, but is text; write indented lines such as "run: ..."',
     "a: {run: x, each: [b]}": "values are written {grid: {x: [a, b]}}",

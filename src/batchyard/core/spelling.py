@@ -2,11 +2,20 @@
 
 import re
 from collections.abc import Iterable
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 
 _COMPRESSION = re.compile(r"\.(gz|bgz|bz2|xz|zst)$")
 _SAME_FORMAT = {"fastq": "fq", "fasta": "fa", "fna": "fa", "yaml": "yml", "jpeg": "jpg"}
 _LEAST_LIKENESS = 0.7
+
+
+def resembles(word: str, known: Iterable[str]) -> bool:
+    """Whether `word` is too like a known name to be ignored, even if we cannot say which it is.
+
+    >>> resembles("fq3", ["fq1", "fq2"]), resembles("print", ["fq1", "fq2"])
+    (True, False)
+    """
+    return bool(get_close_matches(word.casefold(), [name.casefold() for name in known], n=1))
 
 
 def meant_word(word: str, known: Iterable[str]) -> str | None:

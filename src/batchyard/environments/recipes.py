@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.core.fingerprint import digest
 from batchyard.core.provisions import environment_file
+from batchyard.core.spelling import resembles
 from batchyard.core.text import is_variable
 from batchyard.readers.nodes import Faults, Node
 from batchyard.readers.text import quoted
@@ -125,8 +126,8 @@ def _read_environment_file(label: str, root: str) -> Recipe:
     if not isinstance(top, dict) or "dependencies" not in top:
         raise faults.fatal(0, 'it has no "dependencies", so it is no conda environment')
     for key in top.keys() - _KEYS:
-        if hint := nearest(key, _KEYS):
-            faults.add(top[key].line, f"unknown key {quoted(key)}{hint}")
+        if resembles(key, _KEYS):
+            faults.add(top[key].line, f"unknown key {quoted(key)}{nearest(key, _KEYS)}")
 
     def items(node: Node | None, what: str) -> list[Node]:
         if node and not isinstance(node.value, list | None):

@@ -90,8 +90,10 @@ class Resolver:
                     raise NameFault(f"{{{name}}} is {kind}, where one value is needed")
                 if not free or "." in name:
                     raise NameFault(self.scope.missing(name))
-                if self.scope.suggestion(name):
-                    raise NameFault(f"{self.scope.missing(name)} To keep the braces, double them")
+                if self.scope.has_one_like(name):
+                    cause = self.scope.missing(name)
+                    stop = "" if cause.endswith("?") else "."
+                    raise NameFault(f"{cause}{stop} To keep the braces, double them")
             return None
 
         pattern = Pattern(text, resolve, self.scope.params)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from batchyard.batch_file.names.module import Reference
 from batchyard.batch_file.names.patterns import Params
 from batchyard.core.errors import nearest
+from batchyard.core.spelling import resembles
 from batchyard.readers.batch_file import Columns
 from batchyard.readers.sheets.sheet import Sheet, find_column
 from batchyard.readers.text import listed, quoted
@@ -96,8 +97,8 @@ class Scope:
             raise NameFault(self.missing(name))
         return place
 
-    def suggestion(self, name: str) -> str:
-        return nearest(name, [*filter(None, self.variables), *self.params])
+    def has_one_like(self, name: str) -> bool:
+        return resembles(name, [*filter(None, self.variables), *self.params])
 
     def missing(self, name: str) -> str:
         """Why there is no such variable, and what there is."""
@@ -105,7 +106,7 @@ class Scope:
         known = [*filter(None, self.variables), *self.params]
         if not known:
             return f"there is no column or param {quoted(name)}; add each or params"
-        hint = self.suggestion(name) or f"; the known names are {listed(known)}"
+        hint = nearest(name, known) or f"; the known names are {listed(known)}"
         if any(source.naming for source in sheets):
             return f"{quoted(name)} is not among the distinct columns{hint}"
         if sheets:
