@@ -1,9 +1,13 @@
+import atexit
 import gc
 import os
+import shutil
 import signal
+import tempfile
 
 import pytest
 
+from batchyard.runtime.base import files
 from support import Project
 
 pytest_plugins = [
@@ -30,6 +34,9 @@ os.environ.update(
     DOCKER_HOST="unix:///nonexistent/docker.sock",
     XDG_CONFIG_HOME="/nonexistent",
 )
+# Nor may it write to their cache, where digests are remembered.
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="batchyard-tests-cache-")
+atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 for name in list(os.environ):
     if name.startswith("BATCHYARD_") and not name.startswith("BATCHYARD_TEST_"):
         del os.environ[name]
@@ -59,6 +66,20 @@ def _no_unexpected_event(caplog):
     """`Project.finish` checks the same of a command."""
     yield
     assert not [r.message for r in caplog.get_records("call") if "unexpected event" in r.message]
+
+
+@pytest.fixture
+def driver_reads(monkeypatch):
+    """The names of the large files that this process has hashed."""
+    names, digest_file = [], files.digest_file
+
+    def noting(path, status, *rest):
+        if status.st_size >= files.LARGE:
+            names.append(os.path.basename(path))
+        return digest_file(path, status, *rest)
+
+    monkeypatch.setattr(files, "digest_file", noting)
+    return names
 
 
 @pytest.fixture

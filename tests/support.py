@@ -17,6 +17,7 @@ import pytest
 
 from batchyard import Batch
 from batchyard.journal.rows import Ending
+from batchyard.runtime.base import files
 from batchyard.runtime.process.trees import Table, Tree
 
 BATCHYARD = [sys.executable, "-m", "batchyard"]
@@ -43,6 +44,19 @@ def is_alive(pid):
 def ran(run):
     """The names of the jobs that a `Run` executed."""
     return {job.name for job in run.jobs if run._reports[job._index].attempts}
+
+
+ENDLESS = 1 << 42
+"""The size of a file that no test lives to read."""
+
+
+def sparse(path, text, size=files.LARGE):
+    """A large file that begins with `text`, and takes no room."""
+    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "w") as file:
+        file.write(text)
+        file.truncate(size)
+    return path
 
 
 class Project:

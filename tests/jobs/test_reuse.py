@@ -163,7 +163,7 @@ def test_a_large_input_is_read_once_however_many_jobs_and_runs_use_it(project, m
     monkeypatch.setattr(
         files, "digest_file", lambda path, status: reads.append(path) or digest_file(path, status)
     )
-    monkeypatch.setattr("batchyard.storage.contents._is_racy", lambda changed, now: False)
+    monkeypatch.setattr("batchyard.runtime.base.files.is_racy", lambda changed, now: False)
 
     def run():
         batch = Batch("large")

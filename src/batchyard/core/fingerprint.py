@@ -56,6 +56,19 @@ def _layout(variables: tuple[Variable, ...]) -> str:
     return digest(layout)
 
 
+def input_part(path: str) -> str:
+    return f'input "{shown(path)}"'
+
+
+def input_parts(spec: JobSpec, content: Callable[[str], str]) -> Fingerprint:
+    parts: Fingerprint = {}
+    for _, _, path in files_of(spec.inputs):
+        name = input_part(path)
+        # Temps may share a name, and then count together, in their order.
+        parts[name] = digest((parts[name], content(path))) if name in parts else content(path)
+    return parts
+
+
 def fingerprint(
     spec: JobSpec,
     content: Callable[[str], str],
@@ -80,10 +93,7 @@ def fingerprint(
         items = [[result(i)] if type(i) is ResultOf else i for i in param.items]
         parts[f'param "{param.name}"'] = digest((param.shape, param.keys, items))
     if spec.inputs:
-        for _, _, path in files_of(spec.inputs):
-            name = f'input "{shown(path)}"'
-            # Temps may share a name, and then count together, in their order.
-            parts[name] = digest((parts[name], content(path))) if name in parts else content(path)
+        parts |= input_parts(spec, content)
         parts["list of inputs"] = _layout(spec.inputs)
     if spec.outputs:
         parts["list of outputs"] = _layout(spec.outputs)
@@ -94,6 +104,12 @@ def fingerprint(
         if spec.options.stage_in and spec.outputs and spec.outputs[0].name == _HAIL_OUTPUT:
             del parts["option stage_in"]
     return parts
+
+
+def but_for_inputs(encoded: bytes) -> str:
+    """A digest of a fingerprint, without what its inputs hold."""
+    parts = json.decode(encoded).items()
+    return digest(sorted(part for part in parts if not part[0].startswith('input "')))
 
 
 def _change(name: str, old: object, new: object) -> str:

@@ -157,7 +157,7 @@ class Machine:
             self._conclude(job, node, node.then)
 
     def published(self, job: int, key: str, status: str = "ok") -> None:
-        """Publishing is over: "ok", "lost" if the outputs were not whole, or else a failure."""
+        """Publishing is over: "ok", "lost" (outputs not whole), "void" (inputs changed) or a failure."""
         node = self.nodes[job]
         attempt = node.attempt
         if node.phase is not Phase.PUBLISHING or attempt is None or attempt.key != key:
@@ -165,7 +165,7 @@ class Machine:
             return
         if self._log:
             self._cause = f"publishing attempt {key} ended as {status}"
-        if status == "lost":
+        if status in ("lost", "void"):
             attempt.status = status
             self._take_outcome(job, node, attempt)
         else:

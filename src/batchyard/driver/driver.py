@@ -24,9 +24,11 @@ from . import folders
 from .observer import Observer, RunSettings
 from .plan.destinations import Destination
 from .plan.plan import Plan
+from .publish.inputs import InputChecks
 from .publish.outputs import Publishing
 from .reuse.checker import ReuseChecker
 from .reuse.checking import Checking
+from .reuse.directories import Directories
 from .state import RunState
 from .submit.dispatch import Dispatch
 from .temps.remaking import Remaking
@@ -77,11 +79,15 @@ class Driver:
         removed = self._removed = RemovedTemps(plan.graph, layout, plan.contents)
         checker = ReuseChecker(plan, journal, settings, removed)
         alterations, remaking = checker.alterations, Remaking(state, plan, removed)
-        self._checking = Checking(state, plan, checker, remaking, settings.earlier, loop, observer)
-        self._dispatch = Dispatch(state, plan, alterations, loop, observer)
+        directories = self._directories = Directories(state, plan, alterations, loop)
+        self._checking = Checking(
+            state, plan, checker, remaking, directories, settings.earlier, loop, observer
+        )
+        self._dispatch = Dispatch(state, plan, checker, directories, loop, observer)
         publishing = Publishing(
             state, plan, alterations, removed, settings.has_other_files, loop, observer
         )
+        self._inputs = InputChecks(state, plan, checker.late, directories, loop, publishing.publish)
         self._remaking, self._publisher = remaking, publishing.publisher
         self._checker, self._publishing = checker, publishing
         self._now = self._ticked = self._saved = time.monotonic()
@@ -94,9 +100,9 @@ class Driver:
             orders.Submit: self._dispatch.submit,
             orders.Cancel: self._dispatch.cancel,
             orders.Close: self._dispatch.close,
-            orders.Publish: publishing.publish,
+            orders.Publish: self._inputs.publish,
             orders.Settled: self._settled,
-            orders.Reopened: lambda order: remaking.reopened(order.job),
+            orders.Reopened: self._reopened,
         }
 
     def add(self, specs: Sequence[JobSpec], faults: Sequence[str] = ()) -> None:
@@ -119,6 +125,8 @@ class Driver:
         if not self._journal.run:
             self._journal.begin_run(self._is_whole)
         nodes = self.state.enter(jobs)
+        if self.expects_more:
+            self._directories.look_again()
         found: dict[Destination, list[str]] = {}
         for job in jobs if plan.left else ():
             if left := plan.left.pop(self._specs[job].name, None):
@@ -232,6 +240,8 @@ class Driver:
     def _step(self) -> bool:
         """Carry out all instructions that are due. Returns whether the run goes on."""
         machine, handlers = self.machine, self._handlers
+        if machine.cancelled:
+            self._inputs.abandon()
         self._now = time.monotonic()
         while instructions := machine.instructions(self._now):
             for count, instruction in enumerate(instructions, 1):
@@ -256,7 +266,8 @@ class Driver:
         if self._now >= self._ticked + _TICK:
             self._tick()
         due = self.machine.next_due()
-        self._loop.turn(_TICK if due is None else min(_TICK, due - self._now))
+        wait = min(_TICK, self._directories.start_walks(self.machine.cancelled))
+        self._loop.turn(wait if due is None else min(wait, due - self._now))
         for destination in self.plan.destinations:
             for report in destination.backend.poll():
                 self._dispatch.receive(report)
@@ -332,7 +343,8 @@ class Driver:
         if self._cleanup:
             self._cleanup.settled(job)
         if state is not State.SUCCEEDED:
-            self.state.checks.pop(job, None)
+            if self.state.checks.pop(job, None):
+                self._checker.late.release(job)
             if state is State.REUSED and self._specs[job].expand:
                 self.state.withdraw(job)
                 return
@@ -352,6 +364,11 @@ class Driver:
             )
             self._log_files.settled(job)
         self._observer.settled(job, report)
+
+    def _reopened(self, order: orders.Reopened) -> None:
+        self._remaking.reopened(order.job)
+        # A job that was to hash for others may now wait for one of them.
+        self._loop.post(self._checker.late.release)
 
     def _why_skipped(self, job: int) -> str:
         nodes = self.machine.nodes

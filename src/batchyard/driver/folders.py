@@ -27,10 +27,12 @@ def drop_checkpoints(layout: Layout, loop: Loop, job: str, keep: str = "") -> No
 
 
 def empty_lost(layout: Layout) -> None:
-    """Remove what lost attempts have written. No attempt may be open.
+    """Remove what lost attempts have written, and the notes of shared hashing. No attempt may be open.
 
     Their folders stay, as a process of such an attempt may still be running somewhere.
     """
+    with contextlib.suppress(OSError):
+        files.remove(layout.digests)
     for name in os.listdir(layout.job_folders) if os.path.isdir(layout.job_folders) else ():
         folder = f"{layout.job_folders}/{name}"
         with contextlib.suppress(OSError):

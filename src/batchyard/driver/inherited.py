@@ -55,7 +55,11 @@ def news_of(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> dict[str
         while loop.busy:
             loop.turn(1)
             reports += [report for backend in found for report in backend.poll()]
-    return {report["key"]: report for report in reports}
+    news: dict[str, Any] = {report["key"]: report for report in reports}
+    for attempt in attempts:
+        if not attempt.request.fingerprint and "status" in news.get(attempt.key, ()):
+            news[attempt.key]["status"] = "unstarted"  # It only hashed files.
+    return news
 
 
 def finished_work(journal: JournalReader, attempts: Sequence[OpenAttempt]) -> "list[Outcome]":

@@ -55,7 +55,11 @@ class Check(Struct, gc=False):
 
     @property
     def digest(self) -> str:
-        return _digest_of(self.fingerprint)
+        """Empty with no fingerprint, as when the job's attempt is only to hash what is in `seen`."""
+        return _digest_of(self.fingerprint) if self.fingerprint else ""
+
+
+encode_fingerprint = json.Encoder(order="sorted").encode
 
 
 def _digest_of(fingerprint: bytes) -> str:

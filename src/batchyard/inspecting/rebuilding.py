@@ -21,11 +21,12 @@ from batchyard.journal.rows import AttemptRow
 from batchyard.runtime import protocol
 from batchyard.runtime.attempt import inputs, outputs
 from batchyard.runtime.base import files
+from batchyard.runtime.base.walks import local_stamp
 from batchyard.runtime.containers import engines
 from batchyard.runtime.filesystems.base import Changed
 from batchyard.runtime.protocol import is_url
 from batchyard.runtime.transfer.checkpoints import Checkpoint
-from batchyard.runtime.transfer.downloads import LISTED, Downloads, Links, Wanted, local_stamp
+from batchyard.runtime.transfer.downloads import LISTED, Downloads, Links, Wanted
 from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.temps import temp_folder_of
 
@@ -221,8 +222,11 @@ class Rebuilding:
         if not os.path.exists(path):
             self._warn(self._loss_of(path, self._name(path)))
             return False
-        if digest != "special" and local_stamp(path) != stamp and files.digest_path(path) != digest:
-            self._warn(f'"{self._name(path)}" has changed since it ran')
+        if digest != "special" and local_stamp(path) != stamp:
+            if files.is_late(digest):
+                self._warn(f'"{self._name(path)}" was changed or touched since it ran')
+            elif files.digest_path(path) != digest:
+                self._warn(f'"{self._name(path)}" has changed since it ran')
         return True
 
     def _copy_files(self, attempt: "Attempt") -> None:

@@ -64,6 +64,8 @@ class Layout:
         self.job_folders = f"{self.workdir}/jobs"
         """Holds the scratch and output folders of attempts that run, or that were lost."""
         self.partials = f"{self.workdir}/partials"
+        self.digests = f"{self.workdir}/digests"
+        """Where the driver and the attempts share the hashing of large files."""
         self.made_names = f"{self.folder}/listings"
         self.owners = f"{self.folder}/owners"
         """In a shared project: a file for each run, named by its token and owned by its user."""

@@ -14,13 +14,12 @@ from batchyard.core.pool import Demand
 from batchyard.core.report import Failure, Report, Tally
 from batchyard.core.states import State
 from batchyard.core.targets import Target
+from batchyard.storage.remembered import AT_RISK
 
 from .database import explaining, open_to_read
 from .layout import Layout
 from .rows import AttemptRow, Ending, GraphPart, OpenAttempt, Origin, Record, Request, RunRow
 
-_AT_RISK = 600.0
-"""Seconds for which a file may be in memory only, after it was written."""
 _decode_record = json.Decoder(Record).decode
 _decode_targets = json.Decoder(dict[str, Target]).decode
 _decode_shown = json.Decoder(ShownCall | None).decode
@@ -178,7 +177,7 @@ class JournalReader:
     def doubtful_since(self, boot: str) -> float:
         """After a restart, the stamps of the last minutes may vouch for bytes that were lost."""
         run = self.last_run()
-        return run.active - _AT_RISK if run and run.boot != boot else float("inf")
+        return run.active - AT_RISK if run and run.boot != boot else float("inf")
 
     def function_parts(self, digest: str) -> dict[str, str]:
         rows = self._rows("SELECT parts FROM functions WHERE digest = ?", digest)
@@ -213,6 +212,10 @@ class JournalReader:
 
     def has_earlier_results(self) -> bool:
         return bool(self._rows("SELECT 1 FROM results LIMIT 1"))
+
+    def earlier_results(self, job: int) -> list[Record]:
+        rows = self._rows("SELECT record FROM results WHERE job = ?", job)
+        return [record for (stored,) in rows if (record := self.record(stored))]
 
     def replicates(self, key: str) -> dict[int, int]:
         """By job id: its number among the batch's jobs that have had this key in the store."""

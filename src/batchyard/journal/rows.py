@@ -1,6 +1,6 @@
 """What the journal stores, and its tables. A change here needs a new `VERSION` and a migration."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -130,10 +130,20 @@ class Cause(Struct, array_like=True, gc=False):
     """The jobs that made what it names."""
 
 
+class Directory(Struct, array_like=True, frozen=True, gc=False):
+    """A directory input as an attempt was given it."""
+
+    stamp: str
+    digest: str
+    outline: str
+    """As a `Walk` has it."""
+
+
 class Request(Struct, array_like=True, omit_defaults=True, gc=False):
     """What an attempt was submitted as."""
 
     fingerprint: str
+    """Its digest, with stand-ins for late digests. "" if the attempt only hashes files."""
     target: str
     demand: Demand
     devices: tuple[str, ...]
@@ -142,6 +152,9 @@ class Request(Struct, array_like=True, omit_defaults=True, gc=False):
     """If the job had changed: what `why` sums up."""
     provider_id: str = ""
     """The id of its job at the provider, or of its worker's. It is added once it is known."""
+    late: Sequence[str] = ()
+    """The paths that the attempt hashes."""
+    directories: Mapping[str, Directory] = {}
 
 
 class Ending(Struct, array_like=True, gc=False):

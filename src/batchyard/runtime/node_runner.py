@@ -125,13 +125,24 @@ class NodeRunner:
         while not self._terminated and time.monotonic() < deadline:
             time.sleep(0.01)
 
+    def _verdict(self, attempt: Attempt, outcome: Outcome) -> Status | None:
+        """Even a success is not believed: a job may catch TERM, and exit 0 with half an output."""
+        deadline = time.monotonic() + signal_lag(attempt, outcome)
+        verdict = self._ask_slurm(attempt, outcome)
+        self._await_signal(deadline)
+        return verdict or ("lost" if self._terminated else None)
+
     def _execute(self, attempt: Attempt, folders: Folders) -> Outcome:
         kills = memory_kills()
         runner = Runner(folders, 0, 0, 1, self._orders["grace"], {})
         runner.meter.use_control_group()
         runner.queue.append(attempt)
         runner.start_what_fits()
+        is_judged, verdict = False, None
         while runner.running:
+            # Now, as an allocation that ends during the hashing says nothing about the job.
+            if not is_judged and (execution := runner.running[attempt["key"]]).is_only_hashing:
+                is_judged, verdict = True, self._verdict(attempt, execution.outcome)
             if self._terminated:
                 runner.cancel([attempt["key"]], force=False, status="lost")
             runner.turn(60)
@@ -140,11 +151,8 @@ class NodeRunner:
         # A script may exit 0 after the kernel has killed one of its children.
         if is_own_word(outcome) and memory_kills() > kills:
             blame_memory(outcome)
-        # Even a success is not believed: a job may catch TERM, and exit 0 with half an output.
-        deadline = time.monotonic() + signal_lag(attempt, outcome)
-        verdict = self._ask_slurm(attempt, outcome)
-        self._await_signal(deadline)
-        if (verdict or self._terminated) and outcome["status"] != "timeout":
+        verdict = verdict if is_judged else self._verdict(attempt, outcome)
+        if verdict and outcome["status"] != "timeout":
             outcome.pop("exit_code", None)
             if verdict == "preempted":
                 overrule(outcome, verdict, "Slurm preempted it")

@@ -1,19 +1,25 @@
 """Knows what files hold, and reads one only when its stamp no longer vouches for its digest."""
 
+import contextlib
 import os
 import stat
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from batchyard.core.spec import is_temp
 from batchyard.runtime.base import files
-from batchyard.runtime.base.errors import WouldBlock
+from batchyard.runtime.base.errors import Unvouched, WouldBlock
+from batchyard.runtime.base.walks import Walk
 from batchyard.runtime.protocol import is_url
 
 from .listings import Listings
+from .remembered import Remembered
 
 if TYPE_CHECKING:
+    from batchyard.runtime.base.hashing import Hasher
+
     from .remote import Remote
 
 Row = tuple[str, str, str, str, float]
@@ -22,10 +28,22 @@ Seen = tuple[str, str]
 """A stamp, and the digest that it stands for."""
 
 
-def _is_racy(changed_ns: int, now: float) -> bool:
-    """Whether a file could change again without getting a later time."""
-    tick = 0.02 if changed_ns % 1_000_000_000 else 2.0
-    return abs(now - changed_ns / 1e9) < tick
+class Unread(NamedTuple):
+    """A file or directory that is too large to be read in passing, and has no known digest."""
+
+    seen: Seen
+    """Its stamp, and what stands for a late digest."""
+    size: int
+    """The bytes that would have to be read."""
+    walk: Walk | None = None
+
+
+def _size_in(stamp: str) -> int:
+    return int(stamp.partition(":")[0])
+
+
+def _size_of(walk: Walk) -> int:
+    return walk.small_bytes + sum(map(_size_in, walk.large.values()))
 
 
 class Known(Protocol):
@@ -43,7 +61,15 @@ class Contents:
         absolute: Callable[[str], str],
         known: Known,
         listings: Listings | None = None,
+        remembered: Remembered | None = None,
+        shared: str = "",
     ) -> None:
+        """`shared` is the folder in which it shares the hashing of large files with attempts."""
+        self._remembered, self._shared = remembered, shared
+        self.unread: dict[str, Unread] = {}
+        """What `look` or `survey` has last found at a path and not read. It counts if `look` blocks."""
+        self.outlines: dict[tuple[str, str], str] = {}
+        """By a directory's path and stamp, the outline that its walk gave."""
         self.listings = listings or Listings()
         self._enlarged: dict[str, tuple[str, str]] = {}
         """For a directory output that files were added to: its digest, and that without them."""
@@ -73,18 +99,46 @@ class Contents:
         known = self._known.get(path)
         if known and known[0] == stamp:
             return stamp, known[1]
-        if status.st_size > files.SMALL or stat.S_ISDIR(status.st_mode):
+        if stat.S_ISDIR(status.st_mode):
             raise WouldBlock(path)
-        return stamp, self._digest_file(path, status)
+        if status.st_size <= files.SMALL:
+            return stamp, self._digest_file(path, status)
+        seen = stamp, files.late_digest(stamp, False)
+        if path not in self.unread or self.unread[path].seen != seen:
+            if digest := self._recall(path, stamp, status.st_size):
+                return stamp, digest
+            self.unread[path] = Unread(seen, status.st_size)
+        raise WouldBlock(path)
 
-    def study(self, path: str) -> Seen | None:
+    def is_unread(self, path: str) -> bool:
+        """Look at `path`, and say whether it is among `unread`."""
+        try:
+            self.look(path)
+        except WouldBlock:
+            return path in self.unread
+        except OSError:
+            return False  # Whoever needs the file says why it cannot be had.
+        return False
+
+    def survey(self, path: str) -> None:
+        """Like `study`, but a directory with much to read is only walked, and put among `unread`."""
+        self.study(path, files.LARGE)
+
+    def study(self, path: str, most: float = float("inf")) -> Seen | None:
         """Find out what is at `path`, however long it takes. `look` says so until `forget`."""
         where = self._absolute(path)
         seen = None
         if os.path.isdir(where):
             try:
-                seen = self._study_directory(path)
-                self._compare_with_made(path, seen[1])
+                walk = Walk(where)
+                self.outlines[path, walk.stamp] = walk.outline
+                if not (digest := self.digest_directory(path, walk, most)):
+                    files.await_tick(walk.changed)
+                    seen = walk.stamp, files.late_digest(walk.stamp, True)
+                    self.unread[path] = Unread(seen, self._unread_bytes(path, walk), walk)
+                    return None
+                seen = walk.stamp, digest
+                self._compare_with_made(path, digest)
             except PermissionError:
                 # A colleague may have added a private file to an output, which harms no maker.
                 seen = ("", files.DIRECTORY + "unreadable")
@@ -97,14 +151,89 @@ class Contents:
         self._held[path] = seen
         return seen
 
-    def _study_directory(self, path: str) -> Seen:
-        where, now, known = self._absolute(path), time.time(), self._known.get(path)
-        stamp, changed = files.stamp_tree(where)
-        if known and known[0] == stamp:
-            return stamp, known[1]
-        seen = stamp, files.digest_tree(where, self._member_digester(path))
-        self._note(path, seen, not _is_racy(changed, now), now)
-        return seen
+    def digest_directory(self, path: str, walk: Walk, most: float) -> str:
+        """Its digest, or "" if that would take reading `most` bytes or more."""
+        where, now = self._absolute(path), time.time()
+        if digest := self._recall(path, walk.stamp, _size_of(walk)):
+            return digest
+        if (size := self._unread_bytes(path, walk)) >= most:
+            return ""
+        if size >= files.LARGE:
+            hasher = self._hasher()
+            with contextlib.suppress(Unvouched):
+                digest = hasher.directory(where, walk.stamp, self._known_members(path, walk))
+            for location, seen in hasher.found.items():
+                self.learn(path + location[len(where) :], seen)
+        if not digest:
+            digest = files.digest_tree(where, self._member_digester(path))
+            self._note(path, (walk.stamp, digest), not files.is_racy(walk.changed, now), now)
+        return digest
+
+    def _known_members(self, path: str, walk: Walk) -> dict[str, Seen]:
+        skip = len(self._absolute(path))
+        return {
+            where: (stamp, digest)
+            for where, stamp in walk.large.items()
+            if (digest := self._recall(path + where[skip:], stamp, _size_in(stamp)))
+        }
+
+    def _unread_bytes(self, path: str, walk: Walk) -> int:
+        known = self._known_members(path, walk).values()
+        return _size_of(walk) - sum(_size_in(stamp) for stamp, _ in known)
+
+    def known(self, path: str, stamp: str) -> str:
+        """The digest that goes with a stamp, or ""."""
+        known = self._known.get(path)
+        return known[1] if known and known[0] == stamp else ""
+
+    def _recall(self, path: str, stamp: str, size: int) -> str:
+        """The same, but for a large file the user's other runs are asked too."""
+        if not (digest := self.known(path, stamp)) and size >= files.LARGE and self._remembered:
+            if digest := self._remembered.recall(self._absolute(path), stamp):
+                self._note(path, (stamp, digest), True, time.time())
+        return digest
+
+    def differs_in_size(self, path: str, digest: str) -> bool:
+        """Whether an unread file cannot hold `digest`, as it was of another size when it did."""
+        stamp, held, _ = self._known.get(path) or ("", "", "")
+        if held != digest or ":" not in stamp or not (unread := self.unread.get(path)):
+            return False
+        return unread.seen[1].startswith(files.DIRECTORY) or _size_in(stamp) != unread.size
+
+    def _hasher(self) -> "Hasher":
+        from batchyard.runtime.base.hashing import Hasher
+
+        return Hasher(self._shared)
+
+    def share(self, paths: Iterable[str]) -> str:
+        """Prepare for attempts to hash `paths`. Returns the folder in which they share that."""
+        for path in paths:
+            if (unread := self.unread.get(path)) and (walk := unread.walk):
+                self.unread[path] = unread._replace(walk=None)
+                known = self._known_members(path, walk)
+                self._hasher().offer_members(self._absolute(path), walk.stamp, known)
+        return self._shared
+
+    def learn(self, path: str, seen: Seen) -> None:
+        """Note a digest from a `Hasher`, which has made sure that it belongs to the stamp."""
+        stamp, digest = seen
+        is_directory, unread = digest.startswith(files.DIRECTORY), self.unread.get(path)
+        if self.known(path, stamp) != digest:
+            self._note(path, seen, True, time.time())
+            if is_directory:
+                changed = self.outlines.get((path, stamp), "").partition(":")[0]
+                self._remember(path, seen, int(changed or time.time_ns()))
+            elif _size_in(stamp) >= files.LARGE:
+                self._remember(path, seen, int(stamp.split(":")[2]))
+        if unread and unread.seen[0] == stamp and is_directory:
+            if self.made(path):
+                self.unread.pop(path, None)  # Only `study` compares it with what was made.
+            else:
+                self._held[path] = seen
+
+    def _remember(self, path: str, seen: Seen, changed_ns: int) -> None:
+        if self._remembered and not is_temp(path):
+            self._remembered.keep(self._absolute(path), *seen, changed_ns)
 
     def _compare_with_made(self, path: str, digest: str) -> None:
         where, made = self._absolute(path), self.made(path)
@@ -141,6 +270,7 @@ class Contents:
 
     def forget(self, path: str) -> None:
         self._held.pop(path, None)
+        self.unread.pop(path, None)
         if self.remote:
             self.remote.forget(self._absolute(path))
 
@@ -156,12 +286,17 @@ class Contents:
         return digest
 
     def _digest_file(self, path: str, status: os.stat_result) -> str:
-        stamp, known = files.stamp_of(status), self._known.get(path)
-        if known and known[0] == stamp:
-            return known[1]
-        now = time.time()
+        stamp, now = files.stamp_of(status), time.time()
+        if digest := self._recall(path, stamp, status.st_size):
+            return digest
+        if status.st_size >= files.LARGE:
+            with contextlib.suppress(Unvouched):
+                self.learn(
+                    path, (stamp, digest := self._hasher().file(self._absolute(path), stamp))
+                )
+                return digest
         digest = files.digest_file(self._absolute(path), status)
-        self._note(path, (stamp, digest), not _is_racy(status.st_ctime_ns, now), now)
+        self._note(path, (stamp, digest), not files.is_racy(status.st_ctime_ns, now), now)
         return digest
 
     def _note(self, path: str, seen: Seen, vouches: bool, now: float, made: str = "") -> None:
@@ -184,14 +319,18 @@ class Contents:
         if digest.startswith(files.DIRECTORY):
             self._enlarged.pop(path, None)
             self.listings.write(path, digest, where)
-            stamp, vouches = files.stamp_tree(where)[0], True
+            walk = Walk(where)
+            stamp, size, vouches = walk.stamp, _size_of(walk), True
             self._held[path] = (stamp, digest)
         else:
             status = os.stat(where)
             # It has only just changed. A small one is cheap to read once more, in the next run.
-            stamp, vouches = files.stamp_of(status), status.st_size > files.SMALL
+            stamp, size = files.stamp_of(status), status.st_size
+            vouches = size > files.SMALL
             self._held.pop(path, None)
         self._note(path, (stamp, digest), vouches, time.time(), digest)
+        if size >= files.LARGE:
+            self._remember(path, (stamp, digest), time.time_ns())
 
     def last_seen(self, path: str) -> str:
         """The digest of what was at `path` when a run last looked, if one has."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import WouldBlock
+from batchyard.runtime.base.walks import local_stamp
 
 from .contents import Contents
 from .moving import Mover
@@ -28,6 +29,8 @@ class Move(NamedTuple):
     """The private location and digest of what goes there. None: it was not made."""
     group: str = ""
     """The stem of its group, if it is in one."""
+    stamp: str = ""
+    """If given, it vouches for the digest in `made`."""
 
 
 class NotWhole(OSError):
@@ -55,7 +58,7 @@ class Publisher:
         """Plain files onto nothing, or onto other bytes of our own. Raises `WouldBlock` otherwise."""
         if len(moves) > _MOST_PUBLISHED_QUICKLY:
             raise WouldBlock
-        for path, made, _ in moves:
+        for path, made, _, _ in moves:
             if made is None or made[1].startswith(files.DIRECTORY):
                 raise WouldBlock
             where = self._absolute(path)
@@ -84,8 +87,8 @@ class Publisher:
         # A member that is already in place may have been put there just before a crash.
         changed_groups, todo = set(), []
         for move in moves:
-            path, made, group = move
-            if made and not _is_whole(*made, verify):
+            path, made, group, stamp = move
+            if made and not _is_whole(*made, verify, stamp):
                 if not self._contents.holds(path, there[path], made[1]):
                     cause = "was deleted or cut short before it was published"
                     raise NotWhole(f'its output "{path}" {cause}')
@@ -95,7 +98,7 @@ class Publisher:
                 todo.append(move)
                 if there[path] != (made and made[1]):
                     changed_groups.add(group)
-        for path, made, group in sorted(todo, key=lambda move: move.path.endswith(_INDEXES)):
+        for path, made, group, _ in sorted(todo, key=lambda move: move.path.endswith(_INDEXES)):
             is_ours = self._contents.holds(path, there[path], self._contents.made(path))
             if there[path] and not is_ours:
                 self.on_foreign(path)
@@ -197,8 +200,12 @@ class Publisher:
             )
 
 
-def _is_whole(location: str, digest: str, verify: bool) -> bool:
-    return os.path.exists(location) and (not verify or files.digest_path(location) == digest)
+def _is_whole(location: str, digest: str, verify: bool, stamp: str) -> bool:
+    if not os.path.exists(location):
+        return False
+    if not verify or (stamp and local_stamp(location) == stamp):
+        return True
+    return files.digest_path(location) == digest
 
 
 def _move_aside(where: str) -> str:

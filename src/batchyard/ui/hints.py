@@ -46,6 +46,8 @@ def _changed_input(case: _Case) -> str | None:
         return None
     if re.search(r"was altered after job|must not write to its inputs", case.failure.message):
         return f"{_STAGE_IN}; the next run makes an altered file again"
+    if "were changed or deleted during the run" in case.failure.message:
+        return 'a job that changes its input needs a copy of its own: stage_in="copy"'
     for line in case.says(_NOT_WRITABLE):
         paths = (case.layout.absolute(path) for _, _, path in files_of(case.spec.inputs))
         if any(os.path.dirname(path) + "/" in line for path in paths):

@@ -25,6 +25,7 @@ from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents
 from batchyard.storage.listings import Listings
 from batchyard.storage.paths import Locator
+from batchyard.storage.remembered import Remembered
 
 from ..observer import RunSettings
 from .destinations import Destination, Destinations
@@ -44,9 +45,13 @@ class Plan:
     def __init__(self, journal: JournalReader, settings: RunSettings, context: Context) -> None:
         layout = journal.layout
         self.reports = settings.reports
-        self.known_files = KnownFiles(journal, boot_id())
+        self.known_files = KnownFiles(journal, boot := boot_id())
         listings = Listings(layout.made_names, context.read_only)
-        self.contents = Contents(layout.absolute, self.known_files, listings)
+        # After a restart, a stamp may vouch for bytes that were lost.
+        shared = "" if context.read_only else f"{layout.digests}/{boot}"
+        self.contents = Contents(
+            layout.absolute, self.known_files, listings, Remembered(boot), shared
+        )
         self.destinations = Destinations(settings.find_target, context)
         self._locator = Locator(layout.absolute, layout.relative)
         self.graph = Graph(self._locator.locate, self._locator.follow)
@@ -215,10 +220,13 @@ class Plan:
         return self._is_wanted(spec.name)
 
     def studies(self, job: int, paths: Sequence[str]) -> dict[str, Callable[[], object]]:
-        """The hashing and listing tasks, by name, after which `contents` can answer for `paths`."""
+        """The hashing and listing tasks, by name, after which `contents` knows more of `paths`."""
+        contents = self.contents
         urls = {path for path in paths if is_url(self._layout.absolute(path))}
         work: dict[str, Callable[[], object]] = {
-            path: partial(self.contents.study, path) for path in paths if path not in urls
+            path: partial(contents.study if path in contents.unread else contents.survey, path)
+            for path in paths
+            if path not in urls
         }
         if urls:
             work[f"urls://{job}"] = self._open_buckets().study(self.graph.jobs[job], urls)

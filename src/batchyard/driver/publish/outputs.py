@@ -75,16 +75,21 @@ class Publishing:
                 return
         if "outputs" in live.outcome:
             outputs = zip(files_of(spec.outputs), live.outcome["outputs"], strict=True)
-            moves = [Move(path, made, file.stem) for (_, file, path), made in outputs]
+            # Another machine's writes were not at risk in this one's memory.
+            is_here = live.destination.backend.abilities.is_here
+            stamps = {} if is_here else live.outcome.get("stamps", {})
+            moves = [
+                Move(path, made, file.stem, stamps.get(made[0], "") if made else "")
+                for (_, file, path), made in outputs
+            ]
             self._journal.lock.check()
             # A reopened job's unchanged outputs stay in place, as others may be reading them.
-            verify = live.inherited or order.job in self._reopened
             try:
-                if verify:
+                if live.inherited or order.job in self._reopened:
                     raise WouldBlock
                 self.publisher.publish_quickly(moves)
             except WouldBlock:
-                work = partial(self.publisher.publish, moves, verify=verify)
+                work = partial(self.publisher.publish, moves, verify=live.inherited)
                 self._loop.offload(work, partial(self._published, order))
                 return
         self._published(order, None)
@@ -125,7 +130,8 @@ class Publishing:
                 f"it succeeded, but its outputs could not be published: {explained(error)}; "
                 "they are kept, and the next run tries again"
             )
-            report.failure = Failure("setup", message, fingerprint=live.request.fingerprint)
+            assert live.check
+            report.failure = Failure("setup", message, fingerprint=live.check.digest)
         else:
             record = self._state.succeed(live, spec)
             if record.outputs:

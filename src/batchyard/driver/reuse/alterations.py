@@ -1,4 +1,7 @@
-"""Notices that a file which one job made was altered before another could read it."""
+"""Notices that a file which one job made was altered before another could read it.
+
+It also fails the readers of a raw directory that has lost files while a job had it.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,9 +10,16 @@ from batchyard.core.fingerprint import shown
 from batchyard.core.graph import Graph
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec, files_of
+from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents, Seen
 
 _MOST_NAMED = 5
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > _MOST_NAMED + 1:
+        names = [*names[:_MOST_NAMED], f"and {len(names) - _MOST_NAMED:,} more"]
+    return ", ".join(names)
 
 
 class Alterations:
@@ -29,6 +39,30 @@ class Alterations:
         self._passed: dict[str, Seen] = {}
         """Inputs that lie in an output or hold one, as they were when they last passed."""
         self._messages: dict[str, str] = {}
+        self.consumed: dict[str, tuple[str, str]] = {}
+        """By raw directory that a job may have consumed: the digest that it had, and the message."""
+
+    def suspect(self, directory: str, digest: str, jobs: Iterable[int]) -> None:
+        """Its readers fail from now on, unless it turns out still to have that digest.
+
+        Nothing tells a job's writes from other people's, and a retry would pass on what is left.
+        """
+        names = _listed([f'"{self._graph.jobs[job].name}"' for job in dict.fromkeys(jobs)])
+        message = (
+            f'files in its input "{directory}" were changed or deleted during the run; the jobs '
+            f"that had it: {names}. If a job did that, restore the files; if not, run again"
+        )
+        self.consumed.setdefault(directory, (digest, message))
+        self._contents.forget(directory)
+
+    def consumed_among(self, seen: Mapping[str, Seen | None]) -> str:
+        """Like `fault`, for the raw directories."""
+        for directory, (digest, message) in list(self.consumed.items()):
+            if any(not is_url(path) and self._graph.overlap(path, directory) for path in seen):
+                if not (now := self._look([directory])[directory]) or now[1] != digest:
+                    return message
+                del self.consumed[directory]
+        return ""
 
     def expect(self, spec: JobSpec, digests: Iterable[str | None]) -> None:
         """Note the digests of a done job's outputs."""
@@ -80,11 +114,7 @@ class Alterations:
                 if job in self._reports and self._reports[job].attempts
                 if any(graph.overlap(p, output) for _, _, p in files_of(graph.jobs[job].inputs))
             ]
-            if len(had_it) > _MOST_NAMED + 1:
-                had_it[_MOST_NAMED:] = [f"and {len(had_it) - _MOST_NAMED:,} more"]
-            who = (
-                f"the jobs that had it: {', '.join(had_it)}" if had_it else "no job had read it yet"
-            )
+            who = f"the jobs that had it: {_listed(had_it)}" if had_it else "no job had read it yet"
             self._messages[output] = (
                 f'its input "{shown(output)}" was altered after job "{graph.jobs[maker].name}" '
                 f"made it; {who}"

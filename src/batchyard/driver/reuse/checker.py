@@ -8,33 +8,40 @@ from functools import partial
 from msgspec import json
 
 from batchyard.core.call import NO_PARTS, Need
-from batchyard.core.fingerprint import ABSENT, Fingerprint, digest, fingerprint, shown
+from batchyard.core.fingerprint import (
+    ABSENT,
+    Fingerprint,
+    but_for_inputs,
+    digest,
+    fingerprint,
+    shown,
+)
 from batchyard.core.nodes import Decision
 from batchyard.core.report import NEW, Failure, Via
 from batchyard.core.spec import JobSpec, ResultOf, files_of, matcher
 from batchyard.core.states import DONE, State
 from batchyard.journal.reader import JournalReader
-from batchyard.journal.rows import Record
+from batchyard.journal.rows import Record, Request
 from batchyard.runtime.base.errors import WouldBlock
-from batchyard.runtime.base.files import blob_path
+from batchyard.runtime.base.files import DIRECTORY, blob_path, late_digest
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Seen
 
 from ..observer import RunSettings
 from ..plan.plan import Plan
 from ..results import PartDigests, code_in_result, load_result
-from ..state import Check
+from ..state import Check, encode_fingerprint
 from ..temps.removed import RemovedTemps
 from .accepting import Accepting
 from .alterations import Alterations
 from .causes import EarlierCalls, changes, traced
+from .late import LateDigests
 from .renames import Renames, under_name
 
 GONE = "gone"
 """The stamp of a raw input that is no longer there, with the digest that it had."""
 _MOST_CAUSES = 3
 _OF_RESULTS = ("the code behind ", "the text of the result ")
-_encode = json.Encoder(order="sorted").encode
 
 
 class ReuseChecker:
@@ -57,17 +64,25 @@ class ReuseChecker:
         self._gone, self._stored = plan.gone, plan.stored
         self._writable: set[str] = set()
         self.alterations = Alterations(plan.graph, plan.contents, plan.reports, self._look)
+        self.late = LateDigests(plan, journal.layout, removed)
 
     def check(
-        self, job: int, stored: bytes | None, parent_failed: bool, inherited: str = ""
+        self, job: int, stored: bytes | None, parent_failed: bool, inherited: Request | None = None
     ) -> Check:
-        """Check a job against its record, `stored`, and an `inherited` attempt's fingerprint."""
+        """Check a job against its record, `stored`, and against an `inherited` attempt."""
         spec = self._graph.jobs[job]
         seen: dict[str, Seen | None] = {}
         dropped: Collection[str] = ()
+        late: Mapping[str, Seen] = {}
         if spec.inputs or spec.options.files:
             dropped = self._dropped(spec) if parent_failed else ()
-            seen = self._look(path for path in _read_by(spec) if path not in dropped)
+            paths = [path for path in _read_by(spec) if path not in dropped]
+            try:
+                seen = self._look(paths)
+            except WouldBlock as blocked:
+                late = self.late.stand_ins(spec, blocked.args, inherited)
+                seen = self._look(path for path in paths if path not in late)
+                seen = {path: late.get(path) or seen[path] for path in paths}
             if self._gone:
                 self._stand_in_for_gone(spec, seen)
             if None in seen.values() and (path := _first_missing(spec, seen, dropped)):
@@ -75,11 +90,16 @@ class ReuseChecker:
                 return Check(Decision.FAIL, failure=Failure("setup", message))
             if self._graph.parents[job] and (message := self.alterations.fault(seen)):
                 return Check(Decision.FAIL, failure=Failure("setup", message))
-        parts = self._describe(spec, seen)
-        if parent_failed and spec.options.always_run:
-            parts["a parent's failure"] = "yes"
+            if self.alterations.consumed and (message := self.alterations.consumed_among(seen)):
+                return Check(Decision.FAIL, failure=Failure("setup", message))
+        parts = self._describe(spec, seen, parent_failed)
         check = Check(
-            Decision.RUN, NEW, _encode(parts), seen, dropped, self._journal.record(stored)
+            Decision.RUN,
+            NEW,
+            encode_fingerprint(parts),
+            seen,
+            dropped,
+            self._journal.record(stored),
         )
         if (last := check.record) and (last.stand_ins or (spec.call and not spec.outputs)):
             # A job is forced because it may make other bytes, which accepted readers must notice.
@@ -88,18 +108,41 @@ class ReuseChecker:
         earlier = self._earlier.get(job)
         if earlier and earlier.failure and earlier.failure.fingerprint == check.digest:
             check.decision, check.failure = Decision.FAIL, earlier.failure
-        elif inherited and inherited == check.digest and not _unstable(spec):
+        elif inherited and self._is_adoptable(spec, check, inherited, parent_failed):
             check.decision = Decision.ADOPT
         else:
-            self._compare(job, spec, check, parts, parent_failed)
+            self._compare(job, spec, check, parts, parent_failed, late)
         return check
 
+    def _is_adoptable(
+        self, spec: JobSpec, check: Check, request: Request, parent_failed: bool
+    ) -> bool:
+        """An attempt with late digests is compared by the stamps that it was given."""
+        if request.late:
+            stamped = {
+                path: (seen[0], late_digest(seen[0], seen[1].startswith(DIRECTORY)))
+                for path in request.late
+                if (seen := check.seen.get(path))
+            }
+            parts = self._describe(spec, {**check.seen, **stamped}, parent_failed)
+            check = Check(Decision.ADOPT, fingerprint=encode_fingerprint(parts))
+        return request.fingerprint == check.digest and not _unstable(spec)
+
     def _compare(
-        self, job: int, spec: JobSpec, check: Check, parts: Fingerprint, parent_failed: bool
+        self,
+        job: int,
+        spec: JobSpec,
+        check: Check,
+        parts: Fingerprint,
+        parent_failed: bool,
+        late: Collection[str],
     ) -> None:
+        """The `late` digests are taken to be the record's, and waited for if that spares the job."""
         if record := check.record:
             comparable, news = self._as_made(spec, record, parts)
-            encoded = check.fingerprint if comparable is parts else _encode(comparable)
+            if late:
+                comparable = comparable | self.late.unsure_parts(late, record)
+            encoded = check.fingerprint if comparable is parts else encode_fingerprint(comparable)
             if news or bytes(record.fingerprint) != encoded:
                 news += changes(self._graph, self._journal, spec, record, comparable)
                 self._explain(spec, check, news)
@@ -109,14 +152,19 @@ class ReuseChecker:
                 self._explain(spec, check, causes)
             elif record.removed and job in self._removed.to_remake:
                 check.decision, check.why = Decision.REPEAT, self._removed.to_remake[job]
+            elif late:
+                raise WouldBlock(*late)
             else:
                 self.reuse(job, check, record)
                 return
         elif spec.call and spec.call.parts is not NO_PARTS:
             check.why += self._earlier_calls.difference(spec, parts)
         if (record or self.may_substitute) and self.may_skip(job, parent_failed):
-            if job not in self._removed.to_remake and self._substitute(job, spec, check):
-                return
+            if job not in self._removed.to_remake:
+                if late and self._might_substitute(job, spec, check):
+                    raise WouldBlock(*late)
+                if not late and self._substitute(job, spec, check):
+                    return
         if spec.outputs and (obstacle := self._obstacle(spec)):
             check.decision, check.failure = Decision.FAIL, Failure("setup", obstacle)
 
@@ -144,6 +192,18 @@ class ReuseChecker:
 
     def _reads_irreplaceable(self, job: int, check: Check) -> bool:
         return not self._removed.irreplaceable.isdisjoint(self._removed.makers_for(job, check.seen))
+
+    def _might_substitute(self, job: int, spec: JobSpec, check: Check) -> bool:
+        """Whether `_substitute` could reuse the job, whatever its inputs hold."""
+        if self._accepts and self._accepting.accept(job, check):
+            return True
+        if not check.record:
+            return self._renames.may_inherit(check.fingerprint)
+        if not spec.call or spec.outputs:
+            return False
+        records = self._journal.earlier_results(self._stored.id_of(spec.name))
+        earlier = (but_for_inputs(bytes(record.fingerprint)) for record in records)
+        return but_for_inputs(check.fingerprint) in earlier
 
     def _substitute(self, job: int, spec: JobSpec, check: Check) -> bool:
         """Reuse a job that would run, if it was renamed, has gone back, or is to be accepted."""
@@ -265,12 +325,12 @@ class ReuseChecker:
             if any(self._reports[job].state not in DONE for job in self._graph.makers_of(path))
         }
 
-    def _describe(self, spec: JobSpec, seen: Mapping[str, Seen | None]) -> Fingerprint:
-        def content(path: str) -> str:
-            found = seen.get(path)
-            return self._removed.counted_digest(path, found[1]) if found else ABSENT
-
-        parts = fingerprint(spec, content, self._result_digest, self._code_in)
+    def _describe(
+        self, spec: JobSpec, seen: Mapping[str, Seen | None], parent_failed: bool = False
+    ) -> Fingerprint:
+        parts = fingerprint(spec, self._removed.counter(seen), self._result_digest, self._code_in)
+        if parent_failed and spec.options.always_run:
+            parts["a parent's failure"] = "yes"
         # A script gets a result as text, which the code of the result's class makes.
         for job, _ in spec.results_needed() if spec.params else ():
             if (result := self._reports[job].result) and self._code_in(job) is not None:

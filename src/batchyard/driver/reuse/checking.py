@@ -1,7 +1,8 @@
 """Answers `CheckReuse`: runs the check, waits for the files it needs, and acts on its decision."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from batchyard.core.call import Blob
@@ -22,6 +23,7 @@ from ..results import store_blob
 from ..state import Check, LiveAttempt, RunState
 from ..temps.remaking import Remaking
 from .checker import ReuseChecker
+from .directories import Directories
 from .renames import move_temps
 from .single_flight import SingleFlight
 
@@ -38,13 +40,14 @@ class Checking:
         plan: Plan,
         checker: ReuseChecker,
         remaking: Remaking,
+        directories: Directories,
         earlier: Mapping[int, Report],
         loop: Loop,
         observer: Observer,
     ) -> None:
         self._state = state
         self._plan, self._checker, self._remaking = plan, checker, remaking
-        self._earlier, self._observer = earlier, observer
+        self._earlier, self._observer, self._directories = earlier, observer, directories
         self._journal, self._layout, self._machine = state.journal, state.layout, state.machine
         self._specs, self._reports = state.specs, state.reports
         self._live, self._checks = state.live, state.checks
@@ -73,14 +76,16 @@ class Checking:
         live = self._live[node.attempt.key] if node.attempt and not node.attempt.given_up else None
         if self.exchange and self.exchange.is_restoring(job):
             return  # It is checked when that is over.
-        if self._remaking.postpones(job, self.check):
+        if self._remaking.postpones(job, self.check) or self._directories.postpones(
+            job, self.check
+        ):
             return
         software = self._plan.software
         if software and (work := software.to_lock(spec)):
             self._builds.wait_for(job, work)
             return
+        inherited = live.request if live and live.request.fingerprint else None
         try:
-            inherited = live.request.fingerprint if live else ""
             stored = self._plan.record_of(spec.name)
             exchange = self.exchange if spec.options.store and not node.parent_failed else None
             check = exchange.restored(job) if exchange else None
@@ -100,12 +105,22 @@ class Checking:
                 if spec.call and self._store_blobs(job, spec):
                     return
         except WouldBlock as blocked:
-            self._tasks.wait_for(job, self._plan.studies(job, blocked.args))
+            self._await_files(job, blocked.args, may_submit=not inherited)
             return
         except OSError as error:
             self._resume(job, error)
             return
         self._follow(job, check, live)
+
+    def _await_files(self, job: int, paths: Sequence[str], may_submit: bool) -> None:
+        """The driver reads them, or on a cluster an attempt that does nothing else."""
+        late = self._checker.late
+        far = set(late.for_target(self._specs[job], paths) if may_submit else ())
+        if near := [path for path in paths if path not in far]:
+            self._tasks.wait_for(job, self._plan.studies(job, near))
+        elif wanted := late.carry(job, paths, partial(self.check, job)):
+            self._checks[job] = (Check(Decision.REPEAT, seen=wanted), time.monotonic())
+            self._machine.decided(job, Decision.REPEAT)
 
     def _follow(self, job: int, check: Check, live: LiveAttempt | None) -> None:
         report = self._reports[job]

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from batchyard.core.fingerprint import digest
+from batchyard.core.fingerprint import but_for_inputs, digest
 from batchyard.core.spec import JobSpec, files_of, is_temp
 from batchyard.journal.layout import Layout
 from batchyard.journal.reader import JournalReader
@@ -50,6 +50,14 @@ class Renames:
     @property
     def are_possible(self) -> bool:
         return bool(self._fingerprints)
+
+    @cached_property
+    def _absent_but_for_inputs(self) -> set[str]:
+        return {but_for_inputs(bytes(record.fingerprint)) for _, record in self._absent()}
+
+    def may_inherit(self, fingerprint: bytes) -> bool:
+        """Whether a job might, whatever its inputs hold."""
+        return self.are_possible and but_for_inputs(fingerprint) in self._absent_but_for_inputs
 
     @cached_property
     def _by_place(self) -> dict[tuple[bytes, str], dict[str, Record]]:

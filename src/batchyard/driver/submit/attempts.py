@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _NOWHERE = "/dev/null/absent"
 """The path given for a failed parent's output. It cannot exist, so `rm -r "$x"/*` is harmless."""
+_MEMORY_TO_HASH = 1 << 30
 _VERSION = "{}.{}".format(*sys.version_info)
 
 
@@ -109,6 +110,14 @@ class AttemptWriter:
             attempt["retry"] = order.retry
         if spec.options.given:
             self._add_options(attempt, spec.options.for_retry(order.retry), check)
+        return attempt
+
+    def write_hashing(self, order: Submit, spec: JobSpec) -> "Attempt":
+        """An attempt that runs nothing, for the sake of its late digests."""
+        attempt = protocol.attempt(order.key, spec.name, self._layout.attempt(order.key), 1000)
+        attempt["script"] = "true"
+        if order.demand.memory:
+            attempt["memory"] = min(order.demand.memory, _MEMORY_TO_HASH)
         return attempt
 
     def _input(self, variable: Variable, check: Check, absent: str | None) -> "Value":

@@ -10,6 +10,7 @@ from batchyard.backends.base import Submission
 from batchyard.core import instructions as orders
 from batchyard.core import log
 from batchyard.core.nodes import Attempt, JobNode, Phase
+from batchyard.core.options import Options
 from batchyard.core.spec import COPY, JobSpec
 from batchyard.core.states import State
 from batchyard.journal.rows import OpenAttempt, Request
@@ -17,13 +18,15 @@ from batchyard.journal.sharing import user_name
 from batchyard.runtime import protocol
 from batchyard.runtime.attempt import folders
 from batchyard.runtime.base.loop import Loop
+from batchyard.storage.contents import Seen
 
 from ..folders import drop_checkpoints
 from ..observer import Observer
 from ..plan.destinations import Destination
 from ..plan.plan import Plan
 from ..results import unloadable
-from ..reuse.alterations import Alterations
+from ..reuse.checker import ReuseChecker
+from ..reuse.directories import Directories
 from ..state import Check, LiveAttempt, RunState, failure_of
 from .attempts import AttemptWriter
 
@@ -60,9 +63,16 @@ class Dispatch:
     """Opens and closes attempts in the journal, and hands them to their back ends in bulk."""
 
     def __init__(
-        self, state: RunState, plan: Plan, alterations: Alterations, loop: Loop, observer: Observer
+        self,
+        state: RunState,
+        plan: Plan,
+        checker: ReuseChecker,
+        directories: Directories,
+        loop: Loop,
+        observer: Observer,
     ) -> None:
-        self._state, self._plan, self._alterations = state, plan, alterations
+        self._state, self._plan, self._alterations = state, plan, checker.alterations
+        self._late, self._directories = checker.late, directories
         self._loop, self._observer, self._layout = loop, observer, state.layout
         self._journal, self._machine = state.journal, state.machine
         self._specs, self._reports, self._live = state.specs, state.reports, state.live
@@ -92,6 +102,7 @@ class Dispatch:
         node.attempt = Attempt(left.key, destination.name, request.demand, request.devices)
         self._live[left.key] = LiveAttempt(job, left.id, destination, request, inherited=True)
         self._live[left.key].is_foreign = not self._layout.may_cancel(left.key)
+        self._directories.hold(self._live[left.key])
         return destination
 
     def submit(self, order: orders.Submit) -> None:
@@ -103,18 +114,30 @@ class Dispatch:
         request = Request(
             check.digest, destination.name, order.demand, order.devices, report.why, check.causes
         )
+        wanted = self._late.wanted(spec, check, destination)
+        if wanted:
+            request.late = list(wanted)
+        if check.seen and check.fingerprint and destination.backend.abilities.shares_files:
+            request.directories = self._directories.of(spec, check)
         number = self._journal.open_attempt(self._state.ids[job], key, request)
-        self._live[key] = LiveAttempt(job, number, destination, request, check, retry=order.retry)
+        live = LiveAttempt(job, number, destination, request, check, retry=order.retry)
+        self._live[key] = live
+        if request.directories:
+            self._directories.hold(live)
         report.attempts += 1
-        if self._voided.get(job):
+        if self._voided.get(job) and check.fingerprint:
             self._observer.tell(self._voided[job], "retried")
             self._voided[job] = ""
         # The state needs no write of its own, as the open attempt implies it.
         self._state.move(job, State.QUEUED, write=False)
         if not self._observer.may_submit(job):
             self._end(key, "withdrawn")
-        elif check.seen and time.monotonic() > checked + 1 and self._is_out_of_date(check):
+        elif check.seen and self._is_out_of_date(job, check, checked):
             self._end(key, "unstarted")
+        elif not check.fingerprint:
+            attempt = self._writer.write_hashing(order, spec)
+            options = Options(time=self._late.time_for(spec.options, wanted))
+            self._gather(live, attempt, wanted, options)
         elif spec.script is COPY and (copied := self._copy_outcome(spec, check, key)):
             self._state.commit()
             self.receive(copied)
@@ -126,11 +149,19 @@ class Dispatch:
                 return
             if spec.options.checkpoint:
                 drop_checkpoints(self._layout, self._loop, spec.name, keep=request.fingerprint)
-            settings = destination.settings_for(spec.options)
-            submission = Submission(
-                attempt, settings, spec.options.for_retry(order.retry), node.priority
-            )
-            self._submissions.setdefault(destination, []).append(submission)
+            self._gather(live, attempt, wanted, spec.options.for_retry(order.retry))
+
+    def _gather(
+        self, live: LiveAttempt, attempt: "AttemptSpec", late: Mapping[str, Seen], options: Options
+    ) -> None:
+        if late:
+            attempt["late"] = self._late.orders(late)
+        # A retry checks its directories itself, as only their contents can then decide.
+        if live.request.directories and "after_void" not in attempt:
+            attempt["walked"] = list(map(self._layout.absolute, live.request.directories))
+        settings = live.destination.settings_for(self._specs[live.job].options)
+        submission = Submission(attempt, settings, options, self._machine.nodes[live.job].priority)
+        self._submissions.setdefault(live.destination, []).append(submission)
 
     def _write(self, order: orders.Submit, check: Check, destination: Destination) -> "AttemptSpec":
         spec = self._specs[order.job]
@@ -168,8 +199,12 @@ class Dispatch:
             with contextlib.suppress(OSError, ValueError):
                 folders.keep_spec(self._write(order, check, live.destination))
 
-    def _is_out_of_date(self, check: Check) -> bool:
+    def _is_out_of_date(self, job: int, check: Check, checked: float) -> bool:
         """Whether an input has changed while the job waited for room."""
+        if check.fingerprint and self._directories.is_in_doubt(job, check):
+            return True
+        if time.monotonic() < checked + 1:
+            return False
         contents = self._plan.contents
         stale = [path for path, seen in check.seen.items() if contents.has_changed(path, seen)]
         for path in stale:
@@ -202,7 +237,7 @@ class Dispatch:
         if report.provider_id != live.request.provider_id:
             live.request.provider_id = report.provider_id
             self._journal.replace_request(live.id, live.request)
-        if "reason" not in news:
+        if "reason" not in news and live.request.fingerprint:
             self._observer.heard(live.job, news)
         if "status" not in news:
             live.has_reported = True
@@ -218,6 +253,8 @@ class Dispatch:
             return
         outcome: Outcome = news  # type: ignore[assignment]
         live.outcome = outcome
+        if live.request.late:
+            self._late.learn(live.request, outcome, live.inherited)
         self._state.staging.pop(outcome["key"], None)
         spec, warnings = self._specs[live.job], outcome.get("warnings", [])
         if spec.options.track:
@@ -263,6 +300,10 @@ class Dispatch:
         if status == "ok" and self._machine.cancelled:
             return  # Finished work stays open, for the next run to collect.
         self._state.close(live, "cancelled" if status == "ok" else status)
+        if live.request.directories:
+            self._directories.close(live, has_run=status not in ("unstarted", "withdrawn"))
+        if not live.request.fingerprint:
+            self._late.release(order.job)
         if live.check is None:
             return
         if status in ("unstarted", "withdrawn"):
@@ -276,7 +317,11 @@ class Dispatch:
                     self._plan.contents.forget(each)
         report.key, report.exit_code = order.key, outcome.get("exit_code")
         report.logged = "logged" in outcome
-        report.failure = failure_of(outcome, live.request.fingerprint)
+        if live.request.late and live.request.fingerprint:
+            self._late.resolve(self._specs[order.job], live.check, outcome)
+            if status in ("void", "lost"):
+                self._late.distrust(live.request.late)
+        report.failure = failure_of(outcome, live.check.digest)
         if self._machine.nodes[order.job].phase is not Phase.SETTLED:
             message = f'trying "{report.name}" again: {report.failure.message}'
             if status == "void":

@@ -2,9 +2,9 @@
 
 import os
 import stat
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
-from batchyard.core.fingerprint import digest, shown
+from batchyard.core.fingerprint import ABSENT, digest, shown
 from batchyard.core.graph import Graph
 from batchyard.core.spec import STAMP, STATE_FOLDER, JobSpec, files_of, is_temp
 from batchyard.journal.layout import Layout
@@ -79,12 +79,18 @@ class RemovedTemps:
             if stand_in:
                 self._stand_ins[path] = stand_in
 
-    def counted_digest(self, path: str, content: str) -> str:
-        """What a fingerprint has for the input `path`, whose digest is `content`."""
-        if self._stand_ins and (temp := _around(path, self._stand_ins)):
-            stand_in = self._stand_ins[temp]
-            return stand_in if temp == path else digest((stand_in, shown(path)))
-        return content
+    def counter(self, seen: Mapping[str, Seen | None]) -> Callable[[str], str]:
+        """Gives what a fingerprint has for each of the inputs that were `seen`."""
+
+        def counted(path: str) -> str:
+            if not (found := seen.get(path)):
+                return ABSENT
+            if self._stand_ins and (temp := _around(path, self._stand_ins)):
+                stand_in = self._stand_ins[temp]
+                return stand_in if temp == path else digest((stand_in, shown(path)))
+            return found[1]
+
+        return counted
 
     def _entry(self, path: str) -> tuple[int, str] | None:
         """The names in a directory that was never made are not known, so it may hold any."""

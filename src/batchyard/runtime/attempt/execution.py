@@ -62,8 +62,12 @@ class Execution:
         self.outcome["started"] = round(time.time(), 3)
         self.outcome["machine"] = protocol.machine()
         self.began = time.monotonic()
-        self.inputs_ready = 0.0
-        """When its inputs were in place, on the wall clock."""
+        self.inputs_ready = 0
+        """When its inputs were in place, in nanoseconds on the wall clock."""
+        self.unhashed: set[str] = set()
+        """The inputs whose late digests could not be had."""
+        self.is_only_hashing = False
+        """Whether its job has ended, and it waits for late digests."""
         self.deadline: float | None = None
         self.grace = runner.grace
         self.logs = Logs(attempt["folder"])

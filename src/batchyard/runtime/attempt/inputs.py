@@ -8,6 +8,7 @@ import time
 
 from ..base import files
 from ..base.errors import FailAttempt, WouldBlock
+from ..base.walks import Walk, names_changed
 from ..process.script import items_of, mapped
 from ..protocol import SIDE_BY_SIDE
 
@@ -16,10 +17,14 @@ if TYPE_CHECKING:
     from collections.abc import Collection
 
     from ..protocol.records import Attempt
+    from .execution import Execution
 
+CHANGED = "changed while it ran; a job must not write to its inputs"
+TOUCHED = "was written to or touched while it ran"
+MOVED = "was moved or deleted while it ran; if the job moved it, it is among the attempt's files"
 _MOST_CHECKED_QUICKLY = 200
-_CLOCK_SLACK = 2.0
-"""Seconds by which a file's times may be behind this machine's clock."""
+_CLOCK_SLACK = 2_000_000_000
+"""Nanoseconds by which a file's times may be behind this machine's clock."""
 
 
 def prepare_places(attempt: Attempt) -> None:
@@ -96,60 +101,70 @@ def side_by_side(attempt: Attempt, slot: str) -> Attempt:
     return attempt | {"inputs": {n: mapped(v, lambda p: places.get(p, p)) for n, v in values}}
 
 
-def now_for(attempt: Attempt, slot: str) -> float:
+def now_for(attempt: Attempt, slot: str) -> int:
     """The time from which `check` counts. A directory needs it by its file system's own clock."""
     if not any(digest.startswith(files.DIRECTORY) for _, _, digest in attempt.get("reads", ())):
-        return time.time()
+        return time.time_ns()
     os.utime(slot)
-    return os.stat(slot).st_mtime
+    return os.stat(slot).st_mtime_ns
 
 
-def _was_touched(path: str, stamp: str, status: os.stat_result, since: float) -> bool:
-    """Whether a modification time has moved since the attempt began."""
-    if stat.S_ISDIR(status.st_mode):
-        # A folder's time shows a file that came and went. A file's may be of the very first tick.
-        has_changed = files.stamp_tree(path)[0] != stamp
-        for each in (status, *(member for _, member in files.walk(path))):
-            changed = min(each.st_mtime, each.st_ctime)
-            if changed > since or (changed == since and has_changed and stat.S_ISREG(each.st_mode)):
-                return True
-        return False
-    is_recent = status.st_ctime >= since - _CLOCK_SLACK
-    return is_recent and stamp.split(":")[1:2] != [str(status.st_mtime_ns)]
+def _leaves_files(attempt: Attempt, slot: str, private: str) -> bool:
+    """Whether the job has left anything beside its outputs, which a success would remove."""
+    outputs = {relative for relative, _, _ in attempt.get("makes", ())}
+    try:
+        return bool(
+            os.listdir(f"{slot}/scratch") or (private and set(os.listdir(private)) - outputs)
+        )
+    except OSError:
+        return True
 
 
-def check(attempt: Attempt, since: float, may_block: bool) -> list[str]:
+def check(execution: Execution, may_block: bool) -> list[str]:
     """Raises `FailAttempt` if an input has changed since the attempt began. Returns warnings."""
-    reads, touched = attempt.get("reads", ()), []
-    if not may_block and len(reads) > _MOST_CHECKED_QUICKLY:
+    attempt, since = execution.attempt, execution.inputs_ready
+    reads, walked, touched = attempt.get("reads", ()), set(attempt.get("walked", ())), []
+    if not may_block and (len(reads) > _MOST_CHECKED_QUICKLY or "late" in attempt):
         raise WouldBlock
+    # What it leaves may be an input that it has moved. That must be known before it is removed.
+    leaves_files = bool(walked) and _leaves_files(attempt, execution.slot, execution.private)
     for path, stamp, digest in reads:
         try:
-            status = os.stat(path)
-            if files.stamp_of(status) == stamp or digest == "special":
+            status = files.fresh_status(path) if digest.startswith(files.LATE) else os.stat(path)
+            is_unhashed = path in execution.unhashed and files.is_late(digest)
+            if (files.stamp_of(status) == stamp or digest == "special") and not is_unhashed:
+                continue
+            is_left_to_driver = path in walked and not is_unhashed
+            if is_left_to_driver and not leaves_files:
                 continue
             if not may_block:
                 raise WouldBlock
-            is_same = False
-            if stat.S_ISDIR(status.st_mode):
-                now, latest = files.stamp_tree(path)
-                is_same = now == stamp
-                if is_same and max(latest / 1e9, status.st_ctime) < since:
-                    continue
-            if not is_same and files.digest_path(path) != digest:
-                cause = "changed while it ran; a job must not write to its inputs"
-                raise FailAttempt("void", f'its input "{path}" {cause}')
-            if _was_touched(path, stamp, status, since):
-                touched.append(f'its input "{path}" was written to or touched while it ran')
+            if is_left_to_driver and not names_changed(path, since):
+                continue
+            if is_unhashed or _was_touched(path, status, (stamp, digest), since):
+                if files.is_late(digest):
+                    raise FailAttempt("void", f'its input "{path}" {TOUCHED}')
+                touched.append(f'its input "{path}" {TOUCHED}')
         except FileNotFoundError:
-            message = (
-                f'its input "{path}" was moved or deleted while it ran; '
-                "if the job moved it, it is among the attempt's files"
-            )
-            raise FailAttempt("setup", message) from None
+            raise FailAttempt("setup", f'its input "{path}" {MOVED}') from None
     # It may have held other bytes meanwhile. If that happens twice, it is most likely a `touch`.
     if touched and "after_void" not in attempt:
         raise FailAttempt("void", touched[0])
     return [
         f"{each}; it holds the same bytes as before, so the result is kept" for each in touched[:1]
     ]
+
+
+def _was_touched(path: str, status: os.stat_result, seen: tuple[str, str], since: int) -> bool:
+    """Whether a modification time has moved since then. Raises `FailAttempt` for other contents."""
+    stamp, digest = seen
+    walk = Walk(path) if stat.S_ISDIR(status.st_mode) else None
+    if not (walk and walk.stamp == stamp):
+        if files.is_late(digest):
+            return True
+        if files.digest_path(path) != digest:
+            raise FailAttempt("void", f'its input "{path}" {CHANGED}')
+    if walk:
+        return walk.was_touched(stamp, since)
+    is_recent = status.st_ctime_ns >= since - _CLOCK_SLACK
+    return is_recent and stamp.split(":")[1:2] != [str(status.st_mtime_ns)]

@@ -7,6 +7,7 @@ import stat
 
 from ..base import files
 from ..base.errors import FailAttempt, WouldBlock
+from ..base.walks import local_stamp
 from ..base.workdir import files_below
 
 TYPE_CHECKING = False
@@ -32,6 +33,7 @@ class Outputs:
 
     def __init__(self, attempt: Attempt, slot: str, private: str) -> None:
         self.warnings: list[str] = []
+        self.stamps: dict[str, str] = {}
         self._attempt, self._slot, self._private = attempt, slot, private
 
     def collect_quickly(self) -> _Made:
@@ -56,15 +58,18 @@ class Outputs:
                 raise FailAttempt("missing-output", "it put a link in place of its outputs' folder")
             os.makedirs(folder, exist_ok=True)
             files.make_writable(folder)
-        made = [self._collect(*each) for each in makes]
+        from ..base.hashing import digest_paths
+
+        paths = [self._collect(*each) for each in makes]
+        digests = digest_paths(filter(None, paths))
+        self.stamps = {p: local_stamp(p) for p, (_, size) in digests.items() if size >= files.LARGE}
+        made = [(path, digests[path][0]) if path else None for path in paths]
         wanted = {each[0][len(private) + 1 :].partition("/")[0] for each in made if each}
         for name in set(os.listdir(private)) - wanted:
             files.remove(f"{private}/{name}")
         return made
 
-    def _collect(
-        self, relative: str, is_directory: bool | None, optional: bool
-    ) -> tuple[str, str] | None:
+    def _collect(self, relative: str, is_directory: bool | None, optional: bool) -> str | None:
         path, name = f"{self._private}/{relative}", os.path.basename(relative)
         exists = os.path.exists(path)
         if exists and is_directory not in (None, os.path.isdir(path)):
@@ -82,7 +87,7 @@ class Outputs:
             if optional:
                 return None
         self._detach_links(path)
-        return path, files.digest_path(path)
+        return path
 
     def _is_in_scratch(self, name: str, is_directory: bool) -> bool:
         """Whether the job wrote something of that name there, at any depth."""

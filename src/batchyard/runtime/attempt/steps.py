@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def steps_of(execution: Execution) -> list[Step]:
     """Most attempts have no URL and no provisions, and never import the code for those."""
     attempt = execution.attempt
-    stage_in = stage_out = upload_logs = redact = None
+    stage_in = stage_out = upload_logs = redact = start_digests = await_digests = None
     run: Step
     if "staging" in attempt:
         from .transfer import StageIn, StageOut, Transfer, UploadLogs
@@ -27,6 +27,11 @@ def steps_of(execution: Execution) -> list[Step]:
         transfer = Transfer(execution)
         stage_in, stage_out = StageIn(transfer), StageOut(transfer)
         upload_logs = UploadLogs(transfer) if "logs" in attempt["staging"] else None
+    if "late" in attempt:
+        from .late import AwaitDigests, StartDigests
+
+        await_digests = AwaitDigests(execution)
+        start_digests = StartDigests(await_digests)
     if needs_supervisor(attempt):
         from .supervised import Redact, SupervisedRun
 
@@ -36,10 +41,12 @@ def steps_of(execution: Execution) -> list[Step]:
         run = Run(execution)
     steps = [
         TakeFolders(execution),
+        start_digests,
         stage_in,
         SetUp(execution),
         AwaitNodes(execution) if "file_wait" in attempt else None,
         run,
+        await_digests,
         Collect(execution),
         stage_out,
         ClearAway(execution),
@@ -80,6 +87,10 @@ class SetUp(FileStep):
 
             execution.attempt = activated(execution.attempt)
         execution.inputs_ready = inputs.now_for(attempt, execution.slot)
+        if "reads" in attempt:
+            execution.outcome["since"] = execution.inputs_ready
+        if "walked" in attempt:
+            execution.outcome["unchecked"] = True
 
 
 class AwaitNodes(Step):
@@ -104,11 +115,13 @@ class Collect(FileStep):
 
     def work(self, may_block: bool) -> None:
         execution = self.execution
-        warnings = inputs.check(execution.attempt, execution.inputs_ready, may_block)
+        warnings = inputs.check(execution, may_block)
         if execution.private:
             made = outputs.Outputs(execution.attempt, execution.slot, execution.private)
             execution.outcome["outputs"] = made.collect() if may_block else made.collect_quickly()
             warnings += made.warnings
+            if made.stamps:
+                execution.outcome["stamps"] = made.stamps
         for warning in warnings:
             execution.warn(warning)
 

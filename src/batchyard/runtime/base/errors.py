@@ -40,3 +40,7 @@ class DoNotRetry(CallFailed):
 
 class AskForAccess(CallFailed):
     """The credentials do not allow the call, or there are none."""
+
+
+class Unvouched(OSError):
+    """There is no digest for a stamp: the file has another by now, or the hashing was stopped."""

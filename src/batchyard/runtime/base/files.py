@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 from hashlib import sha256
 
 TYPE_CHECKING = False
@@ -17,18 +18,54 @@ if TYPE_CHECKING:
 
 SMALL = 256 * 1024
 """Bytes that an event loop may read without handing the work to a thread."""
+LARGE = 8 * 1024 * 1024
+"""Bytes from which a digest is worth computing beside a job, sharing and remembering."""
 IGNORED = frozenset({"__pycache__", ".batchyard"})
 """Never part of a directory's contents."""
 DIRECTORY = "dir:"
 """How a directory's digest begins."""
+LATE = "late:"
+"""Begins what stands for a digest that is still to come. For a directory, it follows `DIRECTORY`."""
 
 
 def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
-def digest_file(path: str, status: os.stat_result) -> str:
-    """The SHA-256 of a file. A device or a pipe is not read."""
+def fresh_status(path: str) -> os.stat_result:
+    """Like `os.stat`, but opening a file makes NFS ask its server."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def late_digest(stamp: str, is_directory: bool) -> str:
+    return DIRECTORY * is_directory + LATE + stamp
+
+
+def is_late(digest: str) -> bool:
+    return digest.startswith((LATE, DIRECTORY + LATE))
+
+
+def _tick_of(changed_ns: int) -> float:
+    return 0.02 if changed_ns % 1_000_000_000 else 2.0
+
+
+def is_racy(changed_ns: int, now: float) -> bool:
+    """Whether a file could change again without getting a later time."""
+    return abs(now - changed_ns / 1e9) < _tick_of(changed_ns)
+
+
+def await_tick(changed_ns: int) -> None:
+    """Wait until any further change of a file would show in its stamp."""
+    if is_racy(changed_ns, now := time.time()):
+        time.sleep(changed_ns / 1e9 + _tick_of(changed_ns) - now)
+
+
+def digest_file(path: str, status: os.stat_result, pulse: Callable[[], None] | None = None) -> str:
+    """The SHA-256 of a file. A device or a pipe is not read. `pulse` is called for each chunk."""
     if not stat.S_ISREG(status.st_mode):
         return "special"
     descriptor = os.open(path, os.O_RDONLY)
@@ -37,6 +74,8 @@ def digest_file(path: str, status: os.stat_result) -> str:
         size = min(status.st_size + 1024, 1 << 20)
         while chunk := os.read(descriptor, size):
             digest.update(chunk)
+            if pulse:
+                pulse()
         return digest.hexdigest()
     finally:
         os.close(descriptor)
@@ -88,21 +127,18 @@ def digest_tree(
     only: Collection[str] | None = None,
 ) -> str:
     """With `only`, as if the directory held no other names."""
+    return digest_parts(
+        (name, "/" if stat.S_ISDIR(status.st_mode) else file_digest(f"{top}/{name}", status))
+        for name, status in walk(top, only)
+    )
+
+
+def digest_parts(parts: Iterable[tuple[str, str]]) -> str:
+    """A directory's digest, from each name of its `walk` with a digest, or "/" for a folder."""
     digest = sha256()
-    for name, status in walk(top, only):
-        part = "/" if stat.S_ISDIR(status.st_mode) else file_digest(f"{top}/{name}", status)
+    for name, part in parts:
         digest.update(os.fsencode(f"{name}\0{part}\0"))
     return DIRECTORY + digest.hexdigest()
-
-
-def stamp_tree(top: str) -> tuple[str, int]:
-    """A stamp of all that is in a directory, and the time of its latest change in nanoseconds."""
-    digest, latest = sha256(), 0
-    for name, status in walk(top):
-        part = "/" if stat.S_ISDIR(status.st_mode) else stamp_of(status)
-        digest.update(os.fsencode(f"{name}\0{part}\0"))
-        latest = max(latest, status.st_ctime_ns)
-    return digest.hexdigest()[:32], latest
 
 
 def digest_path(path: str) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from ..base import files
 from ..base.errors import FailAttempt
+from ..base.walks import Walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Leftovers:
 
     def _stamp_outputs(self) -> str:
         try:
-            return files.stamp_tree(self._private)[0] if self._private else ""
+            return Walk(self._private).stamp if self._private else ""
         except OSError:
             return f"changing at {time.monotonic()}"
 

@@ -122,6 +122,15 @@ class Staging(TypedDict):
     """On such a machine, the URL of the blobs that its call reads and makes."""
 
 
+class Late(TypedDict):
+    """What an attempt hashes while its job runs."""
+
+    folder: str
+    """Where the attempts of a run share that work."""
+    paths: dict[str, tuple[str, str]]
+    """By location: a stamp, and what stands for the digest. Not all need be among its `reads`."""
+
+
 class Orders(TypedDict):
     """What the elements of an array are told, where its folder is in a bucket."""
 
@@ -181,7 +190,10 @@ class Attempt(TypedDict):
     outputs: NotRequired[dict[str, Value]]
     """Paths relative to a private folder of the runtime's choosing."""
     reads: NotRequired[list[tuple[str, str, str]]]
-    """Each single input: location, stamp and digest."""
+    """Each single input: location, stamp and digest, or what stands for a late digest."""
+    late: NotRequired[Late]
+    walked: NotRequired[list[str]]
+    """The directories among its `reads` that the driver checks once it has ended."""
     files: NotRequired[list[tuple[str, str, str]]]
     """What to copy to the scratch folder: location, relative path and digest."""
     makes: NotRequired[list[tuple[str, bool | None, bool]]]
@@ -246,7 +258,13 @@ class Outcome(TypedDict):
     private: NotRequired[str]
     """The folder of those outputs. Removing it frees its path for the job's next attempt."""
     stamps: NotRequired[dict[str, str]]
-    """For each of those locations that is a URL, what vouches for the digest."""
+    """For each of those locations that is a URL or large, what vouches for the digest."""
+    digests: NotRequired[dict[str, tuple[str, str]]]
+    """By location, stamp and digest: of its `late` paths, and of large members that it read."""
+    since: NotRequired[int]
+    """When its inputs were in place, in nanoseconds. With a directory, by the file system's clock."""
+    unchecked: NotRequired[bool]
+    """Whether its attempt has `walked`, so that it counts only once the driver has checked those."""
     result: NotRequired[Result]
     strays: NotRequired[dict[str, str]]
     """Digests of the user's source files that a function imported from outside its snapshot."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..base import files
 from ..base.errors import CallFailed
+from ..base.walks import local_stamp
 from ..filesystems.base import Changed, Listing, split, stamp_of
 from ..process.script import mapped
 from ..protocol import is_web
@@ -60,10 +61,6 @@ def folder_and_name(url: str) -> tuple[str, str]:
     folder, _, name = url.partition("#")[0].partition("?")[0].rpartition("/")
     name = unquote(name).replace("/", "_").replace("\0", "_")
     return folder, name if name.strip(".") else split(url)[0].partition("://")[2]
-
-
-def local_stamp(path: str) -> str:
-    return files.stamp_tree(path)[0] if os.path.isdir(path) else files.stamp_of(os.stat(path))
 
 
 class Links:

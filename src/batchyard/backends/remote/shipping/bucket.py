@@ -23,13 +23,13 @@ from batchyard.backends.base import Context
 from batchyard.readers.buckets import read_buckets, with_defaults
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import FailAttempt
+from batchyard.runtime.base.walks import local_stamp
 from batchyard.runtime.filesystems import FileSystems
 from batchyard.runtime.filesystems.base import Changed, split, stamp_of
 from batchyard.runtime.protocol import is_url, scheme_of
 from batchyard.runtime.protocol.records import Attempt, Outcome, Staging
 from batchyard.runtime.transfer import log_uploads
 from batchyard.runtime.transfer.bucket_workdir import WHOLE, BucketWorkdir
-from batchyard.runtime.transfer.downloads import local_stamp
 from batchyard.runtime.transfer.transfers import Transfers
 
 from ..provider import Shipper

@@ -1,0 +1,81 @@
+"""What must be known of an attempt's inputs before it is published: late digests, and directories."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from functools import partial
+
+from batchyard.core import instructions as orders
+from batchyard.runtime.attempt.inputs import TOUCHED
+from batchyard.runtime.base.loop import Loop
+
+from ..plan.plan import Plan
+from ..reuse.directories import Directories
+from ..reuse.late import LateDigests
+from ..state import LiveAttempt, RunState
+
+
+class InputChecks:
+    """Answers `Publish` first: it passes the instruction on, or makes the attempt void."""
+
+    def __init__(
+        self,
+        state: RunState,
+        plan: Plan,
+        late: LateDigests,
+        directories: Directories,
+        loop: Loop,
+        publish: Callable[[orders.Publish], None],
+    ) -> None:
+        self._state, self._contents, self._layout = state, plan.contents, state.layout
+        self._late, self._directories, self._loop, self._publish = late, directories, loop, publish
+        self._reading: dict[str, orders.Publish] = {}
+        """The attempts that were stopped before their hashing had ended, which the driver finishes."""
+
+    def publish(self, order: orders.Publish) -> None:
+        live = self._state.live[order.key]
+        if live.request.late and (missing := self._resolve(live)):
+            self._reading[order.key] = order
+            if self._state.machine.cancelled:
+                self.abandon()
+            else:
+                self._loop.offload(partial(self._read, missing), lambda _: self._has_read(order))
+        elif live.request.directories:
+            self._directories.check(live, partial(self._conclude, order))
+        else:
+            self._publish(order)
+
+    def _resolve(self, live: LiveAttempt) -> list[str]:
+        assert live.check and live.outcome
+        return self._late.resolve(self._state.specs[live.job], live.check, live.outcome)
+
+    def _read(self, paths: list[str]) -> None:
+        for path in paths:
+            self._contents.study(path)
+
+    def _has_read(self, order: orders.Publish) -> None:
+        if self._reading.pop(order.key, None):
+            if missing := self._resolve(self._state.live[order.key]):
+                self._conclude(order, f'its input "{self._layout.absolute(missing[0])}" {TOUCHED}')
+            else:
+                self.publish(order)
+
+    def abandon(self) -> None:
+        """The run is cancelled. Their outcomes say "ok", so they stay open for the next run."""
+        while self._reading:
+            order = self._reading.popitem()[1]
+            self._state.machine.published(order.job, order.key, "lost")
+
+    def _conclude(self, order: orders.Publish, fault: str) -> None:
+        if not fault:
+            self._publish(order)
+            return
+        outcome = self._state.live[order.key].outcome
+        assert outcome
+        outcome["status"], outcome["message"] = "void", fault
+        if "private" in outcome:
+            # As after any failure. The job may have moved an input there.
+            with contextlib.suppress(OSError):
+                os.makedirs(folder := self._layout.attempt(order.key), exist_ok=True)
+                os.rename(self._layout.rebased(outcome["private"]), f"{folder}/outputs")
+        self._state.machine.published(order.job, order.key, "void")
