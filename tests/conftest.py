@@ -17,6 +17,7 @@ pytest_plugins = [
     "testbeds.aws",
     "testbeds.google_batch",
     "testbeds.pubsub",
+    "testbeds.ssh",
 ]
 
 # No test may reach a real service or a metadata address, or read the settings of whoever runs it.

@@ -41,6 +41,11 @@ def is_alive(pid):
     return pid in Table().began
 
 
+def _is_shared_connection(pid):
+    with contextlib.suppress(OSError):
+        return b"-oControlPersist" in Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
 def ran(run):
     """The names of the jobs that a `Run` executed."""
     return {job.name for job in run.jobs if run._reports[job._index].attempts}
@@ -145,8 +150,9 @@ class Project:
         return {name: job["state"] for name, job in self.jobs(*arguments, **options).items()}
 
     def processes(self):
-        """All that was started from this project and is still alive."""
-        return Table().marked(f"LEDGER={self.ledger_file}") - {os.getpid()}
+        """All that was started from this project and is still alive, but ssh's shared connection."""
+        marked = Table().marked(f"LEDGER={self.ledger_file}") - {os.getpid()}
+        return {pid for pid in marked if not _is_shared_connection(pid)}
 
     def workers(self):
         table = Table()

@@ -62,7 +62,7 @@ def test_a_sheet_is_read_from_the_web_within_its_limit(project, web, monkeypatch
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"inputs": {"a": "ftp://127.0.0.1/a"}}, "is not an s3://, gs:// or https:// URL"),
+        ({"inputs": {"a": "ftp://127.0.0.1/a"}}, "is not an s3://, gs://, ssh:// or https:// URL"),
         ({"inputs": {"a": "gcs://b/a"}}, "write gs://"),
         ({"inputs": {"a": "s3:///a"}}, "does not begin with the name of a bucket"),
         ({"inputs": {"a": "http://[::1/x"}}, "is not a valid URL"),

@@ -2,7 +2,6 @@
 
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 
@@ -103,7 +102,7 @@ def test_an_old_jobs_logs_are_copied_rarely_unless_somebody_reads_them(s3, proje
         return s3.relay.count("upload", "stdout") - before
 
     assert (copies(10, 60), copies(36_000, 600)) == (6, 2)
-    assert logs.read_files(layout, SimpleNamespace(workdir=s3 / "w"), key, None).pieces
+    assert logs.read_files(layout, s3 / "w", key, None).pieces
     assert copies(36_600, 60) == 6
     copies(36_660, 120)
     assert copies(36_780, 300) == 1

@@ -19,6 +19,7 @@ BACKENDS = [
     pytest.param(
         "slurm_workers_target", id="slurm-workers", marks=pytest.mark.xdist_group("slurm")
     ),
+    pytest.param("ssh_target", id="ssh", marks=pytest.mark.xdist_group("ssh")),
     pytest.param("aws_target", id="aws", marks=pytest.mark.xdist_group("aws")),
     pytest.param("aws_workers_target", id="aws-workers", marks=pytest.mark.xdist_group("aws")),
     pytest.param("gcp_target", id="gcp", marks=pytest.mark.xdist_group("gcp")),
@@ -46,6 +47,11 @@ def slurm_workers_target(slurm_target):
 def accounted_slurm_target(accounted_cluster, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", str(accounted_cluster.conf))
     return 'backend = "slurm"'
+
+
+@pytest.fixture
+def ssh_target(ssh_cluster, project):
+    return ssh_cluster.target(project.variables)
 
 
 @pytest.fixture

@@ -59,9 +59,9 @@ batch.run(parallel=3, quiet=True)
 class Round:
     """One batch, run until it is done."""
 
-    def __init__(self, folder, width):
+    def __init__(self, folder, width, ledger=None):
         self.folder, self.width = Path(folder), width
-        self.ledger = self.folder / "ledger"
+        self.ledger = ledger or self.folder / "ledger"
         self.ledger.touch()
         (self.folder / "x.py").write_text(BATCH)
         self.excused = set()

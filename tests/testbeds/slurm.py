@@ -297,7 +297,7 @@ class Slurm:
 
 
 def _is_slurmd(daemon):
-    return daemon not in ("munged", "mariadbd", "slurmdbd", "slurmctld")
+    return daemon not in ("munged", "mariadbd", "slurmdbd", "slurmctld", "sshd")
 
 
 def _listens(port):

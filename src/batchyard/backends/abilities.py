@@ -26,6 +26,8 @@ class Abilities(Struct, frozen=True):
     """Of "folder", "gs", "s3" and "nfs"."""
     shares_files: bool = False
     """Whether jobs see the driver's files and variables, so that those can be checked first."""
+    is_cluster: bool = False
+    """Whether they do not, but share a file system with each other, to which files are sent."""
     is_here: bool = False
     """Whether they run on this very machine, so that its engines are theirs."""
     confines: bool = False

@@ -12,6 +12,7 @@ from batchyard.core.options import Options
 from batchyard.core.pool import Capacity
 from batchyard.journal.layout import Layout
 from batchyard.runtime.base.loop import Loop
+from batchyard.runtime.protocol import is_url
 
 from .abilities import Abilities
 
@@ -35,6 +36,8 @@ class Context(Struct, frozen=True):
     """For `status`: polling must then change nothing."""
     tell: Callable[[str], None] = lambda message: None
     """Shows a message to the user. It must be called on the loop."""
+    target: str = ""
+    """The name of the target."""
     defaults: Options = Options()
     """For `doctor`: the target's default options, which its probe job is to have."""
 
@@ -107,6 +110,17 @@ class Backend(ABC):
         """Defaults for the `[buckets]` tables that follow from its settings, such as a profile."""
         return {}
 
+    def workdir_url(self, settings: Any) -> str:
+        """Where a job with these settings has its workdir, unless that is a folder of this machine."""
+        workdir = getattr(settings, "workdir", None) or ""
+        return workdir if is_url(workdir) else ""
+
+    def reach(self, has_calls: bool) -> None:  # noqa: B027
+        """Before a run: log in, which may block. Raises `InvalidInput` if no job could run.
+
+        `has_calls` says whether functions are to run in the target's own Python.
+        """
+
     def workdir_parent(self) -> str:
         """The folder outside the project in which batches are to have their workdirs, if any."""
         return ""
@@ -147,7 +161,8 @@ class Backend(ABC):
         """
         from .logs import read_files
 
-        return read_files(self.context.layout, self.settings, key, position, self.bucket_settings())
+        workdir = self.workdir_url(self.settings)
+        return read_files(self.context.layout, workdir, key, position, self.bucket_settings())
 
     def check(self) -> list[tuple[bool, str]]:
         """For `doctor`: what was examined, and whether it is in order."""

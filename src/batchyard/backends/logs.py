@@ -1,4 +1,4 @@
-"""Reads the next part of an attempt's logs, from its own files or from their copies in a bucket workdir."""
+"""Reads the next part of an attempt's logs, from its own files or from a workdir at a URL."""
 
 import contextlib
 import os
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct, json
 
 from batchyard.journal.layout import Layout
-from batchyard.runtime.protocol import is_url
 
 if TYPE_CHECKING:
     from batchyard.runtime.transfer.transfers import Transfers
@@ -34,23 +33,23 @@ class Printed(Struct):
 
 def read_files(
     layout: Layout,
-    settings: Any,
+    workdir: str,
     key: str,
     position: dict[str, int] | None,
     buckets: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Printed:
     """What an attempt printed after `position`, which counts the bytes of each stream.
 
-    `buckets` is the back end's `bucket_settings`.
+    `workdir` and `buckets` are the back end's `workdir_url` and `bucket_settings`.
     """
-    workdir, folder = getattr(settings, "workdir", None) or "", layout.attempt(key)
-    if is_url(workdir) and not os.path.isdir(folder):
+    folder = layout.attempt(key)
+    if workdir and not os.path.isdir(folder):
         url = layout.in_workdir(folder, layout.prefix_in(workdir, create=False))
         ask_for_prompt_copies(url, transfers_for(layout.root, buckets or {}))
     offsets, pieces = dict(position or {}), []
     for stream in STREAMS:
         start = offsets.get(stream, 0)
-        if data := read_file(layout, settings, f"{folder}/{stream}", start, buckets):
+        if data := read_file(layout, workdir, f"{folder}/{stream}", start, buckets):
             offsets[stream] = start + len(data)
             pieces.append((stream, data))
     return Printed(pieces, offsets)
@@ -69,7 +68,7 @@ def ask_for_prompt_copies(url: str, transfers: "Transfers") -> None:
 
 def read_file(
     layout: Layout,
-    settings: Any,
+    workdir: str,
     path: str,
     start: int,
     buckets: Mapping[str, Mapping[str, Any]] | None,
@@ -80,9 +79,8 @@ def read_file(
             file.seek(start)
             return file.read(_MOST)
     except FileNotFoundError:
-        workdir = getattr(settings, "workdir", None) or ""
-    if not is_url(workdir):
-        return b""
+        if not workdir:
+            return b""
     url = layout.in_workdir(path, layout.prefix_in(workdir, create=False))
     from batchyard.runtime.filesystems.base import Changed
 

@@ -74,7 +74,8 @@ def _checks(traced: Traced, root: str) -> list[tuple[bool, str]]:
     kind = backend_class(traced.target.backend)
     defaults = parse_options(traced.target.defaults)[0]
     with contextlib.closing(Loop()) as loop:
-        context = Context(Layout(root, "doctor"), loop, read_only=True, defaults=defaults)
+        layout, name = Layout(root, "doctor"), traced.target.name
+        context = Context(layout, loop, read_only=True, target=name, defaults=defaults)
         try:
             return kind(kind.parse_settings(traced.target.settings), context).check()
         except (BatchyardError, OSError) as error:

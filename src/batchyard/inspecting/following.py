@@ -35,7 +35,7 @@ class Log:
 
     def _read(self, has_ended: bool) -> list[tuple[Stream, bytes]]:
         if self._backend is None:
-            return read_files(self._layout, None, self._key, self._counts).pieces
+            return read_files(self._layout, "", self._key, self._counts).pieces
         # The files are whole, but a log that began as one stream can only go on as one.
         if self._apart or (has_ended and "both" not in self._counts):
             return Backend.read_log(self._backend, self._key, self._counts).pieces

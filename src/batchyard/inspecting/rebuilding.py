@@ -24,9 +24,9 @@ from batchyard.runtime.base import files
 from batchyard.runtime.base.walks import local_stamp
 from batchyard.runtime.containers import engines
 from batchyard.runtime.filesystems.base import Changed
-from batchyard.runtime.protocol import is_url
+from batchyard.runtime.protocol import LISTED, is_url
 from batchyard.runtime.transfer.checkpoints import Checkpoint
-from batchyard.runtime.transfer.downloads import LISTED, Downloads, Links, Wanted
+from batchyard.runtime.transfer.downloads import Downloads, Links, Wanted
 from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.temps import temp_folder_of
 
@@ -64,9 +64,9 @@ class Rebuilding:
         self._folder, self._warn = folder, warn
 
     @cached_property
-    def _target(self) -> tuple[Any, Any]:
+    def _target(self) -> tuple[str, Any]:
         with self._story.backend_of(self._row) as backend:
-            return backend.settings, backend.bucket_settings()
+            return backend.workdir_url(backend.settings), backend.bucket_settings()
 
     @cached_property
     def _transfers(self) -> Transfers:
@@ -74,9 +74,9 @@ class Rebuilding:
 
     def _told(self) -> "Attempt":
         path = f"{self._layout.attempt(self._row.key)}/{protocol.SPEC}"
-        settings, buckets = (None, None) if os.path.exists(path) else self._target
+        workdir, buckets = ("", None) if os.path.exists(path) else self._target
         data = b""
-        while more := read_file(self._layout, settings, path, len(data), buckets):
+        while more := read_file(self._layout, workdir, path, len(data), buckets):
             data += more
         what = f'attempt {self._story.number_of(self._row)} of job "{self._story.report.name}"'
         try:

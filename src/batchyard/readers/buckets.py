@@ -1,7 +1,12 @@
-"""The `[buckets."s3://name"]` tables of batchyard.toml, which say how a bucket is reached."""
+"""The `[buckets."s3://name"]` tables of batchyard.toml, which say how a bucket is reached.
 
+A target with a `host` is such a place too, as `ssh://TARGET`.
+"""
+
+import contextlib
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +15,8 @@ from batchyard.readers.settings import FILE_NAME, Setting, read_settings
 from batchyard.readers.text import listed, quoted
 
 _PAYER_VARIABLE = "BATCHYARD_REQUESTER_PAYS"
+_UNUSED = "is_unused"
+"""Marks a cluster as the files have it. A target in use also knows its flags and variables."""
 _COMMON = {
     "anonymous": bool,
     "checksums": bool,
@@ -31,7 +38,14 @@ def read_buckets(root: str, environ: Mapping[str, str]) -> dict[str, dict[str, A
     """Settings by bucket, as in "s3://name", or for all of a kind, as in "s3://"."""
     buckets: dict[str, dict[str, Any]] = {}
     faults = []
-    for (written, *key), setting in read_settings(root, environ).buckets.items():
+    found = read_settings(root, environ)
+    for target, table in found.targets.items():
+        given = {key[0]: setting.value for key, setting in table.items()}
+        # A fault in a target is reported when that is used.
+        with contextlib.suppress(ValueError, TypeError):
+            if given.get("host"):
+                buckets[f"ssh://{target}"] = cluster_settings(given, root) | {_UNUSED: True}
+    for (written, *key), setting in found.buckets.items():
         try:
             match = re.fullmatch(r"((s3|gs|https?)://[^/]*)/?", written)
             if not match or len(key) != 1:
@@ -52,10 +66,24 @@ def read_buckets(root: str, environ: Mapping[str, str]) -> dict[str, dict[str, A
     return buckets
 
 
+def cluster_settings(target: Mapping[str, Any], root: str) -> dict[str, Any]:
+    """The settings of the file system `ssh://TARGET`, from those of the target."""
+    host, arguments = str(target["host"]), target.get("ssh", ())
+    return {
+        "host": host,
+        "endpoint": host,
+        "ssh": shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments)),
+        "python": str(target.get("python") or "python3"),
+        "workdir": os.path.normpath("/" + str(target.get("workdir", "")).lstrip("/")),
+        "folder": root,
+    }
+
+
 def with_defaults(
     written: Mapping[str, Mapping[str, Any]], defaults: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, dict[str, Any]]:
     """`defaults` are a target's, such as its profile."""
+    written = {n: each for n, each in written.items() if not (_UNUSED in each and n in defaults)}
     return {
         name: {**defaults.get(name, {}), **written.get(name, {})} for name in {*written, *defaults}
     }

@@ -8,11 +8,38 @@ from __future__ import annotations
 import json
 import os
 import sys
+from functools import partial
 
+from . import protocol
+from .base.errors import FailAttempt
 from .base.shared_folder import wait_for
 from .base.workdir import FolderWorkdir
 from .node_runner import NodeRunner, run_element
 from .protocol import NewerFormat, arrays
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .protocol.records import Attempt, Outcome
+
+
+def _run(work: str, orders: dict[str, Any], attempt: Attempt) -> Outcome:
+    """The orders have a `prefix` if the driver is elsewhere, and has shipped the attempt."""
+    if "prefix" not in orders:
+        return NodeRunner(work, orders).run(attempt)
+    from .cluster.host import ClusterHost
+
+    host = ClusterHost(orders["prefix"], orders["file_wait"])
+    runner = NodeRunner(work, orders, host)
+    try:
+        attempt = host.prepare(attempt)
+    except FailAttempt as failure:
+        return protocol.outcome(attempt["key"], failure.status, failure.message)
+    except OSError as error:
+        return protocol.outcome(attempt["key"], "setup", str(error))
+    host.conclude(attempt, outcome := runner.run(attempt))
+    return outcome
 
 
 def main() -> None:
@@ -27,11 +54,8 @@ def main() -> None:
     if missing := wait_for([f"{folder}/{arrays.attempts_name(index)}"], orders["file_wait"]):
         sys.exit(f'"{missing}" cannot be seen; it must be on a shared file system')
     try:
-        code = run_element(
-            FolderWorkdir(folder),
-            index,
-            lambda attempt: NodeRunner(f"{folder}/work-{index}", orders).run(attempt),
-        )
+        run = partial(_run, f"{folder}/work-{index}", orders)
+        code = run_element(FolderWorkdir(folder), index, run)
     except NewerFormat as error:
         sys.exit(str(error))
     os._exit(code)

@@ -28,9 +28,16 @@ def normal_url(text: str) -> str:
             raise ValueError(f'"{text}" is not a valid URL: {error}') from None
         if not place or not name or text[-1] == "/":
             raise ValueError(f'"{text}" names no file, and a web server cannot list a directory')
+    elif scheme == "ssh":
+        if "@" in place or ":" in place or not place:
+            raise ValueError(f'"{text}" must begin with the name of a target, not with a host')
+        if not {"", ".", ".."}.isdisjoint(name.removesuffix("/").split("/")):
+            raise ValueError(f'"{text}" needs a plain absolute path after its target\'s name')
     elif scheme not in ("s3", "gs"):
         hint = {"gcs": "; write gs://", "s3a": "; write s3://", "file": "; write file:///"}
-        raise ValueError(f'"{text}" is not an s3://, gs:// or https:// URL{hint.get(scheme, "")}')
+        raise ValueError(
+            f'"{text}" is not an s3://, gs://, ssh:// or https:// URL{hint.get(scheme, "")}'
+        )
     elif not (
         place.isascii() and place.replace("-", "").replace(".", "").replace("_", "").isalnum()
     ):

@@ -1,7 +1,8 @@
 """Knows what URLs hold, from listings. What `Contents` is to local files.
 
 The digest of what we published is its SHA-256, for as long as its stamp vouches for that. Any other
-object's digest is made from its stamp, so that nothing is downloaded to find out.
+object's digest is made from its stamp, so that nothing is downloaded to find out. A cluster's files
+are hashed where they lie.
 """
 
 import threading
@@ -12,13 +13,15 @@ from typing import TYPE_CHECKING
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import CallFailed, WouldBlock
 from batchyard.runtime.filesystems.base import UNVERSIONED, Listing, stamp_of
-from batchyard.runtime.transfer.downloads import LISTED
+from batchyard.runtime.protocol import LISTED
 from batchyard.runtime.transfer.transfers import Transfers
 
 from .temps import temp_folder_of
 
 if TYPE_CHECKING:
     from .contents import Known, Row, Seen
+
+_NEW = ("", "", "")
 
 
 class Remote:
@@ -65,6 +68,7 @@ class Remote:
             wanted = [self._wanted.popleft() for _ in range(len(self._wanted))]
             wanted = [each for each in wanted if each.removesuffix("/") not in self._held]
             found = self.transfers.survey(wanted)
+            self.transfers.flow.each(lambda location: self._hash(location, found), list(found))
             unread = []
             for location, listing in found.items():
                 if isinstance(listing, CallFailed):
@@ -78,6 +82,27 @@ class Remote:
                     self._held[entry.location] = (UNVERSIONED, self.transfers.digest(entry))
                 except CallFailed as error:
                     self._held[entry.location] = error
+
+    def _hashes(self, location: str) -> bool:
+        return self.transfers.filesystems.of(location).hashes_in_place
+
+    def _hash(self, location: str, found: dict[str, Listing | CallFailed]) -> None:
+        """Learn a digest where the file system can compute it, unless a stamp vouches for one."""
+        listing = found[location]
+        if isinstance(listing, CallFailed) or not listing or not self._hashes(location):
+            return
+        stamp, (was, digest, made) = stamp_of(location, listing), self._known.get(location) or _NEW
+        if was == stamp and LISTED not in digest:
+            return
+        try:
+            digest, vouches = self.transfers.digest_in_place(location)
+        except CallFailed as error:
+            found[location] = error
+            return
+        # A member of a directory that we published had no digest of its own so far.
+        made = digest if self.is_ours(location, stamp) else made
+        self._known[location] = (stamp, digest, made)
+        self._changes.append((location, stamp if vouches else "", digest, made, 0.0))
 
     def forget(self, url: str) -> None:
         self._held.pop(url, None)
@@ -98,7 +123,7 @@ class Remote:
             for name in self.listings.get(url, ()):
                 self._held.pop(location + name, None)
             self.listings[url] = list(listing)
-            for name, entry in listing.items():
+            for name, entry in () if self._hashes(location) else listing.items():
                 if not entry.location.endswith("/"):
                     self._held[location + name] = self.seen(location + name, {"": entry})
         self._held[url] = seen = self.seen(location, listing)
@@ -115,7 +140,7 @@ class Remote:
     def is_ours(self, location: str, stamp: str) -> bool:
         """Whether we published what is there, and nobody has changed it."""
         known = self._known.get(location)
-        return known is not None and known[0] == stamp
+        return known is not None and known[0] == stamp and known[1] == known[2]
 
     def was_ours(self, location: str) -> bool:
         known = self._known.get(location)

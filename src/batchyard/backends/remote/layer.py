@@ -24,6 +24,9 @@ class Layer(Backend):
     def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
         return self.provider.bucket_settings()
 
+    def workdir_url(self, settings: Any) -> str:
+        return self.provider.shipper.url
+
     def shared_disk(self, options: Options, settings: Any) -> tuple[int, int] | None:
         return self.provider.shared_disk(options, settings)
 

@@ -182,8 +182,10 @@ class Shipper:
     but `weight` may block, and raise OSError.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, url: str = "") -> None:
         self.layout = layout
+        self.url = url
+        """The workdir that it moves them to."""
 
     def weight(self, attempt: Attempt) -> float | None:
         """About how many bytes `ship` would move, or None if the attempt needs no shipping."""

@@ -24,7 +24,7 @@ from .answers import SEPARATOR, Row
 from .settings import SlurmSettings
 
 _RETRYING = b"sleeping and retrying"
-_COMMANDS = ("sbatch", "squeue", "scancel", "scontrol")
+COMMANDS = ("sbatch", "squeue", "scancel", "scontrol")
 
 
 class SlurmProvider(Provider):
@@ -37,8 +37,6 @@ class SlurmProvider(Provider):
 
     def __init__(self, settings: SlurmSettings, context: Context) -> None:
         super().__init__(settings, context)
-        packages = os.path.dirname(os.path.dirname(runtime.__path__[0]))
-        self._site = requests.Site(context.layout.root, sys.executable, packages)
         self._cluster = [f"--clusters={settings.cluster}"] if settings.cluster else []
         self._may_start: set[tuple[str, str]] = set()
         """The ids and reasons of waiting jobs that one of their partitions can run."""
@@ -47,8 +45,27 @@ class SlurmProvider(Provider):
     def workdir(self) -> Workdir:
         return FolderWorkdir(f"{self.context.layout.workdir}/slurm")
 
+    @property
+    def site(self) -> requests.Site:
+        packages = os.path.dirname(os.path.dirname(runtime.__path__[0]))
+        return requests.Site(self.context.layout.root, sys.executable, packages)
+
+    def _variables(self) -> Mapping[str, str]:
+        """Those of the machine that submits."""
+        return os.environ
+
+    def _whose(self) -> str:
+        users = self.context.layout.owners_of_runs()
+        return "--me" if len(users) == 1 else f"--user={','.join(map(str, sorted(users)))}"
+
+    def _start(self, command: Sequence[str], stdin: str, stop_at: bytes) -> commands.Done:
+        return commands.start(command, stdin, stop_at)
+
+    def _run(self, *command: str, stdin: str = "", stop_at: bytes = b"") -> commands.Done:
+        return commands.run(*command, stdin=stdin, stop_at=stop_at, start=self._start)
+
     def _ask(self, command: str, *arguments: str) -> str:
-        code, stdout, stderr = commands.run(command, *self._cluster, *arguments)
+        code, stdout, stderr = self._run(command, *self._cluster, *arguments)
         if code:
             raise RetryLater(answers.gist(stderr) or f"{command} ended with exit code {code}")
         return stdout
@@ -71,19 +88,19 @@ class SlurmProvider(Provider):
     def requests(self, array: Array) -> list[Request]:
         body = {
             "arguments": requests.arguments(array),
-            "script": requests.script(array, self._site),
+            "script": requests.script(array, self.site),
         }
         return [Request("sbatch", body)]
 
     def verify(self) -> None:
-        if missing := [command for command in _COMMANDS if not shutil.which(command)]:
+        if missing := [command for command in COMMANDS if not shutil.which(command)]:
             raise InvalidInput(
                 f"Slurm's commands are not on PATH ({', '.join(missing)}); "
-                "run this on a login node, or use --on local"
+                "run this on a login node, give the target a host, or use --on local"
             )
 
     def learn_limits(self) -> Limits:
-        code, stdout, stderr = commands.run("scontrol", *self._cluster, "show", "config")
+        code, stdout, stderr = self._run("scontrol", *self._cluster, "show", "config")
         if code and isinstance(answers.error_of(stderr), RetryLater | CheckIfArrived):
             raise RetryLater(answers.gist(stderr))
         size = answers.array_size(stdout) or self.limits.array_size
@@ -93,7 +110,7 @@ class SlurmProvider(Provider):
         [request] = self.requests(array)
         arguments, script = request.body["arguments"], request.body["script"]
         # When the whole cluster's queue is full, sbatch would go on trying for minutes.
-        code, stdout, stderr = commands.run("sbatch", *arguments, stdin=script, stop_at=_RETRYING)
+        code, stdout, stderr = self._run("sbatch", *arguments, stdin=script, stop_at=_RETRYING)
         if code > 0:
             raise answers.error_of(stderr or stdout)
         if id := answers.job_id(stdout):
@@ -113,9 +130,7 @@ class SlurmProvider(Provider):
     def _queue(self) -> list[Row]:
         # Not by ids: squeue fails for one that it has forgotten, and fetches all jobs for several.
         fields = ",".join(f"{field}:{SEPARATOR}" for field in answers.SQUEUE_FIELDS)
-        users = self.context.layout.owners_of_runs()
-        whose = "--me" if len(users) == 1 else f"--user={','.join(map(str, sorted(users)))}"
-        flags = (whose, "--all", "--states=all", "--noheader", f"--Format={fields}")
+        flags = (self._whose(), "--all", "--states=all", "--noheader", f"--Format={fields}")
         return list(answers.rows(self._ask("squeue", *flags)))
 
     def _accounts(self, ids: Collection[str]) -> list[Row]:
@@ -144,18 +159,18 @@ class SlurmProvider(Provider):
         return {row.name: row.id for row in self._queue() if row.name in names}
 
     def poll(self, arrays: Sequence[SentArray]) -> Mapping[str, Mapping[int, ProviderStatus]]:
-        names = {array.id: array.name for array in arrays}
+        names, site = {array.id: array.name for array in arrays}, self.site
         seen: dict[str, dict[int, ProviderStatus]] = {array.name: {} for array in arrays}
         rows = [row for row in self._queue() if names.get(row.id) == row.name]
         hopeless = self._hopeless([row for row in rows if answers.is_in_doubt(row)])
         for row in rows:
-            status = answers.status_of(row, self._site)
+            status = answers.status_of(row, site)
             if row.state == "PENDING" and row.id in hopeless:
                 status = ProviderStatus("queued", hopeless[row.id], patience=1.0)
             seen[row.name] |= dict.fromkeys(row.indexes, status)
         forgotten = [a.id for a in arrays if any(i not in seen[a.name] for i in a.indexes)]
         for row in answers.with_steps(self._accounts(forgotten)) if forgotten else ():
-            status = answers.status_of(row, self._site)
+            status = answers.status_of(row, site)
             # Accounts may lag. What the controller has forgotten is over, whatever they say.
             if names.get(row.id) == row.name and status.phase == "ended":
                 for index in row.indexes:
@@ -164,7 +179,7 @@ class SlurmProvider(Provider):
 
     def cancel(self, arrays: Sequence[SentArray]) -> None:
         ids = [a.id if a.is_all else f"{a.id}_[{answers.ranges_of(a.indexes)}]" for a in arrays]
-        code, _, stderr = commands.run("scancel", *self._cluster, "--quiet", *ids)
+        code, _, stderr = self._run("scancel", *self._cluster, "--quiet", *ids)
         if code and isinstance(answers.error_of(stderr), RetryLater | CheckIfArrived):
             raise RetryLater(answers.gist(stderr))
 
@@ -175,16 +190,14 @@ class SlurmProvider(Provider):
             listed = self._ask("sinfo", "--all", "--noheader", "--format=%P").split()
         except (CallFailed, BatchyardError) as error:
             return [(False, str(error))]
-        found = [
-            (True, f"{', '.join(_COMMANDS)} are there ({version}), and the controller answers")
-        ]
+        found = [(True, f"{', '.join(COMMANDS)} are there ({version}), and the controller answers")]
         if answers.is_too_old(version):
             found.append(
                 (False, f"{version} is too old; batchyard needs {answers.OLDEST} or later")
             )
         names = [name.rstrip("*") for name in listed]
         default = [name[:-1] for name in listed if name.endswith("*")]
-        chosen = str(self.settings.partition or os.environ.get("SBATCH_PARTITION", ""))
+        chosen = str(self.settings.partition or self._variables().get("SBATCH_PARTITION", ""))
         for name in chosen.split(",") if chosen else default:
             known = f"; there are {', '.join(names)}"
             cause = "exists" if name in names else f"does not exist{nearest(name, names) or known}"
@@ -204,6 +217,13 @@ class SlurmBackend(RemoteBackend):
         ranks=True,
         nodes=True,
     )
+
+    def __new__(cls, settings: SlurmSettings, context: Context) -> "SlurmBackend":
+        if settings.host:
+            from .over_ssh import SshBackend
+
+            return super().__new__(SshBackend)
+        return super().__new__(cls)
 
     def workdir_parent(self) -> str:
         settings: SlurmSettings = self.settings

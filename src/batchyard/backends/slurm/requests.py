@@ -49,6 +49,8 @@ class Site(Struct, frozen=True):
     python: str
     packages: str
     """The folder that holds batchyard."""
+    prefix: str = ""
+    """For a driver that is elsewhere: the URL of the batch's workdir, to which it ships these."""
 
 
 def shape_of(submission: Submission) -> Shape:
@@ -132,6 +134,7 @@ def script(array: Array, site: Site) -> str:
     has_gres = re.search(r"--gres[= ](\S*[,:/])?gpu", " ".join(settings.extra_arguments))
     unmasked = bool(shape.gpus or has_gres) or _has(settings, "--exclusive", "--gpus", "-G")
     extras = {"gpus": shape.gpus, "unmasked": unmasked, "scratch": settings.scratch}
+    extras["prefix"] = site.prefix
     given = {name: value for name, value in extras.items() if value}
     lines = [
         "#!/bin/bash",

@@ -1,5 +1,6 @@
 """The settings of a Slurm target."""
 
+import re
 import shlex
 from typing import ClassVar
 
@@ -38,8 +39,17 @@ class SlurmSettings(RemoteSettings, frozen=True):
     """One of several clusters that share an accounting database."""
     workdir: str = ""
     """A shared folder for the batches' workdirs. Variables are expanded by the driver."""
+    host: str = ""
+    """The login node, as `ssh` takes it, for a driver that is not on the cluster."""
+    ssh: str | tuple[str, ...] = ()
+    """More arguments for ssh. Text is split as a shell would."""
+    python: str = ""
+    """With `host`: the cluster's Python. By default it is python3."""
 
-    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (*RemoteSettings.OF_THE_TARGET, "cluster", "workdir")
+    OF_THE_TARGET: ClassVar[tuple[str, ...]] = (
+        *RemoteSettings.OF_THE_TARGET,
+        *("cluster", "workdir", "host", "ssh", "python"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,12 +60,31 @@ class SlurmSettings(RemoteSettings, frozen=True):
                     checked(str(text))
                 if name == "sbatch":
                     _vet(self.extra_arguments)
+                if name == "ssh" and isinstance(value, str):
+                    shlex.split(value)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
         if "://" in self.workdir:
             raise ValueError("workdir: must be a folder that the nodes share, not a URL")
         if self.scratch and not self.scratch.startswith(("/", "$")):
             raise ValueError('scratch: must be an absolute path, or a variable such as "$TMPDIR"')
+        self._vet_host()
+
+    def _vet_host(self) -> None:
+        if not self.host:
+            for name in ("ssh", "python"):
+                if getattr(self, name):
+                    raise ValueError(f"{name}: has a meaning only with the setting host")
+        elif not re.fullmatch(r"\w[\w.@:%+/\[\]-]*", self.host):
+            raise ValueError(
+                'host: must be like "me@login.example.edu", or a name in ~/.ssh/config; '
+                "arguments go in the setting ssh"
+            )
+        elif not self.workdir.startswith("/") or "$" in self.workdir or not self.workdir.strip("/"):
+            raise ValueError(
+                f"workdir: must be the full path of a folder on {self.host} that its nodes "
+                'share, with no variable in it, such as "/scratch/me/batchyard"'
+            )
 
     @property
     def extra_arguments(self) -> list[str]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from msgspec import structs
+
 from batchyard.backends import backend_class, backend_names
 from batchyard.backends.abilities import ContainerSettings
 from batchyard.backends.base import Context
@@ -33,7 +35,8 @@ class Destination:
             faults.append(str(error))
         if faults:
             raise InvalidInput(*(f'target "{target.name}": {fault}' for fault in faults))
-        self.backend, self._layout = kind(settings, context), context.layout
+        self.backend = kind(settings, structs.replace(context, target=target.name))
+        self._layout = context.layout
         self.needs_gpus = False
         self.provisioners: dict[Options, Provisioner] = {}
         """For the options of those jobs that have an image, requirements, mounts or secrets."""
@@ -88,9 +91,8 @@ class Destination:
         return Demand(cpu, options.memory_bytes, options.gpus, options.limit)
 
     def bucket_workdir(self, options: Options) -> str:
-        """The setting `workdir`, where the back end has one and it is a URL."""
-        workdir = getattr(self.settings_for(options), "workdir", None) or ""
-        return workdir if is_url(workdir) else ""
+        """The URL of the job's workdir, or "" for a folder of this machine."""
+        return self.backend.workdir_url(self.settings_for(options))
 
     def bucket_prefix(self, options: Options) -> str:
         """The batch's own prefix in `bucket_workdir`, or "" if there is none."""

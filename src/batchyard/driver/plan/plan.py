@@ -86,7 +86,12 @@ class Plan:
         found += missing_inputs(graph, layout, sources, self._may_be_gone) if needs_inputs else ()
         found += placements.clashes(specs)
         if self._locator.has_met_url or placements.bucket_workdirs or layout.elsewhere:
+            from .clusters import reach_targets, strangers
+
             buckets = self._open_buckets()
+            found += strangers(specs, placements, buckets.filesystems)
+            if not (first or self._is_dry or found) and needs_inputs:
+                reach_targets(specs, placements)
             # Jobs added later are not checked here, as the running loop must not block.
             if not first and needs_inputs:
                 # A dry run needs no credentials for a workdir.

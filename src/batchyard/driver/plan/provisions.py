@@ -44,7 +44,7 @@ class Provisioner:
         self._is_bare = can.bare and not (needs_image or settings.containers_only)
         if self._image:
             self._add_image()
-        if options.conda and not (can.shares_files or can.images):
+        if options.conda and not (can.shares_files or can.images or can.is_cluster):
             raise ValueError("no job can have a conda environment")
         if has_pip:
             self.provisions["packages"] = f"{layout.workdir}/packages"

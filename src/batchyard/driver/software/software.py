@@ -206,6 +206,7 @@ class Software:
         platform = ContainerSettings.within(destination.settings_for(options)).platform
         if (
             destination.backend.abilities.is_here
+            or not destination.backend.abilities.shares_files
             or given["engines"][0] != "apptainer"
             or platform not in ("", this_platform())
             or not engines.program_of("apptainer")

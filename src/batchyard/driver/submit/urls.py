@@ -65,7 +65,8 @@ def add_staging(
                 staging["interval"] = parse_duration(interval)
     roots = {split(url)[0] for url in urls}
     if needed := {
-        name: dict(settings)
+        # The driver has reached a cluster, so a job that cannot is to wait for it.
+        name: dict(settings, was_reached=True) if scheme_of(name) == "ssh" else dict(settings)
         for name, settings in buckets.filesystems.settings.items()
         if name in roots or name.endswith("://")
     }:

@@ -187,7 +187,8 @@ class Survey:
 
     def _others(self, view: WorkdirView) -> Iterator[Piece]:
         sizes = self._spare_blobs(view) | self._spent_checkpoints(view)
-        for folder in sorted(_COPIES):
+        # The folders of lost attempts stay, so that their paths stay taken. Here they are emptied.
+        for folder in sorted(_COPIES) + ["jobs"] * is_url(view.location):
             sizes |= view.workdir.sizes(folder, 0)
         return (Piece(Kind.OTHER, view, [name], size) for name, size in sizes.items())
 

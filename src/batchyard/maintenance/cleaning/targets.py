@@ -35,8 +35,9 @@ def sweep(layout: Layout, targets: Sequence[Target], open_keys: Collection[str])
 def transfers_for(layout: Layout, prefix: str, targets: Sequence[Target]) -> Transfers:
     """Transfers with the profile or the credentials of the target whose workdir holds `prefix`."""
     workdir = prefix.rpartition("/")[0]
-    own = [t for t in targets if str(t.settings.get("workdir")).rstrip("/") == workdir]
+    backends = list(_backends(layout, targets, read_only=True))
+    own = [each for each in backends if each.workdir_url(each.settings).rstrip("/") == workdir]
     settings = read_buckets(layout.root, os.environ)
-    for backend in _backends(layout, own[:1] or targets, read_only=True):
+    for backend in own[:1] or backends:
         settings = with_defaults(settings, backend.bucket_settings())
     return Transfers(FileSystems(settings))

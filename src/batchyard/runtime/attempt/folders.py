@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..protocol.records import Attempt
 
 
-def _take(path: str, mode: int = 0o777) -> str:
+def take(path: str, mode: int = 0o777) -> str:
     """Create the first of `path`, `path.1`, `path.2` and so on that is not there."""
     folder, number = path, 0
     while True:
@@ -34,7 +34,7 @@ def _take(path: str, mode: int = 0o777) -> str:
 
 def take_private(attempt: Attempt) -> str:
     """A folder for outputs, which the driver can reach. It is the driver that removes it."""
-    return _take(f"{attempt.get('home') or attempt['folder']}-outputs")
+    return take(f"{attempt.get('home') or attempt['folder']}-outputs")
 
 
 class Folders:
@@ -52,11 +52,11 @@ class Folders:
             if self._spare and "call" in attempt:
                 return self._spare.pop()
             self._made += 1
-            slot = _take(f"{self.base}/{self._made // 1000}/{self._made}")
+            slot = take(f"{self.base}/{self._made // 1000}/{self._made}")
         elif self._disk:
-            slot = _take(f"{self._disk}/batchyard-{os.path.basename(attempt['home'])}", 0o700)
+            slot = take(f"{self._disk}/batchyard-{os.path.basename(attempt['home'])}", 0o700)
         else:
-            slot = _take(attempt["home"])
+            slot = take(attempt["home"])
         os.mkdir(f"{slot}/scratch")
         return slot
 

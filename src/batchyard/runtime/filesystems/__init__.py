@@ -13,6 +13,7 @@ from .base import FileSystem, LocalFiles, split
 _KINDS = {
     "s3": ("s3", "S3"),
     "gs": ("gcs", "GcsSdk"),
+    "ssh": ("ssh", "Ssh"),
     "https": ("web", "Web"),
     "http": ("web", "Web"),
 }

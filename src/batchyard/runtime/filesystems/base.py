@@ -117,6 +117,9 @@ class FileSystem(ABC):
     `over` is what a write replaces. If anything else is there by then, it raises `Changed`.
     """
 
+    hashes_in_place = False
+    """Whether it has `digest`. Its stamps are then no checksums, and only vouch for a digest."""
+
     def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
         """`clients` is shared with other file systems, as a client is slow to make."""
         self.root = root
@@ -135,6 +138,14 @@ class FileSystem(ABC):
     def page(self, prefix: str, start: str) -> tuple[list[FileInfo], bool]:
         """The next entries that begin with `prefix`, in order from `start`; whether more follow."""
         raise AskForAccess(f'"{prefix}" cannot be listed')
+
+    def listings(self, urls: list[str]) -> dict[str, Listing] | None:
+        """What is at those of `urls` that it can say in bulk. None: pages must do."""
+        return None
+
+    def digest(self, location: str) -> tuple[str, bool]:
+        """The digest of a file or directory, and whether its present stamp vouches for that."""
+        raise NotImplementedError
 
     @abstractmethod
     def read(

@@ -67,7 +67,7 @@ class Flow:
                 if failures >= retries:
                     tries = f", in {failures + 1} tries" if failures else ""
                     raise type(error)(f"{error}{tries}") from None
-            pause = min(_FIRST_PAUSE * 2.0**failures, _LONGEST_PAUSE)
+            pause = min(_FIRST_PAUSE * 2.0 ** min(failures, 20), _LONGEST_PAUSE)
             self.stopped.wait(pause * random.SystemRandom().uniform(0.5, 1.5))
             failures += 1
 

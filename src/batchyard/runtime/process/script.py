@@ -181,11 +181,13 @@ def python_command(attempt: Attempt, folder: str, module: str = "interpreter") -
     load = f"from batchyard.runtime.python.{module} import main"
     boot = f"import sys; sys.path.append(sys.argv[1]); {load}; sys.path.pop(); main()"
     python, arguments = attempt["call"]["python"], ["-c", boot, package_home()]
-    if conda := attempt.get("provisions", {}).get("conda"):
+    conda = attempt.get("provisions", {}).get("conda")
+    if conda or "own_packages" in attempt["call"]:
         # The driver's cloudpickle, whichever the environment has.
         boot = "import sys; sys.path.insert(0, sys.argv[1]); import cloudpickle; "
-        arguments = ["-c", f"{boot}{load}; del sys.path[0]; main()", conda["library"]]
-        if "setup" not in attempt:
+        library = conda["library"] if conda else package_home()
+        arguments = ["-c", f"{boot}{load}; del sys.path[0]; main()", library]
+        if conda and "setup" not in attempt:
             shell = ["/usr/bin/env", "bash", "--norc", "-c", '. "$0"; exec "$@"']
             return [*shell, f"{conda['prefix']}/{ACTIVATION}", python, "-P", *arguments]
     if "setup" not in attempt:

@@ -14,14 +14,11 @@ from ..base.errors import CallFailed
 from ..base.walks import local_stamp
 from ..filesystems.base import Changed, Listing, split, stamp_of
 from ..process.script import mapped
-from ..protocol import is_web
+from ..protocol import LISTED, is_web
 from .transfers import Transfers
 
 if TYPE_CHECKING:
     from ..protocol.records import Value
-
-LISTED = "listed:"
-"""Begins a digest that stands for a filesystem's own checksum, as nobody has read the contents."""
 
 
 class Wanted(NamedTuple):

@@ -8,10 +8,9 @@ import stat
 import zipfile
 
 from ..filesystems.base import FileInfo
-from ..protocol import SPEC
+from ..protocol import LOGS, SPEC
 from .transfers import Transfers
 
-LOGS = ("stdout", "stderr", "script", "steps")
 KEPT = "kept.zip"
 """The files of a failed attempt whose machine is about to go."""
 _MOST_KEPT = 64 << 20

@@ -95,10 +95,13 @@ class Transfers:
                     common.append(error)  # The others are spared the wait for the same answer.
 
         try:
-            self.filesystems.of(urls[0])
+            filesystem = self.filesystems.of(urls[0])
+            listed = self.flow.tried(filesystem, partial(filesystem.listings, urls))
+            found |= listed or {}
             # Reading may be allowed where listing is not.
             with contextlib.suppress(AskForAccess):
-                self._scan(urls, found)
+                if listed is None:
+                    self._scan(urls, found)
             was_listed = bool(found)
             self.flow.each(ask, [url for url in urls if url not in found])
             if not was_listed and not any(found.values()):
@@ -151,6 +154,8 @@ class Transfers:
     def digest(self, entry: FileInfo) -> str:
         """The SHA-256 of a file, which is read for it."""
         filesystem = self.filesystems.of(entry.location)
+        if filesystem.hashes_in_place:
+            return self.digest_in_place(entry.location)[0]
 
         def read() -> str:
             digest = sha256()
@@ -163,6 +168,11 @@ class Transfers:
             return digest.hexdigest()
 
         return self.flow.tried(filesystem, read)
+
+    def digest_in_place(self, location: str) -> tuple[str, bool]:
+        """See `FileSystem.digest`."""
+        filesystem = self.filesystems.of(location)
+        return self.flow.tried(filesystem, partial(filesystem.digest, location))
 
     def are_alike(self, one: FileInfo, other: FileInfo) -> bool:
         """Whether two files hold the same. They are read only if nothing else tells."""

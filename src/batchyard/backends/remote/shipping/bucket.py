@@ -26,7 +26,7 @@ from batchyard.runtime.base.errors import FailAttempt
 from batchyard.runtime.base.walks import local_stamp
 from batchyard.runtime.filesystems import FileSystems
 from batchyard.runtime.filesystems.base import Changed, split, stamp_of
-from batchyard.runtime.protocol import is_url, scheme_of
+from batchyard.runtime.protocol import LOGS, is_url, is_web, scheme_of
 from batchyard.runtime.protocol.records import Attempt, Outcome, Staging
 from batchyard.runtime.transfer import log_uploads
 from batchyard.runtime.transfer.bucket_workdir import WHOLE, BucketWorkdir
@@ -35,7 +35,7 @@ from batchyard.runtime.transfer.transfers import Transfers
 from ..provider import Shipper
 from . import bundle
 
-_OF_THIS_MACHINE = ("profile", "credentials_file")
+_OF_THIS_MACHINE = ("profile", "credentials_file", "host", "ssh", "folder")
 
 
 def _for_jobs(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,11 +55,9 @@ class BucketShipper(Shipper):
         self, workdir: str, defaults: Mapping[str, Mapping[str, Any]], context: Context
     ) -> None:
         """`defaults` are the provider's `bucket_settings`."""
-        super().__init__(context.layout)
-        self._url, self._defaults, self._read_only = workdir, defaults, context.read_only
+        super().__init__(context.layout, workdir)
+        self._defaults, self._read_only = defaults, context.read_only
         self._scheme = scheme_of(workdir)
-        self._far = {"", "s3", "gs"} - {self._scheme}
-        """The schemes that a job's machine cannot read. A path's is empty."""
         self._relays: dict[str, Transfers] = {}
         self._done: dict[object, str] = {}
         self._locks: defaultdict[object, threading.Lock] = defaultdict(threading.Lock)
@@ -73,7 +71,7 @@ class BucketShipper(Shipper):
     @cached_property
     def prefix(self) -> str:
         """The URL of this batch's own part of the workdir."""
-        return self.layout.prefix_in(self._url, create=not self._read_only)
+        return self.layout.prefix_in(self.url, create=not self._read_only)
 
     @property
     def runtime(self) -> str:
@@ -82,19 +80,23 @@ class BucketShipper(Shipper):
 
     @property
     def settings_for_jobs(self) -> dict[str, Any]:
-        return _for_jobs(self.transfers.filesystems.settings_of(split(self._url)[0]))
+        return _for_jobs(self.transfers.filesystems.settings_of(split(self.url)[0]))
 
     def _once(self, key: object, work: Callable[[], str]) -> str:
         with self._looking_up:
             lock = self._locks[key]
         with lock:
-            if key not in self._done:
-                self._done[key] = work()
-            return self._done[key]
+            if (done := self._done.get(key)) is None:
+                done = self._done[key] = work()
+            return done
+
+    def _is_far(self, location: str) -> bool:
+        """Whether a job's machine cannot read it."""
+        return scheme_of(location) != self._scheme and not is_web(location)
 
     def _far_files(self, attempt: Attempt) -> list[tuple[str, str, str]]:
         copied = [(path, "", digest) for path, _, digest in attempt.get("files", ())]
-        return [f for f in (*attempt.get("reads", ()), *copied) if scheme_of(f[0]) in self._far]
+        return [f for f in (*attempt.get("reads", ()), *copied) if self._is_far(f[0])]
 
     def weight(self, attempt: Attempt) -> float:
         """About how many bytes it needs uploaded. A directory may hold any number."""
@@ -103,7 +105,7 @@ class BucketShipper(Shipper):
         return sum(
             float("inf") if digest.startswith(files.DIRECTORY) else int(stamp.partition(":")[0])
             for path, stamp, digest in attempt.get("reads", ())
-            if scheme_of(path) in self._far and (path, stamp, digest) not in self._done
+            if self._is_far(path) and (path, stamp, digest) not in self._done
             if digest.startswith(files.DIRECTORY) or stamp.partition(":")[0].isdecimal()
         )
 
@@ -145,12 +147,12 @@ class BucketShipper(Shipper):
         layout, transfers = self.layout, self.transfers
         folder = layout.attempt(outcome["key"])
         url = layout.in_workdir(folder, self.prefix)
-        for name in outcome.pop("traces", log_uploads.LOGS):
+        for name in outcome.pop("traces", LOGS):
             with contextlib.suppress(Changed, zipfile.BadZipFile):
                 if name == log_uploads.KEPT:
                     data = transfers.read(f"{url}/{name}") or b""
                     zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
-                elif name in log_uploads.LOGS:
+                elif name in LOGS:
                     transfers.download_whole(f"{url}/{name}", f"{folder}/{name}")
                     outcome["logged"] = True
         if (result := outcome.get("result")) and "data" not in result:
@@ -216,7 +218,7 @@ class BucketShipper(Shipper):
             if not os.path.exists(path) or local_stamp(path) != before:
                 raise changed
 
-        return self._upload_once([digest, *programs], copy)
+        return self._upload_once([digest, *programs], copy, digest)
 
     def _relay_for(self, buckets: Mapping[str, Mapping[str, Any]]) -> Transfers:
         """Transfers with an attempt's bucket settings, which name the other cloud's credentials."""
@@ -241,17 +243,24 @@ class BucketShipper(Shipper):
         # A listing does not show the x bits, so equal contents elsewhere are not the same.
         return self._upload_once([digest, url], copy)
 
-    def _upload_once(self, identity: list[str], copy: Callable[[str], object]) -> str:
+    def _upload_once(
+        self, identity: list[str], copy: Callable[[str], object], digest: str = ""
+    ) -> str:
         """The URL of an input's copy. `copy` is called to fill it, unless it is whole already."""
         key = sha256(os.fsencode("\0".join(identity))).hexdigest()[:40]
-        transfers, folder = self.transfers, f"{self.prefix}/inputs/{key}"
+        folder = f"{self.prefix}/inputs/{key}"
 
         def upload() -> str:
-            there = transfers.listing(f"{folder}/")
-            if WHOLE not in there:
-                transfers.flow.each(transfers.delete, there.values())
-                copy(f"{folder}/data")
-                BucketWorkdir(folder, transfers).write(WHOLE, b"")
+            self._fill(folder, digest, copy)
             return f"{folder}/data"
 
         return self._once(folder, upload)
+
+    def _fill(self, folder: str, digest: str, copy: Callable[[str], object]) -> None:
+        """`digest` is what the copy must come to, if that is known."""
+        transfers = self.transfers
+        there = transfers.listing(f"{folder}/")
+        if WHOLE not in there:
+            transfers.flow.each(transfers.delete, there.values())
+            copy(f"{folder}/data")
+            BucketWorkdir(folder, transfers).write(WHOLE, b"")

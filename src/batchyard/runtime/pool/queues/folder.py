@@ -10,6 +10,7 @@ import contextlib
 import os
 import time
 
+from ...base import files
 from . import Consumer
 
 TYPE_CHECKING = False
@@ -19,6 +20,24 @@ if TYPE_CHECKING:
 
 READY, TAKEN = "ready", "taken"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+
+
+def create(folder: str) -> None:
+    for part in (READY, TAKEN):
+        os.makedirs(f"{folder}/{part}", exist_ok=True)
+
+
+def put(folder: str, messages: dict[str, str]) -> None:
+    """`messages` are by their names."""
+    partial = f"{folder}/{os.urandom(4).hex()}"
+    for name, message in messages.items():
+        with open(partial, "wb", buffering=0) as file:
+            file.write(message.encode())
+        os.rename(partial, f"{folder}/{READY}/{name}")
+
+
+OPERATIONS: dict[str, Any] = {"make queue": create, "put": put, "remove queue": files.remove}
+"""The driver's side of a queue, for whichever process sees the folder."""
 
 
 class FolderConsumer(Consumer):
