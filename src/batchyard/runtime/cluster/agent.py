@@ -115,7 +115,9 @@ class _Agent:
         if isinstance(value, bytes):
             data = value
         with self._writing:
-            self._answers.write(frames.packed([number, frames.BYTES if value is data else value, error], data))
+            self._answers.write(
+                frames.packed([number, frames.BYTES if value is data else value, error], data)
+            )
             self._answers.flush()
 
     def _leave_in_silence(self) -> None:

@@ -121,7 +121,9 @@ class Tree:
         """And whether its stamp vouches for that: a file may change twice within a clock's tick."""
         began, digest = time.time(), files.digest_path(path)
         latest = Walk(path).changed if path[-1] == "/" else os.stat(path).st_ctime_ns
-        return digest, bool(self._is_ours(path)) or not (latest / 1e9 > began or files.is_racy(latest, began))
+        return digest, bool(self._is_ours(path)) or not (
+            latest / 1e9 > began or files.is_racy(latest, began)
+        )
 
     def partial(self, path: str, mark: str) -> str:
         return f"{os.path.dirname(path)}/{_PARTIAL}{mark}"
