@@ -169,6 +169,37 @@ def test_an_input_that_is_gone_stops_only_the_jobs_that_must_run(lab, capsys):
         pipeline("x").run()
 
 
+@pytest.mark.parametrize("was_cleaned", [False, True])
+def test_clean_spares_such_temps_in_a_journal_of_version_1_too(lab, was_cleaned):
+    batch = Batch("b")
+    first = batch.shell('cp "$i" "$o"', inputs={"i": "a.fq"}, outputs={"o": Temp("x")}, name="x")
+    batch.shell('cp "$i" "$o"', inputs={"i": first["o"]}, outputs={"o": Temp("y")}, name="y")
+    batch.run()
+    layout = batch._layout
+    if was_cleaned:
+        (lab / layout.temp("y") / "y").write_text("edited, so it stays")
+        cleaning.clean(layout, "b")
+    with contextlib.closing(sqlite3.connect(layout.journal)) as journal, journal:
+        for job, record in journal.execute("SELECT id, record FROM jobs").fetchall():
+            old = json.dumps(json.loads(record)[:10], separators=(",", ":")).encode()
+            journal.execute("UPDATE jobs SET record = ? WHERE id = ?", (old, job))
+    (lab / "a.fq").unlink()
+    assert cleaning.survey(layout).kept == [
+        f'the Temps of "{"xy"[was_cleaned]}": they could not be made again, as "a.fq" is gone'
+    ]
+
+
+def test_clean_spares_a_temp_whose_published_input_is_gone(lab):
+    batch = Batch("b")
+    batch.shell('cp "$i" "$o"', inputs={"i": "a.fq"}, outputs={"o": "mid"})
+    batch.shell('cp "$i" "$o"', inputs={"i": "mid"}, outputs={"o": Temp("t")}, name="t")
+    batch.run()
+    (lab / "a.fq").unlink()
+    (lab / "mid").unlink()
+    cleaning.clean(batch._layout, "b")
+    assert (lab / batch._layout.temp("t") / "t").read_text() == "a"
+
+
 def test_a_glob_that_has_lost_files_says_so(lab, capsys):
     lab.write("b.yaml", 'jobs:\n  j:\n    each: {files: "*.fq"}\n    run: cat "$file"\n')
     load_batch("b.yaml").run()

@@ -112,6 +112,12 @@ def but_for_inputs(encoded: bytes) -> str:
     return digest(sorted(part for part in parts if not part[0].startswith('input "')))
 
 
+def inputs_in(parts: Fingerprint) -> list[str]:
+    """The inputs that were there, as `shown` spells them."""
+    there = (name for name, content in parts.items() if content != ABSENT)
+    return [name[len('input "') : -1] for name in there if name.startswith('input "')]
+
+
 def _change(name: str, old: object, new: object) -> str:
     # A tracked package's part is its version, where the others have a digest.
     return f"{name} changed" + f" from {old} to {new}" * name.startswith('package "')

@@ -3,13 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cache
 
+from batchyard.core.fingerprint import inputs_in
 from batchyard.core.report import Report
 from batchyard.core.spec import STATE_FOLDER, is_temp
 from batchyard.journal.history import History
 from batchyard.journal.layout import Layout, layouts_in
+from batchyard.journal.rows import Record
 from batchyard.runtime.protocol import SPEC, is_url
 from batchyard.storage.temps import link_targets, temp_folder_of
 
@@ -71,19 +73,22 @@ def _linked(location: str, places: list[str]) -> set[str]:
     return linked
 
 
-def irreplaceable(history: History, exists: Callable[[str], bool]) -> dict[int, str]:
-    """By job id, for those with Temps that could not run again: a raw input that is gone."""
-    origins, exists = history.origins(), cache(exists)
+def irreplaceable(
+    history: History, known: Container[str], exists: Callable[[str], bool]
+) -> dict[int, str]:
+    """By job id, for those with Temps that may be unable to run again: an input that is gone.
+
+    A published input counts too. Its maker may have left the batch, or lost an input of its own.
+    """
     records = {job.id: job.record for job in history.every_job() if job.record}
-    latest = {job: origins[record.origin][1] for job, record in records.items() if record.origin}
-    makers = {job: o for job, o in latest.items() if any(is_temp(path) for path, _ in o.outputs)}
+    exists = cache(exists)
     gone: dict[int, str] = {}
     readers: dict[int, list[int]] = {}
-    for job, origin in makers.items():
-        if path := next((p for p, _, is_raw in origin.inputs if is_raw and not exists(p)), ""):
+    for job, inputs, parents in _temp_makers(history, records, known):
+        if path := next((path for path in inputs if not is_temp(path) and not exists(path)), ""):
             gone[job] = path
-        for parent in origin.parents:
-            readers.setdefault(origins[parent][0], []).append(job)
+        for parent in parents:
+            readers.setdefault(parent, []).append(job)
     # Where such a job's Temps were removed before, their readers cannot run again either.
     stack = list(gone)
     while stack:
@@ -93,3 +98,22 @@ def irreplaceable(history: History, exists: Callable[[str], bool]) -> dict[int, 
                 gone[reader] = gone[job]
                 stack.append(reader)
     return gone
+
+
+def _temp_makers(
+    history: History, records: Mapping[int, Record], known: Container[str]
+) -> Iterator[tuple[int, list[str], list[int]]]:
+    """Each job that may have Temps, with its inputs and its parents."""
+    origins, run = history.origins(), history.last_run()
+    is_old = any(not record.origin for record in records.values())
+    parents = history.parents(run.id) if run and is_old else {}
+    for job, record in records.items():
+        if record.origin:
+            origin = origins[record.origin][1]
+            if any(is_temp(path) for path, _ in origin.outputs):
+                inputs = [path for path, _, _ in origin.inputs]
+                yield job, inputs, [origins[parent][0] for parent in origin.parents]
+        elif record.outputs:
+            # A record of version 1 has only its fingerprint, which names a Temp without its folder.
+            named = inputs_in(json.loads(bytes(record.fingerprint)))
+            yield job, [p for p in named if p in known or is_url(p)], parents.get(job, [])

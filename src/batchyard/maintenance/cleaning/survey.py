@@ -154,7 +154,7 @@ class Survey:
             return
         layout = self._layout
         needed = needed_elsewhere(layout, view.location, self._files, self._failed)
-        for number, path in irreplaceable(self._history, self._exists).items():
+        for number, path in irreplaceable(self._history, set(self._files), self._exists).items():
             name = self._name(layout.absolute(layout.temp(self.jobs[number].name)))
             needed[name] = f'they could not be made again, as "{path}" is gone'
         for job in self.jobs.values():
