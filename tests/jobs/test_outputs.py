@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from batchyard import Batch, File
+from batchyard import Batch, File, InvalidInput
 from batchyard.runtime.base.errors import FailAttempt
 from batchyard.runtime.process import leftovers
 from support import Project, ran, wait_for
@@ -106,6 +106,28 @@ def test_two_batches_that_publish_one_path_get_a_warning(project, capsys, text):
         batch.shell(f'echo {word} > "$o"', outputs={"o": "o"})
         batch.run(quiet=True)
     assert 'warning: batch "first" has published "o" too' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("output", ["elsewhere", "results/a"])
+@pytest.mark.parametrize("folder", ["results/", "link/"])
+def test_a_log_in_a_directory_that_a_job_reads_is_refused(project, output, folder):
+    (project / "results").mkdir()
+    (project / "link").symlink_to("results")
+    batch = Batch("b")
+    first = batch.shell('touch "$o"', outputs={"o": output}, log="results/logs/a.log")
+    batch.shell('ls "$d"/logs', inputs={"d": folder}, after=[first], name="qc")
+    with pytest.raises(InvalidInput, match='lies in a directory that job "qc" reads'):
+        batch.run()
+
+
+@pytest.mark.slow
+def test_a_quiet_job_that_is_reused_loses_the_log_of_a_later_failure(project):
+    for script, log in (("true", ""), ("echo oh; false", "oh\n"), ("true", "")):
+        batch = Batch("b")
+        batch.shell(script, name="a", log="a.log")
+        run = batch.run(check=False)
+        assert project.read("a.log") == log
+    assert not ran(run)
 
 
 def test_a_log_that_two_batches_share_is_not_said_to_rerun_them(project, capsys):

@@ -45,6 +45,9 @@ class Graph:
         """Those of them with several outputs whose paths need no locating, as these spell them."""
         self._children: list[list[int]] = []
         self._logs: dict[str, int] = {}
+        self._log_paths = Footprint()
+        self._gathered: dict[str, int] = {}
+        """The input directories that jobs write into, each with its first reader."""
         self._written, self._sourced = Footprint(), Footprint()
         self._traced = 0
         """How many jobs those two cover."""
@@ -74,7 +77,7 @@ class Graph:
             if parents and parents[-1] > job:
                 backward = False
         faults += self._claim_logs(first)
-        if self._logs and (may_clash or self._reads_a_log(first)):
+        if self._logs and (may_clash or self._may_read_a_log(first)):
             faults += self._misplaced_logs()
         if backward:
             self.order += new
@@ -87,7 +90,7 @@ class Graph:
         self.jobs.truncate(first)
         del self.parents[first:]
         self.order[:] = [job for job in self.order if job < first]
-        for claims in (self._names, self._makers, self._logs):
+        for claims in (self._names, self._makers, self._logs, self._gathered):
             for key in [key for key, job in claims.items() if job >= first]:
                 del claims[key]
         for path in [path for path, (job, _) in self.sources.items() if job >= first]:
@@ -120,9 +123,17 @@ class Graph:
         self._traced = first  # Which inputs of the new jobs are sources is not known yet.
         return touches
 
-    def _reads_a_log(self, first: int) -> bool:
-        paths = (path for spec in self.jobs[first:] for path in _read_by(spec))
-        return any(self._locate(path) in self._logs for path in paths)
+    def _routes(self, path: str) -> tuple[str, str]:
+        return self._locate(path), self._follow(path)
+
+    def _may_read_a_log(self, first: int) -> bool:
+        """Whether a job from `first` on reads at a log, or has its log in a gathered directory."""
+        for spec in self.jobs[first:]:
+            routes = (route for path in _read_by(spec) for route in self._routes(path))
+            around = upward(self._locate(spec.log)) if spec.log else ()
+            if any(map(self._log_paths.overlaps, routes)) or self._gathered.keys() & around:
+                return True
+        return False
 
     @property
     def output_folders(self) -> Mapping[str, Sequence[int]]:
@@ -220,16 +231,25 @@ class Graph:
     def _claim_logs(self, first: int) -> Iterator[str]:
         for job in compress(count(first), map(attrgetter("log"), self.jobs.kinds[first:])):
             spec = self.jobs[job]
-            if (twin := self._logs.setdefault(self._locate(spec.log), job)) != job:
+            self._log_paths.add(where := self._locate(spec.log))
+            if (twin := self._logs.setdefault(where, job)) != job:
                 yield spec.fault(f'"{spec.log}" is also the log of job "{self.jobs[twin].name}"')
 
     def _misplaced_logs(self) -> Iterator[str]:
-        read = set(map(self._locate, self.sources))
+        """A log is written after its job has settled, so no reader could wait for it."""
+        read = {at: job for path, (job, _) in self.sources.items() for at in self._routes(path)}
+        read |= self._gathered
         for where, job in self._logs.items():
             if where in read or self._makers_at(where):
                 yield self.jobs[job].fault(
                     f'its log "{self.jobs[job].log}" is an input, or is or overlaps an output; '
                     "give the log a place of its own"
+                )
+            elif folder := next(filter(read.__contains__, upward(where)), None):
+                yield self.jobs[job].fault(
+                    f'its log "{self.jobs[job].log}" lies in a directory that job '
+                    f'"{self.jobs.names[read[folder]]}" reads; put the log elsewhere or, if that '
+                    "job needs it, write it as an output"
                 )
 
     def _nested_outputs(self, first: int) -> Iterator[str]:
@@ -302,6 +322,9 @@ class Graph:
                 )
             )
             return ()
+        elif self._makers_below:
+            for route in filter(self._makers_below.__contains__, self._routes(path)):
+                self._gathered.setdefault(route, job)
         return makers
 
     def _sort(self, first: int) -> Iterator[str]:

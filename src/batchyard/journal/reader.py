@@ -25,6 +25,7 @@ _decode_targets = json.Decoder(dict[str, Target]).decode
 _decode_shown = json.Decoder(ShownCall | None).decode
 _REPORT = "name, state, attempts, why, exit_code, key, reason, message"
 _FILE = "CASE WHEN seen < ? THEN stamp ELSE '' END, digest, made"
+_STARTED = "coalesce(status, '') NOT IN ('unstarted', 'withdrawn')"
 _STATES = {state.value: state for state in State}
 
 
@@ -318,11 +319,15 @@ class JournalReader:
                 if id in jobs and (call := _decode_shown(shown))
             }
 
+    def last_keys(self) -> dict[int, str]:
+        """By job id: the key of the last of its `attempts_of`."""
+        return dict(self._rows(f"SELECT job, key FROM attempts WHERE {_STARTED} ORDER BY id"))
+
     def attempts_of(self, job: int) -> list[AttemptRow]:
         """Oldest first, without those that were given back before they could start."""
         query = (
             "SELECT id, run, key, request, submitted, status, ending FROM attempts WHERE job = ? "
-            "AND coalesce(status, '') NOT IN ('unstarted', 'withdrawn') ORDER BY id"
+            f"AND {_STARTED} ORDER BY id"
         )
         attempts = []
         with explaining(self.layout.journal):

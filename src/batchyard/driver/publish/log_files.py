@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from functools import partial
+from functools import cached_property, partial
 
 from batchyard.backends.logs import STREAMS
 from batchyard.core.errors import explained
@@ -24,9 +24,14 @@ class LogFiles:
     ) -> None:
         self._specs, self._reports, self._layout = state.specs, state.reports, state.layout
         self._publisher, self._loop, self._observer = publisher, loop, observer
+        self._journal, self._ids = state.journal, state.ids
         self.writing: set[int] = set()
         """The run waits for these jobs' logs."""
         self._again: set[int] = set()
+
+    @cached_property
+    def _last_keys(self) -> dict[int, str]:
+        return self._journal.last_keys()
 
     def settled(self, job: int) -> None:
         """Write the job's log. A reused job gets one too, as `log` may be new or the file gone."""
@@ -37,7 +42,10 @@ class LogFiles:
             self._again.add(job)  # It was reopened, and has ended a second time.
             return
         self.writing.add(job)
-        work = partial(self._write, self._specs[job].log, report.key, is_new=report.attempts > 0)
+        key = report.key
+        # The log of a reused job may be that of a later attempt, which failed.
+        is_new = report.attempts > 0 or self._last_keys.get(self._ids[job], key) != key
+        work = partial(self._write, self._specs[job].log, key, is_new)
         self._loop.offload(work, partial(self._written, job))
 
     def _write(self, path: str, key: str, is_new: bool) -> None:
