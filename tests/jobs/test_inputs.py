@@ -152,6 +152,13 @@ def test_inputs_with_one_name_stay_apart_each_with_its_own_index(project, how):
     assert project.read("o").split() == expected.split()
 
 
+def test_stage_in_leaves_a_named_pipe_where_it_is(project):
+    os.mkfifo(project / "pipe")
+    batch = Batch("b", stage_in="link")
+    batch.shell('[ -p "$i" ]', inputs={"i": "pipe"})
+    assert batch.run().ok
+
+
 def test_a_function_may_edit_a_copy(project):
     def strip(file):
         file.write_text(file.read_text().upper())

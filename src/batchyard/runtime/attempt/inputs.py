@@ -90,7 +90,10 @@ def side_by_side(attempt: Attempt, slot: str) -> Attempt:
     paths = {path: digest for path, _, digest in attempt["reads"] if digest != "special"}
     given = (path for value in attempt["inputs"].values() for path in items_of(value))
     # What is given and not read is the stem of a group.
-    groups = dict.fromkeys(p for p in given if p and p not in paths and not p.startswith("/dev/"))
+    read = {path for path, _, _ in attempt["reads"]}
+    groups = dict.fromkeys(
+        p for p in given if p and p not in read and not p.startswith("/dev/null/")
+    )
     places = places_side_by_side(paths, groups)
     places = {path: f"{slot}/{SIDE_BY_SIDE}/{place}" for path, place in places.items()}
     for path in paths:
