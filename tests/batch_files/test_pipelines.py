@@ -413,6 +413,12 @@ def test_a_wrong_param_is_refused_where_it_was_given(project, refusal, given, ca
     assert cause in refusal(PARAMS, files=["p.yaml"])
 
 
+def test_a_repeated_flag_for_one_value_is_warned_of(project, run, capsys):
+    run(PARAMS, "caller=slow", "caller=fast", "tags=x", "tags=y")
+    warnings = capsys.readouterr().err
+    assert '-p caller is repeated, and only "fast" counts' in warnings and "-p tags" not in warnings
+
+
 def test_a_param_must_be_declared_rightly_and_be_among_its_choices(refusal):
     assert 'must be one of "fast", "slow", not "fats"' in refusal(PARAMS, "caller=fats")
     braced = PARAMS.replace("$line", "{filter.min_qual}")

@@ -10,7 +10,7 @@ from batchyard.batch_file.names.patterns import Params
 from batchyard.core.errors import InvalidInput, nearest
 from batchyard.readers import batch_file as written
 from batchyard.readers.nodes import Faults, Node, Null
-from batchyard.readers.text import assignments, listed, quoted
+from batchyard.readers.text import assignments, listed, quoted, warn
 
 _TYPES = {"str": "text", "string": "text", "integer": "int", "number": "float", "boolean": "bool"}
 
@@ -74,6 +74,11 @@ def settings_of_flags(
 ) -> Iterator[tuple[str, Setting]]:
     for name, values in assignments("-p", flags).items():
         is_list = name in declared and declared[name].is_list
+        if name in declared and not is_list and len(set(values)) > 1:
+            warn(
+                f"-p {name} is repeated, and only {quoted(values[-1])} counts; to give it a list, "
+                "declare it with a list as its default, or with type: list"
+            )
         yield (
             name,
             Setting(Node([Node(v) for v in values] if is_list else values[-1]), faults, "-p "),
