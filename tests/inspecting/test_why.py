@@ -39,6 +39,21 @@ def test_it_names_every_input_and_param_that_changed_and_who_made_it(project):
     assert 'input "f" changed' not in causes("user")
 
 
+@pytest.mark.slow
+def test_an_earlier_result_does_not_pass_for_that_of_the_last_run(project):
+    def run(script, path):
+        batch = Batch("b")
+        batch.shell(script, name="job", outputs={"o": path})
+        batch.run(quiet=True, check=False)
+
+    run('touch "$o"', "old")
+    run('touch "$o"', "new")
+    assert "an earlier result was made" in printed("why", "old")
+    assert "earlier result" not in printed("why", "new")
+    run("false", "new")
+    assert "an earlier result was made" in printed("why", "job")
+
+
 def test_a_reused_job_says_what_was_compared_and_which_run_did_the_work(project):
     def run(script, **how):
         batch = Batch("b")

@@ -45,6 +45,7 @@ def why(job: str, batch: str | None, lineage: bool, as_json: bool) -> None:
     if as_json:
         print_json(reasons.as_json() | {"result": facts})
     else:
-        print_lines(
-            [*reasons.lines(), *(f"  {line}" for line in (fact_lines(facts) if facts else ()))]
-        )
+        made = list(fact_lines(facts)) if facts else []
+        if made and not story.stands_on(origin):
+            made[0] = f"an earlier result was {made[0]}"
+        print_lines([*reasons.lines(), *(f"  {line}" for line in made)])

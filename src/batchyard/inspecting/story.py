@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from batchyard.backends.base import Backend
 from batchyard.core.errors import InvalidInput
-from batchyard.core.report import UNSETTLED, Report
-from batchyard.core.states import State
+from batchyard.core.report import UNPUBLISHED, UNSETTLED, Report
+from batchyard.core.states import DONE, State
 from batchyard.core.targets import Target
 from batchyard.core.units import counted
 from batchyard.journal.layout import Layout
@@ -34,6 +34,11 @@ class Story(Struct):
     def is_under_way(self) -> bool:
         state = self.report.state
         return state in UNSETTLED and (self.has_driver or state is not State.WAITING)
+
+    def stands_on(self, origin: int) -> bool:
+        """Whether that origin is of the job's result in its last run, and not of an earlier one."""
+        is_recorded = self.report.state in DONE and self.report.why != UNPUBLISHED
+        return is_recorded and self.record is not None and self.record.origin == origin
 
     def number_of(self, attempt: AttemptRow) -> int:
         return 1 + [each.id for each in self.attempts].index(attempt.id)

@@ -139,8 +139,8 @@ def resources(facts: Facts) -> list[Markup]:
     order = {name: number for number, name in enumerate(facts.groups)}
     shown = sorted(found[:_MOST_FITS], key=lambda fit: order[fit.group])
     text = (
-        "The most that any job used, against what it asked for. Outside a container, memory is "
-        "that of the largest single process, so a pipeline may need more."
+        "The most that any job used, against what it asked for. Memory is that of all of a job's "
+        "processes together. Where it is sampled, a brief peak may have been missed."
     )
     if len(shown) < len(found):
         text += f" These are the {len(shown)} costliest of {len(found):,} different requests."
