@@ -9,6 +9,8 @@ import tempfile
 
 import pytest
 
+from batchyard import Batch, Temp
+from batchyard.journal import workdir
 from batchyard.runtime.base import files
 from support import REPOSITORY, Project, needs, wait_for
 
@@ -180,6 +182,24 @@ def test_a_group_shares_a_project(shared, ada, grace, stranger):
     assert "only user 4301 can" in grace.cli("run", "b.yaml", status=2).stderr
     ada.cli("run", "b.yaml")
     grace.cli("status", status=2)
+
+
+def test_a_workdir_on_another_disk_is_shared_and_closed_with_its_project(project):
+    def run():
+        batch = Batch("b")
+        batch.shell('echo > "$t"', outputs={"t": Temp("t")})
+        batch.run()
+        return batch._layout
+
+    layout = run()
+    workdir.move(layout, str(project / "scratch"))
+    project.write("batchyard.toml", f"group = {os.getgid()}")
+    run()
+    for folder, _, _ in os.walk(layout.workdir):
+        assert os.stat(folder).st_mode & 0o070 == 0o070, folder
+    (project / "batchyard.toml").unlink()
+    run()
+    assert os.stat(layout.workdir).st_mode & 0o077 == 0
 
 
 def test_a_member_adopts_a_colleagues_job_but_cannot_cancel_it(shared, ada, grace):

@@ -17,7 +17,8 @@ from batchyard.core.spec import STATE_FOLDER
 from batchyard.core.targets import Target
 from batchyard.driver.plan.destinations import Destination
 from batchyard.journal.layout import Layout, make_state_folder
-from batchyard.journal.sharing import share
+from batchyard.journal.sharing import group_of, share
+from batchyard.journal.workdir import on_other_disks
 from batchyard.readers import settings as reader
 from batchyard.readers.settings import Key, Setting, Settings
 from batchyard.readers.text import listed, quoted
@@ -72,7 +73,8 @@ def open_state_folder(root: str) -> None:
     group = reader.group_id(setting) if setting else None
     try:
         make_state_folder(state := os.path.join(root, STATE_FOLDER))
-        share(state, group)
+        if group != group_of(state):
+            share(state, group, on_other_disks(root))
     except OSError as error:
         raise BatchyardError(f"cannot keep a journal: {explained(error)}") from None
 

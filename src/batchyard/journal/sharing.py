@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from batchyard.core.errors import InvalidInput
 
@@ -40,10 +40,11 @@ def group_of(state: str) -> int | None:
         return None
 
 
-def share(state: str, group: int | None) -> None:
-    """Open a state folder to `group`, or close it again for None. Only its owner can."""
-    if group == group_of(state):
-        return
+def share(state: str, group: int | None, workdirs: Sequence[str]) -> None:
+    """Open a state folder to `group`, or close it again for None. Only its owner can.
+
+    `workdirs` are those of its batches that lie on other disks.
+    """
     if os.geteuid() not in (0, owner := os.stat(state).st_uid):
         raise InvalidInput(
             f'the setting group has changed, and only {user_name(owner)} can apply that to "{state}"'
@@ -52,8 +53,11 @@ def share(state: str, group: int | None) -> None:
         os.unlink(f"{state}/{_MARK}")
     if group is None:
         os.chmod(state, 0o700)
+        for workdir in workdirs:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.chmod(workdir, 0o700)
         return
-    for folder, _, names in os.walk(state):
+    for folder, _, names in (found for top in (state, *workdirs) for found in os.walk(top)):
         for path in (folder, *(f"{folder}/{name}" for name in names)):
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 _open_to(path, group)

@@ -5,7 +5,7 @@ import re
 
 from batchyard.runtime.base import files
 
-from .layout import Layout
+from .layout import Layout, layouts_in
 from .sharing import group_of
 
 
@@ -13,6 +13,12 @@ def _linked(layout: Layout) -> str:
     """Where a link that we made leads, or "". The user may have made one too."""
     target = os.readlink(layout.workdir) if os.path.islink(layout.workdir) else ""
     return target if re.search(r"-[0-9a-f]{12}$", target) else ""
+
+
+def on_other_disks(root: str) -> list[str]:
+    """The workdirs that a project's batches link to. Those of a copy's original are left out."""
+    links = ((layout, _linked(layout)) for layout in layouts_in(root))
+    return [to for layout, to in links if os.path.basename(to) == layout.own_name(create=False)]
 
 
 def _make(layout: Layout, folder: str) -> None:
