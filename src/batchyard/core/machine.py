@@ -17,7 +17,7 @@ from .pool import Capacity, Labels, Pool
 from .retries import Budget, doubled
 from .states import DONE, State
 
-_BACKLOG_SECONDS = 0.025
+_BACKLOG_SECONDS = 0.1
 """How much work may wait in a target's own queue, where a more urgent job cannot pass it."""
 
 

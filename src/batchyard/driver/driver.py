@@ -274,9 +274,9 @@ class Driver:
 
     def save(self) -> None:
         """Commit the tally and all pending changes, for commands that watch the run."""
-        self._saved = self._now
         self._journal.put_tally(self.state.tally)
         self.state.commit()
+        self._saved = self.state.committed
 
     def _tick(self) -> None:
         self._ticked = self._now
@@ -292,7 +292,11 @@ class Driver:
             for jobs in (self._checking.reading, self._checking.building)
         )
         is_news = before != (tally.reading, tally.building)
-        if is_news or self._journal.is_behind or self._now >= self._saved + _SAVE_EVERY:
+        if is_news or self._now >= self._saved + _SAVE_EVERY:
+            self.save()
+        elif self.state.committed > max(self._saved, self._now - _TICK):
+            self._journal.put_tally(tally)  # Commits are frequent, so it goes with the next one.
+        elif self._journal.is_behind:
             self.save()
         if self.machine.cancelled:
             return

@@ -1,6 +1,7 @@
 """The state of a run, which all its phases share."""
 
 import os
+import time
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from hashlib import sha256
@@ -112,6 +113,8 @@ class RunState:
         self.live: dict[str, LiveAttempt] = {}
         self.staging: dict[str, tuple[int, int]] = {}
         """By attempt: how many bytes it has staged, and of how many."""
+        self.committed = 0.0
+        """When the last commit was, on the monotonic clock."""
         self._spent: list[str] = []
         """The output folders of attempts that the next commit closes."""
 
@@ -274,6 +277,7 @@ class RunState:
     def commit(self) -> None:
         self.journal.commit(files := self._plan.contents.take_changes())
         self._plan.known_files.committed(files)
+        self.committed = time.monotonic()
         # Only after the commit: an open attempt's folder must not become another attempt's.
         while self._spent:
             folders.release(self._spent.pop())

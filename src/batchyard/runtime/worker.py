@@ -25,7 +25,7 @@ MARKER = "BATCHYARD_WORKER"
 ORPHANED = b'{"orphaned":true}\n'
 """After this line, an attempt with no report was never received."""
 _HEARTBEAT = 5.0
-_LONGEST_DELAY = 0.02
+_LONGEST_DELAY = 0.05
 """While attempts are lined up here, reports wait this long, so the driver takes many at once."""
 
 
@@ -52,6 +52,7 @@ class LocalWorker:
         ).encode
         self._unlogged = b""
         self._unsent: list[bytes] = []
+        self._unsent_count = 0
         self._sent = self._beat = 0.0
         self._requests_read = 0
         self._terminated = False
@@ -101,6 +102,7 @@ class LocalWorker:
         lines = "".join([self._encode(report) + "\n" for report in reports]).encode(
             errors="replace"
         )
+        self._unsent_count += len(reports)
         reports.clear()
         self._unlogged += lines + last
         try:
@@ -112,11 +114,11 @@ class LocalWorker:
         self._unsent.append(lines)
 
     def _send(self, now: float) -> None:
-        if len(self._unsent) < len(self._runner.queue) and now < self._sent + _LONGEST_DELAY:
+        if self._unsent_count < len(self._runner.queue) and now < self._sent + _LONGEST_DELAY:
             return
         self._driver.send(b"".join(self._unsent))
         self._unsent.clear()
-        self._sent = now
+        self._sent, self._unsent_count = now, 0
 
     def run(self) -> None:
         runner = self._runner

@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from batchyard.runtime.pickles.pickling import globals_sent, name_class, reduce_main
+from batchyard.runtime.pickles.pickling import (
+    globals_sent,
+    name_class,
+    reduce_main,
+    without_cloudpickle,
+)
 from batchyard.snapshot.objects.libraries import ValueWriter
 from batchyard.snapshot.objects.sizes import CODE
 from batchyard.snapshot.objects.values import MARSHAL_VERSION
@@ -50,7 +55,7 @@ class Writer(ValueWriter):
         if value is sys.modules["__main__"] and self._portable:
             names = self._portable(vars(value))
             return reduce_main(value, {name: vars(value)[name] for name in names})
-        return super().reducer_override(value)
+        return without_cloudpickle(value, super().reducer_override(value))
 
     def reduce_function(self, function: FunctionType) -> Any:
         reduced = super().reduce_function(function)

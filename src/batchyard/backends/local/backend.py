@@ -27,7 +27,7 @@ from .watch import Watch, worker_name
 if TYPE_CHECKING:
     from batchyard.runtime.protocol.records import Outcome, Start
 
-_BACKLOG = 160
+_BACKLOG = 512
 _WATCH_INTERVAL = 0.1
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode

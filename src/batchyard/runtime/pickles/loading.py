@@ -175,6 +175,8 @@ class CallLoader:
         self._open_blob = open_blob
         self._first, self._own_packages = first, own_packages
         self._importer = Importer(root)
+        self.once_imported = self._importer.once_imported
+        """Does something now or when the present call imports an installed module."""
         self._code_blobs: dict[str, CodeBlob] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
         self._own_path = list(sys.path)
@@ -281,11 +283,7 @@ class CallLoader:
         for library, settings in function.libraries.items():
             if library == "warnings":
                 continue
-            apply = partial(configure, library, settings, self._undo)
-            if library in sys.modules:
-                apply()
-            else:
-                self._importer.on_import[library] = apply
+            self.once_imported(library, partial(configure, library, settings, self._undo))
         listings = [code_blob.listing for code_blob in code_blobs.values() if code_blob.listing]
         if listings and listings != self._listings:
             self._listings = listings

@@ -10,6 +10,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -76,6 +77,58 @@ def reduce_main(main: types.ModuleType, names: dict[str, object]) -> Any:
     """How to make a module with `names` that stands in for the job's own `__main__`."""
     install = _Later(operator.setitem, _Later(getattr, sys, "modules"), "__main__", main)
     return types.ModuleType, ("__main__",), {**names, "__installed__": install}
+
+
+_FUNCTION_TYPE = _Later(getattr, _Later(__import__, "types"), "FunctionType")
+_CELL_TYPE = _Later(getattr, _Later(__import__, "types"), "CellType")
+
+
+def without_cloudpickle(value: Any, reduced: Any) -> Any:
+    """`reduced`, with only the standard library's calls if `value` is a function or a module.
+
+    Most jobs then never import cloudpickle, which takes longer than hundreds of small calls.
+    """
+    kind = type(value)
+    if kind is types.FunctionType and reduced is not NotImplemented:
+        return (
+            _plain_function(value, reduced) if reduced[0] is cloudpickle._make_function else reduced
+        )
+    if kind is types.ModuleType and cloudpickle._should_pickle_by_reference(value):
+        return import_module, (value.__name__,)
+    if kind is types.CellType and _is_empty(value):
+        return operator.call, (_CELL_TYPE,)
+    return reduced
+
+
+def _is_empty(cell: types.CellType) -> bool:
+    return cloudpickle._get_cell_contents(cell) is cloudpickle._empty_cell_value
+
+
+def _has(function: types.FunctionType, name: str, value: object) -> bool:
+    """Whether an attribute need not be set. The user's own values are never compared."""
+    is_simple = type(value) is str or value is None or (type(value) is dict and not value)
+    return is_simple and getattr(function, name) == value
+
+
+def _plain_function(function: types.FunctionType, reduced: Any) -> Any:
+    args, (attributes, slots) = reduced[1], reduced[2]
+    pairs = zip(args[-1] or (), slots.pop("__closure__") or (), strict=True)
+    cells = [(new, old.cell_contents) for new, old in pairs if not _is_empty(old)]
+    submodules = slots.pop("_cloudpickle_submodules")
+    names = slots.pop("__globals__") | {"__builtins__": _Later(getattr, function, "__builtins__")}
+    bare = types.FunctionType(*args)
+    slots = {name: value for name, value in slots.items() if not _has(bare, name, value)}
+    steps = [
+        # The values come first, where a long chain of helpers nests the pickle least deeply.
+        *(attributes, *slots.values(), *(value for _, value in cells), submodules, names),
+        _Later(operator.ior, args[1], names),
+        *(_Later(setattr, cell, "cell_contents", value) for cell, value in cells),
+        *(_Later(setattr, function, name, value) for name, value in slots.items()),
+    ]
+    if attributes:
+        steps.append(_Later(operator.ior, _Later(vars, function), attributes))
+    # Loading the state takes the steps; `is_` then drops it.
+    return operator.call, (_FUNCTION_TYPE, *args), steps, None, None, operator.is_
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -14,6 +14,7 @@ from .untracked import is_user_file
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CLOUDPICKLE = "cloudpickle.cloudpickle"
 _OURS = f"{PACKAGE}.".encode()
+_OURS_IN_0_1 = [_OURS + package for package in (b"api.", b"core.", b"hail.")]
 CLASSES, ANY_CODE = range(2)
 """How much of the user's modules a result may lead to: only classes, or functions too."""
 _MARKS = [words.ljust(32).encode() for words in ("\nrefers to classes", "\nrefers to code")]
@@ -52,7 +53,9 @@ class Unpickler(pickle.Unpickler):
 
 def needs_unpickler(data: bytes) -> bool:
     """Whether a pickle may hold a class by value or one of our names, which `Unpickler` is for."""
-    return b"_make_skeleton_" in data or _OURS in data
+    if b"_make_skeleton_" in data:
+        return True
+    return _OURS in data and any(prefix in data for prefix in _OURS_IN_0_1)
 
 
 def _make_class(

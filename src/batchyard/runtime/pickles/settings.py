@@ -201,6 +201,8 @@ def _set_logging(logging: Any, settings: dict[str, Any]) -> dict[str, Any]:
         "disable": logging.root.manager.disable,
         "handler": (handler.level, None),
     }
+    if before == settings and not handler.formatter:
+        return before  # Each of the calls below would empty the cache of every logger.
     for name, level in settings["levels"].items():
         logging.getLogger(name).setLevel(level)
     logging.disable(settings["disable"])

@@ -1,5 +1,6 @@
 """Serves a snapshot of the user's modules to `import`."""
 
+import linecache
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -61,8 +62,6 @@ def is_relocated(here: object, original: object) -> bool:
 
 def show_lines(path: str, lines: list[str]) -> None:
     """Make tracebacks quote `lines`, whatever the file at `path` holds by now."""
-    import linecache
-
     # An entry with no time stamp is never checked against the disk.
     linecache.cache[path] = (0, None, lines, path)
 
@@ -159,9 +158,16 @@ class Importer:
         return None
 
     def note_imported(self, names: Collection[str]) -> None:
-        """For modules that have come into `sys.modules` without being executed."""
-        for name in self.on_import.keys() & names:
-            self.on_import[name]()
+        """For packages that have come into `sys.modules` without being executed."""
+        for name, then in list(self.on_import.items()):
+            if name.partition(".")[0] in names and name in sys.modules:
+                then()
+
+    def once_imported(self, name: str, then: Callable[[], None]) -> None:
+        if name in sys.modules:
+            then()
+        else:
+            self.on_import[name] = then
 
     @staticmethod
     def _follow_up(loader: SourceFileLoader, then: Callable[[], None]) -> None:

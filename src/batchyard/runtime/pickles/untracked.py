@@ -129,7 +129,7 @@ class Untracked:
 
     def take(self) -> tuple[dict[str, str], bool]:
         """Those since the last call, and whether any of them can be loaded anew."""
-        if _scratch() and os.path.exists(log := f"{_scratch()}/{_LOG}"):
+        if (scratch := _scratch()) and os.access(log := f"{scratch}/{_LOG}", os.F_OK):
             with open(log, "rb") as file:
                 entries = set(os.fsdecode(file.read()).split("\0")[:-1])
             for changed, _, path in (entry.partition(" ") for entry in entries):

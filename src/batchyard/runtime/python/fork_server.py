@@ -21,6 +21,7 @@ import socket
 import sys
 from importlib import import_module
 
+from ..pickles.untracked import is_user_file
 from . import interpreter, packages
 from .call_batch import frame
 from .forks import KEY_ROOM, LARGEST_MESSAGE
@@ -100,7 +101,10 @@ class _Server:
             sys.path[:] = own_path
         hidden = self._preloaded.modules()
         self.modules.update(sys.modules, hidden, modules)
-        packages.versions(sys.modules | hidden)  # So that each fork finds them in the cache.
+        # So that each fork finds these answers in their caches.
+        packages.versions(sys.modules | hidden)
+        for file in self._preloaded.files():
+            is_user_file(file)
         sys.stdout.flush()
         gc.freeze()  # A collection in a fork would copy every page.
         self._send("ready")

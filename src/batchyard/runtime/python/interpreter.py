@@ -31,6 +31,14 @@ RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _MOST_INLINE = 16 * 1024
 _MOST_GROWTH = 256 << 20
 """After a call that took more, the process leaves, to give the memory back."""
+_ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+
+
+def _export(variables: dict[bytes, bytes]) -> None:
+    for name, text in variables.items():
+        if _ENVIRON.get(name) != text:
+            os.putenv(name, text)
+            _ENVIRON[name] = text
 
 
 def _paths(value: Value) -> object:
@@ -108,7 +116,7 @@ class Caller:
             call["function"], a2b_base64(call["arguments"]), results, nested
         )
         keywords |= named
-        self._share(call, self._first, (function, args, keywords))
+        self._share(call, self._first, (function, args, keywords), self._loader.once_imported)
         return function, args, keywords
 
     def _initialize(self, function: str, arguments: str) -> None:
@@ -199,32 +207,32 @@ class Caller:
     def serve_all(self, request: dict[str, Any]) -> dict[str, Any]:
         """Make a call and those of its call batch. Returns the reply to the last one made."""
         began = time.monotonic()
-        reply = self._serve(request)
+        _export(request["variables"])
+        scratch = _ENVIRON.get(b"BATCHYARD_SCRATCH", b"")
+        # A follower finds the same, as it begins only if the call before it has left nothing.
+        given = _names_in(scratch)
+        reply = self._serve(request, request["call"], scratch, given)
         for variables, call in request["followers"]:
             now = time.monotonic()
             reply["seconds"], began = round(now - began, 4), now
             if not go_on(reply):
                 break
-            reply = self._serve(request | {"variables": variables, "call": call})
+            _export(variables)
+            reply = self._serve(request, call, scratch, given)
         return reply
 
-    def _serve(self, request: dict[str, Any]) -> dict[str, Any]:
-        environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-        for name, text in request["variables"].items():
-            if environ.get(name) != text:
-                os.putenv(name, text)
-                environ[name] = text
-        before = environ.copy()
-        scratch = environ.get(b"BATCHYARD_SCRATCH", b"")
-        given = _names_in(scratch)
+    def _serve(
+        self, request: dict[str, Any], call: Call, scratch: bytes, given: set[bytes]
+    ) -> dict[str, Any]:
+        before = _ENVIRON.copy()
         reply: dict[str, Any]
         try:
             if request["cwd"]:
                 os.chdir(request["cwd"])
             if self._initializer:
                 self._initialize(*self._initializer)
-                before = environ.copy()
-            reply = self._call(request["call"], request["paths"])
+                before = _ENVIRON.copy()
+            reply = self._call(call, request["paths"])
         except BaseException as error:  # noqa: BLE001 (it becomes the job's outcome)
             reply = self._failure(error)
         self._flush()
@@ -238,7 +246,7 @@ class Caller:
             self._module_count, self._packages = len(sys.modules), packages.versions(sys.modules)
         if self._packages:
             reply["packages"] = self._packages
-        if environ != before:
+        if before != _ENVIRON:
             os.environb.clear()
             os.environb.update(before)
         earlier, self._usage = self._usage, resource.getrusage(resource.RUSAGE_SELF)

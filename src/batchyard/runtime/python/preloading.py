@@ -150,6 +150,11 @@ class Preloaded:
         """All that are hidden."""
         return {n: m for package in self._packages.values() for n, m in package.modules.items()}
 
+    def files(self) -> list[str]:
+        """Those that the hidden packages are imported from."""
+        tops = (package.modules.get(name) for name, package in self._packages.items())
+        return [file for top in tops if (file := getattr(top, "__file__", None))]
+
     def reseed(self) -> None:
         """Give this fork random numbers of its own."""
         if "numpy" in self._packages:

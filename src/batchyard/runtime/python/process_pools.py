@@ -9,15 +9,15 @@ from __future__ import annotations
 import gc
 import sys
 from functools import partial
-from multiprocessing import spawn
 
 from ..process.script import package_home
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-_preparation_data = spawn.get_preparation_data
+_SPAWN = "multiprocessing.spawn"
 _BOOT = f"""
 import sys
 sys.path.insert(0, home)
@@ -42,8 +42,8 @@ class _Boot:
         return exec, (_BOOT, self._names | {"has_cloudpickle": has_cloudpickle})
 
 
-def _prepare(call: object, first: object, name: str) -> dict[str, Any]:
-    data = _preparation_data(name)
+def _prepare(original: Any, call: object, first: object, name: str) -> dict[str, Any]:
+    data: dict[str, Any] = original(name)
     data.pop("init_main_from_path", None)
     data.pop("init_main_from_name", None)
     return data | {"batchyard": _Boot(call, first)}
@@ -64,7 +64,15 @@ def _script_name(loaded: tuple[Any, ...], name: str) -> object:
     raise AttributeError(f"module '__main__' has no attribute '{name}'")
 
 
-def share(call: object, first: object, loaded: tuple[Any, ...]) -> None:
+def _patch(call: object, first: object) -> None:
+    names = vars(sys.modules[_SPAWN])
+    original = names.setdefault("_batchyard_original", names["get_preparation_data"])
+    names["get_preparation_data"] = partial(_prepare, original, call, first)
+
+
+def share(
+    call: object, first: object, loaded: tuple[Any, ...], once_imported: Callable[[str, Any], None]
+) -> None:
     """Give the call that was just `loaded` to the processes that it starts."""
     vars(sys.modules["__main__"])["__getattr__"] = partial(_script_name, loaded)
-    spawn.get_preparation_data = partial(_prepare, call, first)
+    once_imported(_SPAWN, partial(_patch, call, first))
