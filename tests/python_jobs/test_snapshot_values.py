@@ -263,3 +263,32 @@ def test_a_newer_format_is_refused(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     with pytest.raises(RuntimeError, match="format 99"):
         CallLoader(lambda key: io.BytesIO(pickle.dumps((99,))), "/project").open("key", b"", [])
+
+
+def test_a_function_is_rebuilt_whole_by_the_standard_library_alone(load):
+    def make(limit):
+        seen = []
+
+        def down(n: int, step=1, *, scale=2.0) -> list:
+            """Counts."""
+            seen.append(n)
+            return down(n - step) if n > limit[0] else [*seen, re.escape("."), down.unit, unset]
+
+        down.unit, down.__name__ = "m", "renamed"
+        return down
+        unset = None
+
+    original = make([0])
+    call = new_serializer().serialize(original, (2,), {})
+    payload = pickle.loads(call.function.blob.data)[-1]
+    assert b"cloudpickle" not in payload
+    copy, _, _ = load(call)
+    for name in ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__dict__"):
+        assert getattr(copy, name) == getattr(original, name)
+    assert (copy.__kwdefaults__, copy.__annotations__["n"]) == ({"scale": 2.0}, int)
+    assert copy.__globals__["re"] is re
+    assert copy.__globals__["__builtins__"]["len"] is len
+    with pytest.raises(NameError, match="unset"):
+        copy(2)
+    cells = dict(zip(copy.__code__.co_freevars, copy.__closure__, strict=True))
+    assert (cells["seen"].cell_contents, cells["down"].cell_contents) == ([2, 1, 0], copy)

@@ -179,6 +179,7 @@ class CallLoader:
         """Does something now or when the present call imports an installed module."""
         self._code_blobs: dict[str, CodeBlob] = {}
         self._snapshots: dict[tuple[str, ...], Snapshot] = {}
+        self._switched_to: list[CodeBlob] | None = None
         self._own_path = list(sys.path)
         self._path: list[str] | None = None
         self._full_path: list[str] = []
@@ -292,6 +293,8 @@ class CallLoader:
                     show_lines(file, lines)
 
     def _switch_sources(self, code_blobs: list[CodeBlob]) -> None:
+        if code_blobs == self._switched_to:
+            return
         sources = [code_blob.sources for code_blob in code_blobs if code_blob.sources]
         data = [code_blob.data for code_blob in code_blobs if code_blob.data]
         is_here = all(
@@ -305,6 +308,7 @@ class CallLoader:
             self._snapshots[keys] = snapshot
         self._serve(keys, self._snapshots[keys])
         self._importer.seen = {name for code_blob in code_blobs for name in code_blob.seen}
+        self._switched_to = None if data else code_blobs  # Data files are looked at for each call.
 
     def _serve(self, key: object, snapshot: Snapshot) -> None:
         self._importer.switch(key, snapshot)

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 from batchyard.runtime.pickles.pickling import Pickler
@@ -13,6 +14,7 @@ from batchyard.runtime.pickles.results import SCALARS
 
 _ONLY_SHOWN = ("display", "print_changed_only", "mode.chained_assignment")
 _CHUNK = 1 << 18
+_action_of = itemgetter(0)
 _CUSTOM_RESOLVER = re.compile(r"\$\{\s*(?!oc\.)[\w.]+\s*:")
 
 
@@ -205,6 +207,8 @@ def _mpmath(mpmath: Any) -> dict[str, Any]:
 
 def _warnings(warnings: Any) -> dict[str, Any]:
     """The filters up to the last that makes an error of a warning. No other changes a result."""
+    if "error" not in map(_action_of, warnings.filters):
+        return {}
     count = 0
     for number, each in enumerate(warnings.filters, 1):
         if each[0] == "error" and each[2].__module__ != "pytest":  # It adds some for itself.
