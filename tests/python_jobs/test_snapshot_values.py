@@ -275,8 +275,9 @@ def test_a_function_is_rebuilt_whole_by_the_standard_library_alone(load):
             return down(n - step) if n > limit[0] else [*seen, re.escape("."), down.unit, unset]
 
         down.unit, down.__name__ = "m", "renamed"
+        if not limit:
+            unset = None
         return down
-        unset = None
 
     original = make([0])
     call = new_serializer().serialize(original, (2,), {})
