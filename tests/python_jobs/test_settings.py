@@ -333,7 +333,21 @@ def test_a_library_s_setting_that_stays_behind_is_warned_of_where_it_matters(scr
     )
     script.run()
     assert script.stderr.startswith("then\n")
-    assert "the script uses setlocale, and the settings of locale are not sent" in script.stderr
+    assert "the script uses setlocale, and such settings of locale are not sent" in script.stderr
+
+
+def test_print_options_are_warned_of_where_a_job_formats_with_them(script):
+    main = """
+        import numpy
+        numpy.set_printoptions(precision=2)
+        add("sum", lambda: int(numpy.ones(2).sum()))
+        print("then", file=sys.stderr)
+        add("text", lambda: numpy.array2string(numpy.ones(2) / 3))
+    """
+    script.write(main)
+    script.run()
+    assert script.stderr.startswith("then\n")
+    assert "the script uses set_printoptions" in script.stderr
 
 
 def test_a_file_that_a_job_gives_to_exec_counts(script):

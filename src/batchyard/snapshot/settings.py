@@ -201,7 +201,7 @@ class Settings:
                 words = setter.split(".")
                 if not all(word in names for word in words) and self._script.itself_mentions(words):
                     self.warnings.append(
-                        f"the script uses {setter}, and the settings of {library} are not sent to "
+                        f"the script uses {setter}, and such settings of {library} are not sent to "
                         "jobs; make them inside the function, or at the top of a module that it uses"
                     )
 

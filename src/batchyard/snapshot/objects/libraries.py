@@ -239,6 +239,8 @@ NOT_SENT = {
     "jax": ("jax jnp", "jax.config.update"),
     "keras": ("keras tf tensorflow", "set_floatx set_global_policy enable_op_determinism"),
     "xarray": ("xarray xr", "set_options"),
+    "numpy": ("array2string array_repr array_str", "set_printoptions"),
+    "pandas": ("to_string to_html to_latex", "options.display set_option"),
     "locale": ("locale strftime strptime", "setlocale"),
 }
 """By library: the names in code that depends on its settings, and the names that change them."""
