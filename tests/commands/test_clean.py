@@ -219,6 +219,17 @@ def test_a_failed_attempt_that_holds_a_moved_input_is_spared(project, script):
     assert {"x", "other", "x.gz"} & set(stored("attempts")) and "junk" not in stored("attempts")
 
 
+def test_an_input_that_a_lost_attempt_has_moved_outlasts_the_run_and_clean(project, capsys):
+    project.write("x", "the only copy")
+    batch = Batch("mover", machine_retries=0)
+    mover = batch.shell('mv "$x" .; kill -9 $PPID', name="mover", inputs={"x": "x"})
+    batch.shell("echo > junk; kill -9 $PPID", after=[mover], always_run=True)
+    batch.run(check=False)
+    assert 'job "mover" may have moved an input there' in capsys.readouterr().err
+    assert 'job "mover" may have moved an input there' in clean().stderr
+    assert "x" in stored("jobs") and "junk" not in stored("jobs")
+
+
 def test_a_file_moved_out_of_a_directory_is_spared_though_a_retry_saw_it_gone(project):
     project.write("data/x", "the only copy")
     os.utime("data/x", (0, 0))

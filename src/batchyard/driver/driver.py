@@ -210,7 +210,8 @@ class Driver:
             open_keys = [attempt.key for attempt in self._journal.open_attempts()]
             self._layout.forget_owners(but=open_keys)
             if not open_keys:
-                folders.empty_lost(self._layout)
+                for note in folders.empty_lost(self._layout, has_writer=True):
+                    self._observer.tell(f"warning: {note}", "warning")
                 if exchange := self._checking.exchange:
                     exchange.close()
         finally:

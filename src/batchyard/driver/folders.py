@@ -26,17 +26,32 @@ def drop_checkpoints(layout: Layout, loop: Loop, job: str, keep: str = "") -> No
             loop.offload(partial(files.remove, f"{folder}/{name}"), lambda _: None)
 
 
-def empty_lost(layout: Layout) -> None:
+def empty_lost(layout: Layout, has_writer: bool) -> list[str]:
     """Remove what lost attempts have written, and the notes of shared hashing. No attempt may be open.
 
-    Their folders stay, as a process of such an attempt may still be running somewhere.
+    Their folders stay, as a process of such an attempt may still be running somewhere. Returns a
+    note for each that keeps its files too. `has_writer` says that the journal is open for writing.
     """
     with contextlib.suppress(OSError):
         files.remove(layout.digests)
+    members = {}
     for name in os.listdir(layout.job_folders) if os.path.isdir(layout.job_folders) else ():
         folder = f"{layout.job_folders}/{name}"
         with contextlib.suppress(OSError):
             if not os.path.islink(folder):
                 files.make_writable(folder)
-                for member in os.listdir(folder):
-                    files.remove(f"{folder}/{member}")
+                if names := os.listdir(folder):
+                    members[folder] = names
+    if not members:
+        return []
+    from .moved import holding_inputs
+
+    kept = holding_inputs(layout, list(members), is_locked=not has_writer)
+    for folder in members.keys() - kept.keys():
+        with contextlib.suppress(OSError):
+            for member in members[folder]:
+                files.remove(f"{folder}/{member}")
+    return [
+        f'{layout.relative(folder)}: job "{job}" may have moved an input there'
+        for folder, job in kept.items()
+    ]

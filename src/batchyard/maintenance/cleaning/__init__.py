@@ -43,12 +43,14 @@ def clean(layout: Layout, batch: str, agreed: Collection[str] | None = None) -> 
         with History(layout, is_locked=bool(lock)) as history:
             open_keys = [attempt.key for attempt in history.open_attempts()]
             faults = sweep(layout, history.every_target(), open_keys) if lock else []
+            kept = []
             if lock:
                 Partials(layout.partials).remove_left()
                 if not open_keys:
-                    folders.empty_lost(layout)
+                    kept = folders.empty_lost(layout, has_writer=False)
             found = Survey(history, has_driver=lock is None)
         found.faults += faults
+        found.kept += kept
         if agreed is not None:
             found.pieces = [piece for piece in found.pieces if piece.location in agreed]
         # The journal is to have what a Temp held before that goes. On a full disk it gets that

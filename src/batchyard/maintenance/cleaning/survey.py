@@ -11,6 +11,7 @@ from batchyard.core.errors import explained
 from batchyard.core.states import DONE, State
 from batchyard.core.units import counted
 from batchyard.driver.inherited import finished_work
+from batchyard.driver.moved import MovedInputs
 from batchyard.journal.history import History, PastAttempt
 from batchyard.journal.lock import boot_id
 from batchyard.runtime.base.workdir import FolderWorkdir
@@ -20,7 +21,6 @@ from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.contents import Contents
 from batchyard.storage.temps import Stock
 
-from .moved import MovedInputs
 from .spared import irreplaceable, needed_elsewhere
 from .targets import transfers_for
 from .views import BucketView, WorkdirView
@@ -142,9 +142,11 @@ class Survey:
                 yield Piece(Kind.ATTEMPTS, view, names, size)
 
     def _holds_an_input(self, view: WorkdirView, attempt: PastAttempt) -> bool:
-        if is_url(view.location) or not self._moved.may_be_in(attempt):
+        folder = self._layout.attempt(attempt.key)
+        parts = (f"{folder}/scratch", f"{folder}/outputs")
+        if is_url(view.location) or not self._moved.may_be_in(attempt, *parts):
             return False
-        folder = self._layout.relative(self._layout.attempt(attempt.key))
+        folder = self._layout.relative(folder)
         name = self.jobs[attempt.job].name
         self.kept.append(f'{folder}: job "{name}" may have moved an input there')
         return True

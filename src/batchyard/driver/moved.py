@@ -1,13 +1,14 @@
-"""Tells which failed attempts may hold the only copy of an input, because the job moved it."""
+"""Tells which failed or lost attempts may hold the only copy of an input, because the job moved it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from stat import S_ISDIR
 
 from batchyard.core.spec import STATE_FOLDER
-from batchyard.journal.history import PastAttempt
+from batchyard.journal.history import History, PastAttempt
 from batchyard.journal.layout import Layout
+from batchyard.journal.lock import boot_id
 from batchyard.runtime.base import files
 from batchyard.runtime.base.workdir import files_below
 from batchyard.runtime.protocol import is_url
@@ -43,12 +44,9 @@ class MovedInputs:
             changed[name] = max(when, changed.get(name, 0))
         return changed
 
-    def may_be_in(self, attempt: PastAttempt) -> bool:
+    def may_be_in(self, attempt: PastAttempt, *folders: str) -> bool:
         """A moved input is older than the attempt or, if the job changed it, has a like name."""
-        folder = self._layout.attempt(attempt.key)
-        held = [
-            found for part in ("scratch", "outputs") for found in files_below(f"{folder}/{part}")
-        ]
+        held = [found for folder in folders for found in files_below(folder)]
         if not held:
             return False
         since = attempt.submitted - _CLOCK_SLACK
@@ -61,3 +59,21 @@ class MovedInputs:
             status.st_mtime < attempt.submitted or os.path.basename(path).startswith(lost)
             for path, status in held
         )
+
+
+def holding_inputs(layout: Layout, folders: Sequence[str], is_locked: bool) -> dict[str, str]:
+    """Those of lost attempts' `folders` that may hold a moved input, each with its job's name."""
+    with History(layout, is_locked=is_locked) as history:
+        moved, names = MovedInputs(layout, history.files(boot_id())), dict[str, str]()
+        failed = [attempt for attempt in history.every_attempt() if attempt.status != "ok"]
+        jobs = history.names_of({attempt.job for attempt in failed})
+    homes: dict[str, list[PastAttempt]] = {}
+    for attempt in failed:
+        homes.setdefault(layout.home(jobs[attempt.job]), []).append(attempt)
+    for folder in folders:
+        # After a job is renamed or the project moved, no job has that folder's name.
+        for attempt in homes.get(folder[: len(layout.home(""))], failed):
+            if moved.may_be_in(attempt, folder):
+                names[folder] = jobs[attempt.job]
+                break
+    return names
