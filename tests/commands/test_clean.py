@@ -230,6 +230,19 @@ def test_an_input_that_a_lost_attempt_has_moved_outlasts_the_run_and_clean(proje
     assert "x" in stored("jobs") and "junk" not in stored("jobs")
 
 
+@pytest.mark.parametrize(("ending", "folder"), [("false", "attempts"), ("kill -9 $PPID", "jobs")])
+def test_a_large_input_that_was_moved_before_it_was_hashed_is_spared(project, ending, folder):
+    project.write("x", "the only copy")
+    os.truncate("x", 1 << 30)
+    os.utime("x", (0, 0))
+    batch = Batch("mover", machine_retries=0)
+    batch.shell(f'mv "$x" .; {ending}', inputs={"x": "x"})
+    batch.run(check=False)
+    clean()
+    assert "x" in stored(folder)
+    shutil.rmtree(".batchyard")
+
+
 def test_a_file_moved_out_of_a_directory_is_spared_though_a_retry_saw_it_gone(project):
     project.write("data/x", "the only copy")
     os.utime("data/x", (0, 0))

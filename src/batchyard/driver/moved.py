@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from stat import S_ISDIR
 
 from batchyard.core.spec import STATE_FOLDER
@@ -22,27 +22,25 @@ class MovedInputs:
 
     def __init__(self, layout: Layout, known: Mapping[str, tuple[str, str, str]]) -> None:
         self._layout, self._known = layout, known
+        self._lost_at = cache(self._look)
+
+    def _look(self, path: str) -> float:
+        """When a user's input may last have lost a file. 0 if it has not, or is not the user's."""
+        where, entry = self._layout.absolute(path), self._known.get(path)
+        if (entry and entry[2]) or is_url(where) or path.startswith(STATE_FOLDER + "/"):
+            return 0
+        try:
+            if not S_ISDIR((top := os.stat(where)).st_mode):
+                return 0
+            # The journal's stamp cannot tell: a retry has looked at the directory again.
+            statuses = (top, *(status for _, status in files.walk(where)))
+            return max(status.st_mtime for status in statuses if S_ISDIR(status.st_mode))
+        except OSError:
+            return float("inf")
 
     @cached_property
-    def _changed(self) -> dict[str, float]:
-        """By the base name of a user's input: when it may last have lost a file."""
-        changed: dict[str, float] = {}
-        for path, (_, digest, made) in self._known.items():
-            where = self._layout.absolute(path)
-            if made or is_url(where) or path.startswith(STATE_FOLDER + "/"):
-                continue
-            try:
-                when = os.stat(where).st_mtime
-                if not digest.startswith(files.DIRECTORY):
-                    continue
-                # The journal's stamp cannot tell: a retry has looked at the directory again.
-                for _, status in files.walk(where):
-                    when = max(when, status.st_mtime if S_ISDIR(status.st_mode) else 0)
-            except OSError:
-                when = float("inf")
-            name = os.path.basename(where)
-            changed[name] = max(when, changed.get(name, 0))
-        return changed
+    def _changed(self) -> list[str]:
+        return list(filter(self._lost_at, self._known))
 
     def may_be_in(self, attempt: PastAttempt, *folders: str) -> bool:
         """A moved input is older than the attempt or, if the job changed it, has a like name."""
@@ -50,7 +48,9 @@ class MovedInputs:
         if not held:
             return False
         since = attempt.submitted - _CLOCK_SLACK
-        if not (lost := tuple(name for name, when in self._changed.items() if when >= since)):
+        # An input whose digest was to come late may never have reached the journal's files.
+        paths = (*self._changed, *attempt.request.late)
+        if not (lost := tuple(os.path.basename(p) for p in paths if self._lost_at(p) >= since)):
             return False
         message = attempt.ending.message if attempt.ending else None
         if attempt.status == "void" or "was moved or deleted" in (message or ""):
