@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from harness import BATCHYARD, HERE, Entrant, peer_program, race
 
@@ -74,7 +75,8 @@ def main() -> None:
         srun.chmod(0o755)
         os.environ["PATH"] = f"{srun.parent}:{os.environ['PATH']}"
         title = f"{JOBS} jobs of {given.seconds} s on 2 nodes of 8 slots"
-        race(title, entrants(given.seconds), given.rounds, not given.no_peers)
+        with TemporaryDirectory(prefix="bench-") as top:
+            race(title, entrants(given.seconds), given.rounds, not given.no_peers, top)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import argparse
 import os
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from harness import BATCHYARD, HERE, Entrant, race
 from slurm import JOBS, is_right
@@ -27,7 +28,7 @@ def main() -> None:
     command = [BATCHYARD, "map", 'echo "$index" > "$out"', "--output", "out=out/{index}"]
     command += ["--count", str(JOBS), "--on"]
     # One cluster serves both, so it sees our packages, as a driver on its login node needs.
-    with Cluster(hides_packages=False) as cluster:
+    with Cluster(hides_packages=False) as cluster, TemporaryDirectory(prefix="bench-") as top:
         os.environ["SLURM_CONF"] = str(cluster.conf)
         cluster.relay.delay = given.delay / 1000
 
@@ -40,7 +41,7 @@ def main() -> None:
             Entrant("over SSH", [*command, "far"], is_right, prepare),
         ]
         title = f"{JOBS} jobs on 2 nodes of 8 slots, with round trips of {given.delay} ms"
-        ratio = race(title, entrants, given.rounds, peers=False)["over SSH"]
+        ratio = race(title, entrants, given.rounds, peers=False, top=top)["over SSH"]
     if ratio > MOST:
         sys.exit(f"That is more than {MOST} times as long.")
 

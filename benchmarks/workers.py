@@ -11,6 +11,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from harness import BATCHYARD, HERE, Entrant, peer_program, race
 
@@ -69,7 +70,8 @@ def main() -> None:
         for entrant in entrants:
             entrant.prepare = lambda folder: wait_for(lambda: not slurm.run("squeue", "-h"), "room")
         title = f"{jobs:,} jobs that write one line, on 2 nodes of 8 slots"
-        ratios = race(title, entrants, given.rounds, not given.no_array)
+        with TemporaryDirectory(prefix="bench-") as top:
+            ratios = race(title, entrants, given.rounds, not given.no_array, top)
     goals = [
         (f"{max(allocations)} allocations; the goal is {WORKERS}", max(allocations) <= WORKERS)
     ]
