@@ -102,7 +102,10 @@ def test_links_purges_and_writes_to_an_input_cost_nothing(laptop):
         batch.shell('cat "$d/link/f" > "$o"', name="use", inputs=inputs, outputs={"o": "o"})
         return ran(batch.run())
 
-    run('echo b >> "$i"; false')
+    run('echo b >> "$i"; touch left; false')
+    assert [file.name for file in laptop.folder.glob(".batchyard/b/work/attempts/**/left")] == [
+        "left"
+    ]
     assert run('cp "$i" "$d/copy"') == {"bad"}
     assert (laptop.read("bad/copy"), laptop.read("o")) == ("a\n", "mine\n")
     assert list(laptop.cluster.workdir.rglob("link"))
@@ -114,11 +117,31 @@ def test_links_purges_and_writes_to_an_input_cost_nothing(laptop):
     assert run('cp "$i" "$d/copy"') == {"make", "use"}
 
 
+def test_two_targets_share_a_cluster_and_a_renamed_ones_temps_are_made_again(laptop):
+    there = laptop.folder.parent / "there"
+
+    def run(maker):
+        batch = Batch("b", keep_temps=True)
+        made = batch.shell('echo a > "$t"', name="make", outputs={"t": Temp("t")}, on=maker)
+        inputs, outputs = {"t": made["t"]}, {"o": f"ssh://{maker}{there}"}
+        batch.shell('cp "$t" "$o"; echo "$t" >> "$LEDGER"', inputs=inputs, outputs=outputs)
+        return ran(batch.run())
+
+    other = laptop.cluster.target(laptop.variables, workdir=f"{there}.work")
+    laptop.write("batchyard.toml", f"{laptop.read('batchyard.toml')}[targets.old]\n{other}")
+    run("old")
+    assert there.read_text() == "a\n" and laptop.ledger()[0].startswith(f"{there}.work/")
+    laptop.edit("batchyard.toml", "targets.old", "targets.new")
+    assert "make" in run("new")
+
+
 def test_an_environment_travels_and_an_image_runs_there(laptop, channels):
     channels.add("tool", "1")
     with Containers(["podman"]) as bed:
         variables = [f"export {name}='{text}'" for name, text in bed.env.items()]
-        laptop.configure(setup=variables, **bed.settings("podman"))
+        laptop.configure(
+            setup=variables, workdir=str(laptop.cluster.home), **bed.settings("podman")
+        )
         laptop.write("in", "given\n")
         batch = Batch("b")
         batch.shell('tool > "$o"', conda="tool", outputs={"o": "a"})

@@ -12,6 +12,7 @@ from crash.storm import Round
 
 from batchyard import Batch
 from support import REPOSITORY, needs, wait_for
+from terminal import Terminal
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ssh")]
 
@@ -53,6 +54,17 @@ def test_commands_share_a_connection_and_jobs_get_the_login_environment(laptop):
     [own] = laptop.cluster.workdir.iterdir()
     assert own.stat().st_mode & 0o777 == 0o700
     wait_for(lambda: not laptop.cluster.agents())
+
+
+def test_a_passphrase_is_asked_for_once(laptop):
+    key = shutil.copy(laptop.cluster.folder / "user", laptop / "key")
+    laptop.cluster.run("ssh-keygen", "-q", "-p", "-N", "sesame", "-f", key)
+    laptop.configure(host="stranger", more=["-i", "key", "-oBatchMode=no"])
+    laptop.write("b.yaml", "jobs: {a: {run: 'true'}}")
+    with Terminal("run", "b.yaml") as terminal:
+        terminal.expect("Enter passphrase for key 'key': ")
+        assert terminal.finish("sesame") == 0
+    assert laptop.states("run", "b.yaml") == {"a": "reused"}
 
 
 def test_a_jump_host_is_passed_and_survives_ctrl_c(laptop):

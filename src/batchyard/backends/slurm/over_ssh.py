@@ -29,6 +29,8 @@ from .requests import Site
 from .settings import SlurmSettings
 
 _VERSION = "{}.{}".format(*sys.version_info)
+_LONGEST_FOR_CONDA = 46
+"""With "/envs-UID/DIGEST" it must fit in the 79 characters that a packed environment has."""
 _FOR_EVER = 1 << 62
 
 
@@ -75,6 +77,11 @@ class SshProvider(SlurmProvider):
         for what, path in [*places, ("image_cache", settings.image_cache)]:
             if path and not os.path.isabs(path):
                 return f'its {what} "{path}" must be an absolute path on {settings.host}'
+        if options.conda and len(os.fsencode(path_of(self.shipper.url))) > _LONGEST_FOR_CONDA:
+            return (
+                f"a conda environment needs a workdir of at most {_LONGEST_FOR_CONDA} characters; "
+                "a short symbolic link to it will do"
+            )
         return super().refusal(options, settings)
 
     def _variables(self) -> Mapping[str, str]:

@@ -47,8 +47,8 @@ class ClusterHost(Host):
         self._root = prefix.removesuffix(self._work)
         self._tree = Tree(os.path.dirname(self._work))
         self._shipped: dict[str, Attempt] = {}
-        self._links: dict[str, str] = {}
-        """By key: the folder of links to the copies of its inputs."""
+        self._links: dict[str, tuple[str, dict[str, str]]] = {}
+        """By key: the folder of links to the copies of its inputs, and what each stands for."""
 
     def prepare(self, attempt: Attempt) -> Attempt:
         shipped, attempt = attempt, attempt.copy()
@@ -95,7 +95,9 @@ class ClusterHost(Host):
             from ..transfer.transfers import Transfers
 
             conda = provisions["conda"] = conda.copy()
-            prefix = conda["prefix"] = f"{self._work}/packages/{os.path.basename(conda['prefix'])}"
+            # Beside the batches' folders: an environment's path must be short, and they share it.
+            os.makedirs(top := f"{os.path.dirname(self._work)}/envs-{os.getuid()}", 0o700, True)
+            prefix = conda["prefix"] = f"{top}/{os.path.basename(conda['prefix'])}"
             archive = copies[conda.pop("archive")]
             wait_for([archive], self._file_wait)
             folder = FolderWorkdir(os.path.dirname(archive))
@@ -127,7 +129,8 @@ class ClusterHost(Host):
         links, reads = Links(f"{self._work}/jobs/absent", is_copied), []
         if any(read[0] in copies for read in attempt["reads"]):
             folder = take(f"{attempt.get('home') or self._work + '/jobs/' + attempt['key']}-inputs")
-            links, self._links[attempt["key"]] = Links(folder, is_copied), folder
+            links = Links(folder, is_copied)
+            self._links[attempt["key"]] = (folder, links.made)
         for location, stamp, digest in attempt["reads"]:
             if copy := copies.get(location):
                 stamp = (FolderWorkdir(os.path.dirname(copy)).read("whole") or b"").decode()
@@ -156,12 +159,19 @@ class ClusterHost(Host):
         except OSError as error:
             outcome["status"], outcome["message"] = "setup", f"its outputs cannot be sent: {error}"
             outcome.pop("outputs", None)
+        links, originals = self._links.pop(attempt["key"], ("", {}))
+        for link, location in originals.items() if "message" in outcome else ():
+            outcome["message"] = outcome["message"].replace(f'"{link}"', f'"{location}"')
         with contextlib.suppress(OSError):
-            if links := self._links.pop(attempt["key"], None):
+            if links:
                 files.remove(links)
             if os.path.exists(f"{folder}/{SPEC}"):  # `debug` rebuilds it beside the driver.
                 files.write_whole(f"{folder}/{SPEC}", json.dumps(shipped).encode())
         outcome["traces"] = [name for name in LOGS if os.path.exists(f"{folder}/{name}")]
+        if outcome["status"] not in ("ok", "lost", "cancelled"):
+            from ..transfer.log_uploads import KEPT, pack_kept
+
+            outcome["traces"] += [KEPT] * pack_kept(folder)
         # Untracked imports are files of the cluster, which the driver cannot check.
         outcome.pop("strays", None)
         is_bare = "image" not in attempt.get("provisions", ())

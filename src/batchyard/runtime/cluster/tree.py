@@ -27,6 +27,18 @@ def changed(path: str) -> OSError:
     return OSError(CHANGED, "was changed or deleted meanwhile", path)
 
 
+def _is_folder(entry: os.DirEntry[str], follow: bool) -> bool:
+    return (
+        os.path.isdir(entry)
+        if follow and entry.is_symlink()
+        else entry.is_dir(follow_symlinks=False)
+    )
+
+
+def _our_stamp(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
+
+
 class Tree:
     """The files of this machine. Those in a batch's part of the workdir are ours, and differ:
 
@@ -47,9 +59,7 @@ class Tree:
             return None
 
     def _entry(self, path: str, status: os.stat_result) -> Entry:
-        stamp = files.stamp_of(status)
-        if self._is_ours(path):
-            stamp = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
+        stamp = _our_stamp(status) if self._is_ours(path) else files.stamp_of(status)
         return path, status.st_size, stamp, bool(status.st_mode & stat.S_IXUSR)
 
     def stat(self, path: str) -> Entry | None:
@@ -67,27 +77,31 @@ class Tree:
     def _below(
         self, folder: str, beginning: str, start: str, above: frozenset[str]
     ) -> Iterator[Entry]:
+        is_ours, unit = self._is_ours(folder), self._unit_of(folder)
+        # `clean` must see an abandoned upload, but it is no part of an output.
+        hides_partials = not is_ours or (unit and unit[1].startswith("temp/"))
         try:
-            names = [name for name in os.listdir(folder) if not name.startswith(_PARTIAL)]
+            with os.scandir(folder) as found:
+                names = sorted(
+                    each.name + "/" * _is_folder(each, follow=not is_ours)
+                    for each in found
+                    if each.name.startswith(beginning)
+                    and not (hides_partials and each.name.startswith(_PARTIAL))
+                    and (is_ours or each.name not in files.IGNORED)
+                )
         except (FileNotFoundError, NotADirectoryError):
             return
-        real, unit = os.path.realpath(folder), self._unit_of(folder)
-        if not self._is_ours(folder):
-            names = [name for name in names if name not in files.IGNORED]
+        real = os.path.realpath(folder)
         if real in above or any(each.startswith(real.rstrip("/") + "/") for each in above):
             names = []  # A link has led back up.
-        is_shown = folder != unit[0] if unit else not self._is_ours(folder)
+        is_shown = folder != unit[0] if unit else not is_ours
         if not names and not beginning and is_shown and folder >= start:
             yield folder, 0, "folder", False
-        found = []
-        for path in (folder + name for name in names if name.startswith(beginning)):
-            if start <= f"{path}0" and (status := self._status(path)):
-                found.append((path + "/" * stat.S_ISDIR(status.st_mode), status))
-        for path, status in sorted(found):
+        for path in (folder + name for name in names):
             if path[-1] == "/":
                 if start < path[:-1] + "0":
                     yield from self._below(path, "", start, above | {real})
-            elif path >= start:
+            elif path >= start and (status := self._status(path)):
                 yield self._entry(path, status)
 
     def listing(self, path: str) -> list[Entry]:
@@ -97,8 +111,12 @@ class Tree:
         return [entry] if (entry := self.stat(path)) else []
 
     def _require(self, path: str, stamp: str | None) -> None:
-        entry = self.stat(path)
-        if (entry and entry[2]) != stamp:
+        if (entry := self.stat(path)) and entry[2] != stamp and (status := self._status(path)):
+            # A target with another workdir may have seen it, and stamped it the other way.
+            is_there = stamp in (_our_stamp(status), files.stamp_of(status))
+        else:
+            is_there = (entry and entry[2]) == stamp
+        if not is_there:
             raise changed(path)
 
     def read(self, path: str, stamp: str, start: int, size: int) -> bytes:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from ..base import files
 from ..base.errors import AskForAccess, CallFailed
 from ..protocol.frames import CHANGED
-from .base import PAGE, Changed, FileInfo, FileSystem, Listing, chunks_of, damaged
-from .ssh_link import link_to
+from .base import PAGE, Changed, FileInfo, FileSystem, Listing, Stopped, chunks_of, damaged
+from .ssh_link import Link, link_to
 
 if TYPE_CHECKING:
     from .flow import Flow
 
+_TEMP = re.compile(r"-[0-9a-f]{12}/temp/\w\w/\w{16}/")
 _PART = 1 << 19
 _PARTS_UNDER_WAY = 6
 """For one file. More would fill a slow link, and keep the calls to Slurm waiting."""
@@ -39,12 +41,16 @@ class Ssh(FileSystem):
 
     hashes_in_place = True
 
-    def __init__(self, root: str, settings: Mapping[str, Any], clients: dict[Any, Any]) -> None:
-        super().__init__(root, settings, clients)
-        if "host" not in settings:
-            name = root.partition("://")[2]
-            raise CallFailed(f'"{root}": batchyard.toml has no target "{name}" with a host')
-        self.link, self._workdir = link_to(settings), settings["workdir"]
+    @cached_property
+    def link(self) -> Link:
+        if "host" not in self.settings:
+            name = self.root.partition("://")[2]
+            raise CallFailed(f'batchyard.toml has no target "{name}" with a host')
+        return link_to(self.settings)
+
+    @property
+    def _workdir(self) -> str:
+        return str(self.settings.get("workdir"))
 
     def _path(self, url: str) -> str:
         return url[len(self.root) :] or "/"
@@ -53,8 +59,10 @@ class Ssh(FileSystem):
     def _about(self, url: str) -> Iterator[None]:
         try:
             yield
-        except CallFailed:
+        except Stopped:
             raise
+        except CallFailed as error:
+            raise type(error)(f'"{url}": {error}') from None
         except OSError as error:
             is_ours = error.filename and "/.batchyard-part-" in error.filename
             place = url if is_ours or not error.filename else self.root + error.filename
@@ -86,10 +94,13 @@ class Ssh(FileSystem):
         return [self._info(entry, path[: path.rfind("/") + 1]) for entry in entries], has_more
 
     def listings(self, urls: list[str]) -> dict[str, Listing]:
+        if "host" not in self.settings:
+            # The target was renamed or removed. What its workdir held can be made again.
+            return {url: {} for url in urls if _TEMP.search(url)}
         found: dict[str, Listing] = {}
         lots = [urls[first : first + PAGE] for first in range(0, len(urls), PAGE)]
-        send = partial(self.link.send, "listings", self._workdir)
         with self._about(urls[0]):
+            send = partial(self.link.send, "listings", self._workdir)
             answers = _in_turn(send(list(map(self._path, lot))) for lot in lots)
             for url, entries in zip(urls, (each for lot in answers for each in lot), strict=True):
                 if entries is not None:

@@ -189,8 +189,7 @@ class Link:
                     threading.Thread(target=self._keep, args=[session], daemon=True).start()
                     return session
             failure = self._failure[1]
-        may_pass = self.was_reached and not isinstance(failure, AskForAccess)
-        raise (RetryLater if may_pass else type(failure))(str(failure))
+        raise (RetryLater if self.was_reached else type(failure))(str(failure))
 
     def _keep(self, session: _Session) -> None:
         with contextlib.suppress(RetryLater):

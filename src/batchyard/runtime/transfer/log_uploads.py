@@ -66,18 +66,24 @@ class LogUploads:
     def keep(self, transfers: Transfers) -> None:
         """Upload the smallest files of a failed attempt as one archive, as many as fit."""
         self.copy(transfers, (SPEC,))
-        with contextlib.suppress(OSError, ValueError):
-            found = [
-                (status.st_size, path)
-                for top in ("outputs", "scratch")
-                for folder, _, names in os.walk(f"{self._folder}/{top}")
-                for path in (f"{folder}/{name}" for name in names)
-                if stat.S_ISREG((status := os.lstat(path)).st_mode)
-            ]
-            room = _MOST_KEPT
-            with zipfile.ZipFile(f"{self._folder}/{KEPT}", "w", strict_timestamps=False) as archive:
-                for size, path in sorted(found)[:_MOST_KEPT_FILES]:
-                    if (room := room - size) >= 0:
-                        archive.write(path, os.path.relpath(path, self._folder))
-            if found:
-                self.copy(transfers, (KEPT,))
+        if pack_kept(self._folder):
+            self.copy(transfers, (KEPT,))
+
+
+def pack_kept(attempt: str) -> bool:
+    """Put the smallest files of a failed attempt's folder in `KEPT`. Returns whether it has any."""
+    with contextlib.suppress(OSError, ValueError):
+        found = [
+            (status.st_size, path)
+            for top in ("outputs", "scratch")
+            for folder, _, names in os.walk(f"{attempt}/{top}")
+            for path in (f"{folder}/{name}" for name in names)
+            if stat.S_ISREG((status := os.lstat(path)).st_mode)
+        ]
+        room = _MOST_KEPT
+        with zipfile.ZipFile(f"{attempt}/{KEPT}", "w", strict_timestamps=False) as archive:
+            for size, path in sorted(found)[:_MOST_KEPT_FILES]:
+                if (room := room - size) >= 0:
+                    archive.write(path, os.path.relpath(path, attempt))
+        return bool(found)
+    return False
