@@ -10,9 +10,8 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from harness import BATCHYARD, HERE, Entrant, peer_program, race
+from harness import BATCHYARD, HERE, Entrant, peer_program, plain_folder, race
 
 JOBS = 200
 WATCHED = f"""
@@ -75,7 +74,7 @@ def main() -> None:
         srun.chmod(0o755)
         os.environ["PATH"] = f"{srun.parent}:{os.environ['PATH']}"
         title = f"{JOBS} jobs of {given.seconds} s on 2 nodes of 8 slots"
-        with TemporaryDirectory(prefix="bench-") as top:
+        with plain_folder() as top:
             race(title, entrants(given.seconds), given.rounds, not given.no_peers, top)
 
 

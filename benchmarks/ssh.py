@@ -9,9 +9,8 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from harness import BATCHYARD, HERE, Entrant, race
+from harness import BATCHYARD, HERE, Entrant, plain_folder, race
 from slurm import JOBS, is_right
 
 MOST = 1.5
@@ -28,7 +27,7 @@ def main() -> None:
     command = [BATCHYARD, "map", 'echo "$index" > "$out"', "--output", "out=out/{index}"]
     command += ["--count", str(JOBS), "--on"]
     # One cluster serves both, so it sees our packages, as a driver on its login node needs.
-    with Cluster(hides_packages=False) as cluster, TemporaryDirectory(prefix="bench-") as top:
+    with Cluster(hides_packages=False) as cluster, plain_folder() as top:
         os.environ["SLURM_CONF"] = str(cluster.conf)
         cluster.relay.delay = given.delay / 1000
 

@@ -11,9 +11,8 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from harness import BATCHYARD, HERE, Entrant, peer_program, race
+from harness import BATCHYARD, HERE, Entrant, peer_program, plain_folder, race
 
 WORKERS, CORES = 4, 4
 OURS, HYPERQUEUE, ARRAY = f"batchyard --workers {WORKERS}", "HyperQueue", "sbatch --array, watched"
@@ -70,7 +69,7 @@ def main() -> None:
         for entrant in entrants:
             entrant.prepare = lambda folder: wait_for(lambda: not slurm.run("squeue", "-h"), "room")
         title = f"{jobs:,} jobs that write one line, on 2 nodes of 8 slots"
-        with TemporaryDirectory(prefix="bench-") as top:
+        with plain_folder() as top:
             ratios = race(title, entrants, given.rounds, not given.no_array, top)
     goals = [
         (f"{max(allocations)} allocations; the goal is {WORKERS}", max(allocations) <= WORKERS)
