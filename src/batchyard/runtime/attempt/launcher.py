@@ -205,15 +205,18 @@ class Launcher:
             # A shared interpreter must not bear the marker of its first attempt for life.
             environment = self._surroundings_of(attempt) | (_encoded(variables) if alone else {})
             start = partial(spawn, command, environment, variables["PWD"])
-        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_error:
-            ours, theirs = socketpair()
-            always.callback(ours.close)
-            always.callback(theirs.close)
-            batch = CallBatch()
-            on_error.callback(batch.close)
+        batch, (ours, theirs) = CallBatch(), socketpair()
+        try:
+            if not alone:
+                batch.open()
             child = Child(self.loop, start, {CHANNEL: theirs.fileno(), **batch.inherited})
-            on_error.pop_all()
-            interpreter = _Interpreter(self, _likeness(attempt), child, ours.detach(), batch)
+        except BaseException:
+            batch.close()
+            ours.close()
+            raise
+        finally:
+            theirs.close()
+        interpreter = _Interpreter(self, _likeness(attempt), child, ours.detach(), batch)
         self._interpreters[child.pid] = interpreter
         return interpreter
 

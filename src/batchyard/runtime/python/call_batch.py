@@ -56,6 +56,11 @@ class CallBatch:
 
     def __init__(self) -> None:
         self.followers: deque[Attempt] = deque()
+        self.inherited: dict[int, int] = {}
+        """The interpreter's descriptors, once it is open."""
+
+    def open(self) -> None:
+        """Only an interpreter that may get followers needs this."""
         self._tickets, self._issue = os.pipe()
         try:
             self._replies, self._reply_end = os.pipe()
@@ -65,10 +70,7 @@ class CallBatch:
             raise
         os.set_blocking(self._tickets, False)
         os.set_blocking(self._replies, False)
-
-    @property
-    def inherited(self) -> dict[int, int]:
-        return {TICKETS: self._tickets, REPLIES: self._reply_end}
+        self.inherited = {TICKETS: self._tickets, REPLIES: self._reply_end}
 
     def issue(self, followers: list[Attempt]) -> None:
         self.followers += followers
@@ -96,8 +98,9 @@ class CallBatch:
         return replies
 
     def close(self) -> None:
-        for descriptor in (self._tickets, self._issue, self._replies, self._reply_end):
-            os.close(descriptor)
+        if self.inherited:
+            for descriptor in (self._tickets, self._issue, self._replies, self._reply_end):
+                os.close(descriptor)
 
 
 def go_on(reply: dict[str, Any]) -> bool:

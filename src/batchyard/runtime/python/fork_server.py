@@ -40,6 +40,8 @@ class _Server:
     def __init__(self) -> None:
         self.modules: set[str] = set()
         """The names of those that it has, or was asked to import."""
+        self.descriptors = 0
+        """How many a fork has open as it begins: ours, less the two ends of the waker."""
         self._pid = os.getpid()
         self._socket = socket.socket(fileno=CHANNEL)
         self._children: set[int] = set()
@@ -107,6 +109,7 @@ class _Server:
             is_user_file(file)
         sys.stdout.flush()
         gc.freeze()  # A collection in a fork would copy every page.
+        self.descriptors = len(os.listdir("/proc/self/fd")) - 2
         self._send("ready")
 
     def _fork(self, key: str, descriptors: dict[int, int]) -> bool:
@@ -162,6 +165,5 @@ def main() -> None:
     interpreter.settle_in()
     server = _Server()
     server.serve()
-    descriptors = len(os.listdir("/proc/self/fd"))
     interpreter.serve(server.modules)
-    _leave(descriptors)
+    _leave(server.descriptors)

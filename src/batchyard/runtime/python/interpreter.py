@@ -333,13 +333,15 @@ def main() -> None:
 
 def serve(preloaded: Set[str] = frozenset()) -> None:
     """Answer requests. The last reply names the modules that a fork server could have imported."""
-    for descriptor in (CHANNEL, TICKETS, REPLIES):
-        os.set_inheritable(descriptor, False)
     caller = None
     with open(CHANNEL, "rb", closefd=False) as channel:
         while len(header := channel.read(8)) == 8:
             request = marshal.loads(channel.read(int.from_bytes(header, "big")))
-            reply = None if caller else refusal(request["call"])
+            reply = None
+            if not caller:
+                for descriptor in (CHANNEL,) if request["last"] else (CHANNEL, TICKETS, REPLIES):
+                    os.set_inheritable(descriptor, False)
+                reply = refusal(request["call"])
             if reply is None:
                 caller = caller or Caller(request["call"])
                 reply = caller.serve_all(request)
