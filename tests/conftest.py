@@ -16,6 +16,7 @@ pytest_plugins = [
     "testbeds.conda",
     "testbeds.aws",
     "testbeds.google_batch",
+    "testbeds.kubernetes",
     "testbeds.pubsub",
     "testbeds.ssh",
 ]
@@ -33,6 +34,8 @@ os.environ.update(
     MINIO_UPDATE="off",
     MINIO_CALLHOME_ENABLE="off",
     DOCKER_HOST="unix:///nonexistent/docker.sock",
+    KUBECONFIG="/nonexistent",
+    KUBERNETES_SERVICE_HOST="",
     XDG_CONFIG_HOME="/nonexistent",
 )
 # Nor may it write to their cache, where digests are remembered.

@@ -24,6 +24,7 @@ BACKENDS = [
     pytest.param("aws_workers_target", id="aws-workers", marks=pytest.mark.xdist_group("aws")),
     pytest.param("gcp_target", id="gcp", marks=pytest.mark.xdist_group("gcp")),
     pytest.param("gcp_workers_target", id="gcp-workers", marks=pytest.mark.xdist_group("gcp")),
+    pytest.param("kubernetes_target", id="kubernetes", marks=pytest.mark.xdist_group("kubernetes")),
 ]
 
 
@@ -78,6 +79,12 @@ def aws_workers_target(aws, sqs, project):
 def gcp_workers_target(gcp, pubsub, project):
     project.bucket, project.cloud_workers = gcp.bucket, True
     return gcp.target(workers=2)
+
+
+@pytest.fixture
+def kubernetes_target(kube, project):
+    project.equipped = {"image": DEFAULT_IMAGE}
+    return kube.target()
 
 
 def _apart(slurm):

@@ -9,15 +9,25 @@ import os
 import pytest
 
 from batchyard.backends.aws_batch.client import Client, Sqs
+from batchyard.backends.remote.pools.queues.bucket import BucketQueue
 from batchyard.backends.remote.pools.queues.folder import FolderQueue
 from batchyard.backends.remote.pools.queues.pubsub import PubSub, PubSubQueue
 from batchyard.backends.remote.pools.queues.sqs import SqsQueue
+from batchyard.runtime.filesystems import FileSystems
+from batchyard.runtime.transfer.bucket_workdir import BucketWorkdir
+from batchyard.runtime.transfer.transfers import Transfers
 
 QUEUES = [
+    pytest.param("bucket_queues", id="bucket"),
     pytest.param("folder_queues", id="folder"),
     pytest.param("pubsub_queues", id="pubsub"),
     pytest.param("sqs_queues", id="sqs"),
 ]
+
+
+@pytest.fixture
+def bucket_queues(s3):
+    return lambda name: BucketQueue(BucketWorkdir(s3.url, Transfers(FileSystems({}))), name, {})
 
 
 @pytest.fixture

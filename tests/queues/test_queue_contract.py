@@ -108,7 +108,7 @@ def test_a_worker_needs_only_the_standard_library_and_what_is_shipped(named, tmp
     queue = named()
     address = queue.create(LONGEST_LEASE)
     queue.put(["plain"])
-    if address["kind"] == "sqs":
+    if address["kind"] in ("sqs", "bucket"):
         zipfile.ZipFile(io.BytesIO(bundle.packed("s3"))).extractall(tmp_path)
     program = (
         "import json, sys; sys.path += sys.argv[2:]; from batchyard.runtime.pool import queues\n"

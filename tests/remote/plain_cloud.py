@@ -22,8 +22,7 @@ class Provider(CloudProvider):
 
     def __init__(self, settings, context):
         super().__init__(settings, context)
-        self.scheme = settings.workdir.partition(":")[0]
-        self.fails_together = self.scheme == "gs"
+        self.fails_together = settings.workdir.startswith("gs:")
         self.volume = os.environ["PLAIN_VOLUME"]
         self.tasks = {}
 

@@ -51,6 +51,7 @@ _ODD_TAGS = {
     "user": {"User": "4242"},
     "wrapped": {"Entrypoint": ["sh", "-c", 'export WRAPPED=yes; exec "$@"', "entrypoint"]},
     "tool": {"Entrypoint": ["sh", "-c", "echo usage: tool COMMAND >&2; exit 2", "tool"]},
+    "pause": {"Entrypoint": ["sleep", "2147483647"]},
     "deaf": {"Entrypoint": ["sh", "-c", "exec sleep 600", "server"]},
 }
 _MIRRORED = ["docker.io/library", "public.ecr.aws/docker/library", "mirror.gcr.io/library"]
@@ -125,7 +126,7 @@ def _digest(data):
     return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
-class _Registry(ThreadingHTTPServer):
+class Registry(ThreadingHTTPServer):
     """Serves each image under any tag, and counts the requests for its manifest."""
 
     def __init__(self, stock):
@@ -163,7 +164,7 @@ class _Registry(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         registry, status = self.server, 200
-        name, kind, reference = ["", "", "", *self.path.split("/")][-3:]
+        name, kind, reference = ["", "", "", *self.path.partition("?")[0].split("/")][-3:]
         if kind == "manifests":
             registry.asked[f"{name}:{reference}"] += 1
             if gate := registry.held.get(f"{name}:{reference}"):
@@ -206,7 +207,7 @@ class Containers:
         self._service = None
         # Not under pytest's folder: a socket's path holds only about 100 bytes.
         self.folder = folder = Path(tempfile.mkdtemp(prefix="boxes-"))
-        self.registry = _Registry(stock)
+        self.registry = Registry(stock)
         self.host = f"127.0.0.1:{self.registry.server_port}"
         self.env = {
             "PATH": _PATH,

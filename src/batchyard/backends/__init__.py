@@ -8,6 +8,7 @@ from .base import Backend
 
 _BUILT_IN = {
     "aws-batch": "batchyard.backends.aws_batch.backend:AwsBatchBackend",
+    "kubernetes": "batchyard.backends.kubernetes.backend:KubernetesBackend",
     "local": "batchyard.backends.local.backend:LocalBackend",
     "google-batch": "batchyard.backends.google_batch.backend:GoogleBackend",
     "slurm": "batchyard.backends.slurm.backend:SlurmBackend",

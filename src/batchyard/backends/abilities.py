@@ -21,9 +21,9 @@ class Abilities(Struct, frozen=True):
     bare: bool = False
     """Whether such a provider can also run a script on the machine itself."""
     secrets: tuple[str, ...] = ()
-    """Of "env", "file", "aws" and "gcp"."""
+    """Of "env", "file", "aws", "gcp" and "k8s"."""
     mounts: tuple[str, ...] = ()
-    """Of "folder", "gs", "s3" and "nfs"."""
+    """Of "folder", "gs", "s3", "nfs" and "pvc"."""
     shares_files: bool = False
     """Whether jobs see the driver's files and variables, so that those can be checked first."""
     is_cluster: bool = False

@@ -9,8 +9,8 @@ from batchyard.runtime.protocol import scheme_of
 
 from .text import checked, is_variable
 
-SECRET_KINDS = ("env", "file", "aws", "gcp")
-MOUNT_KINDS = ("folder", "gs", "s3", "nfs")
+SECRET_KINDS = ("env", "file", "aws", "gcp", "k8s")
+MOUNT_KINDS = ("folder", "gs", "s3", "nfs", "pvc")
 _MOUNT_FORMS = "write SOURCE:/path, SOURCE:/path:ro or NAME=SOURCE"
 _MOST_MOUNTS = 100
 
@@ -105,9 +105,12 @@ def parse_mount(text: str) -> Mount:
         raise ValueError(f'"{text}" would hide the whole image; choose a path such as /data')
     mount = Mount(source.removeprefix("file://").rstrip("/") or "/", name, path, read_only)
     if mount.kind not in MOUNT_KINDS:
-        raise ValueError(f'"{source}" is neither a folder nor a gs://, s3:// or nfs:// address')
+        raise ValueError(
+            f'"{source}" is neither a folder nor a gs://, s3://, nfs:// or pvc:// address'
+        )
     if mount.kind != "folder" and not re.match(r"\w+://\w[\w.-]*(/|\Z)", mount.source):
-        raise ValueError(f'"{source}" names no {"server" if mount.kind == "nfs" else "bucket"}')
+        what = {"nfs": "server", "pvc": "claim"}.get(mount.kind, "bucket")
+        raise ValueError(f'"{source}" names no {what}')
     if mount.kind == "folder" and re.match(r"[\w.-]+:/", source):
         raise ValueError(f'write an NFS export as "nfs://{source.replace(":", "", 1)}"')
     return mount
@@ -141,7 +144,7 @@ def parse_secrets(value: object) -> tuple[tuple[str, str], ...]:
         if kind not in SECRET_KINDS or not source or not source.isprintable():
             raise ValueError(
                 f'"{name}" must say where the secret is, and never hold it: '
-                "env:VARIABLE, file:PATH, aws:NAME or gcp:NAME"
+                "env:VARIABLE, file:PATH, aws:NAME, gcp:NAME or k8s:NAME/KEY"
             )
         if kind == "env" and not is_variable(source):
             raise ValueError(f'"{name}": what follows "env:" must be a variable\'s name, with no $')

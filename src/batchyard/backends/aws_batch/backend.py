@@ -40,7 +40,6 @@ class AwsBatchProvider(CloudProvider):
     """Translates arrays into AWS Batch jobs, and registers the job definitions that they need."""
 
     title = "AWS Batch"
-    scheme = "s3"
     index_variable = "AWS_BATCH_JOB_ARRAY_INDEX"
     volume = requests.VOLUME
     has_own_volume = True

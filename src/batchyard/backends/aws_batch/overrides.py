@@ -29,7 +29,6 @@ _PARTS = {
 """For each table: its shape in the model, and the members that are ours to set."""
 _RENAMED = ("taskRoleArn", "platformVersion")
 """A task's members that a job of one container has under other names."""
-_IDENTIFYING = ("name", "type", "containerPath")
 
 
 @cache
@@ -83,22 +82,3 @@ def _typed(shape: Any, value: Any, place: str, is_whole: bool = True) -> Any:
     wanted = {"structure": "a table", "map": "a table", "list": "a list", "string": "text"}
     wanted["boolean"] = "true or false"
     raise ValueError(f"{place} must be {wanted.get(kind, 'a whole number')}")
-
-
-def merged(ours: Any, theirs: Any) -> Any:
-    """Tables merge by key. A list grows, and an entry replaces the one of the same name or type.
-
-    >>> merged({"a": [{"name": "x", "v": 1}, {"name": "y"}]}, {"a": [{"name": "x", "v": 2}]})
-    {'a': [{'name': 'y'}, {'name': 'x', 'v': 2}]}
-    """
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours | {name: merged(ours.get(name), value) for name, value in theirs.items()}
-    if isinstance(ours, list) and isinstance(theirs, list):
-        replaced = list(map(_identity, theirs))
-        return [item for item in ours if _identity(item) not in replaced] + theirs
-    return theirs
-
-
-def _identity(item: Any) -> Any:
-    names = _IDENTIFYING if isinstance(item, dict) else ()
-    return next((item[name] for name in names if name in item), item)

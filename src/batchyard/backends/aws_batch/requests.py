@@ -8,7 +8,7 @@ from hashlib import sha256
 
 from batchyard.backends.abilities import DEFAULT_IMAGE
 from batchyard.backends.base import Submission
-from batchyard.backends.remote.cloud import Launch, Mounted
+from batchyard.backends.remote.cloud import Launch, Mounted, given, merged
 from batchyard.backends.remote.provider import Array
 from batchyard.core.options import Options
 from batchyard.core.spec import group_of
@@ -17,7 +17,6 @@ from batchyard.runtime.cloud import ARRAY, SCRATCH_SUFFIX
 
 from . import overrides, sizes
 from .client import Identity, Json
-from .overrides import merged
 from .settings import AwsBatchSettings
 from .sizes import Size
 
@@ -40,8 +39,6 @@ def refusal(options: Options, settings: AwsBatchSettings) -> str | None:
             return (
                 f'AWS Batch mounts only EFS, as in "nfs://fs-0123abcd/folder", not "{mount.source}"'
             )
-        if (mount.path + "/").startswith(VOLUME + "/"):
-            return f"{VOLUME} is where its files are staged; choose another path for the mount"
     if (options.secrets or settings.fargate) and not settings.execution_role:
         what = "Fargate" if settings.fargate else "a job with secrets"
         return f'{what} needs the setting "execution_role"'
@@ -79,8 +76,8 @@ def _efs(mount: Mounted, has_role: bool) -> Json:
     match = _EFS.fullmatch(mount.source)
     assert match
     file_system, access_point, folder = match.groups()
-    access = _given({"accessPointId": access_point, "iam": has_role and "ENABLED"})
-    return _given(
+    access = given({"accessPointId": access_point, "iam": has_role and "ENABLED"})
+    return given(
         {
             "fileSystemId": file_system,
             "rootDirectory": folder,
@@ -88,10 +85,6 @@ def _efs(mount: Mounted, has_role: bool) -> Json:
             "authorizationConfig": access,
         }
     )
-
-
-def _given(members: Json) -> Json:
-    return {name: value for name, value in members.items() if value}
 
 
 def _container(
@@ -137,7 +130,7 @@ def _containers(launch: Launch, submission: Submission, who: Identity) -> list[J
         )
     secrets = [{"name": name, "valueFrom": who.secret(source)} for name, source in launch.secrets]
     if not stagers:
-        return [job | _given({"secrets": secrets})]
+        return [job | given({"secrets": secrets})]
     stager = _container(launch.stager_image, launch.stager, stagers, settings, who)
     if settings.scratch_mount:
         stager["mountPoints"].append(
@@ -145,7 +138,7 @@ def _containers(launch: Launch, submission: Submission, who: Identity) -> list[J
         )
     # With no dependsOn: a task counts as pending, and Batch's clock stands, until all have started.
     return [
-        {"name": "stager", "essential": True, "user": "0"} | stager | _given({"secrets": secrets}),
+        {"name": "stager", "essential": True, "user": "0"} | stager | given({"secrets": secrets}),
         {"name": "job", "essential": False} | job,
     ]
 
@@ -166,10 +159,10 @@ def _task(launch: Launch, submission: Submission, who: Identity) -> Json:
     if settings.fargate:
         disk = sizes.fargate_disk(submission.options.disk)
         public_ip = "ENABLED" if settings.public_ip else "DISABLED"
-        return _given(task | {"ephemeralStorage": disk and {"sizeInGiB": disk}}) | {
+        return given(task | {"ephemeralStorage": disk and {"sizeInGiB": disk}}) | {
             "networkConfiguration": {"assignPublicIp": public_ip}
         }
-    return _given(task)
+    return given(task)
 
 
 def definition(launch: Launch, submission: Submission, who: Identity) -> Json:

@@ -3,14 +3,13 @@
 import math
 from typing import NamedTuple
 
+from batchyard.backends.remote.cloud import RUNTIME_BYTES
 from batchyard.core.units import GIB, format_size
 
 STAGER_MEBIBYTES = 512
 _MEBIBYTES_A_CORE = 2048
 """The memory of a job that asks for none. Batch has no default."""
 _LEAST_MEBIBYTES = 512
-_RUNTIME_MEBIBYTES = 128
-"""What our runtime needs beside the job, in an image that stages for itself."""
 _FARGATE_GIB = {
     0.25: (0.5, 1, 2),
     0.5: range(1, 5),
@@ -45,7 +44,7 @@ def sizes(
     (Size(vcpus=1.75, mebibytes=9728), Size(vcpus=0.25, mebibytes=512))
     """
     if memory:
-        mebibytes = max(math.ceil(memory / 2**20), 16) + _RUNTIME_MEBIBYTES * (not has_stager)
+        mebibytes = max(math.ceil(memory / 2**20), 16) + (RUNTIME_BYTES >> 20) * (not has_stager)
     else:
         mebibytes = max(_MEBIBYTES_A_CORE * cpu // 1000, _LEAST_MEBIBYTES)
     if not fargate:

@@ -66,7 +66,6 @@ class GoogleProvider(CloudProvider):
 
     title = "Google Batch"
     element_id = "{id}/taskGroups/group0/tasks/{index}"
-    scheme = "gs"
     index_variable = "BATCH_TASK_INDEX"
     volume = VOLUME
     fails_together = runs_bare = True

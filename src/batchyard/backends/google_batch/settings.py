@@ -85,12 +85,6 @@ class GoogleSettings(CloudSettings, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in self.__struct_fields__:
-            try:
-                if value := getattr(self, name):
-                    self._check(name, value)
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
         self.require(project="my-project", region="us-central1", workdir="gs://bucket/work")
 
     def _check(self, name: str, value: Any) -> None:

@@ -6,7 +6,7 @@ job's own container starts at the same time, with `sh`; the two meet on a volume
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -20,19 +20,49 @@ from batchyard.core.provisions import parse_image
 from batchyard.runtime import cloud
 from batchyard.runtime.base.workdir import Workdir
 from batchyard.runtime.containers.sidecar_folder import waiting_command
+from batchyard.runtime.protocol import scheme_of
+from batchyard.runtime.protocol.pools import POOLS
 from batchyard.runtime.protocol.records import Orders
 from batchyard.runtime.setup.secrets import secret_variable
 from batchyard.runtime.transfer.bucket_workdir import BucketWorkdir
 
 from .arrays.records import ArrayRecords
-from .provider import Array, Provider, RemoteSettings, SentArray
+from .pools.queues.bucket import BucketQueue
+from .provider import Array, Provider, Queue, RemoteSettings, SentArray
 from .shipping import bundle
 from .shipping.bucket import BucketShipper
 
+RUNTIME_BYTES = 128 << 20
+"""The memory that our runtime needs beside the job, in an image that stages for itself."""
+_IDENTIFYING = ("name", "type", "containerPath")
 _CANCEL_GAP = 10.0
 _DOCKER = "docker://"
 _TIME_TO_BLAME = 1200.0
 """Seconds. Google Batch names a silent VM after 1,080, and AWS a lack of machines after 600."""
+
+
+def given(members: dict[str, Any]) -> dict[str, Any]:
+    """A part of a request, without its empty members."""
+    return {name: value for name, value in members.items() if value}
+
+
+def merged(ours: Any, theirs: Any) -> Any:
+    """Tables merge by key. A list grows, and an entry replaces the one of the same name or type.
+
+    >>> merged({"a": [{"name": "x", "v": 1}, {"name": "y"}]}, {"a": [{"name": "x", "v": 2}]})
+    {'a': [{'name': 'y'}, {'name': 'x', 'v': 2}]}
+    """
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {name: merged(ours.get(name), value) for name, value in theirs.items()}
+    if isinstance(ours, list) and isinstance(theirs, list):
+        replaced = list(map(_identity, theirs))
+        return [item for item in ours if _identity(item) not in replaced] + theirs
+    return theirs
+
+
+def _identity(item: Any) -> Any:
+    names = _IDENTIFYING if isinstance(item, dict) else ()
+    return next((item[name] for name in names if name in item), item)
 
 
 class CloudSettings(RemoteSettings, frozen=True):
@@ -63,12 +93,18 @@ class CloudSettings(RemoteSettings, frozen=True):
         super().__post_init__()
         if self.spot_attempts < 1:
             raise ValueError("spot_attempts: must be above 0")
-        for name in ("image", "stager_image", "start_wait", "checkpoint_interval"):
-            parse = parse_image if name.endswith("image") else units.parse_duration
+        for name in self.__struct_fields__:
             try:
-                parse(getattr(self, name))
+                value = getattr(self, name)
+                if name in ("image", "stager_image", "start_wait", "checkpoint_interval"):
+                    (parse_image if name.endswith("image") else units.parse_duration)(value)
+                if value:
+                    self._check(name, value)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+
+    def _check(self, name: str, value: Any) -> None:
+        """Raises ValueError for a bad value of a setting. It is not asked about empty ones."""
 
     def require(self, advice: str = "", **examples: str) -> None:
         """Raises ValueError unless the settings of these names are given."""
@@ -111,8 +147,6 @@ class CloudProvider(Provider):
     job's container at least `cloud.ARRAY`.
     """
 
-    scheme: ClassVar[str]
-    """The scheme of its workdir: "s3" or "gs"."""
     index_variable: ClassVar[str]
     """The variable that holds an element's index. It may be unset in an array of one."""
     volume: ClassVar[str]
@@ -124,6 +158,8 @@ class CloudProvider(Provider):
     foreign_settings: ClassVar[tuple[str, ...]] = ("engine", "engine_args", "ports", "image_cache")
     has_own_volume: ClassVar[bool] = False
     """Whether each element has `volume` to itself. Then the job's container needs no index."""
+    restarts_job: ClassVar[bool] = False
+    """Whether it starts the job's container again, should that end before the stager."""
     runs_bare: ClassVar[bool] = False
     """As in its back end's `Abilities.bare`."""
     shipper: BucketShipper
@@ -142,6 +178,8 @@ class CloudProvider(Provider):
     def refusal(self, options: Options, settings: Any) -> str | None:
         if (file := self.credentials_file) and not os.path.isfile(file):
             return f'the credentials_file "{file}" does not exist'
+        if any(f"{mount.path}/".startswith(f"{self.volume}/") for mount in options.mounts):
+            return f"{self.volume} is where its files are staged; choose another path for the mount"
         # Only the target's settings are refused: a job's own may be meant for other targets.
         for name in self.foreign_settings:
             if getattr(self.settings, name) != getattr(CloudSettings(), name):
@@ -169,12 +207,13 @@ class CloudProvider(Provider):
             has_python or "packages" in provisions or "script" not in attempt
         )
         index = "" if self.has_own_volume else self.index_variable
-        waiter = waiting_command(self.volume, cloud.ARRAY, index)
+        waiter = waiting_command(self.volume, cloud.ARRAY, index, self.restarts_job)
         references = provisions.get("secrets", {}).values()
+        boot = bundle.boot_program(scheme_of(self.settings.workdir))
         return Launch(
             image.removeprefix(_DOCKER),
             (image if is_alone else settings.stager_image).removeprefix(_DOCKER),
-            ("python3", "-c", bundle.boot_program(self.scheme), "job" if is_alone else "stager"),
+            ("python3", "-c", boot, "job" if is_alone else "stager"),
             () if is_alone else tuple(waiter),
             tuple((secret_variable(r), r.partition(":")[2]) for r in dict.fromkeys(references)),
             tuple(
@@ -182,6 +221,13 @@ class CloudProvider(Provider):
                 for mount in provisions.get("mounts", ())
             ),
         )
+
+    def shape(self, submission: Submission) -> Hashable:
+        """All that a request may depend on. A provider that uses less can make larger arrays."""
+        attempt, options = submission.attempt, submission.options
+        sizes = (attempt["cpu"], attempt.get("memory", 0), options.gpus, options.disk, options.time)
+        own = (options.spot, options.secrets, json.encode(submission.settings))
+        return self.launch(submission), sizes, own
 
     def variables(self, array: Array) -> Mapping[str, str]:
         """The stager's variables, about 800 bytes. Elements share `launch`, settings and GPUs."""
@@ -205,6 +251,9 @@ class CloudProvider(Provider):
             gap = min(_CANCEL_GAP, units.parse_duration(self.settings.poll_interval))
             orders["exit_zero"], orders["cancel_gap"] = True, max(gap, 0.2)
         return {cloud.ARRAY: array.name, cloud.ORDERS: json.encode(orders).decode()}
+
+    def queue(self, name: str) -> Queue:
+        return BucketQueue(self.workdir, f"{POOLS}/{name}/queue", self.shipper.settings_for_jobs)
 
     def cancel_by_marker(self, arrays: Sequence[SentArray]) -> None:
         """Cancel through the workdir. Running elements stop at their next check, others at once."""

@@ -281,6 +281,12 @@ class Provider(ABC):
     def cancel(self, arrays: Sequence[SentArray]) -> None:
         """Ask for their end. `poll` confirms it."""
 
+    def release(self, ids: Collection[str]) -> None:  # noqa: B027
+        """Delete what the engine keeps of these arrays, all of whose attempts are settled."""
+
+    def sweep(self, tokens: Collection[str]) -> None:  # noqa: B027
+        """The same for all arrays of the runs with these tokens, whichever driver sent them."""
+
     def queue(self, name: str) -> Queue | None:
         """The queue that a pool's workers pull from. With None, it is a folder in the workdir."""
         return None

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _NAMED_MOUNTS = "/mnt/disks"
 """Where a container finds a mount that has only a name. Google Batch allows no other place."""
 _SDKS = {"aws": ("boto3", "aws"), "gcp": ("google.auth", "google")}
-_KIND_NAMES = {"folder": "a folder of this machine", "nfs": "an NFS export"}
+_KIND_NAMES = {"folder": "a folder of this machine", "nfs": "an NFS export", "pvc": "a claim"}
 
 
 class Provisioner:

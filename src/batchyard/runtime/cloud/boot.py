@@ -7,6 +7,7 @@ keep to syntax that an old Python can read, so that it gets as far as saying tha
 import io
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -27,6 +28,7 @@ def boot() -> None:
         stop(
             "this image has Python " + sys.version.split()[0] + ", and staging needs 3.11 or later"
         )
+    signal.signal(15, lambda *_: os._exit(143))  # A container's first process ignores TERM.
     orders = json.loads(os.environ.pop("BATCHYARD_ORDERS"))
     for pause in (1, 2, 4, 8, 15, 30, 30, 0):
         try:

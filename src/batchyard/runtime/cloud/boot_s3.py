@@ -4,9 +4,10 @@ import hashlib
 import hmac
 import json
 import os
+import re
 import time
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener, urlopen
 
 
@@ -15,14 +16,30 @@ def near(url: str, headers: Any, method: str = "GET") -> Any:
     return build_opener(ProxyHandler({})).open(request, timeout=10).read().decode()
 
 
-def keys() -> Any:
+def text_of(path: Any) -> str:
+    with open(path) as file:
+        return file.read().strip()
+
+
+def keys(domain: str) -> Any:
     get = os.environ.get
     if get("AWS_ACCESS_KEY_ID"):
         return get("AWS_ACCESS_KEY_ID"), get("AWS_SECRET_ACCESS_KEY"), get("AWS_SESSION_TOKEN")
+    if file := get("AWS_WEB_IDENTITY_TOKEN_FILE"):
+        url: Any = get("AWS_ENDPOINT_URL_STS") or get("AWS_ENDPOINT_URL") or "https://sts." + domain
+        form = {"RoleArn": get("AWS_ROLE_ARN"), "WebIdentityToken": text_of(file)}
+        form.update(
+            Action="AssumeRoleWithWebIdentity", Version="2011-06-15", RoleSessionName="boot"
+        )
+        xml = urlopen(url, urlencode(form).encode(), 30).read().decode()
+        tags = ("AccessKeyId", "SecretAccessKey", "SessionToken")
+        return [re.findall(tag + r">\s*([^<\s]+)", xml)[0] for tag in tags]
     url, path = (get("AWS_CONTAINER_CREDENTIALS_" + kind + "_URI") for kind in ("FULL", "RELATIVE"))
     if url or path:
         url = "http://169.254.170.2" + path if path else str(url)
-        headers = {"Authorization": get("AWS_CONTAINER_AUTHORIZATION_TOKEN", "")}
+        name = "AWS_CONTAINER_AUTHORIZATION_TOKEN"
+        file = get(name + "_FILE")
+        headers = {"Authorization": text_of(file) if file else get(name, "")}
     elif get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
         raise OSError("there are no credentials")
     else:
@@ -39,10 +56,11 @@ def fetch(orders: Any) -> Any:
     get, bucket = os.environ.get, orders["bucket"]
     here = get("AWS_REGION") or get("AWS_DEFAULT_REGION") or "us-east-1"
     region = bucket.setdefault("region", here)
-    usual = "https://s3." + region + ".amazonaws.com" + ".cn" * region.startswith("cn-")
+    domain = region + ".amazonaws.com" + ".cn" * region.startswith("cn-")
+    usual = "https://s3." + domain
     base = bucket.get("endpoint") or get("AWS_ENDPOINT_URL_S3") or get("AWS_ENDPOINT_URL") or usual
     url = urlsplit(base.rstrip("/") + quote(orders["runtime"][4:]))
-    key, secret, token = keys()
+    key, secret, token = keys(domain)
     now, empty = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()), hashlib.sha256().hexdigest()
     headers = {"host": url.netloc, "x-amz-content-sha256": empty, "x-amz-date": now}
     if bucket.get("requester_pays"):

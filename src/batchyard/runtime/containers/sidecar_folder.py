@@ -30,7 +30,12 @@ SILENCE = 120
 # The pulse is written in place, or a neighbour that fills the disk for a moment would end the job.
 _WAITER = """\
 shared={shared}
-naps=0 stale=0 last= told=
+naps=0 stale=0 last= told= stay=${{1-}}
+leave() {{
+    trap 'exit 0' TERM
+    while [ -n "$stay" ]; do sleep 1 & wait $! || break; done
+    exit 0
+}}
 attend() {{
     naps=$((naps + 1))
     {{ [ $naps -lt 100 ] && sleep 0.1 2>/dev/null; }} || sleep 1
@@ -47,6 +52,7 @@ control() {{
         [ -n "$told" ] || [ ! -e "$shared/term" ] || {{ told=yes; echo; }}
     done
 }}
+[ ! -e "$shared/here" ] || leave
 trap : TERM
 : > "$shared/here"
 until [ -e "$shared/go" ]; do attend || exit 0; done
@@ -56,18 +62,21 @@ elif command -v setsid >/dev/null; then set -- setsid sh "$box/entry"
 else set -- sh "$box/entry"; fi
 control | "$@" > "$shared/stdout" 2> "$shared/stderr"
 {{ : > "$shared/gone"; }} 2>/dev/null
-exit 0
+leave
 """
 
 
-def waiting_command(volume: str, array_variable: str, index_variable: str) -> list[str]:
-    """What the job's container is started with. On a volume of its own it needs no index."""
+def waiting_command(volume: str, array_variable: str, index_variable: str, stay: bool) -> list[str]:
+    """What the job's container is started with. On a volume of its own it needs no index.
+
+    With `stay`, it idles after the job until it is told to stop, as its provider would restart it.
+    """
     index = f"${{{index_variable}:-0}}" if index_variable else "0"
     waiter = f'{quote(volume)}/"${array_variable}-{index}/meeting/waiter"'
     nap = "sleep 0.2 2>/dev/null || sleep 1 || exit"
     # A container's first process ignores TERM without a trap, and would be paid for until KILL.
     wait = f'trap exit TERM; until [ -e "$w" ]; do {nap}; done'
-    return ["sh", "-c", f'w={waiter}; {wait}; exec sh "$w"']
+    return ["sh", "-c", f'w={waiter}; {wait}; exec sh "$w"' + " stay" * stay]
 
 
 class SidecarFolder:

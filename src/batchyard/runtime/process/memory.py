@@ -29,8 +29,10 @@ def _control_group() -> str:
             groups = dict(line.rstrip("\n").split(":", 2)[1:] for line in file)
     except (OSError, ValueError):
         return "/sys/fs/cgroup"
-    path = f"/memory{groups['memory']}" if "memory" in groups else groups.get("", "")
-    return f"/sys/fs/cgroup{path}"
+    top = "/sys/fs/cgroup" + "/memory" * ("memory" in groups)
+    own = top + groups.get("memory", groups.get("", ""))
+    # In a container, the top of the mount may be the group that /proc names by its whole path.
+    return own if os.path.isdir(own) else top
 
 
 def memory_kills() -> int:

@@ -27,7 +27,7 @@ class Place:
 
 
 def kind_of(source: str) -> str:
-    """One of "folder", "gs", "s3" and "nfs"."""
+    """One of "folder", "gs", "s3", "nfs" and "pvc"."""
     scheme, separator, _ = source.partition("://")
     return scheme if separator and scheme.isalnum() else "folder"
 
@@ -91,6 +91,8 @@ def _mount(order: Order, mount: Mount, engine: str) -> str:
         if not os.path.exists(folder):
             raise FailAttempt("setup", f'its mount "{folder}" does not exist where the job runs')
         return folder
+    if kind not in PROGRAMS:
+        raise FailAttempt("setup", f'its mount "{source}" exists only in its cluster')
     if not (program := program_for(kind)):
         raise FailAttempt(
             "setup", f'mounting "{source}" needs {PROGRAMS[kind]}, which is not on PATH'

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 _LARGEST = 1 << 20
 _LARGEST_VARIABLE = 100_000
 _PATIENCE = 60
+MOUNTED = "/run/batchyard-given"
+"""Where a provider may mount secrets in place of setting variables, under the variables' names.
+It then also mounts those with an absolute path at that path."""
 _IN_CONTAINER = "/run/batchyard-secrets"
 
 
@@ -101,8 +104,11 @@ def _read(name: str, reference: str, is_placed: bool) -> bytes:
     kind, _, source = reference.partition(":")
     if is_placed:
         kind, source = "env", secret_variable(reference)
+    elif kind not in _READERS:
+        raise FailAttempt("setup", f'its secret "{name}" ({reference}) exists only in its cluster')
     try:
-        value = _READERS[kind](source)
+        is_mounted = is_placed and os.path.isdir(MOUNTED)
+        value = _from_file(f"{MOUNTED}/{source}") if is_mounted else _READERS[kind](source)
         if len(value) > (most := _LARGEST if is_file(name) else _LARGEST_VARIABLE):
             raise ValueError(f"it is over {most:,} bytes")
         if b"\0" in value and not is_file(name):
@@ -159,6 +165,8 @@ def deliver(order: Order) -> tuple[dict[str, str], dict[str, str]]:
     for number, (name, value) in enumerate(values.items()):
         if not is_file(name):
             variables[name] = os.fsdecode(value)
+            continue
+        if is_placed and os.path.isabs(name) and os.path.isdir(MOUNTED):
             continue
         folder = folder or private_folder(order)
         path = f"{folder}/{number}"

@@ -6,10 +6,11 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..base.workdir import Workdir
-from ..filesystems.base import Changed, FileInfo
+from ..filesystems import FileSystems
+from ..filesystems.base import Changed, FileInfo, split
 from .transfers import Transfers
 
 _T = TypeVar("_T")
@@ -38,6 +39,12 @@ class BucketWorkdir(Workdir):
         """The objects under each name that `sizes` has given. `remove` deletes only these."""
         self._listed: dict[str, FileInfo] = {}
         """The objects that `names` last saw, each of which saves `read` a request."""
+
+    @classmethod
+    def reached(cls, location: str, settings: dict[str, Any]) -> BucketWorkdir:
+        """For a process beside a job, which has only its bucket's settings."""
+        buckets = {"gs://": {"rest": True}, split(location)[0]: settings}
+        return cls(location, Transfers(FileSystems(buckets, of_a_job=True)))
 
     def _url(self, name: str) -> str:
         return f"{self.location}/{name}".rstrip("/")
@@ -75,6 +82,11 @@ class BucketWorkdir(Workdir):
                 start = prefix + name + ("0" if slash else "\x01")
         self._listed = listed
         return list(names)
+
+    def first_page(self) -> list[str]:
+        """The names of the first objects at any depth, in order, for one request."""
+        self._listed = {e.location: e for e in self._transfers.page(self.location + "/")[0]}
+        return [url[len(self.location) + 1 :] for url in self._listed]
 
     def names_in(self, folders: list[str]) -> list[list[str]]:
         if len(folders) < 2:

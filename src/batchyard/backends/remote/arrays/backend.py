@@ -167,6 +167,10 @@ class ArrayBackend(Layer):
             self._poll_once(now)
             return
         self._sender.step(now)
+        if tracker.settled and self._cancelling.is_free(now):
+            ids = tracker.settled.copy()
+            done = partial(self._released, ids)
+            self._cancelling.call(partial(self.provider.release, ids), done)
         if not tracker.arrays:
             return
         if self._to_withdraw:
@@ -210,6 +214,9 @@ class ArrayBackend(Layer):
             elif must_cancel:
                 self._tracker.mark_for_cancellation(key, "cancelled", "it was stopped")
         self._must_read = True
+
+    def _released(self, ids: set[str], nothing: None, began: float) -> None:
+        self._tracker.settled -= ids
 
     def _cancelled(self, nothing: None, began: float) -> None:
         self._tracker.should_poll_soon = self._must_read = True
@@ -264,9 +271,11 @@ class ArrayBackend(Layer):
     def close(self, open_keys: Collection[str] | None) -> None:
         if not self.context.durable:
             self.abandon(list(self._tracker.places))
-        if open_keys is not None:
-            with contextlib.suppress(OSError):  # The next run removes what is left.
-                self._records.sweep(keep={token_of(key) for key in open_keys})
+        # The next run removes what is left.
+        with contextlib.suppress(OSError, BatchyardError):
+            self.provider.release(self._tracker.settled)
+            if open_keys is not None:
+                self._records.sweep({token_of(key) for key in open_keys}, self.provider.sweep)
 
     def read_log(self, key: str, position: Any) -> Printed:
         if position is None and key not in self._elements:

@@ -1,6 +1,6 @@
 """The driver's side of an array's folder, whose layout `runtime.protocol.arrays` describes. Calls block."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from msgspec import Struct, json
 
@@ -63,9 +63,11 @@ class ArrayRecords(Records):
     def discard(self, name: str) -> None:
         self._workdir.discard(folder_of(name))
 
-    def sweep(self, keep: Collection[str]) -> None:
-        """Remove the arrays of all runs but those with these tokens."""
-        for token in set(self._workdir.names("")).difference(keep, [POOLS]):
+    def sweep(self, keep: Collection[str], first: Callable[[Collection[str]], None]) -> None:
+        """Remove the arrays of all runs but those with these tokens. `first` gets the others."""
+        if tokens := set(self._workdir.names("")).difference(keep, [POOLS]):
+            first(tokens)
+        for token in tokens:
             self._workdir.discard(token)
 
     def stored(self, tokens: Collection[str]) -> Iterator[StoredArray]:

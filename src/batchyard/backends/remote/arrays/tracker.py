@@ -80,6 +80,8 @@ class Tracker:
         self.places: dict[str, tuple[TrackedArray, int]] = {}
         self.queued: Counter[Hashable] = Counter()
         """For each shape, how many of its elements have not started."""
+        self.settled: set[str] = set()
+        """The ids of this driver's arrays that the provider may now forget."""
         self.should_poll_soon = False
         """Set when there is a new reason to ask the provider soon."""
         self.may_have_cancellations = False
@@ -265,6 +267,8 @@ class Tracker:
         del array.elements[index]
         if not array.elements:
             del self.arrays[array.name]
+            if array.id and array.shape is not None:
+                self.settled.add(array.id)
 
     def _conclude(self, element: Element, is_hidden: bool, began: float) -> Outcome | None:
         record, seen = element.record, element.last_status
