@@ -175,6 +175,10 @@ class CloudProvider(Provider):
     def workdir(self) -> Workdir:
         return BucketWorkdir(f"{self.shipper.prefix}/arrays", self.shipper.transfers)
 
+    def bucket_settings(self) -> Mapping[str, Mapping[str, Any]]:
+        kind = f"{scheme_of(self.settings.workdir)}://"
+        return {kind: given({"credentials_file": self.credentials_file})}
+
     def refusal(self, options: Options, settings: Any) -> str | None:
         if (file := self.credentials_file) and not os.path.isfile(file):
             return f'the credentials_file "{file}" does not exist'
