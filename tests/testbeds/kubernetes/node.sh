@@ -46,8 +46,11 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
 sandbox_image = "docker.io/library/busybox:pause"
 restrict_oom_score_adj = true
 cni.conf_dir = "$PWD/cni"
-registry.mirrors."docker.io".endpoint = ["http://127.0.0.1:$registry"]
+registry.config_path = "$PWD/registries"
 END
+# As the server itself. After a mere mirror, containerd would go on to try Docker Hub.
+mkdir -p registries/docker.io
+printf 'server = "%s"\n[host."%s"]\n' "http://127.0.0.1:$registry"{,} >registries/docker.io/hosts.toml
 cat >kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
