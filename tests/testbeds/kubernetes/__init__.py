@@ -9,6 +9,7 @@ Each test has a namespace of its own, and the driver has only the Role that the 
 none of this machine's files but the project's ledger and gates.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -21,11 +22,12 @@ from testbeds.buckets import KEY, SECRET
 
 from .node import Node
 
-_GROUPS = {
+_APIS = {
     "jobs": "apis/batch/v1",
     "roles": "apis/rbac.authorization.k8s.io/v1",
     "rolebindings": "apis/rbac.authorization.k8s.io/v1",
 }
+_GROUP = "@kubernetes"
 _OF_THE_CLUSTER = ("namespaces", "nodes", "persistentvolumes")
 
 
@@ -60,7 +62,7 @@ class Namespace:
         """As the administrator."""
         kind = path.partition("/")[0]
         place = "" if kind in _OF_THE_CLUSTER else f"namespaces/{self.name}/"
-        url = f"/{_GROUPS.get(kind, 'api/v1')}/{place}{path}"
+        url = f"/{_APIS.get(kind, 'api/v1')}/{place}{path}"
         headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
         answer = self.node.admin.request(method, url, json=body, params=query, headers=headers)
         assert answer.is_success, answer.text
@@ -128,10 +130,23 @@ class Kube(Namespace):
         self.project.write("batchyard.toml", text)
 
 
+_running = contextlib.ExitStack()
+
+
 @pytest.fixture(scope="session")
 def kubernetes_node():
-    with Node(cores=16) as node:
-        yield node
+    with _running:
+        yield _running.enter_context(Node(cores=16))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Even an idle node costs CPU, so it ends with its xdist group, whose tests run in a row."""
+    try:
+        return (yield)
+    finally:
+        if item.nodeid.endswith(_GROUP) and not (nextitem and nextitem.nodeid.endswith(_GROUP)):
+            _running.close()
 
 
 @pytest.fixture

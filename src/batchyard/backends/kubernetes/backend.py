@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -29,9 +29,8 @@ PERMISSIONS = {
 _DELETED = ProviderStatus("ended", "somebody deleted its Job", "killed")
 
 
-def _of_runs(names: Collection[str]) -> str:
-    """The label selector for the runs of these arrays, or with these tokens."""
-    return f"{RUN_LABEL} in ({','.join(sorted({token_of(name) for name in names}))})"
+def _of_runs(tokens: Iterable[str]) -> str:
+    return f"{RUN_LABEL} in ({','.join(sorted(set(tokens)))})"
 
 
 class KubernetesProvider(CloudProvider):
@@ -81,12 +80,13 @@ class KubernetesProvider(CloudProvider):
         return PREFIX + array.name
 
     def _jobs(self, names: Collection[str]) -> dict[str, Any]:
-        return {job["metadata"]["name"]: job for job in self._client.each("jobs", _of_runs(names))}
+        jobs = self._client.each("jobs", _of_runs(map(token_of, names)))
+        return {job["metadata"]["name"]: job for job in jobs}
 
     def _pods(self, names: Collection[str]) -> Mapping[tuple[str, int], list[Any]]:
         """By Job and index, without those that have succeeded."""
-        pods = defaultdict(list)
-        for pod in self._client.each("pods", _of_runs(names), "status.phase!=Succeeded"):
+        pods, ours = defaultdict(list), _of_runs(map(token_of, names))
+        for pod in self._client.each("pods", ours, "status.phase!=Succeeded"):
             job, index, _ = pod["metadata"]["generateName"].rsplit("-", 2)
             pods[job, int(index)].append(pod)
         return pods

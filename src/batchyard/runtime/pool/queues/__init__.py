@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from importlib import import_module
 
@@ -36,6 +37,29 @@ class Consumer(ABC):
     @abstractmethod
     def release(self, receipts: Sequence[str]) -> None:
         """End the leases of messages now, so that others get them. An expired one is no error."""
+
+
+class PollingConsumer(Consumer):
+    """For a queue that cannot be waited on. It looks less often, the longer it has found nothing."""
+
+    def __init__(self, shortest_pause: float, longest_pause: float) -> None:
+        self._shortest_pause, self._longest_pause = shortest_pause, longest_pause
+        self._last_found = time.monotonic()
+
+    @abstractmethod
+    def _take_first(self, most: int) -> list[tuple[str, str]]:
+        """`take`, without waiting."""
+
+    def take(self, most: int, wait: float) -> list[tuple[str, str]]:
+        deadline = time.monotonic() + wait
+        while True:
+            taken, now = self._take_first(most), time.monotonic()
+            if taken:
+                self._last_found = now
+            if taken or now >= deadline:
+                return taken
+            pause = max((now - self._last_found) / 10, self._shortest_pause)
+            time.sleep(min(pause, self._longest_pause, deadline - now))
 
 
 def connect(address: dict[str, Any]) -> Consumer:

@@ -14,30 +14,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...transfer.bucket_workdir import BucketWorkdir
-from . import Consumer
+from . import Consumer, PollingConsumer
 
 OPEN, MESSAGE = "-open", "message"
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 2.0
 
 
-class BucketConsumer(Consumer):
+class BucketConsumer(PollingConsumer):
     """Takes the messages that nobody holds, or that another worker has held too long."""
 
     def __init__(self, folder: BucketWorkdir, lease: float) -> None:
+        super().__init__(0.2, 2.0)
         self._folder, self._lease = folder, lease
         self._held_since: dict[str, float] = {}
-        self._last_found = time.monotonic()
-
-    def take(self, most: int, wait: float) -> list[tuple[str, str]]:
-        deadline = time.monotonic() + wait
-        while True:
-            taken, now = self._take_first(most), time.monotonic()
-            if taken:
-                self._last_found = now
-            if taken or now >= deadline:
-                return taken
-            pause = min(max((now - self._last_found) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            time.sleep(min(pause, deadline - now))
 
     def _free_leases(self) -> list[str]:
         """The next lease of each message that can be taken. Clocks need not agree."""

@@ -11,7 +11,7 @@ import os
 import time
 
 from ...base import files
-from . import Consumer
+from . import Consumer, PollingConsumer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 READY, TAKEN = "ready", "taken"
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 
 
 def create(folder: str) -> None:
@@ -40,29 +39,18 @@ OPERATIONS: dict[str, Any] = {"make queue": create, "put": put, "remove queue": 
 """The driver's side of a queue, for whichever process sees the folder."""
 
 
-class FolderConsumer(Consumer):
+class FolderConsumer(PollingConsumer):
     """Takes messages from a folder, and returns those that another worker has held too long."""
 
     def __init__(self, folder: str, lease: float) -> None:
+        super().__init__(0.01, 1.0)
         self._ready, self._taken = f"{folder}/{READY}", f"{folder}/{TAKEN}"
         self._lease = lease
         self._held_since: dict[str, float] = {}
         self._inspected = float("-inf")
-        self._last_found = time.monotonic()
-
-    def take(self, most: int, wait: float) -> list[tuple[str, str]]:
-        deadline = time.monotonic() + wait
-        while True:
-            self._end_old_leases()
-            taken, now = self._take_first(most), time.monotonic()
-            if taken:
-                self._last_found = now
-            if taken or now >= deadline:
-                return taken
-            pause = min(max((now - self._last_found) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            time.sleep(min(pause, deadline - now))
 
     def _take_first(self, most: int) -> list[tuple[str, str]]:
+        self._end_old_leases()
         taken: list[tuple[str, str]] = []
         suffix = os.urandom(4).hex()
         for name in sorted(os.listdir(self._ready)):
