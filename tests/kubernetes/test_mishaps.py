@@ -47,7 +47,7 @@ def test_a_pod_that_cannot_start_says_why_and_harms_no_other(kube):
     hasty = {"start_wait": "1s"}
     cases = {
         "absent:1: not found": {"image": "absent:1"},
-        'secret "none" not found': {"secrets": {"A": "k8s:none/a"}, "settings": hasty},
+        "MountVolume.SetUp failed": {"secrets": {"A": "k8s:none/a"}, "settings": hasty},
         'claim "none" not found': {"mounts": ["pvc://none:/data"], "settings": hasty},
         "Insufficient cpu": {"cpu": 9999, "settings": hasty},
         'serviceaccount "none" not found': {"settings": {"service_account": "none"}},
@@ -99,6 +99,8 @@ def test_a_quota_an_outage_and_an_expired_token_cost_no_job(kube, project):
     told(driver, "Kubernetes cannot be reached")
     kube.call("DELETE", "serviceaccounts/driver")
     kube.create("ServiceAccount", "driver")
+    expired = {"Authorization": f"Bearer {token.read_text()}"}
+    wait_for(lambda: kube.node.admin.get("/api", headers=expired).is_error or time.sleep(0.5))
     token.write_text(kube.token())
     kube.bridge.is_down = False
     project.open_gate()

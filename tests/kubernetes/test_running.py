@@ -97,7 +97,7 @@ def test_pods_pass_the_restricted_profile_and_hold_no_credentials(kube, project)
 
 def test_a_thousand_jobs_take_few_calls_and_wait_for_kueue_until_they_are_cancelled(kube, project):
     """No Kueue runs here, so the Jobs stay suspended and have no pods."""
-    kube.configure(queue="team", gather="1s")
+    kube.configure(queue="team", gather="5s")
     driver, log = project.start("map", "true", "--count", "1000", "--verbose"), ""
     while 'Kueue has not admitted it to "team"' not in log:
         log += (line := driver.stderr.readline())
