@@ -79,9 +79,11 @@ def main() -> None:
             AWS_SECRET_ACCESS_KEY=buckets.SECRET,
             AWS_EC2_METADATA_DISABLED="true",
         )
-        race("Pulling the images", entrants(1, given.image, "s3://bench/work"), 1, False)
+        race("Pulling the images", entrants(1, given.image, "s3://bench/work"), 1, False, folder)
         title = f"{given.jobs} short jobs in {given.image}, on one node of {os.cpu_count()} cores"
-        race(title, entrants(given.jobs, given.image, "s3://bench/work"), given.rounds, False)
+        race(
+            title, entrants(given.jobs, given.image, "s3://bench/work"), given.rounds, False, folder
+        )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,6 @@ _APIS = {
     "roles": "apis/rbac.authorization.k8s.io/v1",
     "rolebindings": "apis/rbac.authorization.k8s.io/v1",
 }
-_GROUP = "@kubernetes"
 _OF_THE_CLUSTER = ("namespaces", "nodes", "persistentvolumes")
 
 
@@ -139,13 +138,17 @@ def kubernetes_node():
         yield _running.enter_context(Node(cores=16))
 
 
+def _is_in_group(item):
+    return item and any("kubernetes" in mark.args for mark in item.iter_markers("xdist_group"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item, nextitem):
     """Even an idle node costs CPU, so it ends with its xdist group, whose tests run in a row."""
     try:
         return (yield)
     finally:
-        if item.nodeid.endswith(_GROUP) and not (nextitem and nextitem.nodeid.endswith(_GROUP)):
+        if item.config.getoption("loadgroup", False) and not _is_in_group(nextitem):
             _running.close()
 
 
