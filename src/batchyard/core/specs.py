@@ -172,7 +172,7 @@ class Specs(Sequence[JobSpec]):
             return spec, None
         try:
             if kind := self._known_kinds.get(parts[0]):
-                return kind, _encode(parts[1])
+                return kind, None if kind is spec else _encode(parts[1])
         except (TypeError, ValueError):  # A subclass of str, say, or a path that is not UTF-8.
             return spec, None
         if len(self._known_kinds) >= _MOST_KINDS:

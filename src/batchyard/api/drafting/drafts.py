@@ -153,6 +153,7 @@ class Drafter:
         options: Options,
         place: str,
     ) -> int:
+        """Add a script, by way of `Repeats` if it is plain and like an earlier one."""
         if len(self.specs.names) < specs.FIRST_PACKED or after is not _NO_JOBS or self._causes:
             return self._shell(script, name, inputs, outputs, params, after, options, place)
         ins: Any = _NONE if inputs is None else inputs
@@ -169,9 +170,10 @@ class Drafter:
                 own = name if _is_name(name) and group_of(name) == kind.group else ""
             if own and self.revisions.is_plain_addition():
                 return self.specs.append_like(kind, name or self._namer.counted(own), texts)
-        faults = len(self.faults)
+        faults, end = len(self.faults), len(self.specs)
         job = self._shell(script, name, inputs, outputs, params, after, options, place)
-        if len(self.faults) == faults:
+        # A job that replaces another takes that one's faults away, which could hide its own.
+        if len(self.faults) == faults and job == end:
             self._repeats.remember(key, self.specs.kinds[job])
         return job
 
