@@ -1,10 +1,13 @@
 """Jobs start before their large inputs are read, and are reused by content all the same."""
 
+import contextlib
 import hashlib
 import json
 import os
 import shutil
 import signal
+import sqlite3
+import sys
 import threading
 from pathlib import Path
 
@@ -183,6 +186,35 @@ def test_adoption_compares_stamps(project, read, is_changed):
     assert (project.read("o"), project.counts()) == expected
     os.utime("in/x")
     assert project.states("run", "b.yaml") == {"copy": "reused"}
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_after_a_restart_an_adopted_attempt_s_digests_are_checked(project, monkeypatch, is_lost):
+    sparse("in/x", "one")
+    script = f"{COPY}; {Project.WAIT}"
+    paths = {"inputs": {"i": "in/x"}, "outputs": {"o": "o"}}
+    program = f"import batchyard; b = batchyard.Batch('b'); b.shell({script!r}, **{paths}); b.run()"
+    driver = project.start("-c", program, command=[sys.executable])
+    project.wait_for_ledger(1)
+    kill(driver)
+    project.open_gate()
+    wait_for(lambda: not project.processes())
+    with contextlib.closing(sqlite3.connect(".batchyard/b/journal.sqlite")) as journal, journal:
+        journal.execute("UPDATE runs SET boot = 'an earlier boot'")
+    shutil.rmtree(".batchyard/b/work/digests")
+    if is_lost:  # Other bytes under the same stamp.
+        monkeypatch.setattr(files, "digest_file", lambda *arguments: "0" * 64)
+    (batch := Batch("b")).shell(script, **paths)
+    batch.run()
+    assert len(project.ledger()) == 1 + is_lost
+
+
+def test_a_large_member_may_have_any_name(project):
+    sparse("in/x", "one")
+    sparse(os.fsdecode(b"in/caf\xe9"), "")
+    assert ran(build("in/").run()) == {"copy"}
+    os.utime("in/x")
+    assert not ran(build("in/").run())
 
 
 def test_an_adopted_attempt_whose_input_changes_is_void(project):

@@ -20,15 +20,20 @@ COPY = 'head -c 3 "$i" > "$o"; echo x >> "$LEDGER"'
 GROW = f'dd of="$o" bs=1 count=0 seek={WORTH_A_JOB} 2> /dev/null'
 
 
-def test_new_touched_and_changed_files_are_read_on_the_nodes(site, project, driver_reads):
+@pytest.mark.parametrize("has_workers", [False, True])
+def test_new_touched_and_changed_files_are_read_on_the_nodes(
+    site, project, driver_reads, has_workers
+):
     def run(text=""):
-        batch = Batch("large", memory="2GiB", cpu=2)
+        batch = Batch("large", memory="200MiB", cpu=2)
         for name in "abc":
             script = f"{COPY}; {GROW}{text}"
             batch.shell(script, name=name, inputs={"i": "x", "d": "d/"}, outputs={"o": name})
         return ran(batch.run())
 
+    site.configure(*["workers = 1", "worker_cpu = 6", 'worker_memory = "1000MiB"'] * has_workers)
     sparse("x", "one", WORTH_A_JOB)
+    sparse(os.fsdecode(b"d/caf\xe9"), "")
     sparse("d/y", "", WORTH_A_JOB)
     assert (run(), run()) == (set("abc"), set())
     before = len(site.calls("sbatch"))
@@ -36,7 +41,7 @@ def test_new_touched_and_changed_files_are_read_on_the_nodes(site, project, driv
         os.utime(path)
     assert run() == set()
     calls = site.calls("sbatch")[before:]
-    assert calls and all("--cpus-per-task=1 --mem=1024M" in call for call in calls)
+    assert calls and all(has_workers or "--cpus-per-task=1 --mem=200M" in call for call in calls)
     assert not any("--array=0-2" in call for call in calls)
     sparse("x", "two", WORTH_A_JOB)
     assert run() == set("abc")
@@ -67,9 +72,9 @@ def test_a_job_s_result_outlasts_an_allocation_that_ends_during_the_hashing(site
     project.write("b.yaml", json.dumps({"jobs": {"copy": job}}))
     driver = project.start("run", "b.yaml", "--verbose")
     steps = Path(".batchyard").rglob
-    wait_for(lambda: any("AwaitDigests" in path.read_text() for path in steps("steps")))
+    wait_for(lambda: any("the hashing goes on" in path.read_text() for path in steps("steps")))
     Remembered("").keep(os.path.abspath("x"), files.stamp_of(os.stat("x")), "0" * 64, 0)
-    site.slurm.run("sh", "-c", "sleep 1; scancel --me --full --signal=TERM")
+    site.slurm.run("scancel", "--me", "--full", "--signal=TERM")
     project.finish(driver)
     assert (project.read("o"), project.ledger()) == ("one", ["x"])
 

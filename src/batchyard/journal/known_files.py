@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Iterable
 
+from batchyard.runtime.base.files import is_text
+
 from .reader import JournalReader
 
 _Entry = tuple[str, str, str]
@@ -26,7 +28,7 @@ class KnownFiles:
         self._lock = threading.Lock()
 
     def get(self, path: str) -> _Entry | None:
-        if (entry := self._held.get(path)) or self._has_all:
+        if (entry := self._held.get(path)) or self._has_all or not is_text(path):
             return entry
         with self._lock:
             entry = self._held.get(path) or self._journal.file(path, self._doubtful)

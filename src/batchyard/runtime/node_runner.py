@@ -143,6 +143,8 @@ class NodeRunner:
             # Now, as an allocation that ends during the hashing says nothing about the job.
             if not is_judged and (execution := runner.running[attempt["key"]]).is_only_hashing:
                 is_judged, verdict = True, self._verdict(attempt, execution.outcome)
+                if "verbose" in attempt:
+                    execution.log("its job is over, and the hashing goes on")
             if self._terminated:
                 runner.cancel([attempt["key"]], force=False, status="lost")
             runner.turn(60)

@@ -131,7 +131,8 @@ class Contents:
         if os.path.isdir(where):
             try:
                 walk = Walk(where)
-                self.outlines[path, walk.stamp] = walk.outline
+                if not self.made(path):
+                    self.outlines[path, walk.stamp] = walk.outline
                 if not (digest := self.digest_directory(path, walk, most)):
                     files.await_tick(walk.changed)
                     seen = walk.stamp, files.late_digest(walk.stamp, True)
@@ -174,12 +175,16 @@ class Contents:
         return {
             where: (stamp, digest)
             for where, stamp in walk.large.items()
-            if (digest := self._recall(path + where[skip:], stamp, _size_in(stamp)))
+            if (digest := self.known(path + where[skip:], stamp))
         }
 
     def _unread_bytes(self, path: str, walk: Walk) -> int:
-        known = self._known_members(path, walk).values()
-        return _size_of(walk) - sum(_size_in(stamp) for stamp, _ in known)
+        skip = len(self._absolute(path))
+        return walk.small_bytes + sum(
+            _size_in(stamp)
+            for where, stamp in walk.large.items()
+            if not self._recall(path + where[skip:], stamp, _size_in(stamp))
+        )
 
     def known(self, path: str, stamp: str) -> str:
         """The digest that goes with a stamp, or ""."""
@@ -302,7 +307,8 @@ class Contents:
     def _note(self, path: str, seen: Seen, vouches: bool, now: float, made: str = "") -> None:
         made = made or self.made(path)
         self._known[path] = (seen[0], seen[1], made)
-        self._changes.append((path, seen[0] if vouches else "", seen[1], made, now))
+        if path.isascii() or files.is_text(path):
+            self._changes.append((path, seen[0] if vouches else "", seen[1], made, now))
 
     def made(self, path: str) -> str:
         """The digest of what we last published at `path`, if anything."""

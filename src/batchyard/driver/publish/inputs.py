@@ -12,7 +12,7 @@ from batchyard.runtime.base.loop import Loop
 from ..plan.plan import Plan
 from ..reuse.directories import Directories
 from ..reuse.late import LateDigests
-from ..state import LiveAttempt, RunState
+from ..state import RunState
 
 
 class InputChecks:
@@ -30,11 +30,11 @@ class InputChecks:
         self._state, self._contents, self._layout = state, plan.contents, state.layout
         self._late, self._directories, self._loop, self._publish = late, directories, loop, publish
         self._reading: dict[str, orders.Publish] = {}
-        """The attempts that were stopped before their hashing had ended, which the driver finishes."""
+        """The attempts whose late digests are missing or in doubt, so that the driver reads."""
 
     def publish(self, order: orders.Publish) -> None:
         live = self._state.live[order.key]
-        if live.request.late and (missing := self._resolve(live)):
+        if live.request.late and (missing := self._late.resolve(live)):
             self._reading[order.key] = order
             if self._state.machine.cancelled:
                 self.abandon()
@@ -45,17 +45,13 @@ class InputChecks:
         else:
             self._publish(order)
 
-    def _resolve(self, live: LiveAttempt) -> list[str]:
-        assert live.check and live.outcome
-        return self._late.resolve(self._state.specs[live.job], live.check, live.outcome)
-
     def _read(self, paths: list[str]) -> None:
         for path in paths:
             self._contents.study(path)
 
     def _has_read(self, order: orders.Publish) -> None:
         if self._reading.pop(order.key, None):
-            if missing := self._resolve(self._state.live[order.key]):
+            if missing := self._late.resolve(self._state.live[order.key]):
                 self._conclude(order, f'its input "{self._layout.absolute(missing[0])}" {TOUCHED}')
             else:
                 self.publish(order)

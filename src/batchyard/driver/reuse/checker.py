@@ -64,7 +64,7 @@ class ReuseChecker:
         self._gone, self._stored = plan.gone, plan.stored
         self._writable: set[str] = set()
         self.alterations = Alterations(plan.graph, plan.contents, plan.reports, self._look)
-        self.late = LateDigests(plan, journal.layout, removed)
+        self.late = LateDigests(plan, journal, removed)
 
     def check(
         self, job: int, stored: bytes | None, parent_failed: bool, inherited: Request | None = None

@@ -60,9 +60,10 @@ class _Findings(Struct):
 def _could_have_changed(live: LiveAttempt, times: set[int] | None) -> bool:
     if not live.outcome:
         return bool(live.check)  # An inherited one may have ended long ago, and has its turn.
-    if (since := live.outcome.get("since")) is None:
+    if "since" not in live.outcome:
         return not live.inherited and live.outcome["status"] in ("lost", "preempted", "timeout")
-    until = since + live.outcome.get("seconds", _NEVER) * 1e9 + _SLACK_NS
+    since, lead = live.outcome["since"]
+    until = since + (live.outcome.get("seconds", _NEVER) - lead) * 1e9 + _SLACK_NS
     return times is None or any(since <= when <= until for when in times)
 
 
@@ -162,7 +163,7 @@ class Directories:
         outcome, given = live.outcome, live.request.directories[path]
         if not (outcome and outcome["status"] == "ok" and "unchecked" in outcome and live.check):
             return ""
-        if walk.was_touched(given.stamp, outcome["since"]):
+        if walk.was_touched(given.stamp, outcome["since"][0]):
             return TOUCHED
         # An adopted attempt's check may have found the same contents under another stamp.
         stamp, digest = live.check.seen[path] or (given.stamp, given.digest)
@@ -191,6 +192,8 @@ class Directories:
             if suspects := [live.job for live in had_it if _could_have_changed(live, times)]:
                 self._alterations.suspect(path, self._digest_of(path, given), suspects)
         digest, suspicion = self._alterations.consumed.get(path, ("", ""))
+        if path not in self._graph.sources and not (watched.holders or watched.ended):
+            del self._watched[path]
         for each in ended:
             cause, given = findings.faults[each.live.id], each.live.request.directories[path]
             if suspicion and (cause or self._digest_of(path, given) != digest):

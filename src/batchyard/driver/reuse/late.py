@@ -8,7 +8,8 @@ from msgspec import json
 from batchyard.core.fingerprint import Fingerprint, input_part, input_parts
 from batchyard.core.options import Options
 from batchyard.core.spec import JobSpec, files_of
-from batchyard.journal.layout import Layout
+from batchyard.journal.lock import boot_id
+from batchyard.journal.reader import JournalReader
 from batchyard.journal.rows import Record, Request
 from batchyard.runtime.base import files
 from batchyard.runtime.base.errors import WouldBlock
@@ -17,7 +18,7 @@ from batchyard.storage.contents import Seen
 
 from ..plan.destinations import Destination
 from ..plan.plan import Plan
-from ..state import Check, encode_fingerprint
+from ..state import Check, LiveAttempt, encode_fingerprint
 from ..temps.removed import RemovedTemps
 
 if TYPE_CHECKING:
@@ -32,19 +33,21 @@ _HASHED_IN_A_SECOND = 100e6
 _INTERRUPTED = ("unstarted", "withdrawn", "cancelled", "killed", "lost", "preempted")
 
 
-def late_paths(seen: Mapping[str, Seen | None]) -> list[str]:
-    return [path for path, found in seen.items() if found and files.is_late(found[1])]
+def _late_among(seen: Mapping[str, Seen | None]) -> dict[str, Seen]:
+    return {path: found for path, found in seen.items() if found and files.is_late(found[1])}
 
 
-def _is_cluster(destination: Destination) -> bool:
+def _has_nodes(destination: Destination) -> bool:
+    """Whether its jobs see the driver's files, from other machines."""
     return destination.backend.abilities.shares_files and not destination.backend.abilities.is_here
 
 
 class LateDigests:
     """A check has a stand-in for each late digest, made of its stamp, until the attempt has ended."""
 
-    def __init__(self, plan: Plan, layout: Layout, removed: RemovedTemps) -> None:
-        self._plan, self._contents, self._layout = plan, plan.contents, layout
+    def __init__(self, plan: Plan, journal: JournalReader, removed: RemovedTemps) -> None:
+        self._plan, self._contents, self._layout = plan, plan.contents, journal.layout
+        self._has_restarted = journal.doubtful_since(boot_id()) < float("inf")
         self._removed, self._unread = removed, plan.contents.unread
         self._unsteady: set[str] = set()
         self._read_here: set[str] = set()
@@ -59,7 +62,8 @@ class LateDigests:
         self, spec: JobSpec, paths: Sequence[str], inherited: Request | None
     ) -> dict[str, Seen]:
         """For inputs that would block. Raises `WouldBlock` with those that cannot be late."""
-        if others := [path for path in paths if path not in self._unread]:
+        stand_ins = self._stand_ins(paths)
+        if others := [path for path in paths if path not in stand_ins]:
             raise WouldBlock(*others)
         late: Collection[str] = ()
         if inherited and not set(inherited.late).issuperset(paths):
@@ -68,7 +72,11 @@ class LateDigests:
             late = self._may_be_late(spec, paths)
         if early := [path for path in paths if path not in late]:
             raise WouldBlock(*early)
-        return {path: self._unread[path].seen for path in paths}
+        return stand_ins
+
+    def _stand_ins(self, paths: Iterable[str]) -> dict[str, Seen]:
+        """Of those that are unread. A thread may change that at any moment."""
+        return {path: unread.seen for path in paths if (unread := self._unread.get(path))}
 
     def _may_be_late(self, spec: JobSpec, paths: Collection[str]) -> set[str]:
         options, destination = spec.options, self._plan.placements[spec.options][0]
@@ -79,13 +87,13 @@ class LateDigests:
             or not destination.backend.abilities.shares_files
             or (options.image and len(inputs) > _MOST_IN_A_CONTAINER)
             # Asking for a longer allocation could exceed the partition's limit.
-            or (_is_cluster(destination) and options.time and not self.time_for(options, paths))
+            or (_has_nodes(destination) and options.time and not self.time_for(options, paths))
         ):
             return set()
         return inputs.difference(options.files, self._unsteady)
 
     def _size(self, paths: Iterable[str]) -> int:
-        return sum(self._unread[path].size for path in paths if path in self._unread)
+        return sum(unread.size for unread in map(self._unread.get, paths) if unread)
 
     def time_for(self, options: Options, paths: Iterable[str]) -> float:
         """The job's time limit if hashing `paths` should fit in that, and otherwise none."""
@@ -107,7 +115,7 @@ class LateDigests:
         far = [path for path in paths if path in self._unread and path not in self._read_here]
         if self._size(far) < WORTH_A_JOB:
             return []
-        return far if _is_cluster(self._plan.placements[spec.options][0]) else []
+        return far if _has_nodes(self._plan.placements[spec.options][0]) else []
 
     def carry(self, job: int, paths: Sequence[str], retry: Callable[[], None]) -> dict[str, Seen]:
         """What an attempt of `job` is to hash. If others do it all, nothing, and `retry` follows."""
@@ -117,7 +125,10 @@ class LateDigests:
             return {}
         # A check that gets past its inputs looks at its outputs, which would be a second wait.
         paths = [*paths, *self._unread_outputs(self._plan.graph.jobs[job])]
-        own = {path: self._unread[path].seen for path in paths if path not in self._waiters}
+        own = self._stand_ins(path for path in paths if path not in self._waiters)
+        if not own:
+            retry()
+            return {}
         self._carried[job] = own
         self._waiters |= {path: [] for path in own}
         return own
@@ -137,11 +148,11 @@ class LateDigests:
 
     def wanted(self, spec: JobSpec, check: Check, destination: Destination) -> dict[str, Seen]:
         """What the job's attempt is to hash."""
-        wanted = {p: seen for p, seen in check.seen.items() if seen and files.is_late(seen[1])}
-        if spec.outputs and check.fingerprint and _is_cluster(destination):
+        wanted = _late_among(check.seen)
+        if spec.outputs and check.fingerprint and _has_nodes(destination):
             # Publishing must know whether what it replaces is the user's.
             outputs = self.for_target(spec, self._unread_outputs(spec))
-            wanted |= {path: self._unread[path].seen for path in outputs}
+            wanted |= self._stand_ins(outputs)
         return wanted
 
     def orders(self, wanted: Mapping[str, Seen]) -> "Late":
@@ -150,10 +161,15 @@ class LateDigests:
             "paths": {self._layout.absolute(path): seen for path, seen in wanted.items()},
         }
 
-    def learn(self, request: Request, outcome: "Outcome", is_inherited: bool) -> None:
+    def _is_doubted(self, live: LiveAttempt) -> bool:
+        """Whether a restart may have lost bytes that the attempt hashed, and kept their stamp."""
+        return live.inherited and self._has_restarted and live.destination.backend.abilities.is_here
+
+    def learn(self, live: LiveAttempt, outcome: "Outcome") -> None:
         """Take an attempt's digests. If it only hashed, its job then counts as not started."""
+        request = live.request
         paths = {self._layout.absolute(path): path for path in request.late}
-        digests = outcome.get("digests", {})
+        digests = {} if self._is_doubted(live) else outcome.get("digests", {})
         for location, (stamp, digest) in digests.items():
             top = location
             while top and top not in paths:
@@ -162,24 +178,27 @@ class LateDigests:
                 self._contents.learn(paths[top] + location[len(top) :], (stamp, digest))
         if not request.fingerprint and outcome["status"] not in _INTERRUPTED:
             outcome["status"] = "unstarted"
-            for location in () if is_inherited else paths.keys() - digests.keys():
+            for location in () if live.inherited else paths.keys() - digests.keys():
                 self._read_here.add(paths[location])
 
     def distrust(self, paths: Iterable[str]) -> None:
         """An attempt with these late digests was of no use, so their readers now wait for them."""
         self._unsteady.update(paths)
 
-    def resolve(self, spec: JobSpec, check: Check, outcome: "Outcome") -> list[str]:
+    def resolve(self, live: LiveAttempt) -> list[str]:
         """Put the digests that are known in place of their stand-ins. Returns the other paths."""
-        seen, digests, names = dict(check.seen), outcome.get("digests", {}), set()
-        for path in late_paths(seen):
-            stamp = (seen[path] or ("", ""))[0]
-            its_stamp, digest = digests.get(self._layout.absolute(path), ("", ""))
-            if digest := digest if its_stamp == stamp else self._contents.known(path, stamp):
+        check, spec = live.check, self._plan.graph.jobs[live.job]
+        assert check and live.outcome
+        seen, digests, names = dict(check.seen), live.outcome.get("digests", {}), set()
+        for path, (stamp, _) in _late_among(seen).items():
+            its_stamp, reported = digests.get(self._layout.absolute(path), ("", ""))
+            known = self._contents.known(path, stamp)
+            digest = reported if its_stamp == stamp else known
+            if digest and not (self._is_doubted(live) and known != reported):
                 seen[path] = (stamp, digest)
                 names.add(input_part(path))
         if names:
             parts = input_parts(spec, self._removed.counter(seen))
-            known = json.decode(check.fingerprint) | {name: parts[name] for name in names}
-            check.seen, check.fingerprint = seen, encode_fingerprint(known)
-        return late_paths(seen)
+            whole = json.decode(check.fingerprint) | {name: parts[name] for name in names}
+            check.seen, check.fingerprint = seen, encode_fingerprint(whole)
+        return list(_late_among(seen))

@@ -254,7 +254,7 @@ class Dispatch:
         outcome: Outcome = news  # type: ignore[assignment]
         live.outcome = outcome
         if live.request.late:
-            self._late.learn(live.request, outcome, live.inherited)
+            self._late.learn(live, outcome)
         self._state.staging.pop(outcome["key"], None)
         spec, warnings = self._specs[live.job], outcome.get("warnings", [])
         if spec.options.track:
@@ -306,8 +306,9 @@ class Dispatch:
             self._late.release(order.job)
         if live.check is None:
             return
-        if status in ("unstarted", "withdrawn"):
-            report.attempts -= 1
+        has_not_started = status in ("unstarted", "withdrawn")
+        report.attempts -= has_not_started or not live.request.fingerprint
+        if has_not_started:
             return
         if status not in ("ok", "cancelled") and self._journal.durable:
             self._keep_spec(order.key, live, live.check)
@@ -318,7 +319,7 @@ class Dispatch:
         report.key, report.exit_code = order.key, outcome.get("exit_code")
         report.logged = "logged" in outcome
         if live.request.late and live.request.fingerprint:
-            self._late.resolve(self._specs[order.job], live.check, outcome)
+            self._late.resolve(live)
             if status in ("void", "lost"):
                 self._late.distrust(live.request.late)
         report.failure = failure_of(outcome, live.check.digest)

@@ -56,7 +56,8 @@ class AwaitDigests(Step):
         self._hasher.stop()
         if self.execution.is_only_hashing:
             self.execution.is_only_hashing = False
-            self.execution.outcome["digests"] = self._hasher.found.copy()
+            found = self._hasher.found.copy()
+            self.execution.outcome["digests"] = {p: found[p] for p in filter(files.is_text, found)}
             self.execution.proceed()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 
 from ..base import files
 from ..base.errors import WouldBlock
@@ -86,9 +87,10 @@ class SetUp(FileStep):
             from ..setup.conda import activated
 
             execution.attempt = activated(execution.attempt)
+        lead = time.monotonic() - execution.began
         execution.inputs_ready = inputs.now_for(attempt, execution.slot)
         if "reads" in attempt:
-            execution.outcome["since"] = execution.inputs_ready
+            execution.outcome["since"] = (execution.inputs_ready, round(lead, 4))
         if "walked" in attempt:
             execution.outcome["unchecked"] = True
 

@@ -41,6 +41,11 @@ def fresh_status(path: str) -> os.stat_result:
         os.close(descriptor)
 
 
+def is_text(path: str) -> bool:
+    """Whether it can stand in JSON and in the journal. A name that is not UTF-8 cannot."""
+    return path.encode(errors="replace").decode() == path
+
+
 def late_digest(stamp: str, is_directory: bool) -> str:
     return DIRECTORY * is_directory + LATE + stamp
 

@@ -261,8 +261,10 @@ class Outcome(TypedDict):
     """For each of those locations that is a URL or large, what vouches for the digest."""
     digests: NotRequired[dict[str, tuple[str, str]]]
     """By location, stamp and digest: of its `late` paths, and of large members that it read."""
-    since: NotRequired[int]
-    """When its inputs were in place, in nanoseconds. With a directory, by the file system's clock."""
+    since: NotRequired[tuple[int, float]]
+    """When its inputs were in place, in nanoseconds, and how many of its `seconds` had passed.
+
+    With a directory input, that time is by the file system's clock."""
     unchecked: NotRequired[bool]
     """Whether its attempt has `walked`, so that it counts only once the driver has checked those."""
     result: NotRequired[Result]
