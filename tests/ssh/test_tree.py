@@ -1,13 +1,28 @@
 """The cluster's side of `ssh://`, and the settings, without a cluster."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
 from batchyard.backends.slurm.backend import SlurmBackend
 from batchyard.runtime.base import files
 from batchyard.runtime.cluster.tree import Tree
+from batchyard.runtime.filesystems import ssh_link
+from batchyard.runtime.protocol import frames
 from batchyard.storage.paths import normal_url
+
+
+def test_the_agent_needs_only_the_modules_that_are_sent(tmp_path):
+    program = ssh_link._program()
+    command = [sys.executable, "-I", "-S", "-c", ssh_link._BOOT, str(len(program))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
+        agent.stdin.write(program + frames.packed([7, "make queue", str(tmp_path)]))
+        agent.stdin.flush()
+        agent.stdout.readline()
+        assert frames.read(agent.stdout) == ([7, None, None], b"")
+    assert sorted(os.listdir(tmp_path)) == ["ready", "taken"]
 
 
 def test_a_listing_is_in_order_from_any_start_and_ends_at_a_loop(tmp_path):

@@ -235,12 +235,14 @@ def _ended_by_itself(code: int, signal: int, state: str, where: str, site: Site)
         return ProviderStatus("ended", f"{where} has ended")
     if code == arrays.EXIT_CLAIMED:
         return ProviderStatus("ended", f"Slurm stopped it and requeued it ({where})", "lost")
+    movable = "the setting workdir" if site.prefix else "the project"
+    remedy = "keep the settings python and workdir" if site.prefix else "install them"
     causes = {
-        EXIT_NO_FOLDER: f'its node cannot see the workdir in "{site.root}"; move the project to a '
+        EXIT_NO_FOLDER: f'its node cannot see the workdir in "{site.root}"; move {movable} to a '
         "file system that the nodes share",
         EXIT_SETUP: "the target's setup lines failed",
         EXIT_NO_PYTHON: f'its node cannot see "{site.python}" or batchyard in "{site.packages}"; '
-        "install them on a file system that the nodes share",
+        f"{remedy} on a file system that the nodes share",
     }
     if code in causes:
         return ProviderStatus("ended", f"{causes[code]} ({where})", "setup")
