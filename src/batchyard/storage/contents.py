@@ -167,7 +167,8 @@ class Contents:
                 self.learn(path + location[len(where) :], seen)
         if not digest:
             digest = files.digest_tree(where, self._member_digester(path))
-            self._note(path, (walk.stamp, digest), not files.is_racy(walk.changed, now), now)
+            stamp = "" if size >= files.LARGE else walk.stamp  # The hasher saw it change.
+            self._note(path, (stamp, digest), not files.is_racy(walk.changed, now), now)
         return digest
 
     def _known_members(self, path: str, walk: Walk) -> dict[str, Seen]:
@@ -300,7 +301,9 @@ class Contents:
                     path, (stamp, digest := self._hasher().file(self._absolute(path), stamp))
                 )
                 return digest
-        digest = files.digest_file(self._absolute(path), status)
+        digest = files.digest_file(where := self._absolute(path), status)
+        if status.st_size > files.SMALL and files.stamp_of(os.stat(where)) != stamp:
+            stamp = ""  # It changed under the read, and a late digest is looked up by its stamp.
         self._note(path, (stamp, digest), not files.is_racy(status.st_ctime_ns, now), now)
         return digest
 
