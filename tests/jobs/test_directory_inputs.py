@@ -72,7 +72,7 @@ def test_a_reader_that_starts_and_ends_beside_the_consumer_fails_too(project):
 
 @pytest.mark.slow
 def test_a_directory_that_was_consumed_while_no_driver_ran(project):
-    run = f'{COUNT}; {Project.WAIT}; rm -f "$i/a"'
+    run = f'{COUNT}; {Project.WAIT}; mv "$i/a" "$o"'
     job = {"inputs": {"i": "in/"}, "outputs": {"o": "o"}, "run": run}
     project.write("b.yaml", json.dumps({"jobs": {"eat": job}}))
     driver = project.start("run", "b.yaml")
@@ -83,6 +83,8 @@ def test_a_directory_that_was_consumed_while_no_driver_ran(project):
     wait_for(lambda: not project.processes())
     assert "were changed or deleted" in project.cli("run", "b.yaml", status=1).stderr
     assert project.ledger() == ["x"] and not Path("o").exists()
+    project.cli("clean")
+    assert [path.read_text() for path in Path(".batchyard").rglob("outputs/o")] == ["a"]
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from batchyard import Batch
+from batchyard.driver.reuse.late import LateDigests
 from batchyard.runtime.base import files, hashing
 from batchyard.storage.remembered import Remembered
 from support import ENDLESS, Project, ran, sparse, wait_for
@@ -166,6 +167,32 @@ def test_a_job_that_links_to_its_input_passes_in_the_end(project):
     sparse("in/x", "one")
     assert build(script=f'ln "$i" own; {COPY}').run().ok
     assert not ran(build(script=f'ln "$i" own; {COPY}').run())
+
+
+def test_a_job_may_touch_an_input_whose_digest_was_known(project):
+    sparse("in/x", "one")
+    build().run()
+    assert ran(build(script=f'touch "$i"; {COPY}').run()) == {"copy"}
+
+
+def test_an_input_that_changes_as_the_driver_finishes_the_hashing(project, monkeypatch):
+    sparse("in/x", "one")
+    learn, digest_file, edits = LateDigests.learn, files.digest_file, ["two"]
+
+    def without_digests(self, live, outcome):
+        outcome["digests"] = {}  # As when an allocation ends after the job.
+        shutil.rmtree(".batchyard/late/work/digests")
+        learn(self, live, outcome)
+
+    def edited(path, *rest):
+        if path.endswith("in/x") and edits:
+            overwrite(path, edits.pop())
+        return digest_file(path, *rest)
+
+    monkeypatch.setattr(LateDigests, "learn", without_digests)
+    monkeypatch.setattr(files, "digest_file", edited)
+    build().run()
+    assert (edits, project.read("o"), ran(build().run())) == ([], "two", set())
 
 
 @BOTH

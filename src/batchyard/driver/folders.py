@@ -18,6 +18,13 @@ def release(private: str) -> None:
             files.remove(private)
 
 
+def keep_outputs(layout: Layout, key: str, private: str) -> None:
+    """Put unpublished outputs among the attempt's files, as the job may have moved an input there."""
+    with contextlib.suppress(OSError):
+        os.makedirs(folder := layout.attempt(key), exist_ok=True)
+        os.rename(layout.rebased(private), f"{folder}/outputs")
+
+
 def drop_checkpoints(layout: Layout, loop: Loop, job: str, keep: str = "") -> None:
     """Remove a job's checkpoints in the background, except that of the fingerprint `keep`."""
     folder = layout.checkpoints(job)

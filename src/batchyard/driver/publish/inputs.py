@@ -1,7 +1,5 @@
 """What must be known of an attempt's inputs before it is published: late digests, and directories."""
 
-import contextlib
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +7,7 @@ from batchyard.core import instructions as orders
 from batchyard.runtime.attempt.inputs import TOUCHED
 from batchyard.runtime.base.loop import Loop
 
+from ..folders import keep_outputs
 from ..plan.plan import Plan
 from ..reuse.directories import Directories
 from ..reuse.late import LateDigests
@@ -70,8 +69,5 @@ class InputChecks:
         assert outcome
         outcome["status"], outcome["message"] = "void", fault
         if "private" in outcome:
-            # As after any failure. The job may have moved an input there.
-            with contextlib.suppress(OSError):
-                os.makedirs(folder := self._layout.attempt(order.key), exist_ok=True)
-                os.rename(self._layout.rebased(outcome["private"]), f"{folder}/outputs")
+            keep_outputs(self._layout, order.key, outcome["private"])
         self._state.machine.published(order.job, order.key, "void")

@@ -182,7 +182,7 @@ class LateDigests:
                 self._read_here.add(paths[location])
 
     def distrust(self, paths: Iterable[str]) -> None:
-        """An attempt with these late digests was of no use, so their readers now wait for them."""
+        """An attempt with these inputs was of no use, so their readers now wait for their digests."""
         self._unsteady.update(paths)
 
     def resolve(self, live: LiveAttempt) -> list[str]:

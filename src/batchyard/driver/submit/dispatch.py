@@ -20,7 +20,7 @@ from batchyard.runtime.attempt import folders
 from batchyard.runtime.base.loop import Loop
 from batchyard.storage.contents import Seen
 
-from ..folders import drop_checkpoints
+from ..folders import drop_checkpoints, keep_outputs
 from ..observer import Observer
 from ..plan.destinations import Destination
 from ..plan.plan import Plan
@@ -299,6 +299,8 @@ class Dispatch:
         self._state.move(order.job, State.WAITING)
         if status == "ok" and self._machine.cancelled:
             return  # Finished work stays open, for the next run to collect.
+        if status == "ok" and "unchecked" in outcome and "private" in outcome:
+            keep_outputs(self._layout, order.key, outcome["private"])
         self._state.close(live, "cancelled" if status == "ok" else status)
         if live.request.directories:
             self._directories.close(live, has_run=status not in ("unstarted", "withdrawn"))
@@ -313,6 +315,8 @@ class Dispatch:
         if status not in ("ok", "cancelled") and self._journal.durable:
             self._keep_spec(order.key, live, live.check)
         if status == "void":
+            # There is one retry, and only digests that are known before it can excuse a `touch`.
+            self._late.distrust(live.check.seen)
             for path in live.check.seen:
                 for each in (path, *self._alterations.outputs_at(path)):
                     self._plan.contents.forget(each)
@@ -320,7 +324,7 @@ class Dispatch:
         report.logged = "logged" in outcome
         if live.request.late and live.request.fingerprint:
             self._late.resolve(live)
-            if status in ("void", "lost"):
+            if status == "lost":
                 self._late.distrust(live.request.late)
         report.failure = failure_of(outcome, live.check.digest)
         if self._machine.nodes[order.job].phase is not Phase.SETTLED:
