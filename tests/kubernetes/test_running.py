@@ -14,7 +14,8 @@ from testbeds.buckets import KEY, SECRET, Answer, Relay
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
 
 
-def test_a_job_gets_its_claim_and_its_secrets_and_may_be_root(kube, project):
+def test_a_job_gets_its_claim_secrets_and_environment_and_may_be_root(kube, project, channels):
+    channels.add("tool", "1")
     project.write("disk/genomes/hg38", "ACGT\n")
     size = {"accessModes": ["ReadWriteMany"], "storageClassName": kube.name}
     volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(project / "disk")}}
@@ -24,17 +25,17 @@ def test_a_job_gets_its_claim_and_its_secrets_and_may_be_root(kube, project):
     values = {"token": b"hunter2 $(A)", "key": b"\0\xff"}
     kube.create("Secret", "mine", data={k: base64.b64encode(v).decode() for k, v in values.items()})
     secrets = {"TOKEN": "k8s:mine/token", "/etc/a.key": "k8s:mine/key", "b.key": "k8s:mine/key"}
-    batch = Batch("given", mounts=["REF=pvc://data/genomes:/ref:ro"], secrets=secrets)
+    batch = Batch("given", mounts=["REF=pvc://data/genomes:/ref:ro"], secrets=secrets, conda="tool")
     script = """
         echo "$TOKEN"; if touch /ref/new; then exit 1; fi
-        { id -u; echo "$TOKEN"; cat "$REF/hg38" /etc/a.key b.key; } > "$out"
+        { id -u; tool; echo "$TOKEN"; cat "$REF/hg38" /etc/a.key b.key; } > "$out"
     """
     batch.shell(script, name="beside", outputs={"out": "beside"})
     root = {"pod": {"hostNetwork": True, "securityContext": {"runAsUser": 0}}}
     batch.shell(script, outputs={"out": "alone"}, image=DEFAULT_IMAGE, settings=root)
     batch.run()
     for name, user in {"beside": b"1000", "alone": b"0"}.items():
-        assert (project / name).read_bytes() == user + b"\nhunter2 $(A)\nACGT\n\0\xff\0\xff"
+        assert (project / name).read_bytes() == user + b"\ntool 1\nhunter2 $(A)\nACGT\n\0\xff\0\xff"
     assert "hunter2" not in project.cli("logs", "beside").stdout
 
 
