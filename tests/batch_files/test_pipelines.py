@@ -192,6 +192,71 @@ def test_tumours_find_their_normals_through_an_optional_step(project, run):
     assert project.read("t1.vcf") == "dedup(p1t1.1 p1t1.2)\np1n1.1\n"
 
 
+GATHER = """
+    params: {mark: "yes"}
+    jobs:
+      merge: {each: samples.csv, outputs: {bam: {temp: m}}, run: echo $sample > $bam}
+      dedup: {each: %s, when: %s, outputs: {bam: {temp: d}}, run: echo $sample+ > $bam}
+      joint:
+        inputs: {bams: {all: [dedup.bam, merge.bam]}}
+        outputs: {out: joint.txt}
+        run: cat "${bams[@]}" > $out
+"""
+
+
+@pytest.mark.parametrize(
+    ("when", "flag", "gathered"),
+    [
+        ("'{mark}'", "mark=yes", "t1+ n1+ t2+"),
+        ("'{mark}'", "mark=no", "t1 n1 t2"),
+        ("{status: tumour}", "mark=yes", "t1+ n1 t2+"),
+    ],
+)
+def test_all_takes_each_row_from_the_first_entry_that_has_it(project, run, when, flag, gathered):
+    run(GATHER % ("samples.csv", when), flag)
+    assert project.read("joint.txt").split() == gathered.split()
+
+
+def test_all_refuses_alternatives_whose_rows_cannot_be_paired(refusal):
+    said = refusal(GATHER % ("units.csv", "{lane: 2}"))
+    assert 'all cannot tell which jobs of "dedup" replace which of "merge"' in said
+
+
+SCATTER = """
+    jobs:
+      list: {outputs: {out: regions.txt}, run: seq 2 > $out}
+      call:
+        each: {sheet: {from: list.out}, columns: [region], header: false}
+        outputs: {out: {temp: c}}
+        run: echo %s > $out
+      gather:
+        inputs: {parts: {all: call.out}}
+        outputs: {out: all.txt}
+        run: cat "${parts[@]}" > $out
+      label:
+        each: samples.csv
+        inputs: {calls: ./all.txt}
+        outputs: {out: "by/{sample}.txt"}
+        run: sed "s/^/$sample:/" $calls > $out
+      turn:
+        each: samples.csv
+        inputs: {calls: {path: "by/{sample}.txt", optional: true}}
+        outputs: {out: "turned/{sample}.txt"}
+        run: sort -r $calls > $out
+"""
+
+
+def test_an_output_behind_a_made_sheet_can_be_named_by_its_path(project, run):
+    run(SCATTER % "$region")
+    assert project.read("turned/n1.txt").split() == ["n1:2", "n1:1"]
+    run(SCATTER % "r$region")
+    assert project.read("turned/n1.txt").split() == ["n1:r2", "n1:r1"]
+
+
+def test_braces_in_a_script_are_refused_before_its_sheet_is_made(refusal):
+    assert 'job "call": {region} is not filled in in a script' in refusal(SCATTER % "{region}")
+
+
 def test_a_join_takes_by_and_warns_of_rows_that_it_leaves_out(project, run, capsys):
     project.write("people.csv", "ID,sample,age\np1,x,40\np2,y,50\np3,z,60\n")
     each = "{sheet: samples.csv, join: people.csv, by: {id: patient}}"

@@ -4,6 +4,7 @@ import graphlib
 import re
 from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
 from batchyard.batch_file.each.conditions import columns_in
 from batchyard.batch_file.each.sheets import location, sheets_in, whence
@@ -46,6 +47,7 @@ class Order:
         self.circular: dict[str, list[tuple[str, str]]] = {}
         """For such a writer that cannot come first: the sheets' readers, each with the path."""
         self._find_writers()
+        self._follow_late_paths()
         self.names = self._sorted()
 
     def before(self, name: str) -> set[str]:
@@ -86,6 +88,36 @@ class Order:
                     else:
                         self.writers[reader].append((writer, path))
 
+    def _follow_late_paths(self) -> None:
+        """An entry that names the output of jobs that are made during the run must wait for them.
+
+        The batch matches other paths itself. These are not known to it yet, so they are matched
+        here, by how they are written.
+        """
+        late = [
+            name
+            for name, member in self._members.items()
+            if self.writers[name]
+            or any(_splits(member))
+            or any(isinstance(sheet, Reference) for sheet in self.sheets[name])
+        ]
+        readers: dict[str, list[str]] = {}
+        followers: dict[str, list[str]] = {}
+        for name, member in self._members.items() if late else ():
+            for path in _read(member):
+                readers.setdefault(path, []).append(name)
+            for other in self.needs[name]:
+                followers.setdefault(other, []).append(name)
+        seen = set(late)
+        for writer in late:
+            for path in _published(self._members[writer], cell=None):
+                for reader in readers.get(path, ()):
+                    if not self._comes_after(writer, reader):
+                        self.needs[reader].add(writer)
+                        followers.setdefault(writer, []).append(reader)
+            late += (new := sorted({*followers.get(writer, ())} - seen))
+            seen.update(new)
+
     def _comes_after(self, name: str, other: str) -> bool:
         seen, stack = {name}, [name]
         while stack and other not in seen:
@@ -121,7 +153,7 @@ class Order:
     def _expected(self) -> dict[Hashable, set[str]]:
         found: dict[Hashable, set[str]] = {}
         for name, sheets in self.sheets.items():
-            names = _mentioned(self._members[name]) if sheets else set()
+            names = mentioned(self._members[name]) if sheets else set()
             for sheet in sheets:
                 found.setdefault(_key(sheet), set()).update(names)
         return found
@@ -168,16 +200,29 @@ def _references(member: Member) -> Iterator[Reference]:
     yield from map(member.module.reference, as_list(member.entry.after))
 
 
-def _published(member: Member) -> Iterator[str]:
-    """Where its published outputs may be. A directory ends in a slash."""
+def _read(member: Member) -> Iterator[str]:
+    """The inputs that it names by their paths, with the names of columns left in."""
+    for value in member.entry.inputs.values():
+        for module, item in member.module.given(value).items:
+            if isinstance(item, str | written.InputFile):
+                yield from _places(item, getattr(item, "path", item), module, None)
+
+
+def _published(member: Member, cell: str | None = _ANY) -> Iterator[str]:
+    """Where its published outputs may be, with `cell` for each column, or else with its name."""
     for value in member.entry.outputs.values():
         outputs: list[written.Output] = as_list(value)
         for output in outputs:
             if not isinstance(output, written.TempFile):
-                path = member.module.with_params(path_of(output), _ANY)
-                for suffix in getattr(output, "suffixes", None) or [""]:
-                    root = "" if path.startswith(_ANY) else member.module.root
-                    yield location(path + suffix, root) + "/" * path.endswith("/")
+                yield from _places(output, path_of(output), member.module, cell)
+
+
+def _places(file: object, text: Any, module: Module, cell: str | None) -> Iterator[str]:
+    """One for each member of a file group. A directory ends in a slash."""
+    path = module.with_params(text, cell)
+    root = "" if path.startswith(_ANY) else module.root
+    for suffix in getattr(file, "suffixes", None) or [""]:
+        yield location(path + suffix, root) + "/" * path.endswith("/")
 
 
 def _may_cover(shape: str, path: str) -> bool:
@@ -193,7 +238,8 @@ def _may_cover(shape: str, path: str) -> bool:
     )
 
 
-def _mentioned(member: Member) -> set[str]:
+def mentioned(member: Member) -> set[str]:
+    """The names that an entry uses as if they were columns."""
     entry, module = member.entry, member.module
     declared = {*entry.inputs, *entry.outputs, *entry.params}
     names = set(scripts.named_variables(entry.run or "")) - declared - scripts.INHERITED

@@ -15,11 +15,11 @@ from batchyard.batch_file.each.sources import MOST_JOBS, Sources
 from batchyard.batch_file.entry.links import Made, Row
 from batchyard.batch_file.entry.naming import default_names
 from batchyard.batch_file.entry.options import LayeredOptions, WrittenOptions, split_options
-from batchyard.batch_file.entry.prepared import Prepared
+from batchyard.batch_file.entry.prepared import Prepared, refuse_braces
 from batchyard.batch_file.names.module import Member, Module, Reference
 from batchyard.batch_file.names.patterns import RowFault
 from batchyard.batch_file.names.resolver import FILLED_PER_JOB, MOST_FILLED, Resolver
-from batchyard.batch_file.order import Order
+from batchyard.batch_file.order import Order, mentioned
 from batchyard.batch_file.rows import Rows
 from batchyard.batch_file.slips import (
     warn_of_absent_inputs,
@@ -29,6 +29,7 @@ from batchyard.batch_file.slips import (
 from batchyard.core.errors import InvalidInput
 from batchyard.core.spec import fault_at, files_of
 from batchyard.core.states import DONE
+from batchyard.readers.batch_file import EachRow, as_list
 from batchyard.readers.text import quoted
 
 MOST_LISTED = 20_000_000
@@ -170,6 +171,7 @@ class Planner:
     def _promise(self, member: Member, awaited: set[_Awaited], is_lenient: bool) -> None:
         if member.name not in self._promised and member.name not in self._prepared:
             _check_fixed_options(member)
+            _check_braces(member)
         earlier = self._promised.setdefault(member.name, [])
         if any(awaited <= before for before in earlier):
             return
@@ -316,6 +318,17 @@ def _check_fixed_options(member: Member) -> None:
     """What can be checked of an entry whose columns are not known."""
     fixed, _ = split_options(member.entry.options, member.module.params)
     WrittenOptions(fixed, Resolver(member.subject, member.module))
+
+
+def _check_braces(member: Member) -> None:
+    """So that `{name}` in a script is refused at the start, and not when its sheet is made."""
+    entry, resolver = member.entry, Resolver.of(member)
+    layers = (entry.options, *(module.defaults for module in member.module.outwards()))
+    if entry.run and not any("shell" in options for options in layers):
+        sheets = [source for source in member.each if isinstance(source, EachRow)]
+        columns = [name for sheet in sheets for name in as_list(sheet.columns or [])]
+        own = [*entry.inputs, *entry.outputs, *entry.params, *resolver.scope.params]
+        refuse_braces(resolver, entry.run, {*own, *columns, *mentioned(member)})
 
 
 def _place(member: Member, rows: str) -> str:

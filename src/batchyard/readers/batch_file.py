@@ -63,7 +63,9 @@ class From(Record):
 
 
 class All(Record):
-    source: Annotated[Text, "JOB.OUTPUT, from every job that matches."] = field(name="all")
+    source: Annotated[
+        Names, "JOB.OUTPUT, from every job that matches. Of a list, the first that has each row."
+    ] = field(name="all")
     by: By = None
     optional: MayNotMatch = False
 

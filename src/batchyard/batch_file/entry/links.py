@@ -1,6 +1,7 @@
 """`from`, `all` and `after`: which of another entry's jobs go with a row."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations, product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchyard.batch_file.each.conditions import conditions_of, warn_of_slips
@@ -123,9 +124,11 @@ class Link:
                 self.reference.line,
                 self.reference.module.faults,
             )
-        jobs, output = self.producer.jobs, self.reference.output
-        items = [jobs[at][output] if output else jobs[at] for at in found]
-        return items[0] if self.word == "from" else flat(items)
+        return self.item(found[0]) if self.word == "from" else flat(map(self.item, found))
+
+    def item(self, at: int) -> Any:
+        job, output = self.producer.jobs[at], self.reference.output
+        return job[output] if output else job
 
     def described(self, values: Values) -> str:
         """The jobs that a row asks for: `of "align" with sample "a"`."""
@@ -137,6 +140,45 @@ class Link:
         return (
             f"of {quoted(self.producer.name)}" + " with " * bool(agreed) + " and ".join(agreed[:4])
         )
+
+
+class Alternatives:
+    """`all` with a list: an earlier entry's jobs replace a later entry's jobs of the same row."""
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        self._links = links
+        self._pairs: dict[tuple[Link, Link], list[tuple[int, int]]] = {}
+        for earlier, later in combinations(links, 2):
+            one, other = earlier.producer, later.producer
+            pairs = self._pairs[earlier, later] = _shared(one.scope, other.scope)
+            if not pairs and one.scope.sources and other.scope.sources:
+                raise NameFault(
+                    f"all cannot tell which jobs of {quoted(one.name)} replace which of "
+                    f"{quoted(other.name)}, since they have no source in common in each; "
+                    "to take both, write a list of two alls"
+                )
+
+    def fetch(self, values: Values) -> list[Any] | None:
+        """In the row order of the last entry. None if no job matches."""
+        chosen: list[tuple[Link, int]] = []
+        for link in reversed(self._links):
+            own = link.agreeing(values)
+            replacements: dict[tuple[Link, Values], list[int]] = {}
+            for later, at in product({later for later, _ in chosen}, own):
+                row = link.producer.rows[at].values
+                key = tuple(row[place] for place, _ in self._pairs[link, later])
+                replacements.setdefault((later, key), []).append(at)
+            merged = []
+            for later, at in chosen:
+                row = later.producer.rows[at].values
+                key = tuple(row[place] for _, place in self._pairs[link, later])
+                if (found := replacements.get((later, key))) is None:
+                    merged.append((later, at))
+                else:
+                    merged += [(link, one) for one in found]
+                    found.clear()
+            chosen = list(dict.fromkeys(merged + [(link, at) for at in own]))
+        return flat(link.item(at) for link, at in chosen) if chosen else None
 
 
 def flat(items: Iterable[Any]) -> list[Any]:

@@ -160,7 +160,7 @@ class Prepared:
             if scope.sources and _HIDE_VARIABLES.isdisjoint(options):
                 needed = scripts.needed_variables(code)
             if entry.run and "shell" not in options:
-                self._refuse_braces(entry.run, {*own, *scope.variables, *scope.params})
+                refuse_braces(self.resolver, entry.run, {*own, *scope.variables, *scope.params})
         for name in dict.fromkeys(named):
             with self.resolver.checking((entry.python or entry.run or Text()).line):
                 if name in own or self._pass(name):
@@ -177,24 +177,6 @@ class Prepared:
             with self.resolver.checking(name.line):
                 if name not in own and not self._pass(str(name)):
                     raise NameFault(scope.missing(name))
-
-    def _refuse_braces(self, script: Text, known: set[str]) -> None:
-        """Every job would get the same literal text, and might well succeed."""
-        for name in scripts.braced_names(script):
-            head, dot, _ = name.partition(".")
-            if dot and name in known and isinstance(self.scope.params.get(head), dict):
-                short = name.rpartition(".")[2]
-                self.resolver.fault(
-                    script.line,
-                    f"{{{name}}} is not filled in in a script, where values are variables: "
-                    f'write params: {{{short}: "{{{name}}}"}} in the job, and "${short}" here',
-                )
-            elif not dot and name in known:
-                self.resolver.fault(
-                    script.line,
-                    f"{{{name}}} is not filled in in a script, where values are variables: "
-                    f'write "${name}", or put the braces in single quotes to keep them',
-                )
 
     def _pass(self, name: str) -> bool:
         scope = self.scope
@@ -213,6 +195,25 @@ class Prepared:
             self._params[name] = lambda values: params[name]
             self.passed_items += 0 if isinstance(params[name], str) else len(params[name])
         return name in params
+
+
+def refuse_braces(resolver: Resolver, script: Text, known: set[str]) -> None:
+    """Every job would get the same literal text, and might well succeed."""
+    for name in scripts.braced_names(script):
+        head, dot, _ = name.partition(".")
+        if dot and name in known and isinstance(resolver.scope.params.get(head), dict):
+            short = name.rpartition(".")[2]
+            resolver.fault(
+                script.line,
+                f"{{{name}}} is not filled in in a script, where values are variables: "
+                f'write params: {{{short}: "{{{name}}}"}} in the job, and "${short}" here',
+            )
+        elif not dot and name in known:
+            resolver.fault(
+                script.line,
+                f"{{{name}}} is not filled in in a script, where values are variables: "
+                f'write "${name}", or put the braces in single quotes to keep them',
+            )
 
 
 def _may_be_inherited(variable: str, root: str) -> bool:

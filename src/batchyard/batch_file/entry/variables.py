@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchyard.api.files import File, Temp
-from batchyard.batch_file.entry.links import Link, Made, flat
+from batchyard.batch_file.entry.links import Alternatives, Link, Made, flat
 from batchyard.batch_file.names.module import Reference
 from batchyard.batch_file.names.patterns import Maker, Pattern, RowFault, Values
 from batchyard.batch_file.names.resolver import Resolver
@@ -126,7 +126,7 @@ class Variables:
         word = "from" if isinstance(value, written.From) else "all"
         is_list = word == "all"
         if not references:
-            resolver.fault(value.line, "from is an empty list; name an output")
+            resolver.fault(value.line, f"{word} is an empty list; name an output")
             return lambda values: None
         for name, output, line, _ in references:
             if name not in self._earlier:
@@ -164,14 +164,18 @@ class Variables:
                 with resolver.checking(one.line):
                     links.append(Link(word, made, one, by, resolver))
         self.links += links
+        choices: Sequence[Link | Alternatives] = links
+        if word == "all" and len(links) > 1:
+            with resolver.checking(first.line):
+                choices = [Alternatives(links)]
         is_filtered = any(made.is_filtered for made in producers)
         splits = [s.split for made in producers for s in made.scope.sources if s.split]
         optional |= word == "all" and any(split.optional for split in splits)
         optional |= word == "after" and (is_filtered or any(made.is_late for made in producers))
 
         def fetch(values: Values) -> object:
-            for link in links:
-                if (found := link.fetch(values)) is not None:
+            for choice in choices:
+                if (found := choice.fetch(values)) is not None:
                     return found
             if optional:
                 return absent
@@ -184,7 +188,7 @@ class Variables:
                 return absent
             if is_filtered:
                 cause += 'add optional: true, or give this job the same "when" condition'
-                cause += ", or list another output under from" * (word == "from")
+                cause += f", or list another output under {word}"
             else:
                 cause += "check by and the sheets"
             raise RowFault(cause, first.line, first.module.faults)
