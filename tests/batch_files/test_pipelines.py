@@ -433,7 +433,7 @@ def test_a_path_in_a_cell_that_is_no_input_is_warned_of(project, run, capsys):
     run("jobs: {a: {each: reads.csv, inputs: {i: '{fq}'}, run: echo $fq $dose $s}}", dry_run=True)
     assert not capsys.readouterr().err
     run("jobs: {a: {each: reads.csv, run: cat $fq}}", dry_run=True)
-    assert 'column "fq" names a file, "data/a.fq", but is no input' in capsys.readouterr().err
+    assert 'column "fq" names a file, "data/a.fq", but is not an input' in capsys.readouterr().err
 
 
 # Params
