@@ -72,6 +72,20 @@ def test_a_late_digest_is_of_the_contents(project, driver_reads, read):
     assert (ran(build(read).run()), project.read("o")) == ({"copy"}, "two")
 
 
+@BOTH
+def test_a_job_that_joins_a_run_sees_its_input_as_it_is_then(project, read):
+    def run(text):
+        sparse("in/x", "one")
+        batch, script = Batch("late"), f'[ -f "$i" ] || i="$i/x"; {COPY}'
+        with batch.start():
+            batch.shell(script, inputs={"i": read}, outputs={"o": "first"}).result()
+            overwrite("in/x", text)
+            batch.shell(script, inputs={"i": read}, outputs={"o": "second"})
+        return project.read("second")
+
+    assert (run("one"), run("two")) == ("one", "two")
+
+
 def test_a_file_of_another_size_needs_no_comparing(project, driver_reads):
     sparse("in/x", "one")
     build().run()

@@ -126,7 +126,7 @@ class Driver:
             self._journal.begin_run(self._is_whole)
         nodes = self.state.enter(jobs)
         if self.expects_more:
-            self._directories.look_again()
+            self._directories.look_again(jobs)
         found: dict[Destination, list[str]] = {}
         for job in jobs if plan.left else ():
             if left := plan.left.pop(self._specs[job].name, None):

@@ -4,7 +4,7 @@ It also finds the raw directories that a job may have consumed, whose readers mu
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec import Struct
@@ -94,12 +94,19 @@ class Directories:
         for path in live.request.directories:
             self._watched.setdefault(path, _Watched()).holders[live.id] = live
 
-    def look_again(self) -> None:
-        """For jobs that join a run: the user may have changed a raw directory that no attempt has."""
-        for path, watched in list(self._watched.items()):
-            if not (watched.holders or watched.ended or watched.is_walking):
-                del self._watched[path]
-                if path in self._graph.sources:
+    def look_again(self, jobs: Iterable[int]) -> None:
+        """For jobs that join a run: the user may have changed a raw input since it was looked at.
+
+        A directory that attempts have is left to the walk that follows them.
+        """
+        specs = self._graph.jobs
+        for spec in (specs[job] for job in jobs if specs.may_have_parents(job)):
+            for path in (*(path for _, _, path in files_of(spec.inputs)), *spec.options.files):
+                watched = self._watched.get(path)
+                if watched and (watched.holders or watched.ended or watched.is_walking):
+                    continue
+                if path in self._graph.sources and not is_url(self._layout.absolute(path)):
+                    self._watched.pop(path, None)
                     self._contents.forget(path)
 
     def check(self, live: LiveAttempt, then: Callable[[str], None]) -> None:
