@@ -66,3 +66,19 @@ def test_failures_status_why_and_the_report_show_the_arguments(project):
     assert skipped == f"""lambda(score=<result of "{job.name}">, note='<b>')"""
     page = project.cli("report", "-o", "-").stdout
     assert page.count(job.arguments) == 2 and "note='<b>'" not in page
+
+
+@pytest.mark.slow
+def test_a_failure_is_summed_up_by_the_first_words_of_its_exception(project, capfd):
+    def train():
+        error = ValueError("\nAll the 2 fits failed.\nBelow are more details.")
+        error.add_note("while fitting fold 1")
+        raise error
+
+    batch = Batch("sweep")
+    batch.python(train, name="train", retries=1)
+    batch.run(check=False)
+    told = capfd.readouterr().err
+    cause = "raised ValueError: All the 2 fits failed.\n"
+    assert f'trying "train" again: {cause}' in told and f"after 2 attempts: {cause}" in told
+    assert told.count("Below are more details.") == told.count("while fitting fold 1") == 1

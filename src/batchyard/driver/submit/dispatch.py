@@ -328,7 +328,10 @@ class Dispatch:
                 self._late.distrust(live.request.late)
         report.failure = failure_of(outcome, live.check.digest)
         if self._machine.nodes[order.job].phase is not Phase.SETTLED:
-            message = f'trying "{report.name}" again: {report.failure.message}'
+            cause = report.failure.message
+            if cause.startswith("raised "):  # The rest can be a whole traceback.
+                cause = cause.partition("\n")[0]
+            message = f'trying "{report.name}" again: {cause}'
             if status == "void":
                 # The message waits: if another job made the input, there will be no retry.
                 self._voided[order.job] = message

@@ -158,7 +158,12 @@ class Caller:
         text = text.encode(errors="replace").decode()
         self._flush()
         os.write(2, text.encode())
-        summary = traceback.format_exception_only(type(error), error)[-1].strip()
+        alone = traceback.TracebackException(type(error), error, None)
+        vars(alone)["__notes__"] = None  # Otherwise the last note would be taken for the error.
+        *_, summary = alone.format_exception_only()
+        # Messages show the first line, and scikit-learn's errors start with an empty one.
+        kind, colon, cause = summary.strip().partition(": ")
+        summary = kind + colon + cause.lstrip()
         reply = {
             "status": "exit",
             "exit_code": 1,
