@@ -365,3 +365,15 @@ def test_an_object_added_to_a_directory_output_stays_and_reruns_nothing(project,
     s3.put("made/x.idx", "added")
     assert (run(), run(force="job"), run()) == (set(), {"job"}, set())
     assert s3.read("made/x.idx") == "added"
+
+
+def test_a_job_that_joins_a_run_sees_its_object_as_it_is_then(project, s3):
+    def run(text):
+        s3.put("in", "one")
+        with (batch := Batch("joined")).start():
+            batch.shell('cp "$i" "$o"', inputs={"i": s3 / "in"}, outputs={"o": "first"}).result()
+            s3.put("in", text)
+            batch.shell('cp "$i" "$o"', inputs={"i": s3 / "in"}, outputs={"o": "second"})
+        return project.read("second")
+
+    assert (run("one"), run("two")) == ("one", "two")

@@ -16,7 +16,7 @@ from batchyard.runtime.attempt.inputs import CHANGED, TOUCHED
 from batchyard.runtime.base import files
 from batchyard.runtime.base.loop import Loop, ThreadPool
 from batchyard.runtime.base.walks import Walk, change_times, keeps_files
-from batchyard.runtime.protocol import is_url
+from batchyard.runtime.protocol import is_url, is_web
 
 from ..plan.plan import Plan
 from ..state import Check, LiveAttempt, RunState
@@ -97,7 +97,8 @@ class Directories:
     def look_again(self, jobs: Iterable[int]) -> None:
         """For jobs that join a run: the user may have changed a raw input since it was looked at.
 
-        A directory that attempts have is left to the walk that follows them.
+        A directory that attempts have is left to the walk that follows them. A file on a web
+        server is left too, as looking at it may mean downloading it.
         """
         specs = self._graph.jobs
         for spec in (specs[job] for job in jobs if specs.may_have_parents(job)):
@@ -105,7 +106,7 @@ class Directories:
                 watched = self._watched.get(path)
                 if watched and (watched.holders or watched.ended or watched.is_walking):
                     continue
-                if path in self._graph.sources and not is_url(self._layout.absolute(path)):
+                if path in self._graph.sources and not is_web(path):
                     self._watched.pop(path, None)
                     self._contents.forget(path)
 
