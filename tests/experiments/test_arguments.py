@@ -82,3 +82,12 @@ def test_a_failure_is_summed_up_by_the_first_words_of_its_exception(project, cap
     cause = "raised ValueError: All the 2 fits failed.\n"
     assert f'trying "train" again: {cause}' in told and f"after 2 attempts: {cause}" in told
     assert told.count("Below are more details.") == told.count("while fitting fold 1") == 1
+
+
+@pytest.mark.slow
+def test_the_start_of_a_jobs_name_is_completed_in_the_error(project):
+    batch = Batch("b")
+    job = batch.python(pow, 2, 3)
+    batch.run()
+    told = project.cli("logs", job.name[:7], status=2).stderr
+    assert f'did you mean "{job.name}"?' in told

@@ -83,6 +83,7 @@ def find_subject(job: str, batch: str | None) -> tuple[Layout, int, tuple[int, s
                 return layout, found[0], found[1:]
     if os.path.exists(job):
         raise InvalidInput(f'there is no job "{job}", and no job is known to have made that file')
-    raise InvalidInput(
-        f'there is no job "{job}"{nearest(job, [entry[2] for entry in known[:5000]])}'
-    )
+    longer = [name for _, _, name in known if name.startswith(job)]
+    hint = nearest(job, [entry[2] for entry in known[:5000]])
+    hint = f'; did you mean "{longer[0]}"?' if len(longer) == 1 else hint
+    raise InvalidInput(f'there is no job "{job}"{hint}')

@@ -98,4 +98,5 @@ def lock_all(runs: Sequence[Software], update: str | None, say: Callable[[str], 
             raise BatchyardError(fault)
         for line in news:
             say(f"  {line}")
-    say(f"{NAME} is up to date" if needs else "no job has conda or requirements; nothing to lock")
+    done = f"{NAME} is {'now ' * bool(updated)}up to date"
+    say(done if needs else "no job has conda or requirements; nothing to lock")
