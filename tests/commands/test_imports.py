@@ -6,7 +6,7 @@ import pytest
 
 EXTRAS = (
     *("boto3", "botocore", "tomlkit", "rattler", "uv", "google", "kubernetes", "paramiko"),
-    *("chardet", "openpyxl", "numpy", "pandas"),
+    *("openpyxl", "numpy", "pandas"),
 )
 OURS = ("environments", "store", "fleet", "infra", "hail", "gbatch", "driver.storing")
 PLAIN_BACKENDS = {"base", "abilities", "local"}

@@ -1,10 +1,8 @@
 """Reads a user's file within a size limit, and decodes it however it was saved."""
 
-import contextlib
 import os
 import re
 import sys
-from codecs import BOM_UTF8
 from collections.abc import Iterable
 from functools import cache
 
@@ -32,27 +30,18 @@ def read_bytes(path: str, label: str, most: int) -> bytes:
     return data
 
 
-def _encoding_of(data: bytes) -> str | None:
-    # Nearly all files are plain UTF-8, and chardet takes as long to load as a run takes to start.
-    if not data.startswith(BOM_UTF8) and not re.search(rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]", data):
-        with contextlib.suppress(UnicodeDecodeError):
-            data.decode()
-            return "utf-8"
+def decode(data: bytes, label: str) -> str:
+    """Text with plain line feeds, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
     import chardet
 
     # A final Ctrl-Z is how some Windows tools end a file.
-    return chardet.detect(
+    encoding = chardet.detect(
         data.removesuffix(b"\x1a"),
         max_bytes=len(data) + 1,
         include_encodings=_ENCODINGS,
         no_match_encoding=None,
         compat_names=False,
     )["encoding"]
-
-
-def decode(data: bytes, label: str) -> str:
-    """Text with plain line feeds, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    encoding = _encoding_of(data)
     try:
         text = data.decode(encoding) if encoding else None
     except UnicodeDecodeError:
