@@ -31,6 +31,8 @@ os.environ.update(
     NO_GCE_CHECK="true",
     GCE_METADATA_HOST="127.0.0.1:9",
     GCE_METADATA_IP="127.0.0.1:9",
+    # Or Google's SDK asks about each bucket on a thread, and a test that counts requests sees that.
+    DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA="true",
     MINIO_UPDATE="off",
     MINIO_CALLHOME_ENABLE="off",
     DOCKER_HOST="unix:///nonexistent/docker.sock",

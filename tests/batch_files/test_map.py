@@ -56,7 +56,7 @@ def test_options_params_and_columns_come_as_typed(project):
 
 def test_a_script_that_ignores_its_file_gets_a_warning(project):
     project.write("a.txt", "a")
-    assert "none is appended" in project.cli("map", "wc -c", "--files", "*.txt").stderr
+    assert "gets no argument" in project.cli("map", "wc -c", "--files", "*.txt").stderr
 
 
 def test_a_sheet_can_come_through_a_pipe(project):

@@ -40,7 +40,7 @@ CLOUD = Abilities(images=True, secrets=("aws",), mounts=("nfs",))
         ({"requirements": ["--pre", "numpy"]}, "is a flag"),
         ({"mounts": "data"}, "write SOURCE:/path"),
         ({"mounts": ".:/"}, "would hide the whole image"),
-        ({"mounts": "ftp://x/y:/y"}, "nor a gs://, s3:// or nfs://"),
+        ({"mounts": "ftp://x/y:/y"}, "nor a gs://, s3://, nfs:// or pvc://"),
         ({"mounts": "B=gs://-o"}, "names no bucket"),
         ({"mounts": "filer:/export:/data"}, '"nfs://filer/export"'),
         ({"mounts": ["a:/x", "b:/x/"]}, 'two of them are at "/x"'),

@@ -238,5 +238,5 @@ def test_with_nothing_to_rebuild_it_says_why(project):
         told.write_text(text)
         assert words in piped("", status=status).stderr
     told.unlink()
-    assert "cleaned away" in piped("", status=1).stderr
+    assert "removed by `clean`" in piped("", status=1).stderr
     assert not leftovers(project)

@@ -101,9 +101,9 @@ def test_a_waiting_job_says_what_it_waits_for_with_or_without_a_driver(project, 
 def test_a_job_whose_input_is_being_read_says_so(project):
     with open(project / "huge", "wb") as file:
         file.truncate(1 << 40)
-    script = "import batchyard as y; b = y.Batch('b'); b.shell(':', inputs={'x': 'huge'}); b.run()"
-    project.write("x.py", script)
-    process = project.start("run", "x.py")
+    # The store may have its result, so it cannot start before the digest is known.
+    project.write("b.yaml", "jobs: {a: {inputs: {x: huge}, store: true, run: ':'}}")
+    process = project.start("run", "b.yaml")
     wait_for(lambda: "its files to be read" in project.cli("status", status=None).stdout)
     process.kill()
 
