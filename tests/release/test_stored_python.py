@@ -19,6 +19,7 @@ ARCHIVES = sorted(Path(__file__).with_name("stored_python").iterdir())
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def stored(request, project):
     subprocess.run(["tar", "-xzf", request.param, "--no-same-owner"], check=True)
+    project.wrong = ["faulty"] if request.param.name == "0.1.0.tar.gz" else []
     return project
 
 
@@ -63,17 +64,17 @@ def moved_package(folder):
     return {"PYTHONPATH": str(folder)}
 
 
-def test_only_the_job_that_the_release_got_wrong_runs_again(stored):
+def test_only_what_the_release_got_wrong_runs_again(stored):
     released = json.loads(stored.read("printed.json"))
-    assert released["rate"] == 1
-    assert run(stored) == {"ran": ["faulty"], "rate": 5, "results": released["results"]}
+    assert released["rate"] == (1 if stored.wrong else 5)
+    assert run(stored) == {"ran": stored.wrong, "rate": 5, "results": released["results"]}
 
 
 def test_moving_our_modules_reruns_nothing_and_breaks_no_result(stored, tmp_path):
     moved = moved_package(tmp_path / "moved")
     where = stored.python("-c", "from batchyard import File; print(File.__module__)", env=moved)
     assert where.stdout.endswith("_moved\n")
-    assert run(stored, **moved)["ran"] == ["faulty"]
+    assert run(stored, **moved)["ran"] == stored.wrong
 
     shutil.rmtree(stored / ".batchyard")
     before = run(stored)

@@ -285,6 +285,11 @@ class Bucket:
     def read(self, key):
         return self.get(key).decode()
 
+    def remove(self):
+        for key in self.keys():
+            self.delete(key)
+        self._remove()
+
     def contents(self, prefix=""):
         return {key: self.read(key) for key in self.keys(prefix)}
 
@@ -294,6 +299,9 @@ class S3Bucket(Bucket):
 
     def _create(self):
         self.client.create_bucket(Bucket=self.name)
+
+    def _remove(self):
+        self.client.delete_bucket(Bucket=self.name)
 
     def put(self, key, data):
         self.client.put_object(Bucket=self.name, Key=key, Body=_bytes(data))
@@ -333,6 +341,9 @@ class GcsBucket(Bucket):
 
     def _create(self):
         self._bucket = self.client.create_bucket(self.name)
+
+    def _remove(self):
+        self._bucket.delete()
 
     def put(self, key, data):
         self._bucket.blob(key).upload_from_string(_bytes(data))
