@@ -142,7 +142,9 @@ def test_the_job_of_a_failed_node_is_tried_on_another(doomed, project):
     project.wait_for_ledger(1)
     [node] = doomed.queue("%N")
     doomed.slurm.stop_daemon(node)
-    doomed.slurm.run("scontrol", "update", f"node={node}", "state=down", "reason=power")
+    # A late message from the dead daemon can return the node to service. Drained, it gets no job.
+    for state in ("drain", "down"):
+        doomed.slurm.run("scontrol", "update", f"node={node}", f"state={state}", "reason=power")
     job, errors = only_job(project, driver)
     assert (job["attempts"], "its node failed" in errors) == (2, True)
 
