@@ -172,7 +172,10 @@ def test_an_input_that_changes_after_its_job_and_during_the_hashing(project, rea
     project.wait_for_ledger(1)
     threading.Event().wait(2.2)  # Its time limit passes, and the hashing does not count.
     assert not Path("o").exists()
+    # The file is empty while its cached pages are dropped, and the retry must not start then.
+    driver.send_signal(signal.SIGSTOP)
     sparse("in/x", "two")
+    driver.send_signal(signal.SIGCONT)
     project.finish(driver)
     assert (project.read("o"), project.counts()) == ("two", {"copy": 2})
 
