@@ -240,3 +240,11 @@ def test_with_nothing_to_rebuild_it_says_why(project):
     told.unlink()
     assert "removed by `clean`" in piped("", status=1).stderr
     assert not leftovers(project)
+
+
+def test_piped_commands_print_only_their_own_output(project, monkeypatch):
+    monkeypatch.delenv("BASH_ENV", raising=False)
+    failed(params={"odd": ODD})
+    done = piped('job\necho "${#odd[@]} ${BASH_ENV-unset}"\n')
+    assert done.stdout == "4 unset\n"
+    assert done.stderr.endswith("nothing is published.\n")

@@ -1,6 +1,7 @@
 """Writes what gives the user a prompt in an attempt: a shell with its variables."""
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from batchyard.runtime.base import files
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 SCRIPT = "BATCHYARD_SCRIPT"
 """The variable with the path of a copy of the script."""
+_SET_BASH_ENV = """export BATCHYARD_BASH_ENV="${BASH_ENV-}" BASH_ENV='${BATCHYARD_RC}'; """
+_RESTORE_BASH_ENV = 'BASH_ENV=$BATCHYARD_BASH_ENV; [ -n "$BASH_ENV" ] || unset BASH_ENV'
 
 
 def _write(path: str, *lines: str) -> str:
@@ -39,7 +42,7 @@ def _job_function(attempt: "Attempt", private: str, box: str) -> str:
 
 
 def shell_lines(order: Order) -> str:
-    """Lines for `sh` that become an interactive bash, or failing that another `sh`."""
+    """Lines for `sh` that become a bash that reads stdin, or failing that another `sh`."""
     attempt, box = order.attempt, order.box
     values = script.file_values(attempt, order.private) | attempt.get("params", {})
     exported, with_arrays = script.declare(values, box, arrays=True)
@@ -54,12 +57,18 @@ def shell_lines(order: Order) -> str:
         "PS1='(debug) $ '",
         "",
     ]
-    for_bash = _write(f"{box}/bashrc", *with_arrays, *rest)
+    if sys.stdin.isatty():
+        for_bash = _write(f"{box}/bashrc", *with_arrays, *rest)
+        bash, sh = entry.launch_lines(["bash", "--rcfile", for_bash, "-i"], exported), ["sh", "-i"]
+    else:
+        # With -i, bash would print prompts, and complain that it has no terminal.
+        for_bash = _write(f"{box}/bashrc", _RESTORE_BASH_ENV, *with_arrays, *rest)
+        bash = entry.launch_lines(["bash", "--norc", "-s"], exported | {"BATCHYARD_RC": for_bash})
+        bash = _SET_BASH_ENV + bash
+        sh = ["sh", "-i", "+m"]
     plain = script.declare(values, box, arrays=False)[1]
     # `sh` expands the name in ENV, and once is all that it may.
     for_sh = {"BATCHYARD_RC": _write(f"{box}/shrc", "unset ENV", *plain, *rest)}
     return entry.bash_or_sh(
-        box,
-        entry.launch_lines(["bash", "--rcfile", for_bash, "-i"], exported),
-        entry.launch_lines(["sh", "-i"], exported | for_sh | {"ENV": "${BATCHYARD_RC}"}),
+        box, bash, entry.launch_lines(sh, exported | for_sh | {"ENV": "${BATCHYARD_RC}"})
     )
