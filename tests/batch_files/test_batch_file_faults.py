@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchyard import InvalidInput
-from batchyard.batch_file import load_batch, planner
+from batchyard.batch_file import load_batch, plan_file, planner
 
 SHEET = "sample,lane,fastq\na,1,a1.fq\na,2,\nb,1,b1.fq\n"
 MAKE = 'make: {each: s.csv, outputs: {out: {temp: x}}, run: echo $sample $lane > "$out"}'
@@ -240,3 +240,67 @@ def test_a_small_file_cannot_stand_for_too_much_text(faults, text):
 def test_a_wrong_log_or_retry_is_refused(faults, keys, cause):
     (fault,) = faults(jobs(f"a: {{{keys}, run: ls}}"))
     assert cause in fault
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ("inputs: {i: {from: make.out}}", 'from needs by: [COLUMNS], since "make" has a different'),
+        ("inputs: {i: {from: make.out, by: smaple}}", 'by, in job "make": s.csv has no column'),
+        ("inputs: {i: {from: list}}", 'an input names an output, as in "list.out"'),
+        ("params: {i: {from: list.out}}", "a file goes under inputs"),
+    ],
+)
+def test_a_wrong_from_is_refused_before_its_jobs_sheet_is_made(faults, keys, cause):
+    maker = "list: {outputs: {out: made.csv}, run: ls}"
+    (fault,) = faults(
+        jobs(MAKE, maker, f"a: {{each: {{sheet: {{from: list.out}}}}, {keys}, run: ls}}")
+    )
+    assert fault.startswith('b.yaml, line 4: job "a": ') and cause in fault
+
+
+def test_a_made_sheet_is_one_source_by_its_path_and_with_from(project):
+    project.write(
+        "b.yaml",
+        jobs(
+            "list: {outputs: {out: made.csv}, run: ls}",
+            "a: {each: made.csv, outputs: {out: {temp: x}}, run: ls}",
+            "b: {each: {sheet: {from: list.out}}, inputs: {i: {from: a.out}}, run: ls}",
+        ),
+    )
+    assert load_batch("b.yaml").run(dry_run=True, quiet=True).counts == {"waiting": 3}
+
+
+@pytest.mark.parametrize("flags", [(), ("filter.depth=5",)])
+def test_a_nested_param_without_default_is_one_fault(faults, flags):
+    text = "params:\n  filter: {quality: 1, depth: 2}\n" + jobs(
+        "a: {name: '{filter.depth}', run: ls}"
+    )
+    (fault,) = faults(text, *flags)
+    assert fault.startswith("b.yaml, line 2: ") and "nested values go under default" in fault
+
+
+@pytest.mark.parametrize(
+    ("keys", "count"), [("", 1), (", retries: 1", 0), (", retries: 0", 0), (", time: [1m, 2m]", 0)]
+)
+def test_retry_on_without_retries_is_warned_of_once(project, capsys, keys, count):
+    project.write("b.yaml", jobs(f"a: {{each: {{count: 2}}, retry_on: [3]{keys}, run: ls}}"))
+    load_batch("b.yaml").run(dry_run=True)
+    assert capsys.readouterr().err.count('job "a/0" has retry_on but no retries') == count
+
+
+def test_a_glob_is_compared_with_an_entrys_outputs_once(project, monkeypatch):
+    compared = []
+    monkeypatch.setattr("batchyard.batch_file.slips._missed", lambda *a: compared.append(a[1]))
+    project.write("in/a.txt", "")
+    text = jobs(
+        "list: {outputs: {out: made.csv}, run: ls}",
+        "a: {each: {files: in/*.txt}, run: ls}",
+        "b: {each: {files: in/*.txt}, run: ls}",
+        "late: {each: made.csv, run: echo $x}",
+    )
+    project.write("b.yaml", text)
+    planned = plan_file("b.yaml", (), ())
+    project.write("made.csv", "x\n1\n")
+    planned.advance(frozenset(planned._promised["late"][0]))
+    assert planned.made["late"].jobs and compared == ["in/*.txt"]

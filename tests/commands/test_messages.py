@@ -10,6 +10,8 @@ from click.testing import CliRunner
 from batchyard import Batch, InvalidInput, cli
 from batchyard.core.errors import nearest
 from batchyard.core.options import OPTIONS
+from batchyard.core.report import Failure, Report
+from batchyard.ui.hints import hint_for
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
@@ -176,3 +178,11 @@ def test_what_an_executors_call_prints_is_spelt_out_where_the_locale_lacks_it(pr
     call = "lambda: os.write(1, 'né'.encode())"
     project.write("s.py", f"import os, batchyard\nwith batchyard.Executor() as e: e.submit({call})")
     assert project.python("s.py", env=ASCII).stdout == "n\\xe9"
+
+
+@pytest.mark.parametrize(("memory", "words"), [("1G", "twice"), (["1G", "3G"], "the next size")])
+def test_the_hint_after_a_memory_kill_fits_the_option(project, memory, words):
+    batch = Batch("b")
+    spec = batch.shell("true", memory=memory)._spec
+    report = Report(spec.name, failure=Failure("memory", "it ran out of memory"))
+    assert words in hint_for(spec, report, batch._layout)

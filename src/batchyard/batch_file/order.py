@@ -145,6 +145,21 @@ class Order:
             sorter.done(*ready)
         return order
 
+    def may_share_a_source(self, name: str, other: str) -> bool:
+        """False only if the two have none in common in `each`, whatever their sheets hold."""
+        return not self._source_keys(name).isdisjoint(self._source_keys(other))
+
+    def _source_keys(self, name: str) -> set[Hashable]:
+        # A sheet that one entry takes with `from`, another may name by its path.
+        keys: set[Hashable] = {("job", writer) for writer, _ in self.writers[name]}
+        keys |= {s if isinstance(s, str) else ("job", s.job) for s in self.sheets[name]}
+        for source in self._members[name].each:
+            if isinstance(source, written.EachPoint):
+                keys |= {("variable", axis) for axis in source.grid}
+            elif isinstance(source, written.EachIndex | written.EachFile):
+                keys.add(("variable", source.variable))
+        return keys
+
     def expected_columns(self, sheet: str | Reference) -> set[str]:
         """The names that the entries over a sheet mention, of which some must be its columns."""
         return self._expected.get(_key(sheet), set())

@@ -20,10 +20,11 @@ from batchyard.batch_file.names.module import Member, Module, Reference
 from batchyard.batch_file.names.patterns import RowFault
 from batchyard.batch_file.names.resolver import FILLED_PER_JOB, MOST_FILLED, Resolver
 from batchyard.batch_file.order import Order, mentioned
+from batchyard.batch_file.references import check_references
 from batchyard.batch_file.rows import Rows
 from batchyard.batch_file.slips import (
+    EarlyGlobs,
     warn_of_absent_inputs,
-    warn_of_early_globs,
     warn_of_undeclared_paths,
 )
 from batchyard.core.errors import InvalidInput
@@ -53,6 +54,7 @@ class Planner:
         self._sources = Sources(top.root, Sheets(order.expected_columns, self._sheets_made))
         batch._matches = self._sources.globs
         self._rows = Rows(batch._layout, lambda: order.may_be_empty)
+        self._early_globs = EarlyGlobs(batch._layout.root)
         self.made: dict[str, Made] = {}
         """The entries whose variables are known."""
         self.pending: dict[str, Member] = {}
@@ -100,8 +102,7 @@ class Planner:
                 self._added.add(name)
                 added.append(entry)
         warn_of_absent_inputs(added, self.batch._drafter.specs, self.batch._layout)
-        if added:
-            warn_of_early_globs(self._prepared.values(), self.batch._layout.root)
+        self._early_globs.warn(self._prepared.values(), added)
         self.batch._drafter.faults[:0] = self._faults.take()
 
     def waiting(self) -> Iterator[tuple[str, list[str]]]:
@@ -172,6 +173,7 @@ class Planner:
         if member.name not in self._promised and member.name not in self._prepared:
             _check_fixed_options(member)
             _check_braces(member)
+            check_references(member, self.order, self.made)
         earlier = self._promised.setdefault(member.name, [])
         if any(awaited <= before for before in earlier):
             return

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
-from itertools import islice, product
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
 
 from batchyard.batch_file.each.sheets import location
 from batchyard.batch_file.entry.prepared import Prepared
@@ -59,37 +59,57 @@ def _is_in(place: str, outputs: set[str]) -> bool:
     return bool(place)
 
 
-def warn_of_early_globs(entries: Collection[Prepared], root: str) -> None:
+class EarlyGlobs:
     """A glob is listed before any job runs, so it misses the files that the run goes on to make."""
-    globbed = [(e, source) for e in entries for source in e.scope.sources if source.globs]
-    for (reader, source), writer in product(globbed, entries):
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._seen: set[Prepared] = set()
+
+    def warn(self, entries: Collection[Prepared], added: Iterable[Prepared]) -> None:
+        """Compares only what is new: the outputs of `added`, and the globs of unseen entries."""
+        globbed = [(e, source) for e in entries for source in e.scope.sources if source.globs]
+        unseen = [pair for pair in globbed if pair[0] not in self._seen]
+        self._seen.update(entries)
+        is_new = set(added)
+        for writer in entries:
+            if writer.variables.published:
+                self._compare(globbed if writer in is_new else unseen, writer)
+
+    def _compare(self, globbed: Iterable[tuple[Prepared, Source]], writer: Prepared) -> None:
         # A glob leaves out what its own jobs make.
-        if not writer.variables.published or any(
-            other.identity == source.identity for other in writer.scope.sources
-        ):
-            continue
-        for pattern in source.globs:
-            if path := _missed(source, pattern, writer, root):
-                reader.resolver.warn(
-                    reader.entry.line,
-                    f"{quoted(pattern)} is listed before any job runs, so it misses what job "
-                    f"{quoted(writer.made.name)} goes on to write to {quoted(path, 200)}; "
-                    "take that job's files with from",
-                )
+        own = [source.identity for source in writer.scope.sources]
+        if not (globbed := [pair for pair in globbed if pair[1].identity not in own]):
+            return
+        outputs = {
+            location(path, self._root) + "/" * file.directory: path
+            for job in writer.made.jobs
+            for _, file, path in files_of(job._spec.outputs)
+        }
+        missed: dict[tuple[object, str], str] = {}
+        for reader, source in globbed:
+            for pattern in source.globs:
+                if (key := (source.identity, pattern)) not in missed:
+                    missed[key] = _missed(source, pattern, outputs, self._root)
+                if path := missed[key]:
+                    reader.resolver.warn(
+                        reader.entry.line,
+                        f"{quoted(pattern)} is listed before any job runs, so it misses what job "
+                        f"{quoted(writer.made.name)} goes on to write to {quoted(path, 200)}; "
+                        "take that job's files with from",
+                    )
 
 
-def _missed(source: Source, pattern: str, writer: Prepared, root: str) -> str:
-    """An output of `writer` that `pattern` reaches into, or that it fits and has not listed."""
+def _missed(source: Source, pattern: str, outputs: Mapping[str, str], root: str) -> str:
+    """Of `outputs`, by place: one that `pattern` reaches into, or that it fits and has not listed."""
     start = os.path.dirname(re.split(r"[*?[]", pattern.rstrip("/"))[0])
     folder = location(start, root).rstrip("/") + "/"
     inside = {}
-    for job in writer.made.jobs:
-        for _, file, path in files_of(job._spec.outputs):
-            place = location(path, root) + "/" * file.directory
-            if file.directory and folder.startswith(place):
-                return path
-            if place.startswith(folder) and not is_temp(path):
-                inside[place[len(folder) :]] = path
+    for place, path in outputs.items():
+        if place.endswith("/") and folder.startswith(place):
+            return path
+        if place.startswith(folder) and not is_temp(path):
+            inside[place[len(folder) :]] = path
     if not inside:
         return ""
     from batchyard.storage.globs import matching

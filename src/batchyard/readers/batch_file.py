@@ -239,7 +239,11 @@ def read_batch_file(path: str, faults: Faults, sizes: Sizes | None = None) -> Ba
             f"this batchyard reads only version {VERSION} of batch files; upgrade it",
         )
     found: BatchFile | None = Checker(faults).convert(tree, BatchFile, "the file")
-    if found is None:
+    # Without its default, a refused param would be at fault again wherever it is set or used.
+    if found is None or any(
+        isinstance(param, Param) and param.damaged and param.default.value is None
+        for param in found.params.values()
+    ):
         raise InvalidInput(*faults.take())
     if not found.jobs and not found.include and not found.damaged:
         if "jobs" not in tree.value:

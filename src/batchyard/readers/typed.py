@@ -183,7 +183,12 @@ class Checker:
                 meant = record.aliases.get(key) or ALIASES.get(key, key)
                 hint = nearest(meant, [*keys, *options])
                 known = f"; it takes {', '.join([*keys, *options])}"
-                if advice := record.advice.get(key, "" if hint else record.advice.get("")):
+                if "" in record.advice and not hint:
+                    # The mapping is not what it was taken for, so its other keys are no news.
+                    cause = f"{what} has an unknown key {quoted(key)}; {record.advice['']}"
+                    self._refuse(child, cause)
+                    break
+                if advice := record.advice.get(key):
                     hint, known = "", f"; {advice}"
                 self._report(child.line, f"{what} has an unknown key {quoted(key)}{hint or known}")
                 # Going on as if it were spelt right spares the user faults that only follow.

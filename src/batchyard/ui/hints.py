@@ -164,6 +164,8 @@ def _by_reason(case: _Case) -> str | None:
             "a broken pipe: a program was still writing when the next one (head?) had stopped "
             "reading. If that is intended, set strict=False"
         )
+    if reason == "memory" and case.spec.options.later_memory:
+        return "ask for more memory: each retry gets the next size in the list, and none beyond it"
     if reason == "memory":
         return "ask for more memory, or set retries: each retry after this gets twice as much"
     if reason == "exit" and (match := re.search(_UNSET, case.failure.stderr)):

@@ -41,6 +41,20 @@ class Made:
         self.rows: list[Row] = []
         self.jobs: list[Job] = []
 
+    def place_of(self, name: str) -> int:
+        """The place of a variable that another entry names in `by`."""
+        try:
+            return self.scope.require(name)
+        except NameFault as fault:
+            raise NameFault(f"by, in job {quoted(self.name)}: {fault}") from None
+
+
+def needs_by(word: str, producer: str) -> str:
+    return (
+        f"{word} needs by: [COLUMNS], since {quoted(producer)} has a different "
+        "source in each; by: [] matches all of its jobs"
+    )
+
 
 class Link:
     """Matches rows to a producer's jobs through an index, so that a join takes linear time."""
@@ -65,16 +79,13 @@ class Link:
                 if isinstance(mine, written.Is):
                     self._fix(name, mine, resolver)
                 else:
-                    self._pairs.append((scope.require(mine), self._theirs(name)))
+                    self._pairs.append((scope.require(mine), producer.place_of(name)))
             self.naming = self.own_places
             return
         self._pairs = _shared(scope, producer.scope)
         self.naming = [own for at in producer.naming for own, other in self._pairs if other == at]
         if not self._pairs and scope.sources and producer.scope.sources and word != "after":
-            raise NameFault(
-                f"{word} needs by: [COLUMNS], since {quoted(producer.name)} has a different "
-                "source in each; by: [] matches all of its jobs"
-            )
+            raise NameFault(needs_by(word, producer.name))
 
     @property
     def own_places(self) -> list[int]:
@@ -82,7 +93,7 @@ class Link:
         return [place for place, _ in self._pairs] + in_fixed
 
     def _fix(self, name: str, wanted: written.Is, resolver: Resolver) -> None:
-        pattern, place = resolver.pattern(wanted.value, counts=False), self._theirs(name)
+        pattern, place = resolver.pattern(wanted.value, counts=False), self.producer.place_of(name)
         self._fixed.append((pattern, place))
         if not pattern.names:
             start = f"by: no row of {quoted(self.producer.name)} has {name}"
@@ -96,12 +107,6 @@ class Link:
     @property
     def _their_places(self) -> list[int]:
         return [place for _, place in (*self._pairs, *self._fixed)]
-
-    def _theirs(self, name: str) -> int:
-        try:
-            return self.producer.scope.require(name)
-        except NameFault as fault:
-            raise NameFault(f"by, in job {quoted(self.producer.name)}: {fault}") from None
 
     def agreeing(self, values: Values) -> list[int]:
         """The indexes of the producer's jobs that agree with a row."""

@@ -103,13 +103,8 @@ class Variables:
     def split(self, at: int, split: Split) -> Maker:
         """Gives the output that the source at `at` lists or reads, or None if there is none."""
         reference, scope, before = split.reference, self._resolver.scope, len(self.links)
-        if split.glob and (made := self._earlier.get(reference.job)):
-            output = made.member.entry.outputs.get(reference.output)
-            if not output or isinstance(output, list) or not path_of(output).endswith("/"):
-                name = f"{reference.job}.{reference.output}".removesuffix(".")
-                raise NameFault(
-                    f"{quoted(name)} must be a directory output, whose path ends in a slash"
-                )
+        if split.glob and reference.job in self._earlier:
+            require_directory(reference)
         # First in `each`, it has nothing to match by, so only a lone producer will do.
         by = split.by if at or split.by else []
         fetch = self._fetcher("from", [reference], by, split.optional, None)
@@ -128,21 +123,12 @@ class Variables:
         if not references:
             resolver.fault(value.line, f"{word} is an empty list; name an output")
             return lambda values: None
-        for name, output, line, _ in references:
-            if name not in self._earlier:
+        for reference in references:
+            if reference.job not in self._earlier:
                 continue
-            producer = self._earlier[name].member.entry
-            is_list |= isinstance(producer.outputs.get(output), list)
-            if wants_file and not output:
-                own_name = name.removeprefix(resolver.module.prefix)
-                example = quoted(f"{own_name}.{next(iter(producer.outputs), 'OUTPUT')}")
-                resolver.fault(
-                    line, f"an input names an output, as in {example}; a value goes under params"
-                )
-            elif not wants_file and (output or producer.python is None):
-                resolver.fault(
-                    line, "a param can take only a Python job's value; a file goes under inputs"
-                )
+            producer = self._earlier[reference.job].member.entry
+            is_list |= isinstance(producer.outputs.get(reference.output), list)
+            check_kind(reference, resolver, wants_file=wants_file)
         absent: object = [] if is_list else _NO_FILE if wants_file else None
         return self._fetcher(word, references, value.by, value.optional, absent)
 
@@ -194,6 +180,27 @@ class Variables:
             raise RowFault(cause, first.line, first.module.faults)
 
         return fetch
+
+
+def check_kind(reference: Reference, resolver: Resolver, *, wants_file: bool) -> None:
+    """An input takes an output, and a param a Python job's value."""
+    name, output, line, module = reference
+    producer = module.members[name].entry
+    if wants_file and not output:
+        own_name = name.removeprefix(module.prefix)
+        example = quoted(f"{own_name}.{next(iter(producer.outputs), 'OUTPUT')}")
+        resolver.fault(
+            line, f"an input names an output, as in {example}; a value goes under params"
+        )
+    elif not wants_file and (output or producer.python is None):
+        resolver.fault(line, "a param can take only a Python job's value; a file goes under inputs")
+
+
+def require_directory(reference: Reference) -> None:
+    output = reference.module.members[reference.job].entry.outputs.get(reference.output)
+    if not output or isinstance(output, list) or not path_of(output).endswith("/"):
+        name = f"{reference.job}.{reference.output}".removesuffix(".")
+        raise NameFault(f"{quoted(name)} must be a directory output, whose path ends in a slash")
 
 
 def path_of(output: written.Output) -> Text:

@@ -22,6 +22,8 @@ class Placements(dict[Options, tuple[Destination, Demand]]):
         self._destinations, self._versions = destinations, versions
         self._refusals: dict[Options, str] = {}
         self._defaulted: dict[Options, Options] = {}
+        self._never_retried: set[Options] = set()
+        self._has_warned = False
         self.bucket_workdirs: list[str] = []
 
     def place(self, specs: Specs) -> Specs:
@@ -40,6 +42,18 @@ class Placements(dict[Options, tuple[Destination, Demand]]):
         for spec in specs if self._refusals else ():
             if spec.options in self._refusals and not spec.expand:
                 yield spec.fault(self._refusals[spec.options])
+
+    def warnings(self, specs: Specs) -> Iterator[str]:
+        """Of the run's first job whose `retry_on` has no effect."""
+        if self._never_retried and not self._has_warned:
+            for name, kind in zip(specs.names, specs.kinds, strict=True):
+                if kind.options in self._never_retried and not (kind.expand or kind.script is COPY):
+                    self._has_warned = True
+                    yield (
+                        f'warning: job "{name}" has retry_on but no retries, so retry_on does '
+                        "nothing; set retries too"
+                    )
+                    return
 
     def _with_overrides(self, specs: Specs) -> Specs:
         tuned: dict[str, Destination] = {}
@@ -86,6 +100,8 @@ class Placements(dict[Options, tuple[Destination, Demand]]):
             self._refusals[written] = "; ".join(error.faults)
             return written
         options = written.over(destination.defaults)
+        if options.retry_on and not options.steps and "retries" not in options.given:
+            self._never_retried.add(options)
         cpu = options.cpu * options.all_ranks
         demand = Demand(cpu, options.memory_bytes, options.gpus, options.limit)
         destination.needs_gpus |= bool(options.gpus)

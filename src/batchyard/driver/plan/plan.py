@@ -107,6 +107,8 @@ class Plan:
         if found:
             raise InvalidInput(*found)
         self._has_begun = True
+        for warning in placements.warnings(specs):
+            self._tell(warning)
         if not first:
             self._place_workdir()
         if self.buckets and placements.bucket_workdirs and not first:
