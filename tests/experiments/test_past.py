@@ -162,3 +162,14 @@ def test_results_prints_plain_values_without_their_code_and_without_formulas(pro
     told = project.python("-c", "import batchyard; batchyard.load('b')['class'].result()", status=1)
     assert 'result of job "class" cannot be loaded' in told.stderr and "Box" in told.stderr
     assert "Traceback" not in told.stderr
+
+
+def test_results_lines_up_long_values_and_has_a_column_for_each_field(project):
+    batch = Batch("b", isolate=False)
+    for text in ("a", "long\n" * 30):
+        batch.python(lambda c, d: d, {"lr": 0.5, "note": text}, text)
+    batch.run(quiet=True)
+    head, short, long = project.cli("results").stdout.splitlines()
+    assert short.index("  a  ") + 2 == long.index("  long") + 2 == head.index("result")
+    assert short.rindex("  ") == long.rindex("  ") == head.rindex("  ")
+    assert [row["arguments.c.lr"] for row in load("b").table()] == [0.5, 0.5]

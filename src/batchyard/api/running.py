@@ -264,7 +264,8 @@ class Running:
                 self.display.say(software.foreseen([plan.graph.jobs.kinds[job] for job in due]))
             assert isinstance(plan.reports, ForeseenReports)
             notes = summaries.of_reuse(plan.reports.own(), list(plan.gone), is_dry=True)
-            self.display.say(summaries.of_dry_run(batch.name, plan.reports.values(), notes, aside))
+            lines = summaries.of_dry_run(batch.name, plan.reports, plan.graph.jobs, notes, aside)
+            self.display.say(lines)
             return self._noted(Run(batch, plan.reports, ()))
 
     @contextlib.contextmanager
@@ -282,6 +283,7 @@ class Running:
             self._accepted()
             for pattern, paths in self._compare_matches(journal).items():
                 journal.put_glob(pattern, paths)
+            self.display.specs = driver.plan.graph.jobs
             self.display.old_failures = {
                 r.name for r in self.settings.earlier.values() if r.failure
             }

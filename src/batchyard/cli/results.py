@@ -17,7 +17,7 @@ from batchyard.inspecting.plain import plain_result
 from batchyard.inspecting.results import COLUMNS, Row, entries_of, matching, table_of
 
 from .batches import batch_option, find_batches
-from .output import json_option, print_json, print_lines, put, tell
+from .output import as_lines, json_option, print_json, print_lines, put, tell
 
 _WIDEST = 80
 _FORMULA = re.compile(r"""(^|[;\t\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
@@ -52,8 +52,9 @@ def _as_lines(rows: list[Row]) -> Iterator[str]:
     for row in rows:
         result = "" if row["result"] is None else shortened(_text(row["result"]), _WIDEST)
         time = "" if row["time"] is None else format_duration(row["time"])
-        table.append([row["name"], row["state"], row["arguments"], result, time])
-    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*table, strict=True)]
+        cells = [row["name"], row["state"], row["arguments"], result, time]
+        table.append([as_lines([cell]).replace("\t", "\\t") for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         yield "  ".join(map(str.ljust, cells, widths)).rstrip()
 

@@ -25,10 +25,21 @@ class ShownCall(Struct, array_like=True, frozen=True, gc=False):
 
     function: str
     arguments: dict[str, Cell]
+    """After a config object come its fields, under names such as `config.lr`."""
+
+    @property
+    def whole_arguments(self) -> dict[str, Cell]:
+        """Without the fields."""
+        cells = self.arguments
+        return {
+            name: cell
+            for name, cell in cells.items()
+            if "." not in name or type(cells.get(name.partition(".")[0])) is not tuple
+        }
 
     def __str__(self) -> str:
         words, room = [], _LONGEST_CALL
-        for name, cell in self.arguments.items():
+        for name, cell in self.whole_arguments.items():
             text = shortened(cell[0] if isinstance(cell, tuple) else repr(cell), _LONGEST_VALUE)
             words.append(text if name.isdecimal() else f"{name}={text}")
             if (room := room - len(words[-1])) < 0:

@@ -58,7 +58,7 @@ class Lineage:
             "seconds": origin.seconds if origin.how in ("ran", "restored") else None,
             "script": self._journal.script(origin.script) or None,
             "call": origin.call and str(origin.call),
-            "arguments": origin.call.arguments if origin.call else {},
+            "arguments": origin.call.whole_arguments if origin.call else {},
             "params": origin.params,
             "options": origin.options,
             "image_digest": origin.image_digest or None,

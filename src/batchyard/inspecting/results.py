@@ -19,6 +19,8 @@ from .present import driver_token, is_driven
 
 Row = dict[str, Any]
 COLUMNS = ("name", "state", "arguments", "result", "time")
+_MOST_FIELDS = 200
+"""An argument whose fields have more names than this among all jobs is data, and not a config."""
 
 
 class Entry(Struct, gc=False):
@@ -75,7 +77,7 @@ def matching(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
 
 
 def table_of(entries: Iterable[Entry], result_of: Callable[[Report], object]) -> list[Row]:
-    """A row for each job: `COLUMNS`, then `arguments.NAME` for each of its arguments."""
+    """A row for each job: `COLUMNS`, then `arguments.NAME` for each argument and each field."""
     rows = []
     for entry in entries:
         report, shown = entry.report, entry.shown
@@ -93,7 +95,17 @@ def table_of(entries: Iterable[Entry], result_of: Callable[[Report], object]) ->
         for name, cell in shown.arguments.items() if shown else ():
             row[f"arguments.{name}"] = cell[0] if isinstance(cell, tuple) else cell
         rows.append(row)
-    return rows
+    return _without_fields_of_data(rows)
+
+
+def _without_fields_of_data(rows: list[Row]) -> list[Row]:
+    """Dicts whose keys differ from job to job would make a table as wide as it is long."""
+    fields: dict[str, list[str]] = {}
+    for column in set().union(*rows):
+        if column.count(".") > 1:
+            fields.setdefault(column.split(".")[1], []).append(column)
+    data = {column for some in fields.values() if len(some) > _MOST_FIELDS for column in some}
+    return [{k: v for k, v in row.items() if k not in data} for row in rows] if data else rows
 
 
 def log_of(layout: Layout, report: Report, stream: str) -> str:

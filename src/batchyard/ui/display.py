@@ -5,11 +5,12 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Self
 
 from batchyard.core.report import Report, Tally
+from batchyard.core.spec import JobSpec
 from batchyard.core.states import State
 from batchyard.core.text import printable
 from batchyard.core.units import counted
@@ -39,6 +40,8 @@ class Display(Observer):
     def __init__(self, batch: str, quiet: bool = False) -> None:
         self.old_failures: Collection[str] = ()
         """Jobs whose failure an earlier `run()` has reported."""
+        self.specs: Sequence[JobSpec] = ()
+        """The run's jobs, once it has a driver."""
         self._batch = batch
         self._quiet = quiet
         self.is_terminal = _is_terminal()
@@ -49,7 +52,7 @@ class Display(Observer):
         self._silence = _FIRST_LINE_AFTER
         self._next_line = self._began + self._silence
         self._told: Counter[str] = Counter()
-        self._unannounced: tuple[float, Report] | None = None
+        self._unannounced: tuple[float, str, Report] | None = None
         self._has_failed = False
 
     def __enter__(self) -> Self:
@@ -105,7 +108,8 @@ class Display(Observer):
     def settled(self, job: int, report: Report) -> None:
         if report.failure and not self._has_failed and report.name not in self.old_failures:
             self._has_failed = True
-            self._unannounced = (time.monotonic() + _FAILURE_NOTICE_AFTER, report)
+            call = summaries.as_call(self.specs[job]) if self.specs else ""
+            self._unannounced = (time.monotonic() + _FAILURE_NOTICE_AFTER, call, report)
 
     def progress(self, tally: Tally) -> None:
         if self._quiet:
@@ -114,8 +118,8 @@ class Display(Observer):
         if self._unannounced and now >= self._unannounced[0]:
             from .failures import cause_of
 
-            report, self._unannounced = self._unannounced[1], None
-            self._write(f'job "{report.name}" failed: {cause_of(report)}; other jobs go on')
+            (_, call, report), self._unannounced = self._unannounced, None
+            self._write(f'job "{report.name}"{call} failed: {cause_of(report)}; other jobs go on')
         if self._notebook:
             self._notebook.show(tally, now - self._began)
         elif not self.is_terminal:

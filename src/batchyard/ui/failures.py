@@ -13,6 +13,7 @@ from batchyard.journal.layout import Layout
 from batchyard.runtime.process.child import CUT
 
 from .hints import hint_for
+from .summaries import as_call
 
 _FIRST_LINES, _LAST_LINES = 3, 8
 _WIDTH = 240
@@ -94,7 +95,7 @@ def _was_started(report: Report) -> bool:
 
 
 def _named(spec: JobSpec) -> str:
-    return f'"{spec.name}"' + (f" as {spec.shown}" if spec.shown and spec.shown.arguments else "")
+    return f'"{spec.name}"{as_call(spec)}'
 
 
 def _entry(kind: Sequence[Failed], layout: Layout) -> list[str]:

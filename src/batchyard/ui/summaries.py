@@ -1,14 +1,16 @@
 """The plain lines that sum up a run, a dry run or a state of progress."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from batchyard.core.report import UNSETTLED, Group, Report, Tally, Via
-from batchyard.core.spec import group_of
+from batchyard.core.spec import JobSpec, group_of
 from batchyard.core.states import State
 from batchyard.core.units import counted, format_duration
 
 _MOST_NAMED, _MANY = 3, 20
+_MOST_CALLS = 1000
+"""The lines of a dry run that show a call's arguments. More would slow a large one."""
 _WAYS = {
     Via.ACCEPTED: ("accepted", "would accept"),
     Via.RENAMED: ("only renamed", "only renamed"),
@@ -24,6 +26,11 @@ _ORDER = (
     State.QUEUED,
     State.WAITING,
 )
+
+
+def as_call(spec: JobSpec) -> str:
+    """What follows a Python job's name, which is often only a digest."""
+    return f" as {spec.shown}" if spec.shown and spec.shown.arguments else ""
 
 
 def of_counts(totals: Tally | Group) -> str:
@@ -71,15 +78,22 @@ def of_lost_matches(pattern: str, lost: Sequence[str]) -> str:
 
 
 def of_dry_run(
-    batch: str, reports: Iterable[Report], notes: Sequence[str], moved_aside: Sequence[str]
+    batch: str,
+    reports: Mapping[int, Report],
+    specs: Sequence[JobSpec],
+    notes: Sequence[str],
+    moved_aside: Sequence[str],
 ) -> Iterator[str]:
-    reused, is_reused = 0, State.REUSED
+    reused, is_reused, room = 0, State.REUSED, _MOST_CALLS
     groups: dict[str, list[int]] = defaultdict(lambda: [0, 0])  # How many will run, and may.
-    for report in reports:
+    for job, report in reports.items():
         if report.state is is_reused:
             reused += 1
         else:
-            yield f"{'may' if report.may_be_reused else 'would'} run {report.name}: {report.why}"
+            name = report.name
+            if room:
+                name, room = name + as_call(specs[job]), room - 1
+            yield f"{'may' if report.may_be_reused else 'would'} run {name}: {report.why}"
             groups[group_of(report.name)][report.may_be_reused] += 1
     will, may = (sum(counts[kind] for counts in groups.values()) for kind in (0, 1))
     if will + may > _MANY and len(groups) <= (will + may) // 2:

@@ -1,7 +1,8 @@
 """Describes a call's arguments when its job is added, at a cost that their size does not change."""
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import islice
 from math import isfinite
@@ -18,6 +19,7 @@ from ..files import File
 from ..job import Job, Output
 
 _MOST_ARGUMENTS, _MOST_ITEMS, _MOST_DEPTH = 50, 8, 2
+_MOST_FIELDS, _MOST_LEVELS = 100, 4
 _LONGEST_TEXT, _LONGEST_REPR = 200, 2000
 _SECRET = re.compile(r"(?i)(^|_)(password|passwd|secret|token|(api|access|secret|private)_?key)$")
 _HIDDEN = "<hidden>"
@@ -48,13 +50,42 @@ def shown_call(
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
     else:
         names = _positional_names(function) if args else ()
-    cells = {}
+    cells: dict[str, Cell] = {}
     for place, value in enumerate(args[:_MOST_ARGUMENTS]):
         name = names[place] if place < len(names) else str(place + 1)
-        cells[name] = _cell(name, value)
+        cells[name] = cell = _cell(name, value)
+        if type(cell) is tuple:
+            _add_fields(cells, name, value)
     for name, value in islice(keywords.items(), _MOST_ARGUMENTS) if keywords else ():
-        cells[printable(name)] = _cell(name, value)
+        cells[printable(name)] = cell = _cell(name, value)
+        if type(cell) is tuple:
+            _add_fields(cells, printable(name), value)
     return ShownCall(label, cells)
+
+
+def _add_fields(cells: dict[str, Cell], name: str, value: object) -> None:
+    with contextlib.suppress(Exception):  # The user's own classes are at work.
+        if fields := _fields(value):
+            cells.update(islice(_field_cells(name, fields, _MOST_LEVELS), _MOST_FIELDS))
+
+
+def _field_cells(path: str, fields: Mapping[str, Any], levels: int) -> Iterator[tuple[str, Cell]]:
+    for name, value in fields.items():
+        if levels > 1 and type(value) not in (int, float, str) and (inner := _fields(value)):
+            yield from _field_cells(f"{path}.{name}", inner, levels - 1)
+        else:
+            yield f"{path}.{name}", _cell(name, value)
+
+
+def _fields(value: Any) -> Mapping[str, Any]:
+    """Those of a config object. A dict that is large, or has other keys than names, is data."""
+    if isinstance(value, dict):
+        is_config = len(value) <= _MOST_FIELDS and all(
+            type(key) is str and len(key) <= _LONGEST_TEXT and key.isprintable() for key in value
+        )
+        return value if is_config else {}
+    names = () if isinstance(value, File | PathLike) else _field_names(value) or ()
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 @lru_cache(maxsize=256)

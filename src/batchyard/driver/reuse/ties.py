@@ -53,7 +53,7 @@ def tie_to_project(spec: JobSpec, layout: Layout) -> str:
         paths += _OUTSIDE.findall(text)
     if call := spec.call:
         paths += map(os.fspath, call.paths)
-        cells = spec.shown.arguments.values() if spec.shown else ()
+        cells = spec.shown.whole_arguments.values() if spec.shown else ()
         paths += (c for c in cells if type(c) is str and os.path.isabs(c) and _is_data(c))
     root = layout.root + "/"
     if root in spec.script + options.setup or (call and os.fsencode(root) in call.arguments):
