@@ -73,6 +73,29 @@ def test_a_clusters_file_is_used_in_place_and_hashed_there(laptop):
     assert 'lies on the cluster of target "cluster", and the job runs on "local"' in refusal
 
 
+def test_an_edited_directory_is_made_again_and_what_a_job_moved_is_kept(laptop):
+    data = laptop.folder.parent / "data"
+    (data / "reads").mkdir(parents=True)
+    for name in ("single", "reads/a", "reads/b"):
+        (data / name).write_text("only copy\n")
+    url = f"ssh://cluster{data}"
+
+    def run(*moves):
+        batch = Batch("b", allow_failure=True)
+        batch.shell('echo made > "$d/f"', name="make", outputs={"d": f"{url}/made/"})
+        for name, script in moves:
+            inputs, outputs = {"i": f"{url}/{name}"}, {"o": name.strip("/")}
+            batch.shell(script, name=name.strip("/"), inputs=inputs, outputs=outputs)
+        return ran(batch.run())
+
+    run(("single", 'mv "$i" x; false'), ("reads/", 'mv "$i/a" x || true; ls "$i" > "$o"'))
+    (data / "made/f").write_text("edited\n")
+    assert run() == {"make"} and (data / "made/f").read_text() == "made\n"
+    assert not (laptop / "reads").exists(), "a retry has passed on what was left"
+    laptop.cli("clean", "--yes")
+    assert len(list(laptop.cluster.workdir.rglob("x"))) == 2
+
+
 def test_workers_and_local_jobs_pass_files_and_values(laptop):
     laptop.configure(workers=2)
     laptop.write("in", "a\n")

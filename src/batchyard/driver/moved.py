@@ -43,22 +43,30 @@ class MovedInputs:
         return list(filter(self._lost_at, self._known))
 
     def may_be_in(self, attempt: PastAttempt, *folders: str) -> bool:
-        """A moved input is older than the attempt or, if the job changed it, has a like name."""
-        held = [found for folder in folders for found in files_below(folder)]
+        held = {path: s.st_mtime for folder in folders for path, s in files_below(folder)}
         if not held:
             return False
         since = attempt.submitted - _CLOCK_SLACK
         # An input whose digest was to come late may never have reached the journal's files.
         paths = (*self._changed, *attempt.request.late)
-        if not (lost := tuple(os.path.basename(p) for p in paths if self._lost_at(p) >= since)):
-            return False
-        message = attempt.ending.message if attempt.ending else None
-        if attempt.status == "void" or "was moved or deleted" in (message or ""):
-            return True
-        return any(
-            status.st_mtime < attempt.submitted or os.path.basename(path).startswith(lost)
-            for path, status in held
-        )
+        return may_hold(attempt, held, [path for path in paths if self._lost_at(path) >= since])
+
+
+def may_hold(attempt: PastAttempt, held: Mapping[str, float], lost: Sequence[str]) -> bool:
+    """Whether an attempt's files, given with their modification times, may be from a `lost` input.
+
+    A moved input is older than the attempt or, if the job changed it, has a like name.
+    """
+    if not (held and lost):
+        return False
+    message = attempt.ending.message if attempt.ending else None
+    if attempt.status == "void" or "was moved or deleted" in (message or ""):
+        return True
+    names = tuple(os.path.basename(path.rstrip("/")) for path in lost)
+    return any(
+        modified < attempt.submitted or os.path.basename(path).startswith(names)
+        for path, modified in held.items()
+    )
 
 
 def holding_inputs(layout: Layout, folders: Sequence[str], is_locked: bool) -> dict[str, str]:

@@ -10,6 +10,7 @@ from batchyard.core.fingerprint import shown
 from batchyard.core.graph import Graph
 from batchyard.core.report import Report
 from batchyard.core.spec import JobSpec, files_of
+from batchyard.runtime.base.files import DIRECTORY
 from batchyard.runtime.protocol import is_url
 from batchyard.storage.contents import Contents, Seen
 
@@ -55,10 +56,18 @@ class Alterations:
         self.consumed.setdefault(directory, (digest, message))
         self._contents.forget(directory)
 
+    def suspect_on_clusters(self, job: int, seen: Mapping[str, Seen | None]) -> None:
+        """After a void attempt. Jobs use a cluster's directories in place, and no walk checks those."""
+        for path, found in seen.items():
+            if path.startswith("ssh://") and path in self._graph.sources:
+                if found and found[1].startswith(DIRECTORY):
+                    self.suspect(path, found[1], [job])
+
     def consumed_among(self, seen: Mapping[str, Seen | None]) -> str:
         """Like `fault`, for the raw directories."""
         for directory, (digest, message) in list(self.consumed.items()):
-            if any(not is_url(path) and self._graph.overlap(path, directory) for path in seen):
+            local = (path for path in seen if not is_url(path))
+            if directory in seen or any(self._graph.overlap(path, directory) for path in local):
                 if not (now := self._look([directory])[directory]) or now[1] != digest:
                     return message
                 del self.consumed[directory]

@@ -317,6 +317,7 @@ class Dispatch:
         if status == "void":
             # There is one retry, and only digests that are known before it can excuse a `touch`.
             self._late.distrust(live.check.seen)
+            self._alterations.suspect_on_clusters(order.job, live.check.seen)
             for path in live.check.seen:
                 for each in (path, *self._alterations.outputs_at(path)):
                     self._plan.contents.forget(each)

@@ -11,7 +11,7 @@ from batchyard.core.errors import explained
 from batchyard.core.states import DONE, State
 from batchyard.core.units import counted
 from batchyard.driver.inherited import finished_work
-from batchyard.driver.moved import MovedInputs
+from batchyard.driver.moved import MovedInputs, may_hold
 from batchyard.journal.history import History, PastAttempt
 from batchyard.journal.lock import boot_id
 from batchyard.runtime.base.workdir import FolderWorkdir
@@ -19,7 +19,7 @@ from batchyard.runtime.protocol import is_url
 from batchyard.runtime.transfer import log_uploads
 from batchyard.runtime.transfer.transfers import Transfers
 from batchyard.storage.contents import Contents
-from batchyard.storage.temps import Stock
+from batchyard.storage.temps import Stock, temp_folder_of
 
 from .spared import irreplaceable, needed_elsewhere
 from .targets import transfers_for
@@ -80,6 +80,7 @@ class Survey:
         self._history = history
         self.has_earlier_results = history.has_earlier_results()
         self._moved = MovedInputs(layout, known)
+        self._on_clusters = [p for p in known if p.startswith("ssh://") and not known[p][2]]
         self._attempts = {self._name(layout.attempt(a.key)): a for a in history.every_attempt()}
         self._live_run = run.id if run and has_driver else None
         started = (a for a in self._attempts.values() if a.status not in ("unstarted", "withdrawn"))
@@ -143,13 +144,35 @@ class Survey:
 
     def _holds_an_input(self, view: WorkdirView, attempt: PastAttempt) -> bool:
         folder = self._layout.attempt(attempt.key)
-        parts = (f"{folder}/scratch", f"{folder}/outputs")
-        if is_url(view.location) or not self._moved.may_be_in(attempt, *parts):
-            return False
-        folder = self._layout.relative(folder)
+        if is_url(view.location):
+            return self._holds_a_clusters_input(view, attempt, self._name(folder))
+        if is_held := self._moved.may_be_in(attempt, f"{folder}/scratch", f"{folder}/outputs"):
+            self._keep_for_input(self._layout.relative(folder), attempt)
+        return is_held
+
+    def _keep_for_input(self, folder: str, attempt: PastAttempt) -> None:
         name = self.jobs[attempt.job].name
         self.kept.append(f'{folder}: job "{name}" may have moved an input there')
-        return True
+
+    @cached_property
+    def _lost_on_clusters(self) -> list[str]:
+        """The user's files there that are gone, and all directories, as any may have lost one."""
+        raw = (url for url in self._on_clusters if not temp_folder_of(url))
+        return [url for url in raw if url.endswith("/") or not self._exists(url)]
+
+    def _holds_a_clusters_input(self, view: WorkdirView, attempt: PastAttempt, name: str) -> bool:
+        """Jobs use a cluster's files in place, so they can move them into the workdir there."""
+        if attempt.status == "ok" or not self._on_clusters:
+            return False
+        folder, own = f"{view.location}/{name}", ("scratch/", "outputs/")
+        held = {
+            url: modified
+            for url, modified in view.times(name).items()
+            if name.startswith("jobs/") or url[len(folder) + 1 :].startswith(own)
+        }
+        if is_held := bool(held) and may_hold(attempt, held, self._lost_on_clusters):
+            self._keep_for_input(folder, attempt)
+        return is_held
 
     def _temps(self, view: WorkdirView) -> Iterator[Piece]:
         if not (sizes := view.workdir.sizes("temp", 2)):
@@ -189,10 +212,21 @@ class Survey:
 
     def _others(self, view: WorkdirView) -> Iterator[Piece]:
         sizes = self._spare_blobs(view) | self._spent_checkpoints(view)
-        # The folders of lost attempts stay, so that their paths stay taken. Here they are emptied.
-        for folder in sorted(_COPIES) + ["jobs"] * is_url(view.location):
+        for folder in sorted(_COPIES):
             sizes |= view.workdir.sizes(folder, 0)
+        if is_url(view.location):
+            sizes |= self._lost_folders(view)
         return (Piece(Kind.OTHER, view, [name], size) for name, size in sizes.items())
+
+    def _lost_folders(self, view: WorkdirView) -> dict[str, int]:
+        """The folders of lost attempts stay, so that their paths stay taken. Here they are emptied."""
+        sizes = view.workdir.sizes("jobs", 1)
+        for attempt in self._attempts.values() if sizes and self._on_clusters else ():
+            home = self._name(self._layout.home(self.jobs[attempt.job].name))
+            for name in [name for name in sizes if name.startswith(home)]:
+                if self._holds_a_clusters_input(view, attempt, name):
+                    del sizes[name]
+        return sizes
 
     def _spare_blobs(self, view: WorkdirView) -> dict[str, int]:
         """The blobs that are no job's result. A call's blobs are written again when it must run."""

@@ -18,6 +18,10 @@ class WorkdirView:
         """The files in the `Temp` folder `name`, which specs spell as `folder`."""
         return local_stock(folder, f"{self.location}/{name}", self.contents)
 
+    def times(self, name: str) -> dict[str, float]:
+        """On a cluster: when each file that `sizes` has found under `name` was last modified."""
+        return {}
+
 
 class BucketView(WorkdirView):
     """The view of a workdir in a bucket, whose objects are checked by their listed stamps."""
@@ -32,3 +36,7 @@ class BucketView(WorkdirView):
         url = f"{self.location}/{name}"
         objects = {entry.location[len(url) + 1 :]: entry for entry in self.workdir.measured[name]}
         return bucket_stock(folder, url, objects, self.contents)
+
+    def times(self, name: str) -> dict[str, float]:
+        entries = self.workdir.measured[name] if self.location.startswith("ssh://") else ()
+        return {e.location: int(e.stamp.split(":")[1]) / 1e9 for e in entries if ":" in e.stamp}
