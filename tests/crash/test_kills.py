@@ -146,6 +146,17 @@ def test_a_whole_tree_gets_term_and_then_kill(project, how):
     assert not (project / "out").exists()
 
 
+def test_a_process_is_found_in_the_middle_of_an_exec(project):
+    project.write("again", 'exec sh "$0"\n')
+    child = project.start("again", command=["sh"])
+    try:
+        marker = f"LEDGER={project.ledger_file}"
+        assert all(child.pid in trees.Table().marked(marker) for _ in range(100))
+    finally:
+        child.kill()
+        child.wait()
+
+
 def test_ps_and_proc_show_the_same_tree(project, monkeypatch):
     child = project.start("-c", 'sleep 600 & echo $! >> "$LEDGER"; wait', command=["sh"])
     project.wait_for_ledger(1)

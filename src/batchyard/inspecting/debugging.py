@@ -37,11 +37,8 @@ _GREETING = "/run/batchyard-greeting"
 def _take_down(folder: str) -> None:
     undo_all(folder)
     tree = Tree(f"BATCHYARD_ATTEMPT={os.path.basename(folder)}", set())
-    # A process shows no environment in the middle of an exec, so one look can miss it.
-    for pause in (0, 0.1):
-        time.sleep(pause)
-        while not tree.end(Table(), _GRACE):
-            time.sleep(0.03)
+    while not tree.end(Table(), _GRACE):
+        time.sleep(0.03)
     files.remove(folder)
 
 

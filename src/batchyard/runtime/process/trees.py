@@ -12,6 +12,8 @@ from _signal import SIGCONT, SIGKILL, SIGTERM  # type: ignore[import-not-found]
 
 _HAS_PROC = sys.platform == "linux"
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_LARGEST_ENVIRONMENT = 6 << 20
+_NAPS_FOR_AN_EXEC = 500
 
 
 def ticks() -> int:
@@ -27,6 +29,27 @@ def _read(path: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def _environment(pid: int) -> bytes:
+    """A process shows none in the middle of an exec, so that is waited out."""
+    for _ in range(_NAPS_FOR_AN_EXEC):
+        try:
+            with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                # In one read, as an exec between two would cut it short.
+                if text := file.read(_LARGEST_ENVIRONMENT):
+                    return text
+        except OSError:
+            break
+        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        if len(fields) < 49:
+            break
+        # An exec sets the address of the code last. A kernel thread or a zombie has no memory.
+        memory, code, start, end = (int(fields[at]) for at in (20, 23, 47, 48))
+        if not memory or (code and start == end):
+            break
+        time.sleep(0.001)
+    return b""
 
 
 class Table:
@@ -74,7 +97,7 @@ class Table:
         for pid, began in self.began.items():
             if began >= since:
                 if pid not in self._environments:
-                    self._environments[pid] = _read(f"/proc/{pid}/environ")
+                    self._environments[pid] = _environment(pid)
                 if entry in self._environments[pid]:
                     found.add(pid)
         return found
