@@ -212,7 +212,10 @@ def test_the_users_counts_of_tasks_and_nodes_replace_ours(options, sbatch, ours)
     assert " ".join(words[2 : words.index("--cpus-per-task=2")]) == ours
 
 
-@pytest.mark.parametrize("sbatch", ["--gres gpu:1", "--gres=tmp:1,gpu:a100:1", "--gres=tmp:1"])
+@pytest.mark.parametrize(
+    "sbatch",
+    ["--gres gpu:1", "--gres=tmp:1,gpu:a100:1", "--gres=tmp:1", "--tres-per-task=gres/gpu:1"],
+)
 def test_gpus_that_the_setting_sbatch_asks_for_are_not_hidden(sbatch):
     script = requests.script(array_of(["a"], {"sbatch": sbatch}), SITE)
     assert ("unmasked" in script) == ("gpu" in sbatch)

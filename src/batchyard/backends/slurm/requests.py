@@ -21,6 +21,7 @@ EXIT_NO_FOLDER, EXIT_SETUP, EXIT_NO_PYTHON = 82, 83, 84
 _BOOT = "import sys; sys.path.append(sys.argv.pop()); import batchyard.runtime.node as n; n.main()"
 _OWN_ID = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 _MEMORY_OPTIONS = ("--mem-per-cpu", "--mem-per-gpu")
+_ASKS_FOR_GPUS = re.compile(r"--(gres|tres-per-task)[= ](\S*[,:/])?gpu")
 _COUNTS_TASKS = re.compile(r"--ntasks(?!-per-(core|socket))|--tasks-per-node|-n")
 """Those two only say where tasks may be placed."""
 
@@ -131,7 +132,7 @@ def script(array: Array, site: Site) -> str:
     settings = shape.settings
     file_wait = parse_duration(settings.file_wait)
     orders = {"grace": parse_duration(settings.grace), "file_wait": file_wait}
-    has_gres = re.search(r"--gres[= ](\S*[,:/])?gpu", " ".join(settings.extra_arguments))
+    has_gres = _ASKS_FOR_GPUS.search(" ".join(settings.extra_arguments))
     unmasked = bool(shape.gpus or has_gres) or _has(settings, "--exclusive", "--gpus", "-G")
     extras = {"gpus": shape.gpus, "unmasked": unmasked, "scratch": settings.scratch}
     extras["prefix"] = site.prefix
