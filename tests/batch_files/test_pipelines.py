@@ -217,6 +217,12 @@ def test_all_takes_each_row_from_the_first_entry_that_has_it(project, run, when,
     assert project.read("joint.txt").split() == gathered.split()
 
 
+@pytest.mark.parametrize(("when", "warns"), [("{}", True), ("'{mark}'", False)])
+def test_all_warns_of_an_entry_that_it_can_never_take(run, capsys, when, warns):
+    run(GATHER % ("samples.csv", when))
+    assert ('takes nothing from "merge.bam"' in capsys.readouterr().err) == warns
+
+
 def test_all_refuses_alternatives_whose_rows_cannot_be_paired(refusal):
     said = refusal(GATHER % ("units.csv", "{lane: 2}"))
     assert 'all cannot tell which jobs of "dedup" replace which of "merge"' in said

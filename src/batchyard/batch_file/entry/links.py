@@ -163,6 +163,14 @@ class Alternatives:
                     "to take both, write a list of two alls"
                 )
 
+    def hidden(self) -> Reference | None:
+        """An alternative that is never taken, as an earlier one has a job for each of its rows."""
+        for earlier, later in self._pairs:
+            one, other = earlier.producer, later.producer
+            if one is other or (not one.is_filtered and _origins(one) == _origins(other)):
+                return later.reference
+        return None
+
     def fetch(self, values: Values) -> list[Any] | None:
         """In the row order of the last entry. None if no job matches."""
         chosen: list[tuple[Link, int]] = []
@@ -184,6 +192,11 @@ class Alternatives:
                     found.clear()
             chosen = list(dict.fromkeys(merged + [(link, at) for at in own]))
         return flat(link.item(at) for link, at in chosen) if chosen else None
+
+
+def _origins(made: Made) -> set[object]:
+    sources = made.scope.sources
+    return {at for source in sources for name in source.variables for at in source.origins_of(name)}
 
 
 def flat(items: Iterable[Any]) -> list[Any]:

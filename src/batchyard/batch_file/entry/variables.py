@@ -153,7 +153,14 @@ class Variables:
         choices: Sequence[Link | Alternatives] = links
         if word == "all" and len(links) > 1:
             with resolver.checking(first.line):
-                choices = [Alternatives(links)]
+                choices = [alternatives := Alternatives(links)]
+                if hidden := alternatives.hidden():
+                    name = quoted(f"{hidden.job}.{hidden.output}".rstrip("."))
+                    resolver.warn(
+                        first.line,
+                        "all takes each row from the first entry that has it, so it takes nothing "
+                        f"from {name}; to take both, write a list of two alls",
+                    )
         is_filtered = any(made.is_filtered for made in producers)
         splits = [s.split for made in producers for s in made.scope.sources if s.split]
         optional |= word == "all" and any(split.optional for split in splits)
