@@ -6,7 +6,7 @@ from threading import Thread
 
 from ..base import files
 from ..base.errors import FailAttempt, WouldBlock
-from ..base.hashing import Hasher, in_parallel
+from ..base.hashing import Hasher, on_all_cores
 from .execution import Execution, FileStep, Step
 
 TYPE_CHECKING = False
@@ -27,7 +27,7 @@ class AwaitDigests(Step):
     def hash(self) -> None:
         """On a thread, from before the job starts."""
         try:
-            in_parallel(self._hash, self.execution.spec["late"]["paths"])
+            on_all_cores(self._hash, self.execution.spec["late"]["paths"])
         finally:
             self.execution.runner.loop.post(self._end)
 

@@ -7,7 +7,6 @@ import json
 import os
 import stat
 import time
-from collections import deque
 from hashlib import sha256
 
 from . import files, shared_folder
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterable, Mapping
     from typing import TypeVar
 
-    _T = TypeVar("_T")
     _V = TypeVar("_V")
 
 _MOST_THREADS = 8
@@ -28,35 +26,12 @@ _SILENCE = 90.0
 """Seconds after which a claim with no heartbeat is taken over. NFS may hide one for 60."""
 
 
-def in_parallel(work: Callable[[_T], _V], items: Collection[_T]) -> dict[_T, _V]:
-    """The value of `work` for each item. Its threads are daemons, so they hold up no Ctrl-C."""
-    from threading import Thread
+def on_all_cores(work: Callable[[str], _V], paths: Collection[str]) -> dict[str, _V]:
+    """The value of `work` for each path."""
+    from .threads import in_parallel
 
-    left, values = deque(items), {}
-    errors: list[Exception] = []
-
-    def take_items() -> None:
-        while not errors:
-            try:
-                item = left.popleft()
-            except IndexError:
-                return
-            try:
-                values[item] = work(item)
-            except Exception as error:  # noqa: BLE001 (raised again below)
-                errors.append(error)
-
-    threads = []
-    for _ in range(min(len(items), _MOST_THREADS, max(os.cpu_count() or 0, 2)) - 1):
-        with contextlib.suppress(RuntimeError):  # There is no thread to be had.
-            (thread := Thread(target=take_items, daemon=True)).start()
-            threads.append(thread)
-    take_items()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-    return values
+    at_once = min(_MOST_THREADS, max(os.cpu_count() or 0, 2))
+    return dict(zip(paths, in_parallel(work, paths, at_once), strict=True))
 
 
 def digest_paths(paths: Iterable[str]) -> dict[str, tuple[str, int]]:
@@ -81,7 +56,7 @@ def digest_paths(paths: Iterable[str]) -> dict[str, tuple[str, int]]:
         own[top] = part(top, top, os.stat(top))
         if own[top] == "/":
             parts[top] = [(name, part(top, f"{top}/{name}", s)) for name, s in files.walk(top)]
-    later = in_parallel(lambda path: files.digest_file(path, large[path]), large) if large else {}
+    later = on_all_cores(lambda path: files.digest_file(path, large[path]), large) if large else {}
     for top, members in parts.items():
         own[top] = files.digest_parts((n, known or later[f"{top}/{n}"]) for n, known in members)
     return {top: (known or later[top], sizes[top]) for top, known in own.items()}
@@ -165,7 +140,7 @@ class Hasher:
                 pulse()
                 return digests.get(member) or files.digest_file(member, status)
 
-            digests = in_parallel(large, walk.large)
+            digests = on_all_cores(large, walk.large)
             digest = files.digest_tree(path, any_member)
             check()
             return digest

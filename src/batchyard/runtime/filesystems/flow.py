@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from ..base.errors import RetryLater
+from ..base.threads import in_parallel
 from .base import FileSystem, Stopped
 
 _T = TypeVar("_T")
@@ -72,37 +73,7 @@ class Flow:
             failures += 1
 
     def each(self, work: Callable[[_T], _R], items: Iterable[_T], at_once: int = 0) -> list[_R]:
-        """`map`, on threads. After a failure nothing more is begun, and the first is raised."""
-        todo = list(enumerate(items))[::-1]
-        if len(todo) < 2:
-            return [work(item) for _, item in todo]
-        results: dict[int, _R] = {}
-        failures: list[BaseException] = []
-
-        def serve() -> None:
-            while not failures:
-                try:
-                    index, item = todo.pop()
-                except IndexError:
-                    return
-                try:
-                    results[index] = work(item)
-                except BaseException as error:  # noqa: BLE001 (raised again below)
-                    failures.append(error)
-
-        # Daemon threads, unlike those of concurrent.futures, do not hold up Ctrl-C.
-        count = min(len(todo), at_once or REQUESTS)
-        threads = [threading.Thread(target=serve, daemon=True) for _ in range(count)]
-        try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
-        finally:
-            todo.clear()
-        if failures:
-            raise failures[0]
-        return [results[index] for index in range(len(results))]
+        return in_parallel(work, items, at_once or REQUESTS)
 
 
 def parts_of(size: int, part: int) -> list[tuple[int, int]]:
