@@ -132,13 +132,12 @@ class LocalWorker:
                 runner.cancel(list(runner.running), force=False, status="lost")
             if not self._driver.is_open:
                 self._read_requests()
-            # Outcomes are written before more is started, so that few are lost with the worker.
+            runner.start_what_fits()
             if runner.reports or self._unlogged:
                 self._report()
             now = time.monotonic()
             if self._unsent:
                 self._send(now)
-            runner.start_what_fits()
             if now > self._beat + _HEARTBEAT:
                 self._beat = now
                 os.utime(self._alive)

@@ -67,6 +67,8 @@ class Runner:
         self.running: dict[str, Execution] = {}
         self.polled: set[Run] = set()
         """Those that wait for room to start, or for their processes to end."""
+        self.giving_way: list[Execution] = []
+        """Those whose processes have ended, and which go on at the next `start_what_fits`."""
         self.reports: list[Start | Outcome] = []
         """For the caller to take away after each `turn`."""
         self._cpu, self._memory, self._jobs = cpu, memory, jobs
@@ -124,12 +126,25 @@ class Runner:
         del self.running[attempt["key"]]
         self._unannounced.pop(attempt["key"], None)
         self._timed.discard(execution)
-        self._cpu += attempt["cpu"]
-        self._memory += attempt.get("memory", 0)
-        self._jobs += 1
+        self._hold(attempt, -1)
         self.reports.append(execution.outcome)
 
+    def _hold(self, attempt: Attempt, sign: int = 1) -> None:
+        self._cpu -= sign * attempt["cpu"]
+        self._memory -= sign * attempt.get("memory", 0)
+        self._jobs -= sign
+
     def start_what_fits(self) -> None:
+        """An attempt that is `giving_way` lends its room, and then goes on to its next step."""
+        lenders, self.giving_way = self.giving_way, []
+        for execution in lenders:
+            self._hold(execution.attempt, -1)
+        self._start_queued()
+        for execution in lenders:
+            self._hold(execution.attempt)
+            execution.proceed()
+
+    def _start_queued(self) -> None:
         while self.queue:
             attempt = self.queue[0]
             cpu, memory = attempt["cpu"], attempt.get("memory", 0)
@@ -138,9 +153,7 @@ class Runner:
             if not self.launcher.is_ready_for(attempt):
                 return
             self.queue.popleft()
-            self._cpu -= cpu
-            self._memory -= memory
-            self._jobs -= 1
+            self._hold(attempt)
             execution = Execution(self, attempt)
             self.running[attempt["key"]] = self._unannounced[attempt["key"]] = execution
             execution.start(steps_of(execution))

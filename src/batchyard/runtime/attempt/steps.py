@@ -47,6 +47,7 @@ def steps_of(execution: Execution) -> list[Step]:
         SetUp(execution),
         AwaitNodes(execution) if "file_wait" in attempt else None,
         run,
+        GiveWay(execution) if "home" in attempt and execution.runner.queue else None,
         await_digests,
         Collect(execution),
         stage_out,
@@ -110,6 +111,13 @@ class AwaitNodes(Step):
             for folder, _, names in os.walk(top):
                 paths += [folder, *(f"{folder}/{name}" for name in names)]
         await_on_all_nodes(paths, attempt["allocation"][0], attempt["file_wait"])
+
+
+class GiveWay(Step):
+    """Lets the next attempt start first, so that no core idles while this one's files are seen to."""
+
+    def start(self) -> None:
+        self.execution.runner.giving_way.append(self.execution)
 
 
 class Collect(FileStep):

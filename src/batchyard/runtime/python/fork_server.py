@@ -104,7 +104,8 @@ class _Server:
         hidden = self._preloaded.modules()
         self.modules.update(sys.modules, hidden, modules)
         # So that each fork finds these answers in their caches.
-        packages.versions(sys.modules | hidden)
+        packages.versions(hidden)
+        packages.imported(packages.imports_so_far())
         for file in self._preloaded.files():
             is_user_file(file)
         sys.stdout.flush()

@@ -69,8 +69,6 @@ class Caller:
 
         self._loading, self._share = loading, process_pools.share
         self._first = first
-        self._module_count = 0
-        self._packages: dict[str, str] = {}
         self._blobs = call["blobs"]
         self._new_blobs = new_blobs or self._blobs
         self._initializer = call.get("initializer")
@@ -247,10 +245,8 @@ class Caller:
             reply["strays"] = untracked_files
         if left := _names_in(scratch) - given:
             reply["left"] = min(left).decode(errors="replace")
-        if len(sys.modules) != self._module_count:
-            self._module_count, self._packages = len(sys.modules), packages.versions(sys.modules)
-        if self._packages:
-            reply["packages"] = self._packages
+        if versions := packages.imported(packages.imports_so_far()):
+            reply["packages"] = versions
         if before != _ENVIRON:
             os.environb.clear()
             os.environb.update(before)
@@ -338,7 +334,7 @@ def main() -> None:
 
 def serve(preloaded: Set[str] = frozenset()) -> None:
     """Answer requests. The last reply names the modules that a fork server could have imported."""
-    caller = None
+    caller, at_first = None, packages.imports_so_far()
     with open(CHANNEL, "rb", closefd=False) as channel:
         while len(header := channel.read(8)) == 8:
             request = marshal.loads(channel.read(int.from_bytes(header, "big")))
@@ -350,7 +346,8 @@ def serve(preloaded: Set[str] = frozenset()) -> None:
             if reply is None:
                 caller = caller or Caller(request["call"])
                 reply = caller.serve_all(request)
-            if request["isolate"] and not sys.modules.keys() <= preloaded:
+            has_imported = request["isolate"] and packages.imports_so_far() != at_first
+            if has_imported and not sys.modules.keys() <= preloaded:
                 from .preloading import safe_among
 
                 modules = safe_among([name for name in list(sys.modules) if name not in preloaded])

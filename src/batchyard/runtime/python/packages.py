@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
-from functools import cache
+from functools import cache, lru_cache
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,6 +23,17 @@ def canonical(name: str) -> str:
     'scikit-learn'
     """
     return name.lower().replace("_", "-").replace(".", "-")
+
+
+def imports_so_far() -> tuple[int, str]:
+    """A value that changes with each import. Unlike a pass over them, it copies no page in a fork."""
+    return len(sys.modules), next(reversed(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def imported(so_far: tuple[int, str]) -> dict[str, str]:
+    """The `versions` of this process's modules, as of `imports_so_far`."""
+    return versions(sys.modules)
 
 
 def versions(modules: Mapping[str, object]) -> dict[str, str]:
