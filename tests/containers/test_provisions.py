@@ -40,6 +40,7 @@ CLOUD = Abilities(images=True, secrets=("aws",), mounts=("nfs",))
         ({"requirements": ["--pre", "numpy"]}, "is a flag"),
         ({"mounts": "data"}, "write SOURCE:/path"),
         ({"mounts": ".:/"}, "would hide the whole image"),
+        ({"mounts": ".:/data:ro,z"}, "ends in options that only Docker knows"),
         ({"mounts": "ftp://x/y:/y"}, "nor a gs://, s3://, nfs:// or pvc://"),
         ({"mounts": "B=gs://-o"}, "names no bucket"),
         ({"mounts": "filer:/export:/data"}, '"nfs://filer/export"'),

@@ -101,6 +101,8 @@ def parse_mount(text: str) -> Mount:
     source, path = (match[1], os.path.normpath(match[2])) if match else (rest, "")
     if not source or not (name or path):
         raise ValueError(f'"{text}" does not say what goes where; {_MOUNT_FORMS}')
+    if re.search(r":(ro|rw|z|Z|cached|delegated)(,\w+)*\Z", path):
+        raise ValueError(f'"{text}" ends in options that only Docker knows; {_MOUNT_FORMS}')
     if path == "/":
         raise ValueError(f'"{text}" would hide the whole image; choose a path such as /data')
     mount = Mount(source.removeprefix("file://").rstrip("/") or "/", name, path, read_only)
