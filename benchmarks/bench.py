@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import growth
-import reports
 from chart import chart
 from harness import fuse_folder, plain_folder, race
 from races import RACES
@@ -15,7 +14,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
     "parts",
     nargs="*",
-    help=f"{', '.join(RACES)}, packing, rest, array, plan, million, scale or report",
+    help=f"{', '.join(RACES)}, packing, rest, array, plan, million or scale",
 )
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--no-peers", action="store_true", help="only those that a ratio is to")
@@ -32,7 +31,6 @@ OTHERS = {
     "plan": partial(growth.plan, jobs=arguments.jobs or 1_000_000),
     "million": partial(growth.million, jobs=arguments.jobs or 1_000_000, work=arguments.work),
     "scale": growth.scale,
-    "report": reports.report,
 }
 if unknown := set(arguments.parts) - {*RACES, *OTHERS}:
     parser.error(f"no such part: {', '.join(unknown)}")

@@ -9,6 +9,7 @@ from collections import defaultdict
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import reports
 from harness import BATCHYARD, Timing, timed
 from races import PROGRAMS, has_squares, is_gathered, ours
 
@@ -39,6 +40,8 @@ def scale(top: Path) -> None:
         status[count].append(timing.seconds)
     ratio = statistics.median(status[100_000]) / statistics.median(status[100])
     print(f"  status of 100,000 against that of 100: {ratio:.2f}x")
+    for count in (10_000, 100_000):
+        reports.report(top / str(count), count, count * per_job[count])
 
 
 def plan(top: Path, jobs: int) -> None:

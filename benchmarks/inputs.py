@@ -1,6 +1,7 @@
 """Measures what large inputs cost: the first job's start, the whole run, and a large directory.
 
-Each run has new files and an empty cache of digests. Real files take `--gigabytes` of disk.
+Each run starts with no known digest, and reads from the disk.
+Real files take `--gigabytes` of disk.
 """
 
 import argparse
@@ -49,6 +50,9 @@ def sleepers(top: str, data: Path, seconds: float) -> tuple[float, float]:
         }
         for path in data.iterdir()
     }
+    for path in data.iterdir():
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     began = time.time()
     whole, _ = run(folder, jobs)
     starts = [float(path.read_text()) for path in folder.glob("started-*")]

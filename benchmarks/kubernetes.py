@@ -18,7 +18,7 @@ from batchyard.backends.abilities import DEFAULT_IMAGE
 
 BARE = """
 name=$(kubectl create -o name -f job.json)
-until [ "$(kubectl get $name -o jsonpath={.status.completionTime})" ]; do sleep 1; done
+until [ "$(kubectl get $name -o jsonpath={.status.completionTime}{.status.failed})" ]; do sleep 1; done
 kubectl get $name -o 'jsonpath=succeeded {.status.succeeded}.'
 kubectl delete $name
 """

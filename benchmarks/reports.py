@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from harness import BATCHYARD, timed
-from races import ours
 
 
 def _in_a_browser(file: Path, count: int) -> str:
@@ -34,21 +33,18 @@ def _in_a_browser(file: Path, count: int) -> str:
     return ", ".join(f"{name} in {statistics.median(s):.2f} s" for name, s in seconds.items())
 
 
-def report(top: Path) -> None:
-    print("\nreport and clean after echo jobs", flush=True)
-    for count in (10_000, 100_000):
-        (folder := top / str(count)).mkdir()
-        run = timed(ours("echo", count), folder).seconds
-        timings = [timed([BATCHYARD, "report", "-o", "run.html"], folder) for _ in range(3)]
-        seconds = statistics.median(timing.seconds for timing in timings)
-        size = (folder / "run.html").stat().st_size / 1e6
-        cleaning = timed([BATCHYARD, "clean", "--yes"], folder).seconds
-        print(
-            f"  {count:9,} jobs: written in {seconds:.1f} s ({seconds / run:.2f}x the run) with"
-            f" {timings[0].megabytes:.0f} MB; {size:.1f} MB; cleaned in {cleaning / run:.2f}x the run",
-            flush=True,
-        )
-        try:
-            print(f"{'':18}Chromium {_in_a_browser(folder / 'run.html', count)}", flush=True)
-        except ImportError:
-            print(f"{'':18}not opened: playwright, of the dev extra, is not installed")
+def report(folder: Path, count: int, run: float) -> None:
+    """`folder` has a run of `count` jobs, which took `run` seconds."""
+    timings = [timed([BATCHYARD, "report", "-o", "run.html"], folder) for _ in range(3)]
+    seconds = statistics.median(timing.seconds for timing in timings)
+    size = (folder / "run.html").stat().st_size / 1e6
+    cleaning = timed([BATCHYARD, "clean", "--yes"], folder).seconds
+    print(
+        f"  a report of {count:,} jobs: written in {seconds:.1f} s ({seconds / run:.2f}x the run) with"
+        f" {timings[0].megabytes:.0f} MB; {size:.1f} MB; cleaned in {cleaning / run:.2f}x the run",
+        flush=True,
+    )
+    try:
+        print(f"    Chromium {_in_a_browser(folder / 'run.html', count)}", flush=True)
+    except ImportError:
+        print("    not opened: playwright, of the dev extra, is not installed")
