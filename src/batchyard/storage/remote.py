@@ -133,10 +133,8 @@ class Remote:
     def made_within(self, location: str, listing: Listing) -> str:
         """The digest of the directory that we published, if all of it is among `listing`."""
         stamp, digest, made = self._known.get(location) or _NEW
-        if digest != made:
-            return (
-                ""  # It was hashed in place since, so the stamp is not the one that we published.
-            )
+        if digest != made:  # It was hashed in place since, so the stamp is not the published one.
+            return ""
         ours = {name: entry for name, entry in listing.items() if self.was_ours(entry.location)}
         with_folders = ours | {n: entry for n, entry in listing.items() if entry.stamp == "folder"}
         return made if stamp in (stamp_of(location, ours), stamp_of(location, with_folders)) else ""

@@ -105,7 +105,7 @@ class _Server:
         self.modules.update(sys.modules, hidden, modules)
         # So that each fork finds these answers in their caches.
         packages.versions(hidden)
-        packages.imported(packages.imports_so_far())
+        packages.imported(len(sys.modules))
         for file in self._preloaded.files():
             is_user_file(file)
         sys.stdout.flush()

@@ -245,7 +245,7 @@ class Caller:
             reply["strays"] = untracked_files
         if left := _names_in(scratch) - given:
             reply["left"] = min(left).decode(errors="replace")
-        if versions := packages.imported(packages.imports_so_far()):
+        if versions := packages.imported(len(sys.modules)):
             reply["packages"] = versions
         if before != _ENVIRON:
             os.environb.clear()
@@ -334,7 +334,7 @@ def main() -> None:
 
 def serve(preloaded: Set[str] = frozenset()) -> None:
     """Answer requests. The last reply names the modules that a fork server could have imported."""
-    caller, at_first = None, packages.imports_so_far()
+    caller, at_first = None, len(sys.modules)
     with open(CHANNEL, "rb", closefd=False) as channel:
         while len(header := channel.read(8)) == 8:
             request = marshal.loads(channel.read(int.from_bytes(header, "big")))
@@ -346,7 +346,7 @@ def serve(preloaded: Set[str] = frozenset()) -> None:
             if reply is None:
                 caller = caller or Caller(request["call"])
                 reply = caller.serve_all(request)
-            has_imported = request["isolate"] and packages.imports_so_far() != at_first
+            has_imported = request["isolate"] and len(sys.modules) != at_first
             if has_imported and not sys.modules.keys() <= preloaded:
                 from .preloading import safe_among
 

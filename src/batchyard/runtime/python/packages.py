@@ -25,14 +25,9 @@ def canonical(name: str) -> str:
     return name.lower().replace("_", "-").replace(".", "-")
 
 
-def imports_so_far() -> tuple[int, str]:
-    """A value that changes with each import. Unlike a pass over them, it copies no page in a fork."""
-    return len(sys.modules), next(reversed(sys.modules))
-
-
 @lru_cache(maxsize=1)
-def imported(so_far: tuple[int, str]) -> dict[str, str]:
-    """The `versions` of this process's modules, as of `imports_so_far`."""
+def imported(count: int) -> dict[str, str]:
+    """The `versions` of this process's `count` modules. In a fork, a pass over them copies pages."""
     return versions(sys.modules)
 
 
