@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .api.task import JobOptions, Task
     from .core.errors import BatchBusy, BatchyardError, InvalidInput
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "BatchBusy",
