@@ -11,7 +11,7 @@ import rattler
 
 from batchyard.runtime.python.packages import canonical
 from batchyard.runtime.setup.order import output_of
-from batchyard.runtime.setup.uv import find_uv, pip_settings
+from batchyard.runtime.setup.uv import SYSTEM_CERTIFICATES, find_uv, pip_settings
 
 from ..lock_file import Solution, Wheel
 from ..requirements_file import Requirements
@@ -37,7 +37,8 @@ def _uv(verb: str, arguments: list[str], lock: int | None = None) -> str:
     if not (uv := find_uv()):
         raise ValueError("its pip part needs uv: pip install 'batchyard[conda]'")
     command = [uv, "pip", verb, *pip_settings(os.environ)[0], *arguments]
-    return output_of(command, "its pip part", pass_fds=[] if lock is None else [lock])
+    locks = [] if lock is None else [lock]
+    return output_of(command, "its pip part", pass_fds=locks, env=SYSTEM_CERTIFICATES | os.environ)
 
 
 def _target(python: str, platform: str) -> list[str]:

@@ -96,7 +96,7 @@ def install_here(order: Order, environment: dict[str, str]) -> str:
     """For a job with no image. The driver's own environment is left as it is."""
 
     def install(folder: str) -> None:
-        from .uv import find_uv, pip_settings
+        from .uv import SYSTEM_CERTIFICATES, find_uv, pip_settings
 
         failing = "cannot install its requirements"
         flags, are_all = pip_settings(environment)
@@ -104,8 +104,9 @@ def install_here(order: Order, environment: dict[str, str]) -> str:
         has_pip = os.path.exists(f"{os.path.dirname(sys.executable)}/pip")
         if (uv := find_uv()) and (are_all or not has_pip):
             command = [uv, "pip", "install", *flags, "--python", sys.executable]
+            command += _arguments(folder)
             try:
-                output_of([*command, *_arguments(folder)], failing, env=environment)
+                output_of(command, failing, env=SYSTEM_CERTIFICATES | environment)
                 return
             except FailAttempt:  # pip takes some old packages that uv refuses.
                 if not has_pip:

@@ -14,6 +14,8 @@ _HARMLESS = frozenset(
     | {"no-cache-dir", "cache-dir", "root-user-action", "progress-bar"}
 )
 """Settings that have no bearing on what is installed."""
+SYSTEM_CERTIFICATES = {"UV_SYSTEM_CERTS": "1", "UV_NATIVE_TLS": "1"}
+"""pip trusts them, so uv must. No flag says so to every uv; the second name is for uv before 0.11."""
 
 
 def find_uv() -> str | None:
@@ -40,8 +42,8 @@ def _configured(environment: Mapping[str, str]) -> dict[str, str]:
 def pip_settings(environment: Mapping[str, str]) -> tuple[list[str], bool]:
     """Flags for `uv pip`, and whether they say all that pip was told."""
     settings = _configured(environment)
-    # As with pip: the system's certificates, the best version in any index, and files of its own.
-    flags = ["--quiet", "--native-tls", "--index-strategy=unsafe-best-match", "--link-mode=copy"]
+    # As with pip: the best version in any index, and files of its own.
+    flags = ["--quiet", "--index-strategy=unsafe-best-match", "--link-mode=copy"]
     for name in _LISTS:
         values = settings.pop(name, "").split()
         # pip passes over a folder that is not there.
